@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+
+#include "qmill/context.h"
+#include "qmill/tensor.h"
+#include "qmill/weight.h"
+
+namespace qmill {
+
+enum class Activation : uint8_t { kNone, kSilu, kGeluTanh };
+
+/// The GPU kernel that computes a product. The CPU takes `kAuto` alone.
+enum class MatmulPath : uint8_t {
+  kAuto,
+  kStream,  ///< For few tokens. Any GPU.
+  kWgmma,   ///< For many tokens. Hopper.
+};
+
+/// A product with its neighbours fused in. In order:
+///
+///     h = x * norm_weight / sqrt(mean(x^2) + norm_eps)    with `norm_weight`, else x
+///     z = h * W^T + bias                                  W stacks the rows of `weights`
+///     z[:, i] = gate(z[:, 2i]) * z[:, 2i + 1]             with `gate`, which halves the width
+///     y = z, or y + z with `accumulate`
+///
+/// x and y are f32, f16 or bf16, with a contiguous last axis and any row stride and alignment.
+/// y overlaps no input. Sums are fp32, and the same call gives the same bits.
+///
+/// A GPU kernel reads the weights while the kernel before it on the stream still runs, so that
+/// kernel must not be the one that writes them.
+struct MatmulArgs {
+  static constexpr size_t kMaxWeights = 3;
+
+  TensorView x{};                     ///< [tokens, cols].
+  std::span<const Weight> weights{};  ///< Equal in `cols`; their formats may differ.
+  TensorView y{};                     ///< [tokens, rows], or [tokens, rows / 2] with `gate`.
+  TensorView norm_weight{};           ///< Optional f32 [cols], contiguous.
+  float norm_eps = 1e-5F;
+  TensorView bias{};                    ///< Optional f32 [rows], contiguous.
+  Activation gate = Activation::kNone;  ///< Takes one weight, from `pack_gated_weight`.
+  bool accumulate = false;
+  MatmulPath path = MatmulPath::kAuto;
+};
+
+/// The size of the workspace that `matmul` needs. It also serves the same call with fewer tokens,
+/// and depends on no data pointer.
+size_t matmul_workspace_bytes(const Context& ctx, const MatmulArgs& args);
+
+/// The kernel and work split that `matmul` would use, as a line for people to read.
+std::string describe_matmul(const Context& ctx, const MatmulArgs& args);
+
+void matmul(Context& ctx, const MatmulArgs& args, Workspace workspace);
+
+}  // namespace qmill

@@ -1,0 +1,28 @@
+// Moves weights to a GPU and reads them there. The front doors have checked the arguments.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <span>
+
+#include "cuda/device_context.h"
+#include "qmill/weight.h"
+
+namespace qmill::cuda {
+
+/// Runs `body(task)` for each task in [0, tasks) on the host's threads.
+using ParallelFor = std::function<void(int64_t tasks, const std::function<void(int64_t)>& body)>;
+
+size_t packed_bytes(const Weight& weight);
+
+/// Row r of `weight` is row r / n of `sources[r % n]`, where n is the number of sources.
+void pack_weight(DeviceContext& ctx, std::span<const std::byte* const> sources,
+                 const Weight& weight, const ParallelFor& parallel_for);
+void unpack_weight(DeviceContext& ctx, const Weight& weight, std::byte* blocks,
+                   const ParallelFor& parallel_for);
+
+void gather_rows(const DeviceContext& ctx, const Weight& weight, const TensorView& ids,
+                 const TensorView& out);
+
+}  // namespace qmill::cuda

@@ -1,0 +1,89 @@
+#include "ops/checks.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <string>
+
+#include "base/require.h"
+
+namespace qmill {
+namespace {
+
+std::string describe(std::initializer_list<DType> types, std::initializer_list<int64_t> shape) {
+  std::string text;
+  for (const DType type : types) text += concat(text.empty() ? "" : " or ", type);
+  std::string extents;
+  for (const int64_t extent : shape) {
+    extents += concat(extents.empty() ? "" : ", ", extent == Checks::kAny ? "any" : concat(extent));
+  }
+  return concat(text, " [", extents, "]");
+}
+
+}  // namespace
+
+void Checks::tensor(std::string_view name, const TensorView& view,
+                    std::initializer_list<DType> types,
+                    std::initializer_list<int64_t> shape) const {
+  const auto fits = [](int64_t wanted, int64_t extent) {
+    return extent >= 0 && (wanted == kAny || wanted == extent);
+  };
+  if (view.rank != static_cast<int>(shape.size()) ||
+      !std::equal(shape.begin(), shape.end(), view.shape.begin(), fits) ||
+      std::ranges::find(types, view.dtype) == types.end()) {
+    fail(op_, ": ", name, " is ", view, ", and must be ", describe(types, shape));
+  }
+  require(view.device == device_, op_, ": ", name, " is on ", view.device, ", the context on ",
+          device_);
+  if (view.elements() == 0) return;
+  const int last = view.rank - 1;
+  require(view.shape[last] == 1 || view.strides[last] == 1, op_, ": the last axis of ", name,
+          " has stride ", view.strides[last], ", and must be contiguous");
+  pointer(name, view.data, size_of(view.dtype));
+}
+
+void Checks::output(std::string_view name, const TensorView& view,
+                    std::initializer_list<DType> types,
+                    std::initializer_list<int64_t> shape) const {
+  tensor(name, view, types, shape);
+  if (view.elements() == 0) return;
+  // An axis must step over all that the axes of smaller stride span.
+  for (int axis = 0; axis < view.rank; ++axis) {
+    if (view.shape[axis] == 1) continue;
+    const int64_t stride = std::abs(view.strides[axis]);
+    int64_t span = 1;
+    for (int other = 0; other < view.rank; ++other) {
+      const int64_t step = std::abs(view.strides[other]);
+      if (other != axis && step <= stride) span += step * (view.shape[other] - 1);
+    }
+    require(stride >= span, op_, ": ", name, " overlaps itself: axis ", axis, " of ", view,
+            " has stride ", view.strides[axis]);
+  }
+}
+
+void Checks::weight(const Weight& weight) const {
+  const FormatInfo& info = format_info(weight.format);
+  constexpr int64_t kMaxExtent = int64_t{1} << 29;
+  require(
+      weight.rows >= 0 && weight.rows <= kMaxExtent && weight.cols > 0 && weight.cols <= kMaxExtent,
+      op_, ": the weight has the impossible shape [", weight.rows, ", ", weight.cols, "]");
+  require(weight.cols % info.block_values == 0, op_, ": the weight has ", weight.cols,
+          " columns, and ", info.name, " needs a multiple of ", info.block_values);
+  require(weight.device == device_, op_, ": the weight is on ", weight.device, ", the context on ",
+          device_);
+  if (weight.rows > 0) pointer("the weight", weight.data, 16);
+}
+
+void Checks::workspace(Workspace workspace, size_t needed) const {
+  require(workspace.bytes >= needed, op_, ": the workspace has ", workspace.bytes,
+          " bytes, and this call needs ", needed);
+  if (needed > 0) pointer("the workspace", workspace.data, 256);
+}
+
+void Checks::pointer(std::string_view name, const void* data, size_t alignment) const {
+  if (scope_ == Scope::kShapes) return;
+  require(data != nullptr, op_, ": ", name, " has no data");
+  require(reinterpret_cast<uintptr_t>(data) % alignment == 0, op_, ": ", name, " is at ", data,
+          ", and must be aligned to ", alignment, " bytes");
+}
+
+}  // namespace qmill

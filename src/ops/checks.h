@@ -1,0 +1,50 @@
+// The argument checks that the ops' front doors share.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <string_view>
+
+#include "qmill/context.h"
+#include "qmill/tensor.h"
+#include "qmill/weight.h"
+
+namespace qmill {
+
+inline constexpr std::initializer_list<DType> kFloatTypes = {DType::kF32, DType::kF16,
+                                                             DType::kBF16};
+
+/// Checks one call's arguments. Each failure throws `InvalidArgument` with the op's name, the
+/// argument's name and its value.
+class Checks {
+ public:
+  /// An extent that may have any value.
+  static constexpr int64_t kAny = -1;
+
+  /// Queries about a call, which come before its memory exists, check shapes alone.
+  enum class Scope : uint8_t { kShapes, kShapesAndPointers };
+
+  Checks(std::string_view op, const Context& ctx, Scope scope = Scope::kShapesAndPointers)
+      : op_(op), device_(ctx.device()), scope_(scope) {}
+
+  /// `view` is on the context's device, has one of `types` and this shape, and its last axis is
+  /// contiguous.
+  void tensor(std::string_view name, const TensorView& view, std::initializer_list<DType> types,
+              std::initializer_list<int64_t> shape) const;
+
+  /// As `tensor`, and no two of its elements share an address.
+  void output(std::string_view name, const TensorView& view, std::initializer_list<DType> types,
+              std::initializer_list<int64_t> shape) const;
+
+  void weight(const Weight& weight) const;
+  void workspace(Workspace workspace, size_t needed) const;
+
+ private:
+  void pointer(std::string_view name, const void* data, size_t alignment) const;
+
+  std::string_view op_;
+  Device device_;
+  Scope scope_;
+};
+
+}  // namespace qmill
