@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+
+namespace qmill::ptx {
+
+// What the architecture being compiled has. A kernel that needs more puts its body under
+// `if constexpr`, so one source builds for every GPU.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+inline constexpr bool kSm90 = true;  ///< Bulk copies, clusters and dependent launch.
+#else
+inline constexpr bool kSm90 = false;
+#endif
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+inline constexpr bool kHopper = true;  ///< wgmma and setmaxnreg.
+#else
+inline constexpr bool kHopper = false;
+#endif
+
+/// The 32-bit address by which instructions name a place in this block's shared memory.
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+}  // namespace qmill::ptx

@@ -1,0 +1,101 @@
+// Asynchronous copies from global to shared memory, and prefetches.
+#pragma once
+
+#include <cuda.h>
+
+#include "cuda/ptx/sync.cuh"
+
+namespace qmill::ptx {
+
+/// Copies 16 bytes, or writes 16 zeros without reading `source` if not `valid`.
+__device__ inline void cp_async(void* destination, const void* source, bool valid = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(destination)),
+               "l"(source), "r"(valid ? 16 : 0)
+               : "memory");
+}
+
+__device__ inline void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+/// Waits until at most `Pending` of this thread's committed groups are unfinished.
+template <int Pending>
+__device__ inline void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+/// Arrives at `barrier` once this thread's `cp_async` copies have landed.
+__device__ inline void cp_async_mbarrier_arrive(Mbarrier* barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(barrier))
+               : "memory");
+}
+
+/// An L2 policy: whether what a copy reads is worth keeping.
+struct CachePolicy {
+  uint64_t bits;
+};
+
+__device__ inline CachePolicy createpolicy_evict_first() {
+  uint64_t bits;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(bits));
+  return {bits};
+}
+
+__device__ inline CachePolicy createpolicy_evict_normal() {
+  uint64_t bits;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(bits));
+  return {bits};
+}
+
+/// Copies `bytes` and counts them at `barrier`. Addresses and size are multiples of 16.
+__device__ inline void cp_async_bulk(void* destination, const void* source, uint32_t bytes,
+                                     Mbarrier* barrier, CachePolicy policy) {
+  if constexpr (kSm90) {
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(destination)),
+        "l"(source), "r"(bytes), "r"(shared_address(barrier)), "l"(policy.bits)
+        : "memory");
+  }
+}
+
+/// Copies the box of a 2-D tensor whose corner is (`column`, `row`).
+__device__ inline void cp_async_bulk_tensor(void* destination, const CUtensorMap* map, int column,
+                                            int row, Mbarrier* barrier) {
+  if constexpr (kSm90) {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(destination)),
+        "l"(map), "r"(column), "r"(row), "r"(shared_address(barrier))
+        : "memory");
+  }
+}
+
+/// The same, into the same place and barrier of each block of the cluster in the mask `blocks`.
+__device__ inline void cp_async_bulk_tensor_multicast(void* destination, const CUtensorMap* map,
+                                                      int column, int row, Mbarrier* barrier,
+                                                      uint16_t blocks) {
+  if constexpr (kHopper) {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(destination)),
+        "l"(map), "r"(column), "r"(row), "r"(shared_address(barrier)), "h"(blocks)
+        : "memory");
+  }
+}
+
+__device__ inline void prefetch_tensormap(const CUtensorMap* map) {
+  if constexpr (kSm90) asm volatile("prefetch.tensormap [%0];" ::"l"(map));
+}
+
+/// Asks L2 for the line that holds `address`.
+__device__ inline void prefetch_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+/// Asks L2 for `bytes`. Address and size are multiples of 16.
+__device__ inline void cp_async_bulk_prefetch_l2(const void* source, uint32_t bytes) {
+  if constexpr (kSm90) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
+  }
+}
+
+}  // namespace qmill::ptx
