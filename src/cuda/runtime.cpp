@@ -1,0 +1,124 @@
+#include "cuda/runtime.h"
+
+#include <cuda_runtime_api.h>
+
+#include "cuda/check.h"
+
+namespace qmill::cuda {
+namespace {
+
+cudaStream_t stream_of(const DeviceContext& ctx) { return static_cast<cudaStream_t>(ctx.stream()); }
+
+}  // namespace
+
+void* allocate(int device, size_t bytes) {
+  const DeviceGuard guard(device);
+  void* memory = nullptr;
+  const cudaError_t status = cudaMalloc(&memory, bytes);
+  if (status == cudaErrorMemoryAllocation) {
+    cudaGetLastError();
+    return nullptr;
+  }
+  check(status, "allocate on the GPU");
+  return memory;
+}
+
+void release(void* memory) { cudaFree(memory); }
+
+void* allocate_pinned(int device, size_t bytes) {
+  const DeviceGuard guard(device);
+  void* memory = nullptr;
+  check(cudaHostAlloc(&memory, bytes, cudaHostAllocMapped), "allocate pinned host memory");
+  return memory;
+}
+
+void release_pinned(void* memory) { cudaFreeHost(memory); }
+
+size_t free_memory(int device) {
+  const DeviceGuard guard(device);
+  size_t free = 0;
+  size_t total = 0;
+  check(cudaMemGetInfo(&free, &total), "query the GPU's memory");
+  return free;
+}
+
+void copy_bytes(const DeviceContext& ctx, void* destination, const void* source, size_t bytes) {
+  const DeviceGuard guard(ctx.index());
+  check(cudaMemcpyAsync(destination, source, bytes, cudaMemcpyDefault, stream_of(ctx)),
+        "copy memory");
+}
+
+void fill_bytes(const DeviceContext& ctx, void* destination, uint8_t value, size_t bytes) {
+  const DeviceGuard guard(ctx.index());
+  check(cudaMemsetAsync(destination, value, bytes, stream_of(ctx)), "fill memory");
+}
+
+void synchronize(const DeviceContext& ctx) {
+  const DeviceGuard guard(ctx.index());
+  check(cudaStreamSynchronize(stream_of(ctx)), "finish the GPU's work");
+}
+
+void* create_stream(int device) {
+  const DeviceGuard guard(device);
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream");
+  return stream;
+}
+
+void destroy_stream(void* stream) { cudaStreamDestroy(static_cast<cudaStream_t>(stream)); }
+
+void* create_event(int device, bool timed) {
+  const DeviceGuard guard(device);
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, timed ? cudaEventDefault : cudaEventDisableTiming),
+        "create an event");
+  return event;
+}
+
+void destroy_event(void* event) { cudaEventDestroy(static_cast<cudaEvent_t>(event)); }
+
+void record_event(const DeviceContext& ctx, void* event) {
+  const DeviceGuard guard(ctx.index());
+  check(cudaEventRecord(static_cast<cudaEvent_t>(event), stream_of(ctx)), "record an event");
+}
+
+void wait_for_event(void* event) {
+  check(cudaEventSynchronize(static_cast<cudaEvent_t>(event)), "finish the GPU's work");
+}
+
+double seconds_between(void* start, void* end) {
+  float milliseconds = 0;
+  check(cudaEventElapsedTime(&milliseconds, static_cast<cudaEvent_t>(start),
+                             static_cast<cudaEvent_t>(end)),
+        "time two events");
+  return milliseconds * 1e-3;
+}
+
+void* capture_graph(const DeviceContext& ctx, const std::function<void()>& enqueue) {
+  const DeviceGuard guard(ctx.index());
+  const cudaStream_t stream = stream_of(ctx);
+  check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), "begin a graph");
+  cudaGraph_t graph = nullptr;
+  try {
+    enqueue();
+  } catch (...) {  // The stream is unusable until its capture ends.
+    if (cudaStreamEndCapture(stream, &graph) == cudaSuccess) cudaGraphDestroy(graph);
+    cudaGetLastError();
+    throw;
+  }
+  check(cudaStreamEndCapture(stream, &graph), "capture a graph");
+  cudaGraphExec_t executable = nullptr;
+  const cudaError_t status = cudaGraphInstantiate(&executable, graph, 0);
+  cudaGraphDestroy(graph);
+  check(status, "instantiate a graph");
+  return executable;
+}
+
+void destroy_graph(void* graph) { cudaGraphExecDestroy(static_cast<cudaGraphExec_t>(graph)); }
+
+void launch_graph(const DeviceContext& ctx, void* graph) {
+  const DeviceGuard guard(ctx.index());
+  check(cudaGraphLaunch(static_cast<cudaGraphExec_t>(graph), stream_of(ctx)), "replay a graph");
+}
+
+}  // namespace qmill::cuda

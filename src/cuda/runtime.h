@@ -1,0 +1,36 @@
+// The CUDA runtime's services behind ops/runtime.h. Streams, events and graphs are CUDA's handles.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+
+#include "cuda/device_context.h"
+
+namespace qmill::cuda {
+
+/// Null if the GPU has too little memory.
+void* allocate(int device, size_t bytes);
+void release(void* memory);
+void* allocate_pinned(int device, size_t bytes);
+void release_pinned(void* memory);
+size_t free_memory(int device);
+
+void copy_bytes(const DeviceContext& ctx, void* destination, const void* source, size_t bytes);
+void fill_bytes(const DeviceContext& ctx, void* destination, uint8_t value, size_t bytes);
+void synchronize(const DeviceContext& ctx);
+
+void* create_stream(int device);
+void destroy_stream(void* stream);
+
+void* create_event(int device, bool timed);
+void destroy_event(void* event);
+void record_event(const DeviceContext& ctx, void* event);
+void wait_for_event(void* event);
+double seconds_between(void* start, void* end);
+
+void* capture_graph(const DeviceContext& ctx, const std::function<void()>& enqueue);
+void destroy_graph(void* graph);
+void launch_graph(const DeviceContext& ctx, void* graph);
+
+}  // namespace qmill::cuda
