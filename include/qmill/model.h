@@ -1,0 +1,124 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "qmill/tensor.h"
+#include "qmill/weight.h"
+
+namespace qmill {
+
+/// How the KV cache stores its values.
+enum class KvType : uint8_t { kF16, kBF16 };
+
+struct ModelOptions {
+  Device device{};
+  /// Quantizes an unquantized checkpoint while loading it.
+  std::optional<Format> quant{};
+  KvType kv_type = KvType::kF16;
+  /// The most tokens in a sequence. 0 takes the model's own, cut to what fits in memory.
+  int context = 0;
+  /// The most prompt tokens that go through the model at once.
+  int chunk = 2048;
+  /// How many sequences exist, numbered from 0.
+  int sequences = 1;
+  /// The tokens that the cache holds over all sequences. 0 gives each its whole context.
+  int64_t cache_tokens = 0;
+  /// The CPU back end's threads. 0 takes one for each core.
+  int threads = 0;
+  /// Told how many of the weights' bytes are loaded. What it throws cancels the load.
+  std::function<void(size_t done, size_t total)> progress{};
+};
+
+struct ModelInfo {
+  std::string architecture;
+  Device device;
+  int vocab_size = 0;
+  int context = 0;          ///< The most tokens in a sequence.
+  int trained_context = 0;  ///< What the checkpoint states.
+  int chunk = 0;
+  int sequences = 0;
+  int64_t parameters = 0;
+  size_t weight_bytes = 0;  ///< On the device.
+  size_t cache_bytes = 0;
+};
+
+/// How a sequence's next token is chosen. The filters apply in the order below, each to what the
+/// one before left, and the temperature applies last. The draw depends on the seed and the token's
+/// position alone.
+struct Sampling {
+  int top_k = 0;          ///< Keeps the k likeliest tokens. 0 keeps all.
+  float top_p = 1;        ///< Keeps the fewest likeliest tokens whose probabilities reach this.
+  float min_p = 0;        ///< Keeps the tokens at least this many times as likely as the best.
+  float temperature = 0;  ///< 0 takes the likeliest token.
+  uint64_t seed = 0;
+};
+
+/// Tokens to append to one sequence.
+struct Input {
+  int sequence = 0;
+  /// Empty stands for the token that the sequence's last `submit` samples, collected or not.
+  std::span<const int32_t> tokens{};
+};
+
+enum class LogitRows : uint8_t {
+  kLast,  ///< One row for each input.
+  kAll,   ///< One row for each token, input after input.
+};
+
+/// A language model with the state of its sequences. It works on token ids.
+///
+/// To keep a GPU busy, submit each step before collecting the one before it:
+///
+///     const Input prompt[] = {{0, ids}}, own_sample[] = {{0}};
+///     model.submit(prompt);
+///     while (wanted) {
+///       model.submit(own_sample);
+///       use(model.collect()[0]);
+///     }
+///
+/// A call that throws `InvalidArgument` has changed nothing. The same calls give the same bits;
+/// another split into chunks or batches changes rounding alone. Use a model from one thread at a
+/// time.
+class Model {
+ public:
+  /// `path` is a GGUF file or a Hugging Face folder of safetensors.
+  explicit Model(const std::filesystem::path& path, const ModelOptions& options = {});
+  Model(Model&&) noexcept;
+  Model& operator=(Model&&) noexcept;
+  ~Model();
+
+  const ModelInfo& info() const;
+
+  /// The tokens that a sequence holds, those of steps not yet collected included.
+  int length(int sequence) const;
+  /// Keeps a sequence's first `length` tokens.
+  void truncate(int sequence, int length);
+  /// Applies to later steps. A sequence starts with `Sampling{}`.
+  void set_sampling(int sequence, const Sampling& sampling);
+
+  /// Starts a step, which appends each input to its sequence and samples the token after it.
+  /// Inputs may have any lengths, and name each sequence at most once.
+  void submit(std::span<const Input> inputs);
+  /// The number of steps submitted and not collected.
+  int pending() const;
+  /// Waits for the oldest such step, and returns a token for each of its inputs. Throws `Error`,
+  /// and drops the step, if its logits were not finite.
+  std::vector<int32_t> collect();
+
+  /// Appends each input to its sequence, and writes f32 [rows, vocab_size] to host memory.
+  void logits(std::span<const Input> inputs, LogitRows rows, std::span<float> out);
+
+ private:
+  class Engine;
+  std::unique_ptr<Engine> engine_;
+};
+
+}  // namespace qmill

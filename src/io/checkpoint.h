@@ -1,0 +1,41 @@
+// A model's files, mapped and validated. Opening them reads no weights.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "io/mapped_file.h"
+#include "io/metadata.h"
+#include "qmill/weight.h"
+
+namespace qmill::io {
+
+struct StoredTensor {
+  std::string name;
+  std::string type;              ///< As the file's format spells it: "Q4_K", "BF16".
+  std::optional<Format> format;  ///< Absent for a type that qmill does not compute with.
+  std::vector<int64_t> shape;    ///< Outermost axis first, so a matrix is [rows, cols].
+  std::span<const std::byte> data;
+
+  int64_t elements() const;
+};
+
+enum class Container : uint8_t { kGguf, kSafetensors };
+
+struct Checkpoint {
+  std::string name;  ///< The path that it was opened by.
+  Container container = Container::kGguf;
+  Metadata metadata;
+  std::vector<StoredTensor> tensors;  ///< Their names are distinct.
+  std::vector<MappedFile> files;      ///< What `tensors` point into.
+};
+
+/// Opens a GGUF file (any part of a split one) or a Hugging Face folder. Throws `FileError`.
+Checkpoint open_checkpoint(const std::filesystem::path& path);
+
+}  // namespace qmill::io

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <memory>
+#include <span>
+#include <string>
+
+namespace qmill::io {
+
+/// A whole file, mapped for reading. Its bytes stay where they are when it is moved.
+class MappedFile {
+ public:
+  /// Throws `FileError` for a file that is unreadable, empty or a Git LFS pointer.
+  explicit MappedFile(const std::filesystem::path& path);
+
+  const std::string& name() const { return name_; }
+  std::span<const std::byte> bytes() const { return {data_.get(), data_.get_deleter().bytes}; }
+
+ private:
+  struct Unmap {
+    size_t bytes;
+    void operator()(std::byte* data) const;
+  };
+
+  std::string name_;
+  std::unique_ptr<std::byte, Unmap> data_;
+};
+
+}  // namespace qmill::io
