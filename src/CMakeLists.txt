@@ -22,3 +22,6 @@ if(QMILL_HAS_CUDA)
   target_sources(qmill PRIVATE ${sources})
   target_link_libraries(qmill PRIVATE CUDA::cudart_static)
 endif()
+
+# Quantizing gives the same bytes as the `gguf` package only if no multiply and add are fused.
+set_source_files_properties(ops/quantize.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)

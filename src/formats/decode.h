@@ -1,0 +1,78 @@
+// The exact value of a weight, on the host and on a GPU. Every product below fits fp32, so a value
+// is rounded at most once, whether or not the compiler fuses the sum.
+#pragma once
+
+#include <cstddef>
+#include <cstring>
+#include <type_traits>
+
+#include "formats/parts.h"
+
+namespace qmill {
+
+template <class F>
+concept BlockFormat = requires {
+  F::Encoding::kBits;
+};
+
+/// The number of consecutive values that share a scale.
+constexpr int group_values(Scaling scaling) {
+  return scaling == Scaling::kScale16 || scaling == Scaling::kScaleMin16 ? 16 : 32;
+}
+
+/// The value of `code` in the encoding `E`, which ignores the fields that it does not have.
+template <class E>
+constexpr float decode(float d, float m, int scale, int min, int code) {
+  constexpr int kMid = 1 << (E::kBits - 1);
+  if constexpr (E::kScaling == Scaling::kBlock) {
+    return d * static_cast<float>(code - kMid);
+  } else if constexpr (E::kScaling == Scaling::kBlockOffset) {
+    return d * static_cast<float>(code) + m;
+  } else if constexpr (E::kScaling == Scaling::kScale16) {
+    return d * static_cast<float>(scale) * static_cast<float>(code - kMid);
+  } else {
+    return d * static_cast<float>(scale) * static_cast<float>(code) - m * static_cast<float>(min);
+  }
+}
+
+/// Writes the N values of a block.
+template <class E, int N>
+constexpr void decode(const Parts<N>& parts, float* values) {
+  constexpr int kGroup = group_values(E::kScaling);
+  const float d = parts.d.to_float();
+  const float m = parts.m.to_float();
+  for (int g = 0; g < N / kGroup; ++g) {
+    const int scale = parts.scale[g];
+    const int min = parts.min[g];
+    for (int i = g * kGroup; i < (g + 1) * kGroup; ++i) {
+      values[i] = decode<E>(d, m, scale, min, parts.code[i]);
+    }
+  }
+}
+
+/// Block `index` of `blocks`, which need no alignment.
+template <class F>
+typename F::Block load_block(const std::byte* blocks, size_t index) {
+  typename F::Block block;
+  std::memcpy(&block, blocks + index * sizeof(block), sizeof(block));
+  return block;
+}
+
+template <class F>
+void store_block(std::byte* blocks, size_t index, const typename F::Block& block) {
+  std::memcpy(blocks + index * sizeof(block), &block, sizeof(block));
+}
+
+/// Writes the `F::kValues` values of a block of any format.
+template <class F>
+constexpr void decode_block(const typename F::Block& block, float* values) {
+  if constexpr (BlockFormat<F>) {
+    decode<typename F::Encoding>(F::split(block), values);
+  } else if constexpr (std::is_same_v<typename F::Block, float>) {
+    *values = block;
+  } else {
+    *values = block.to_float();
+  }
+}
+
+}  // namespace qmill
