@@ -1,0 +1,105 @@
+// Seeded random inputs that are the same on every platform. Free of GoogleTest, for benchmarks.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <initializer_list>
+#include <vector>
+
+#include "formats/list.h"
+
+namespace qmill::test {
+
+/// SplitMix64.
+class Random {
+ public:
+  explicit Random(uint64_t seed) : state_(seed) {}
+
+  uint64_t bits() {
+    uint64_t z = state_ += 0x9E3779B97F4A7C15;
+    z = (z ^ (z >> 30)) * 0xBF58476D1CE4E5B9;
+    z = (z ^ (z >> 27)) * 0x94D049BB133111EB;
+    return z ^ (z >> 31);
+  }
+
+  /// In [low, high].
+  int64_t integer(int64_t low, int64_t high) {
+    return low + static_cast<int64_t>(bits() % static_cast<uint64_t>(high - low + 1));
+  }
+
+  bool coin() { return (bits() & 1) != 0; }
+
+  template <class T>
+  T pick(std::initializer_list<T> choices) {
+    return choices.begin()[bits() % choices.size()];
+  }
+
+  double uniform(double low, double high) {
+    return low + (high - low) * static_cast<double>(bits() >> 11) * 0x1p-53;
+  }
+
+  /// Mean 0 and variance 1, and close to normal: the sum of four uniform numbers.
+  double normal() {
+    const uint64_t word = bits();
+    int64_t sum = -2 * 0xFFFF;
+    for (int shift = 0; shift < 64; shift += 16) sum += static_cast<uint16_t>(word >> shift);
+    return static_cast<double>(sum) * (std::sqrt(3.0) / 0x10000);
+  }
+
+  std::vector<double> normals(int64_t count, double deviation = 1, double mean = 0) {
+    std::vector<double> values(count);
+    for (double& value : values) value = mean + deviation * normal();
+    return values;
+  }
+
+ private:
+  uint64_t state_;
+};
+
+/// A block of random bits, apart from `d` and `m`. Those have either sign, and a size that puts the
+/// values' root mean square near `scale`. An offset roughly centres the values, as in real files.
+template <BlockFormat F>
+typename F::Block random_block(Random& random, double scale) {
+  using E = typename F::Encoding;
+  std::array<uint64_t, (sizeof(typename F::Block) + 7) / 8> words;
+  for (uint64_t& word : words) word = random.bits();
+  auto block = load_block<F>(reinterpret_cast<const std::byte*>(words.data()), 0);
+
+  constexpr double kMid = 1 << (E::kBits - 1);
+  double spread = kMid * 0.6;  // Of the values when d is 1.
+  if (E::kScaling == Scaling::kScale16) spread *= E::kBits == 6 ? 74 : 18;
+  if (E::kScaling == Scaling::kScaleMin16) spread *= 13;
+  if (E::kScaling == Scaling::kScaleMin32) spread *= 56;
+  const double d = scale / spread * random.uniform(0.5, 1.5) * (random.coin() ? 1 : -1);
+  block.d = Half::from_float(static_cast<float>(d));
+  if constexpr (requires { block.m; }) {
+    const double sign = E::kScaling == Scaling::kBlockOffset ? -1 : 1;
+    block.m = Half::from_float(static_cast<float>(sign * d * kMid * random.uniform(0.5, 1.25)));
+  }
+  return block;
+}
+
+/// `rows` rows of valid blocks, whose values have a root mean square near `scale`.
+inline std::vector<std::byte> random_blocks(Format format, int64_t rows, int64_t cols,
+                                            Random& random, double scale = 0.05) {
+  std::vector<std::byte> blocks(rows * row_bytes(format, cols));
+  visit_format(format, [&]<class F>(F) {
+    using Block = typename F::Block;
+    for (size_t i = 0; i < blocks.size() / sizeof(Block); ++i) {
+      if constexpr (BlockFormat<F>) {
+        store_block<F>(blocks.data(), i, random_block<F>(random, scale));
+      } else if constexpr (std::is_same_v<Block, float>) {
+        store_block<F>(blocks.data(), i, static_cast<float>(scale * random.normal()));
+      } else {
+        const auto value = static_cast<float>(scale * random.normal());
+        store_block<F>(blocks.data(), i, Block::from_float(value));
+      }
+    }
+  });
+  return blocks;
+}
+
+}  // namespace qmill::test
