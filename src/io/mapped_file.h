@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 
 namespace qmill::io {
 
@@ -16,6 +18,9 @@ class MappedFile {
 
   const std::string& name() const { return name_; }
   std::span<const std::byte> bytes() const { return {data_.get(), data_.get_deleter().bytes}; }
+
+  /// Part of `bytes()`. If the file ends too soon, throws a `FileError` that names `what`.
+  std::span<const std::byte> range(uint64_t offset, uint64_t length, std::string_view what) const;
 
  private:
   struct Unmap {

@@ -1,0 +1,53 @@
+#include "io/checkpoint.h"
+
+#include <algorithm>
+#include <functional>
+#include <numeric>
+#include <string_view>
+#include <unordered_set>
+
+#include "base/require.h"
+#include "io/limits.h"
+#include "io/printable.h"
+#include "io/readers.h"
+
+namespace qmill::io {
+
+int64_t StoredTensor::elements() const {
+  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
+}
+
+StoredTensor declare_tensor(const MappedFile& file, std::string name, std::string type,
+                            std::span<const uint64_t> shape) {
+  const std::string where = concat(file.name(), ": tensor ", printable(name));
+  require<FileError>(name.size() <= kMaxNameBytes, where, " has a name of over ", kMaxNameBytes,
+                     " bytes");
+  require<FileError>(shape.size() <= kMaxRank, where, " has over ", kMaxRank, " axes");
+  uint64_t room = kMaxElements;
+  for (const uint64_t extent : shape) {
+    require<FileError>(extent <= room, where, " has over ", kMaxElements, " elements");
+    room /= std::max<uint64_t>(extent, 1);
+  }
+  const auto known = std::ranges::find(formats(), type, &FormatInfo::name);
+  return {.name = std::move(name),
+          .type = std::move(type),
+          .format = known == formats().end() ? std::nullopt : std::optional(known->format),
+          .shape = {shape.begin(), shape.end()},
+          .data = {}};
+}
+
+Checkpoint open_checkpoint(const std::filesystem::path& path) {
+  std::error_code ignored;  // Opening the file reports it.
+  Checkpoint checkpoint = std::filesystem::is_directory(path, ignored)
+                              ? read_safetensors_folder(path)
+                              : read_gguf(path);
+  checkpoint.name = path.string();
+  std::unordered_set<std::string_view> names;
+  for (const StoredTensor& tensor : checkpoint.tensors) {
+    require<FileError>(names.insert(tensor.name).second, checkpoint.name, " holds tensor ",
+                       printable(tensor.name), " twice");
+  }
+  return checkpoint;
+}
+
+}  // namespace qmill::io

@@ -1,0 +1,100 @@
+#include "io/json.h"
+
+#include <algorithm>
+#include <string_view>
+
+#include "base/require.h"
+#include "io/limits.h"
+#include "io/printable.h"
+
+namespace qmill::io {
+namespace {
+
+using nlohmann::json;
+
+std::string dump(const json& value) {
+  return value.dump(-1, ' ', false, json::error_handler_t::replace);
+}
+
+/// How deeply the brackets outside strings nest. The parser's own callback could tell, but makes
+/// it quadratic in an object's members.
+int64_t nesting_depth(std::string_view text) {
+  int64_t depth = 0;
+  int64_t deepest = 0;
+  bool in_string = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    if (c == '\\') ++i;
+    if (c == '"') in_string = !in_string;
+    if (in_string) continue;
+    if (c == '[' || c == '{') deepest = std::max(deepest, ++depth);
+    if (c == ']' || c == '}') --depth;
+  }
+  return deepest;
+}
+
+Metadata::Value to_value(const json& value) {
+  if (value.is_boolean()) return value.get<bool>();
+  if (value.is_number_integer()) return value.get<int64_t>();
+  if (value.is_number()) return value.get<double>();
+  if (value.is_string()) return value.get<std::string>();
+  const auto all = [&](auto is_kind) {
+    return std::all_of(value.begin(), value.end(), std::mem_fn(is_kind));
+  };
+  if (all(&json::is_boolean)) {
+    const auto flags = value.get<std::vector<bool>>();
+    return std::vector<int64_t>(flags.begin(), flags.end());
+  }
+  if (all(&json::is_number_integer)) return value.get<std::vector<int64_t>>();
+  if (all(&json::is_number)) return value.get<std::vector<double>>();
+  if (all(&json::is_string)) return value.get<std::vector<std::string>>();
+  return dump(value);
+}
+
+void flatten(const json& object, const std::string& prefix, const std::string& source,
+             Metadata::Entries& entries) {
+  for (const auto& [name, value] : object.items()) {
+    const std::string key = prefix + name;
+    require<FileError>(key.size() <= kMaxNameBytes && entries.size() < kMaxKeys, source,
+                       " has over ", kMaxKeys, " keys, or one of over ", kMaxNameBytes, " bytes");
+    if (value.is_object()) {
+      flatten(value, key + ".", source, entries);
+    } else if (!value.is_null()) {
+      entries.emplace(key, to_value(value));
+    }
+  }
+}
+
+}  // namespace
+
+json parse_json_object(std::span<const std::byte> text, const std::string& source) {
+  require<FileError>(text.size() <= kMaxHeaderBytes, source, " has over ", kMaxHeaderBytes,
+                     " bytes of JSON");
+  const std::string_view characters(reinterpret_cast<const char*>(text.data()), text.size());
+  require<FileError>(nesting_depth(characters) <= kMaxJsonDepth, source, " nests JSON over ",
+                     kMaxJsonDepth, " deep");
+  try {
+    json object = json::parse(characters);
+    require<FileError>(object.is_object(), source, " does not hold a JSON object");
+    return object;
+  } catch (const json::exception& error) {
+    const std::string_view reason = error.what();  // "[its id] the reason"
+    fail<FileError>(source, " is not valid JSON: ", printable(reason.substr(reason.find(' ') + 1)));
+  }
+}
+
+Metadata to_metadata(const json& object, const std::string& source) {
+  Metadata::Entries entries;
+  flatten(object, "", source, entries);
+  return {source, std::move(entries)};
+}
+
+std::string to_json(const Metadata& metadata) {
+  json object = json::object();
+  for (const auto& [key, value] : metadata.entries()) {
+    object[key] = std::visit([](const auto& held) { return json(held); }, value);
+  }
+  return dump(object);
+}
+
+}  // namespace qmill::io

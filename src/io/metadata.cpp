@@ -1,0 +1,40 @@
+#include "io/metadata.h"
+
+#include <type_traits>
+
+#include "base/require.h"
+
+namespace qmill::io {
+
+template <class T>
+T Metadata::get(std::string_view key, const std::optional<T>& fallback, const char* kind) const {
+  const auto entry = entries_.find(key);
+  if (entry == entries_.end()) {
+    require<FileError>(fallback.has_value(), source_, " lacks the setting ", key);
+    return *fallback;
+  }
+  if constexpr (std::is_same_v<T, double>) {
+    if (const auto* whole = std::get_if<int64_t>(&entry->second)) return static_cast<T>(*whole);
+  }
+  const T* value = std::get_if<T>(&entry->second);
+  if (value == nullptr) fail<FileError>(source_, ": the setting ", key, " must be ", kind);
+  return *value;
+}
+
+bool Metadata::flag(std::string_view key, std::optional<bool> fallback) const {
+  return get(key, fallback, "true or false");
+}
+
+int64_t Metadata::integer(std::string_view key, std::optional<int64_t> fallback) const {
+  return get(key, fallback, "one integer");
+}
+
+double Metadata::number(std::string_view key, std::optional<double> fallback) const {
+  return get(key, fallback, "one number");
+}
+
+std::string Metadata::text(std::string_view key, std::optional<std::string> fallback) const {
+  return get(key, fallback, "a string");
+}
+
+}  // namespace qmill::io
