@@ -60,14 +60,18 @@ void Checks::output(std::string_view name, const TensorView& view,
   }
 }
 
-void Checks::weight(const Weight& weight) const {
+void check_weight_shape(std::string_view op, const Weight& weight) {
   const FormatInfo& info = format_info(weight.format);
   constexpr int64_t kMaxExtent = int64_t{1} << 29;
   require(
       weight.rows >= 0 && weight.rows <= kMaxExtent && weight.cols > 0 && weight.cols <= kMaxExtent,
-      op_, ": the weight has the impossible shape [", weight.rows, ", ", weight.cols, "]");
-  require(weight.cols % info.block_values == 0, op_, ": the weight has ", weight.cols,
+      op, ": the weight has the impossible shape [", weight.rows, ", ", weight.cols, "]");
+  require(weight.cols % info.block_values == 0, op, ": the weight has ", weight.cols,
           " columns, and ", info.name, " needs a multiple of ", info.block_values);
+}
+
+void Checks::weight(const Weight& weight) const {
+  check_weight_shape(op_, weight);
   require(weight.device == device_, op_, ": the weight is on ", weight.device, ", the context on ",
           device_);
   if (weight.rows > 0) pointer("the weight", weight.data, 16);

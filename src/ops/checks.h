@@ -14,6 +14,9 @@ namespace qmill {
 inline constexpr std::initializer_list<DType> kFloatTypes = {DType::kF32, DType::kF16,
                                                              DType::kBF16};
 
+/// The part of `Checks::weight` that needs no context.
+void check_weight_shape(std::string_view op, const Weight& weight);
+
 /// Checks one call's arguments. Each failure throws `InvalidArgument` with the op's name, the
 /// argument's name and its value.
 class Checks {

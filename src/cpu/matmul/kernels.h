@@ -1,0 +1,46 @@
+// The matmul's inner loops, as a table for each instruction set.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "cpu/weights/panel.h"
+#include "qmill/weight.h"
+
+namespace qmill::cpu {
+
+/// 32 activations, each close to `step * code`.
+struct Run {
+  static constexpr int kValues = 32;
+
+  std::array<uint32_t, kValues / 4> quads;  ///< Codes in [-127, 127], as signed bytes.
+  float step;
+  float sum;                       ///< Of the codes.
+  std::array<float, 2> half_sums;  ///< Of the first and the last 16 codes.
+};
+
+/// The activations of the tokens that share one pass over a panel.
+struct TokenTile {
+  static constexpr int kMaxTokens = 32;
+
+  int tokens;
+  int64_t cols;
+  const float* values;  ///< [tokens, cols], for dense weights.
+  const Run* runs;      ///< [cols / 32, tokens], for block formats.
+};
+
+/// sums[token][row] = the product of that token and that row of the panel. A sum does not depend on
+/// the tile's other tokens.
+using PanelKernel = void (*)(const void* panel, const TokenTile& tile, PerRow<float>* sums);
+
+struct MatmulKernels {
+  const char* name;
+  /// Rounds `count` runs of values to runs[0], runs[stride] and so on.
+  void (*quantize)(const float* values, int64_t count, Run* runs, int64_t stride);
+  PanelKernel (*panel_kernel)(Format format);
+};
+
+extern const MatmulKernels kPortableKernels;
+extern const MatmulKernels kAvx2Kernels;  ///< Defined on x86-64 alone.
+
+}  // namespace qmill::cpu

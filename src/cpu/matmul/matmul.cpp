@@ -1,0 +1,235 @@
+// Y = X W^T in two parallel steps: bring a batch of tokens into the form that the kernels read,
+// then multiply tiles of those tokens by chunks of panels. One thread computes an output from start
+// to end, so its bits depend neither on the number of threads nor on the other tokens.
+#include "cpu/matmul/matmul.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <span>
+
+#include "base/integer.h"
+#include "base/require.h"
+#include "cpu/float_rows.h"
+#include "cpu/matmul/kernels.h"
+#include "cpu/weights/weights.h"
+
+namespace qmill::cpu {
+namespace {
+
+/// Bounds the workspace, and keeps a batch's activations in the last-level cache.
+constexpr int64_t kBatchTokens = 256;
+constexpr int64_t kTileTokens = TokenTile::kMaxTokens;
+/// A task's weights: enough to outweigh claiming it, and few enough that threads end together.
+constexpr size_t kMinChunkBytes = 16 << 10;
+constexpr size_t kMaxChunkBytes = 256 << 10;
+constexpr int kTasksPerThread = 8;
+
+const MatmulKernels& kernels_for([[maybe_unused]] Isa isa) {
+#ifdef __x86_64__
+  if (isa == Isa::kAvx2) return kAvx2Kernels;
+#endif
+  return kPortableKernels;
+}
+
+bool needs_runs(const MatmulArgs& args) {
+  return std::ranges::any_of(args.weights, [](const Weight& weight) {
+    return format_info(weight.format).block_values > 1;
+  });
+}
+
+/// The workspace: a batch's activations in fp32, and then as runs if a weight needs those.
+struct Scratch {
+  explicit Scratch(const MatmulArgs& args)
+      : tokens(std::min(args.x.shape[0], kBatchTokens)),
+        runs_per_token(needs_runs(args) ? args.x.shape[1] / Run::kValues : 0),
+        runs_offset(tokens * args.x.shape[1] * sizeof(float)) {}
+
+  size_t bytes() const { return runs_offset + tokens * runs_per_token * sizeof(Run); }
+
+  int64_t tokens;
+  int64_t runs_per_token;
+  size_t runs_offset;
+};
+
+/// The weights' panels, cut into the chunks that tasks take.
+class Chunks {
+ public:
+  struct Chunk {
+    PanelKernel kernel;
+    const std::byte* panels;
+    size_t panel_bytes;
+    int64_t first_row;  ///< Counted over all the weights.
+    int64_t rows;
+  };
+
+  Chunks(std::span<const Weight> weights, const MatmulKernels& kernels, int threads) {
+    size_t total_bytes = 0;
+    for (const Weight& weight : weights) total_bytes += cpu::packed_bytes(weight);
+    const size_t chunk_bytes =
+        std::clamp(total_bytes / (threads * kTasksPerThread), kMinChunkBytes, kMaxChunkBytes);
+    int64_t first_row = 0;
+    for (size_t i = 0; i < weights.size(); ++i) {
+      const Weight& weight = weights[i];
+      Part& part = parts_[i];
+      part.whole = {kernels.panel_kernel(weight.format), static_cast<const std::byte*>(weight.data),
+                    panel_bytes(weight), first_row, weight.rows};
+      part.panels = static_cast<int64_t>(ceil_div(chunk_bytes, part.whole.panel_bytes));
+      part.chunks = ceil_div(weight.rows, part.panels * kPanelRows);
+      first_row += weight.rows;
+      size_ += part.chunks;
+    }
+  }
+
+  int64_t size() const { return size_; }
+
+  Chunk operator[](int64_t index) const {
+    const Part* part = parts_.data();
+    for (; index >= part->chunks; ++part) index -= part->chunks;
+    const int64_t rows = part->panels * kPanelRows;
+    Chunk chunk = part->whole;
+    chunk.panels += index * part->panels * chunk.panel_bytes;
+    chunk.first_row += index * rows;
+    chunk.rows = std::min(rows, chunk.rows - index * rows);
+    return chunk;
+  }
+
+ private:
+  struct Part {
+    Chunk whole;
+    int64_t panels;  ///< In each chunk.
+    int64_t chunks;
+  };
+
+  std::array<Part, MatmulArgs::kMaxWeights> parts_{};
+  int64_t size_ = 0;
+};
+
+/// Works in double, where no square of an fp32 number overflows or vanishes.
+void normalize(std::span<float> row, const float* weight, float eps) {
+  std::array<double, 8> squares{};  // Independent sums, which the compiler makes vectors of.
+  size_t i = 0;
+  for (; i + squares.size() <= row.size(); i += squares.size()) {
+    for (size_t j = 0; j < squares.size(); ++j) squares[j] += double{row[i + j]} * row[i + j];
+  }
+  double total = 0;
+  for (; i < row.size(); ++i) total += double{row[i]} * row[i];
+  for (const double sum : squares) total += sum;
+  const double variance = total / static_cast<double>(row.size()) + eps;
+  const double scale = variance == 0 ? 0 : 1 / std::sqrt(variance);
+  for (i = 0; i < row.size(); ++i) row[i] = static_cast<float>(row[i] * scale) * weight[i];
+}
+
+/// Both activations are z * sigmoid(f(z)), because (1 + tanh(u)) / 2 = sigmoid(2u).
+float activate(Activation activation, float z) {
+  constexpr float kTwiceSqrtTwoOverPi = 1.5957691216F;
+  const float f =
+      activation == Activation::kSilu ? z : kTwiceSqrtTwoOverPi * z * (1 + 0.044715F * z * z);
+  return z / (1 + std::exp(-f));
+}
+
+/// Finishes and stores a token's sums for the rows from `first_row`.
+void store_outputs(const MatmulArgs& args, int64_t token, int64_t first_row, std::span<float> z) {
+  if (args.bias.present()) {
+    const float* bias = static_cast<const float*>(args.bias.data) + first_row;
+    for (size_t i = 0; i < z.size(); ++i) z[i] += bias[i];
+  }
+  int64_t column = first_row;
+  if (args.gate != Activation::kNone) {
+    for (size_t i = 0; i < z.size() / 2; ++i) z[i] = activate(args.gate, z[2 * i]) * z[2 * i + 1];
+    z = z.first(z.size() / 2);
+    column /= 2;
+  }
+  const int64_t offset = token * args.y.strides[0] + column;
+  if (args.accumulate) {
+    PerRow<float> old;
+    load_floats(args.y, offset, std::span(old).first(z.size()));
+    for (size_t i = 0; i < z.size(); ++i) z[i] += old[i];
+  }
+  store_floats(z, args.y, offset);
+}
+
+/// The product for up to `kBatchTokens` consecutive tokens.
+class Batch {
+ public:
+  Batch(const MatmulArgs& args, const Scratch& scratch, Workspace workspace, int64_t first_token)
+      : args_(args),
+        cols_(args.x.shape[1]),
+        runs_per_token_(scratch.runs_per_token),
+        first_token_(first_token),
+        tokens_(std::min(kBatchTokens, args.x.shape[0] - first_token)),
+        values_(static_cast<float*>(workspace.data)),
+        runs_(reinterpret_cast<Run*>(static_cast<std::byte*>(workspace.data) +
+                                     scratch.runs_offset)) {}
+
+  int64_t tokens() const { return tokens_; }
+  int64_t tiles() const { return ceil_div(tokens_, kTileTokens); }
+
+  void prepare(const MatmulKernels& kernels, int64_t token) const {
+    const std::span row(values_ + token * cols_, cols_);
+    load_floats(args_.x, (first_token_ + token) * args_.x.strides[0], row);
+    if (args_.norm_weight.present()) {
+      normalize(row, static_cast<const float*>(args_.norm_weight.data), args_.norm_eps);
+    }
+    if (runs_per_token_ == 0) return;
+    const int64_t first = token / kTileTokens * kTileTokens;
+    kernels.quantize(row.data(), runs_per_token_, runs_ + first * runs_per_token_ + (token - first),
+                     tile_from(first).tokens);
+  }
+
+  void multiply(const Chunks::Chunk& chunk, int64_t tile_index) const {
+    const int64_t first = tile_index * kTileTokens;
+    const TokenTile tile = tile_from(first);
+    std::array<PerRow<float>, kTileTokens> sums;
+    for (int64_t row = 0; row < chunk.rows; row += kPanelRows) {
+      chunk.kernel(chunk.panels + row / kPanelRows * chunk.panel_bytes, tile, sums.data());
+      const int64_t rows = std::min<int64_t>(kPanelRows, chunk.rows - row);
+      for (int t = 0; t < tile.tokens; ++t) {
+        store_outputs(args_, first_token_ + first + t, chunk.first_row + row,
+                      std::span(sums[t]).first(rows));
+      }
+    }
+  }
+
+ private:
+  TokenTile tile_from(int64_t first) const {
+    return {static_cast<int>(std::min(kTileTokens, tokens_ - first)), cols_,
+            values_ + first * cols_, runs_ + first * runs_per_token_};
+  }
+
+  const MatmulArgs& args_;
+  int64_t cols_;
+  int64_t runs_per_token_;
+  int64_t first_token_;
+  int64_t tokens_;
+  float* values_;
+  Run* runs_;
+};
+
+}  // namespace
+
+size_t matmul_workspace_bytes(const MatmulArgs& args) { return Scratch(args).bytes(); }
+
+std::string describe_matmul(const ThreadPool& pool, const MatmulArgs& args) {
+  const MatmulKernels& kernels = kernels_for(best_isa());
+  return concat(kernels.name, ", ", needs_runs(args) ? "8-bit" : "fp32", " activations, ",
+                Chunks(args.weights, kernels, pool.size()).size(), " row chunks x ",
+                ceil_div(args.x.shape[0], kTileTokens), " token tiles on ", pool.size(),
+                " threads");
+}
+
+void matmul(ThreadPool& pool, const MatmulArgs& args, Workspace workspace, Isa isa) {
+  const MatmulKernels& kernels = kernels_for(isa);
+  const Scratch scratch(args);
+  const Chunks chunks(args.weights, kernels, pool.size());
+  for (int64_t first = 0; first < args.x.shape[0]; first += kBatchTokens) {
+    const Batch batch(args, scratch, workspace, first);
+    pool.run(batch.tokens(), [&](int64_t token, int) { batch.prepare(kernels, token); });
+    // The tiles of a chunk follow each other, so its weights come from memory once.
+    pool.run(chunks.size() * batch.tiles(), [&](int64_t task, int) {
+      batch.multiply(chunks[task / batch.tiles()], task % batch.tiles());
+    });
+  }
+}
+
+}  // namespace qmill::cpu

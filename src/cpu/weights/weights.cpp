@@ -1,0 +1,115 @@
+#include "cpu/weights/weights.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "base/integer.h"
+#include "cpu/float_rows.h"
+#include "cpu/weights/panel.h"
+#include "formats/list.h"
+
+namespace qmill::cpu {
+namespace {
+
+/// The columns that `gather_rows` decodes at a time: a whole number of blocks in every format.
+constexpr int64_t kGatherColumns = 256;
+
+template <class F>
+PanelBlockOf<F>* panel_of(const Weight& weight, int64_t row) {
+  return static_cast<PanelBlockOf<F>*>(weight.data) + row / kPanelRows * (weight.cols / F::kValues);
+}
+
+template <class F>
+void pack_row(const std::byte* blocks, const Weight& weight, int64_t row) {
+  PanelBlockOf<F>* panel = panel_of<F>(weight, row);
+  const int lane = static_cast<int>(row % kPanelRows);
+  for (int64_t i = 0; i < weight.cols / F::kValues; ++i) {
+    if constexpr (BlockFormat<F>) {
+      panel[i].set(lane, F::split(load_block<F>(blocks, i)));
+    } else {
+      panel[i].values[lane] = load_block<F>(blocks, i);
+    }
+  }
+}
+
+template <class F>
+void unpack_row(const Weight& weight, int64_t row, std::byte* blocks) {
+  const PanelBlockOf<F>* panel = panel_of<F>(weight, row);
+  const int lane = static_cast<int>(row % kPanelRows);
+  for (int64_t i = 0; i < weight.cols / F::kValues; ++i) {
+    if constexpr (BlockFormat<F>) {
+      store_block<F>(blocks, i, F::join(panel[i].get(lane)));
+    } else {
+      store_block<F>(blocks, i, panel[i].values[lane]);
+    }
+  }
+}
+
+template <class F>
+void decode_columns(const Weight& weight, int64_t row, int64_t first, std::span<float> values) {
+  const PanelBlockOf<F>* panel = panel_of<F>(weight, row) + first / F::kValues;
+  const int lane = static_cast<int>(row % kPanelRows);
+  for (size_t i = 0; i < values.size() / F::kValues; ++i) {
+    if constexpr (BlockFormat<F>) {
+      decode<typename F::Encoding>(panel[i].get(lane), &values[i * F::kValues]);
+    } else {
+      decode_block<F>(panel[i].values[lane], &values[i]);
+    }
+  }
+}
+
+int64_t count_panels(const Weight& weight) { return ceil_div(weight.rows, kPanelRows); }
+
+}  // namespace
+
+size_t panel_bytes(const Weight& weight) {
+  return visit_format(weight.format, [&]<class F>(F) {
+    return weight.cols / F::kValues * sizeof(PanelBlockOf<F>);
+  });
+}
+
+size_t packed_bytes(const Weight& weight) { return count_panels(weight) * panel_bytes(weight); }
+
+void pack_weight(ThreadPool& pool, std::span<const std::byte* const> sources,
+                 const Weight& weight) {
+  const size_t source_stride = row_bytes(weight.format, weight.cols);
+  const size_t stride = panel_bytes(weight);
+  pool.run(count_panels(weight), [&](int64_t panel, int) {
+    const int64_t end = std::min((panel + 1) * kPanelRows, weight.rows);
+    if (end % kPanelRows != 0) {
+      std::memset(static_cast<std::byte*>(weight.data) + panel * stride, 0, stride);
+    }
+    for (int64_t row = panel * kPanelRows; row < end; ++row) {
+      const std::byte* blocks =
+          sources[row % sources.size()] + row / sources.size() * source_stride;
+      visit_format(weight.format, [&]<class F>(F) { pack_row<F>(blocks, weight, row); });
+    }
+  });
+}
+
+void unpack_weight(ThreadPool& pool, const Weight& weight, std::byte* blocks) {
+  const size_t stride = row_bytes(weight.format, weight.cols);
+  pool.run(weight.rows, [&](int64_t row, int) {
+    visit_format(weight.format,
+                 [&]<class F>(F) { unpack_row<F>(weight, row, blocks + row * stride); });
+  });
+}
+
+void gather_rows(ThreadPool& pool, const Weight& weight, const TensorView& ids,
+                 const TensorView& out) {
+  pool.run(ids.shape[0], [&](int64_t index, int) {
+    const int64_t row = static_cast<const int32_t*>(ids.data)[index];
+    std::array<float, kGatherColumns> buffer{};
+    for (int64_t first = 0; first < weight.cols; first += kGatherColumns) {
+      const std::span values(buffer.data(), std::min(kGatherColumns, weight.cols - first));
+      if (row >= 0 && row < weight.rows) {
+        visit_format(weight.format,
+                     [&]<class F>(F) { decode_columns<F>(weight, row, first, values); });
+      }
+      store_floats(values, out, index * out.strides[0] + first);
+    }
+  });
+}
+
+}  // namespace qmill::cpu

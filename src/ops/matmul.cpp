@@ -1,0 +1,124 @@
+#include "qmill/matmul.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <utility>
+
+#include "base/require.h"
+#include "cpu/matmul/matmul.h"
+#include "cuda/matmul/matmul.h"
+#include "ops/checks.h"
+#include "ops/context_state.h"
+
+namespace qmill {
+namespace {
+
+void check_options(const Context& ctx, const MatmulArgs& args, int64_t rows) {
+  require(args.gate <= Activation::kGeluTanh, "matmul: gate ", static_cast<int>(args.gate),
+          " is not an activation");
+  if (args.gate != Activation::kNone) {
+    require(args.weights.size() == 1, "matmul: a gate takes one weight, not ", args.weights.size());
+    require(rows % 2 == 0, "matmul: a gate needs an even number of rows, not ", rows);
+  }
+  if (args.norm_weight.present()) {
+    require(std::isfinite(args.norm_eps) && args.norm_eps >= 0, "matmul: norm_eps is ",
+            args.norm_eps, ", and must be finite and not negative");
+  }
+  require(args.path <= MatmulPath::kWgmma, "matmul: path ", static_cast<int>(args.path),
+          " does not exist");
+  if (args.path == MatmulPath::kAuto) return;
+  require(ctx.device().is_cuda(), "matmul: a path can be forced on a GPU, not on the CPU");
+  require(args.path != MatmulPath::kWgmma || ctx.state().cuda->info().hopper,
+          "matmul: the wgmma path needs a Hopper GPU and a build for sm_90a");
+}
+
+void check(const Context& ctx, const MatmulArgs& args, const Checks& checks) {
+  require(!args.weights.empty() && args.weights.size() <= MatmulArgs::kMaxWeights, "matmul: got ",
+          args.weights.size(), " weights, and takes 1 to ", MatmulArgs::kMaxWeights);
+  const int64_t cols = args.weights[0].cols;
+  int64_t rows = 0;
+  for (const Weight& weight : args.weights) {
+    checks.weight(weight);
+    require(weight.cols == cols, "matmul: the weights have ", cols, " and ", weight.cols,
+            " columns, which must be equal");
+    rows += weight.rows;
+  }
+  check_options(ctx, args, rows);
+  checks.tensor("x", args.x, kFloatTypes, {Checks::kAny, cols});
+  checks.output("y", args.y, kFloatTypes,
+                {args.x.shape[0], args.gate == Activation::kNone ? rows : rows / 2});
+  if (args.norm_weight.present())
+    checks.tensor("norm_weight", args.norm_weight, {DType::kF32}, {cols});
+  if (args.bias.present()) checks.tensor("bias", args.bias, {DType::kF32}, {rows});
+}
+
+/// The bytes of a matrix that is not empty.
+struct Footprint {
+  explicit Footprint(const TensorView& view) {
+    const auto element = static_cast<int64_t>(size_of(view.dtype));
+    const int64_t to_last_row = (view.shape[0] - 1) * view.strides[0] * element;
+    row = view.shape[1] * element;
+    stride = std::abs(view.strides[0]) * element;
+    begin = reinterpret_cast<intptr_t>(view.data) + std::min<int64_t>(to_last_row, 0);
+    end = begin + std::abs(to_last_row) + row;
+  }
+
+  bool overlaps(const Footprint& other) const {
+    if (end <= other.begin || other.end <= begin) return false;
+    if (stride != other.stride || stride == 0) return true;
+    // They may be different columns of one matrix.
+    const int64_t shift = ((other.begin - begin) % stride + stride) % stride;
+    return shift < row || shift + other.row > stride;
+  }
+
+  int64_t begin, end, row, stride;
+};
+
+/// Calls the context's back end, which sees no weight without rows.
+template <class OnCpu, class OnCuda>
+auto dispatch(const Context& ctx, MatmulArgs args, const OnCpu& on_cpu, const OnCuda& on_cuda) {
+  std::array<Weight, MatmulArgs::kMaxWeights> weights;
+  const auto has_rows = [](const Weight& weight) { return weight.rows > 0; };
+  args.weights = {weights.begin(),
+                  std::ranges::copy_if(args.weights, weights.begin(), has_rows).out};
+  if constexpr (kHasCuda) {
+    if (ctx.device().is_cuda()) return on_cuda(*ctx.state().cuda, args);
+  }
+  return on_cpu(*ctx.state().pool, args);
+}
+
+size_t workspace_bytes(const Context& ctx, const MatmulArgs& args) {
+  if (args.y.elements() == 0) return 0;
+  return dispatch(
+      ctx, args, [](auto&, auto& call) { return cpu::matmul_workspace_bytes(call); },
+      [](auto& gpu, auto& call) { return cuda::matmul_workspace_bytes(gpu, call); });
+}
+
+}  // namespace
+
+size_t matmul_workspace_bytes(const Context& ctx, const MatmulArgs& args) {
+  check(ctx, args, Checks("matmul", ctx, Checks::Scope::kShapes));
+  return workspace_bytes(ctx, args);
+}
+
+std::string describe_matmul(const Context& ctx, const MatmulArgs& args) {
+  check(ctx, args, Checks("matmul", ctx, Checks::Scope::kShapes));
+  if (args.y.elements() == 0) return "nothing to compute";
+  return dispatch(
+      ctx, args, [](auto& pool, auto& call) { return cpu::describe_matmul(pool, call); },
+      [](auto& gpu, auto& call) { return cuda::describe_matmul(gpu, call); });
+}
+
+void matmul(Context& ctx, const MatmulArgs& args, Workspace workspace) {
+  const Checks checks("matmul", ctx);
+  check(ctx, args, checks);
+  if (args.y.elements() == 0) return;
+  require(!Footprint(args.x).overlaps(Footprint(args.y)), "matmul: y overlaps x");
+  checks.workspace(workspace, workspace_bytes(ctx, args));
+  dispatch(
+      ctx, args, [&](auto& pool, auto& call) { cpu::matmul(pool, call, workspace); },
+      [&](auto& gpu, auto& call) { cuda::matmul(gpu, call, workspace); });
+}
+
+}  // namespace qmill
