@@ -6,9 +6,6 @@
 #include "base/float16.h"
 #include "cpu/simd/vectors.h"
 
-// Without AVX these vectors are passed in memory, which matters only to callers that have it.
-#pragma GCC diagnostic ignored "-Wpsabi"
-
 namespace qmill::cpu {
 
 struct Portable {
