@@ -1,0 +1,84 @@
+#include "cuda/glue/glue.h"
+
+#include <algorithm>
+
+#include "base/float16.h"
+#include "base/integer.h"
+#include "base/rows.h"
+#include "cuda/launch.cuh"
+#include "cuda/ptx/sync.cuh"
+
+namespace qmill::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+
+/// Rows along x, and a row's columns along y, as far as the grid's limits allow.
+LaunchShape shape_for(const TensorView& out) {
+  const auto blocks = [](int64_t wanted) { return std::min<int64_t>(wanted, 65535); };
+  return {.grid = dim3(blocks(out.shape[0]), blocks(ceil_div(out.shape[1], kThreads))),
+          .block = kThreads};
+}
+
+/// Calls `body(row, col)` for this thread's elements of `out`, once the kernel before has ended.
+template <class Body>
+__device__ void for_each_element(const TensorView& out, Body body) {
+  ptx::griddep_launch_dependents();
+  ptx::griddep_wait();
+  for (int64_t row = blockIdx.x; row < out.shape[0]; row += gridDim.x) {
+    for (int64_t col = blockIdx.y * kThreads + threadIdx.x; col < out.shape[1];
+         col += gridDim.y * kThreads) {
+      body(row, col);
+    }
+  }
+}
+
+__global__ void select_rows_kernel(const __grid_constant__ SelectRowsArgs p) {
+  for_each_element(p.out, [&](int64_t i, int64_t col) {
+    const int32_t row = *row_of<int32_t>(p.rows, i);
+    const bool exists = row >= 0 && row < p.x.shape[0];
+    row_of<float>(p.out, i)[col] = exists ? row_of<float>(p.x, row)[col] : 0;
+  });
+}
+
+__global__ void silu_gate_kernel(const __grid_constant__ SiluGateArgs p) {
+  for_each_element(p.out, [&](int64_t token, int64_t col) {
+    const float gate = row_of<float>(p.gate, token)[col];
+    const float value = gate / (1 + expf(-gate)) * row_of<float>(p.up, token)[col];
+    if (p.out.dtype == DType::kF32) {
+      row_of<float>(p.out, token)[col] = value;
+    } else {
+      row_of<BFloat16>(p.out, token)[col] = BFloat16::from_float(value);
+    }
+  });
+}
+
+/// One block.
+__global__ void advance_kernel(const __grid_constant__ AdvanceArgs p) {
+  ptx::griddep_launch_dependents();
+  ptx::griddep_wait();
+  const uint32_t step = *row_of<uint32_t>(p.step);
+  int32_t* record = row_of<int32_t>(p.history, step % p.history.shape[0]);
+  for (int64_t row = threadIdx.x; row < p.tokens.shape[0]; row += kThreads) {
+    record[row] = *row_of<int32_t>(p.tokens, row);
+    ++*row_of<int32_t>(p.lengths, row);
+  }
+  __syncthreads();  // Every thread has read the step.
+  if (threadIdx.x == 0) *row_of<uint32_t>(p.step) = step + 1;
+}
+
+}  // namespace
+
+void select_rows(const DeviceContext& ctx, const SelectRowsArgs& args) {
+  launch(ctx, select_rows_kernel, shape_for(args.out), args);
+}
+
+void silu_gate(const DeviceContext& ctx, const SiluGateArgs& args) {
+  launch(ctx, silu_gate_kernel, shape_for(args.out), args);
+}
+
+void advance(const DeviceContext& ctx, const AdvanceArgs& args) {
+  launch(ctx, advance_kernel, {.grid = 1, .block = kThreads}, args);
+}
+
+}  // namespace qmill::cuda

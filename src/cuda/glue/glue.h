@@ -1,0 +1,13 @@
+// The CUDA back end's small ops. The front doors have checked the arguments.
+#pragma once
+
+#include "args/glue.h"
+#include "cuda/device_context.h"
+
+namespace qmill::cuda {
+
+void select_rows(const DeviceContext& ctx, const SelectRowsArgs& args);
+void silu_gate(const DeviceContext& ctx, const SiluGateArgs& args);
+void advance(const DeviceContext& ctx, const AdvanceArgs& args);
+
+}  // namespace qmill::cuda

@@ -1,0 +1,243 @@
+// Draws a token from each row of logits, in one launch. Bound by latency.
+//
+// A row is cut into at most 1024 groups. A warp finds the best token of each, and the block that
+// ends last finishes the row alone. A greedy draw needs only those bests. Otherwise they tell which
+// groups can hold a token that the filters keep, and the block searches just these: with top-k, k
+// groups. Only a draw with neither top-k nor min-p reads the whole row again.
+#include "cuda/sample/sample.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "base/integer.h"
+#include "cuda/launch.cuh"
+#include "cuda/ptx/sync.cuh"
+#include "cuda/sample/block_select.cuh"
+
+namespace qmill::cuda {
+namespace {
+
+constexpr int kThreads = BlockSelect::kThreads;
+constexpr int kWarps = kThreads / 32;
+constexpr int kMaxGroups = kThreads;  // The last block gives each group a thread.
+constexpr int kLoadsInFlight = 8;
+
+/// A key above a token's complement, so that the largest is the best token with the lowest id.
+using Ranked = uint64_t;
+constexpr Ranked kNotFinite = ~Ranked{0};
+
+__device__ Ranked rank(float score, int token) {
+  return Ranked{key_of(score)} << 32 | ~static_cast<uint32_t>(token);
+}
+__device__ uint32_t key_in(Ranked ranked) { return static_cast<uint32_t>(ranked >> 32); }
+__device__ int token_in(Ranked ranked) { return static_cast<int>(~ranked); }
+
+struct SampleParams {
+  const float* logits;
+  int64_t logits_stride;
+  const int32_t* settings;
+  int64_t settings_stride;
+  const int32_t* positions;
+  int32_t* tokens;
+  int vocab;
+  int group_shift;  // A group is 2^group_shift tokens, at least a warp's worth.
+  int groups;
+  Ranked* group_bests;  // [rows, kMaxGroups].
+  uint32_t* arrivals;   // [rows].
+};
+
+struct Shared {
+  BlockSelect block;
+  int live_groups[kMaxGroups];
+  int live_in_warp[kWarps];
+};
+
+/// The tokens of a row whose keys reach a floor, shared among the threads of a block.
+class Candidates {
+ public:
+  __device__ Candidates(const SampleParams& p, const float* logits, uint32_t group_key,
+                        Shared& shared)
+      : p_(p), logits_(logits), group_key_(group_key), shared_(shared) {}
+
+  __device__ uint32_t floor() const { return floor_; }
+
+  /// Raises the floor to `key`, and lists in order the groups that reach it.
+  __device__ void raise_floor(uint32_t key) {
+    floor_ = max(floor_, key);
+    const unsigned lane = threadIdx.x % 32;
+    const unsigned warp = threadIdx.x / 32;
+    const bool live = group_key_ >= floor_;
+    const uint32_t live_lanes = __ballot_sync(~0U, live);
+    if (lane == 0) shared_.live_in_warp[warp] = __popc(live_lanes);
+    __syncthreads();  // The counts are there, and the old list has been read.
+    const int count = shared_.live_in_warp[lane];
+    const int slot =
+        __reduce_add_sync(~0U, lane < warp ? count : 0) + __popc(live_lanes & ((1U << lane) - 1));
+    if (live) shared_.live_groups[slot] = static_cast<int>(threadIdx.x);
+    listed_tokens_ = __reduce_add_sync(~0U, count) << p_.group_shift;
+    __syncthreads();  // The list is there.
+  }
+
+  /// Calls `visit(logit, token)` for each of this thread's share.
+  template <class Visit>
+  __device__ void for_each(Visit visit) const {
+    const float least = value_of(floor_);
+    for (int first = threadIdx.x; first < listed_tokens_; first += kLoadsInFlight * kThreads) {
+      int tokens[kLoadsInFlight];
+      float logits[kLoadsInFlight];
+#pragma unroll
+      for (int i = 0; i < kLoadsInFlight; ++i) {
+        tokens[i] = listed_token(first + i * kThreads);
+        logits[i] = tokens[i] < p_.vocab ? logits_[tokens[i]] : NAN;
+      }
+#pragma unroll
+      for (int i = 0; i < kLoadsInFlight; ++i) {
+        if (logits[i] >= least) visit(logits[i], tokens[i]);
+      }
+    }
+  }
+
+  /// Raises the floor to where the candidates above it weigh `target`.
+  template <class WeightOf>
+  __device__ void keep_weight(uint32_t best_key, uint32_t target, WeightOf weight_of) {
+    const auto each_key = [&](auto visit) {
+      for_each([&](float logit, int) { visit(key_of(logit)); });
+    };
+    floor_ = shared_.block.threshold(floor_, best_key, target, each_key, weight_of);
+  }
+
+ private:
+  __device__ int listed_token(int index) const {
+    if (index >= listed_tokens_) return p_.vocab;
+    const int group = shared_.live_groups[index >> p_.group_shift];
+    return (group << p_.group_shift) + (index & ((1 << p_.group_shift) - 1));
+  }
+
+  const SampleParams& p_;
+  const float* logits_;
+  uint32_t group_key_;  // Of the best token in this thread's group; 0 if it has none.
+  Shared& shared_;
+  uint32_t floor_ = key_of(-INFINITY);
+  int listed_tokens_ = 0;
+};
+
+__device__ void rank_groups(const SampleParams& p, const float* logits, Ranked* group_bests) {
+  const int group = blockIdx.x * kWarps + threadIdx.x / 32;
+  const int end = min((group + 1) << p.group_shift, p.vocab);
+  Ranked best = 0;
+#pragma unroll 4
+  for (int token = (group << p.group_shift) + threadIdx.x % 32; token < end; token += 32) {
+    const float logit = logits[token];
+    best = max(best, isfinite(logit) ? rank(logit, token) : kNotFinite);
+  }
+  best = warp_max(best);
+  if (threadIdx.x % 32 == 0) group_bests[group] = best;
+}
+
+/// True in the block of a row that calls it last, which then sees what the others wrote.
+__device__ bool arrive_last(uint32_t* arrivals) {
+  __syncthreads();  // This block's results are written.
+  bool last = false;
+  if (threadIdx.x == 0) {
+    __threadfence();
+    last = atomicInc(arrivals, gridDim.x - 1) == gridDim.x - 1;  // The last wraps it to zero.
+    __threadfence();
+  }
+  return __syncthreads_or(last);
+}
+
+__device__ int draw(const SampleParams& p, const float* logits, const Sampling& settings,
+                    int32_t position, uint32_t group_key, uint32_t best_key, Shared& shared) {
+  const float best = value_of(best_key);
+  const auto one_each = [](uint32_t) { return 1U; };
+  Candidates candidates(p, logits, group_key, shared);
+
+  if (settings.top_k > 0 && settings.top_k < p.vocab) {
+    // The k-th best token is at least as good as the best of the k-th best group.
+    const auto own_group = [&](auto visit) { visit(group_key); };
+    candidates.raise_floor(
+        shared.block.threshold(candidates.floor(), best_key, settings.top_k, own_group, one_each));
+    candidates.keep_weight(best_key, settings.top_k, one_each);
+  }
+
+  if (settings.top_p < 1) {
+    candidates.raise_floor(0);
+    float total = 0;
+    candidates.for_each([&](float logit, int) { total += __expf(logit - best); });
+    total = shared.block.sum(total);
+    candidates.raise_floor(key_of(best + logf(total * negligible_share(settings.top_p, p.vocab))));
+    constexpr float kWhole = 0x1p31F;  // Probabilities as integers.
+    const float scale = kWhole / total;
+    candidates.keep_weight(
+        best_key, max(1U, __float2uint_ru(settings.top_p * kWhole)),
+        [&](uint32_t key) { return __float2uint_rn(__expf(value_of(key) - best) * scale); });
+  }
+
+  candidates.raise_floor(key_of(best + logf(settings.min_p)));
+  const TokenNoise noise(settings.seed, position);
+  Ranked winner = 0;
+  candidates.for_each([&](float logit, int token) {
+    const float gumbel = -__logf(-log1pf(-noise(token)));
+    winner = max(winner, rank(noisy_score(logit - best, settings.temperature, gumbel), token));
+  });
+  return token_in(shared.block.max(winner));
+}
+
+__global__ void __launch_bounds__(kThreads) sample_rows(const __grid_constant__ SampleParams p) {
+  __shared__ Shared shared;
+  const int row = blockIdx.y;
+  const float* logits = p.logits + row * p.logits_stride;
+  Ranked* group_bests = p.group_bests + row * kMaxGroups;
+  ptx::griddep_launch_dependents();
+  ptx::griddep_wait();
+
+  int32_t words[kSamplingWords];
+  for (int i = 0; i < kSamplingWords; ++i) words[i] = p.settings[row * p.settings_stride + i];
+  Sampling settings;
+  memcpy(&settings, words, sizeof(settings));
+  const int32_t position = p.positions[row];
+
+  rank_groups(p, logits, group_bests);
+  if (!arrive_last(p.arrivals + row)) return;
+
+  const Ranked group_best = threadIdx.x < p.groups ? __ldcg(group_bests + threadIdx.x) : 0;
+  const Ranked best = shared.block.max(group_best);
+  int token = best == kNotFinite ? kNoToken : token_in(best);
+  if (token != kNoToken && settings.temperature > 0) {
+    token = draw(p, logits, settings, position, key_in(group_best), key_in(best), shared);
+  }
+  if (threadIdx.x == 0) p.tokens[row] = token;
+}
+
+/// Each row of a launch takes one of the context's counters.
+constexpr int64_t kRowsPerLaunch = DeviceContext::kCounters;
+
+}  // namespace
+
+size_t sample_workspace_bytes(const SampleArgs& args) {
+  return std::min(args.rows(), kRowsPerLaunch) * kMaxGroups * sizeof(Ranked);
+}
+
+void sample(const DeviceContext& ctx, const SampleArgs& args, Workspace workspace) {
+  const unsigned group_tokens = std::max(32, ceil_div(args.vocab(), kMaxGroups));
+  const int group_shift = std::bit_width(group_tokens - 1);
+  const int groups = ceil_div(args.vocab(), 1 << group_shift);
+  for (int64_t first = 0; first < args.rows(); first += kRowsPerLaunch) {
+    const int64_t rows = std::min(kRowsPerLaunch, args.rows() - first);
+    const auto from = [&](const TensorView& view) { return view.slice(0, first, rows).data; };
+    launch(ctx, sample_rows, {.grid = dim3(ceil_div(groups, kWarps), rows), .block = kThreads},
+           {.logits = static_cast<const float*>(from(args.logits)),
+            .logits_stride = args.logits.strides[0],
+            .settings = static_cast<const int32_t*>(from(args.settings)),
+            .settings_stride = args.settings.strides[0],
+            .positions = static_cast<const int32_t*>(from(args.positions)),
+            .tokens = static_cast<int32_t*>(from(args.tokens)),
+            .vocab = args.vocab(),
+            .group_shift = group_shift,
+            .groups = groups,
+            .group_bests = static_cast<Ranked*>(workspace.data),
+            .arrivals = ctx.counters()});
+  }
+}
+
+}  // namespace qmill::cuda
