@@ -1,0 +1,42 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <utility>
+
+#include "args/kv_cache.h"
+#include "models/config.h"
+#include "models/loader.h"
+#include "models/runner.h"
+
+namespace qmill::models {
+
+/// The tokens that go through a network together.
+struct Pass {
+  TensorView ids;                   ///< i32 [tokens].
+  SequenceBatch batch;              ///< Whose they are.
+  std::span<const KvCache> caches;  ///< One for each layer.
+};
+
+/// An architecture with its weights. It holds no state, and does nothing but call ops.
+class Network {
+ public:
+  explicit Network(DecoderConfig config) : config_(std::move(config)) {}
+  virtual ~Network() = default;
+
+  const DecoderConfig& config() const { return config_; }
+
+  /// Writes the last layer's output to `residual`, f32 [tokens, hidden].
+  virtual void forward(Runner& run, const Pass& pass, const TensorView& residual) const = 0;
+
+  /// Turns some rows of that output into `logits`, f32 [rows, vocab].
+  virtual void project(Runner& run, const TensorView& rows, const TensorView& logits) const = 0;
+
+ private:
+  DecoderConfig config_;
+};
+
+/// The network of the loader's checkpoint. Throws `FileError` unless it uses every tensor.
+std::unique_ptr<Network> load_network(Loader& loader);
+
+}  // namespace qmill::models

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstddef>
+
+#include "models/arena.h"
+#include "ops/attention.h"
+#include "ops/glue.h"
+#include "ops/sample.h"
+#include "qmill/matmul.h"
+
+namespace qmill::models {
+
+/// Calls ops with workspaces from an arena, which also holds the activations. If the arena only
+/// measures, so does this: nothing runs.
+class Runner {
+ public:
+  /// `attention_type` is what a GPU's attention computes in.
+  Runner(Context& ctx, Arena scratch, DType attention_type)
+      : ctx_(ctx), scratch_(scratch), attention_type_(attention_type) {}
+
+  Arena& scratch() { return scratch_; }
+
+  /// The type of the attention op's input and output.
+  DType attention_type() const { return on_gpu() ? attention_type_ : DType::kF32; }
+  /// The type of a gated product, which can exceed the range of f16.
+  DType gated_type() const { return on_gpu() ? DType::kBF16 : DType::kF32; }
+
+  void matmul(const MatmulArgs& args) { run(qmill::matmul, matmul_workspace_bytes, args); }
+  void self_attention(const SelfAttentionArgs& args) {
+    run(qmill::self_attention, self_attention_workspace_bytes, args);
+  }
+  void sample(const SampleArgs& args) { run(qmill::sample, sample_workspace_bytes, args); }
+  void select_rows(const SelectRowsArgs& args) { run(qmill::select_rows, args); }
+  void silu_gate(const SiluGateArgs& args) { run(qmill::silu_gate, args); }
+  void advance(const AdvanceArgs& args) { run(qmill::advance, args); }
+  void gather_rows(const Weight& weight, const TensorView& ids, const TensorView& out) {
+    if (!scratch_.measuring()) qmill::gather_rows(ctx_, weight, ids, out);
+  }
+
+ private:
+  bool on_gpu() const { return ctx_.device().is_cuda(); }
+
+  template <class Args>
+  void run(void (*op)(Context&, const Args&), const Args& args) {
+    if (!scratch_.measuring()) op(ctx_, args);
+  }
+
+  template <class Args>
+  void run(void (*op)(Context&, const Args&, Workspace),
+           size_t (*workspace_bytes)(const Context&, const Args&), const Args& args) {
+    if (scratch_.measuring()) {
+      const Arena::Scope scope(scratch_);
+      scratch_.take(workspace_bytes(ctx_, args));
+    } else {
+      op(ctx_, args, scratch_.rest());
+    }
+  }
+
+  Context& ctx_;
+  Arena scratch_;
+  DType attention_type_;
+};
+
+}  // namespace qmill::models
