@@ -26,5 +26,6 @@ endif()
 
 # Quantizing gives the same bytes as the `gguf` package only if no multiply and add are fused.
 set_source_files_properties(ops/quantize.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
-# Wide vectors never leave this file, so GCC's notes on how it passes them are noise.
-set_source_files_properties(cpu/matmul/kernels_portable.cpp PROPERTIES COMPILE_OPTIONS -Wno-psabi)
+# Wide vectors never leave these files, so GCC's notes on how it passes them are noise.
+set_source_files_properties(cpu/attention/kernels_portable.cpp cpu/matmul/kernels_portable.cpp
+                            PROPERTIES COMPILE_OPTIONS -Wno-psabi)

@@ -17,23 +17,35 @@ decltype(&cuTensorMapEncodeTiled) find_encoder() {
   return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
 }
 
+/// `extents` run from the contiguous axis outwards, and `stride_bytes` are those of the other axes.
+template <size_t Rank>
+CUtensorMap encode_map(const void* data, const std::array<int64_t, Rank>& extents,
+                       const std::array<int64_t, Rank - 1>& stride_bytes, int box_rows) {
+  static const auto encode = find_encoder();
+  const std::array<cuuint32_t, 3> box = {64, static_cast<cuuint32_t>(box_rows), 1};
+  const std::array<cuuint32_t, 3> steps = {1, 1, 1};
+  CUtensorMap map;
+  const CUresult status =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, Rank, const_cast<void*>(data),
+             reinterpret_cast<const cuuint64_t*>(extents.data()),
+             reinterpret_cast<const cuuint64_t*>(stride_bytes.data()), box.data(), steps.data(),
+             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  require<DeviceError>(status == CUDA_SUCCESS, "could not describe a [", extents[1], ", ",
+                       extents[0], "] matrix to the copy engine: driver error ", status);
+  return map;
+}
+
 }  // namespace
 
 CUtensorMap swizzled_tensor_map(const void* data, int64_t rows, int64_t cols,
                                 int64_t row_stride_bytes, int box_rows) {
-  static const auto encode = find_encoder();
-  const std::array extents = {static_cast<cuuint64_t>(cols), static_cast<cuuint64_t>(rows)};
-  const auto stride = static_cast<cuuint64_t>(row_stride_bytes);
-  const std::array<cuuint32_t, 2> box = {64, static_cast<cuuint32_t>(box_rows)};
-  const std::array<cuuint32_t, 2> steps = {1, 1};
-  CUtensorMap map;
-  const CUresult status = encode(
-      &map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, const_cast<void*>(data), extents.data(), &stride,
-      box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-      CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  require<DeviceError>(status == CUDA_SUCCESS, "could not describe a [", rows, ", ", cols,
-                       "] matrix to the copy engine: driver error ", status);
-  return map;
+  return encode_map<2>(data, {cols, rows}, {row_stride_bytes}, box_rows);
+}
+
+CUtensorMap swizzled_stack_map(const void* data, int64_t matrices, int rows, int64_t cols) {
+  const int64_t row_bytes = 2 * cols;
+  return encode_map<3>(data, {cols, rows, matrices}, {row_bytes, rows * row_bytes}, rows);
 }
 
 }  // namespace qmill::cuda

@@ -13,4 +13,8 @@ namespace qmill::cuda {
 CUtensorMap swizzled_tensor_map(const void* data, int64_t rows, int64_t cols,
                                 int64_t row_stride_bytes, int box_rows);
 
+/// The same for a contiguous [matrices, rows, cols] stack. A copy fetches `rows` rows, and those
+/// that lie outside its own matrix are zeros.
+CUtensorMap swizzled_stack_map(const void* data, int64_t matrices, int rows, int64_t cols);
+
 }  // namespace qmill::cuda

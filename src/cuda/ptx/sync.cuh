@@ -50,6 +50,16 @@ __device__ inline void st_release(uint32_t* word, uint32_t value) {
   asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
 }
 
+/// Counts `word` up, from `last` back to 0, and returns what it was.
+__device__ inline uint32_t atom_inc_acq_rel(uint32_t* word, uint32_t last) {
+  uint32_t before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(before)
+               : "l"(word), "r"(last)
+               : "memory");
+  return before;
+}
+
 /// True in one lane of a converged warp.
 __device__ inline bool elect_one() {
   if constexpr (kSm90) {

@@ -1,0 +1,136 @@
+// Attention over one page, written once over an instruction set `V`. A vector of scores holds two
+// keys by four rows.
+//
+// This is compiled once for each instruction set, so everything in it is a template on `V`, and it
+// includes only what those source files have included before it.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "cpu/attention/kernels.h"
+#include "cpu/simd/vectors.h"
+
+namespace qmill::cpu {
+
+template <class V, class T>
+class PageLoops {
+ public:
+  static void attend(const PageView& page, QueryRows& rows) {
+    Scores scores;
+    score(page, rows, scores);
+    const F32x8 shrink = weigh(page, rows, scores);
+    int col = 0;
+    for (; col + 2 * kLanes <= page.width; col += 2 * kLanes) {
+      accumulate<2>(page, scores, shrink, col, rows);
+    }
+    if (col < page.width) accumulate<1>(page, scores, shrink, col, rows);
+  }
+
+ private:
+  static constexpr int kRows = QueryRows::kRows;
+  static_assert(2 * kRows == kLanes);
+  using Scores = float[kPageTokens][kRows];
+
+  /// Within each half, the sums of the neighbours in `a`, then of those in `b`.
+  static F32x8 add_neighbours(F32x8 a, F32x8 b) {
+    return __builtin_shufflevector(a, b, 0, 2, 8, 10, 4, 6, 12, 14) +
+           __builtin_shufflevector(a, b, 1, 3, 9, 11, 5, 7, 13, 15);
+  }
+
+  /// Lane 4k + r is the sum of all the lanes of `parts[k][r]`.
+  static F32x8 add_lanes(const F32x8 (&parts)[2][kRows]) {
+    F32x8 keys[2];
+    for (int k = 0; k < 2; ++k) {
+      keys[k] = add_neighbours(add_neighbours(parts[k][0], parts[k][1]),
+                               add_neighbours(parts[k][2], parts[k][3]));
+    }
+    return __builtin_shufflevector(keys[0], keys[1], 0, 1, 2, 3, 8, 9, 10, 11) +
+           __builtin_shufflevector(keys[0], keys[1], 4, 5, 6, 7, 12, 13, 14, 15);
+  }
+
+  static F32x8 swap_halves(F32x8 x) {
+    return __builtin_shufflevector(x, x, 4, 5, 6, 7, 0, 1, 2, 3);
+  }
+  static F32x8 larger(F32x8 a, F32x8 b) { return a > b ? a : b; }
+
+  /// 2^x for x <= 0, to within 3e-7. It is 0 below -126.5, and keeps a NaN.
+  static F32x8 exp2(F32x8 x) {
+    x = larger(V::splat(-127.0F), x);
+    const F32x8 shifted = x + 0x1.8p23F;  // Rounds to an integer, which the low bits then hold.
+    const F32x8 rest = x - (shifted - 0x1.8p23F);
+    F32x8 power = V::splat(1.5403530e-4F);  // Taylor's series: ln(2)^n / n!.
+    for (const float term :
+         {1.3333558e-3F, 9.6181291e-3F, 5.5504109e-2F, 0.24022651F, 0.69314718F, 1.0F}) {
+      power = V::fma(power, rest, V::splat(term));
+    }
+    return power * (F32x8)(((U32x8)shifted + 127) << 23);
+  }
+
+  static void score(const PageView& page, const QueryRows& rows, Scores& scores) {
+    for (int key = 0; key < page.used; key += 2) {
+      const T* first = static_cast<const T*>(page.keys) + key * page.width;
+      const T* second = key + 1 < page.used ? first + page.width : first;
+      F32x8 parts[2][kRows] = {};
+      for (int col = 0; col < page.width; col += kLanes) {
+        const F32x8 keys[2] = {V::load(first + col), V::load(second + col)};
+        for (int r = 0; r < kRows; ++r) {
+          const F32x8 query = V::load(&rows.queries[r][col]);
+          for (int k = 0; k < 2; ++k) parts[k][r] = V::fma(keys[k], query, parts[k][r]);
+        }
+      }
+      V::store(scores[key], add_lanes(parts));
+    }
+    for (int r = 0; r < kRows; ++r) {
+      for (int key = page.visible[r]; key < page.used + page.used % 2; ++key) {
+        scores[key][r] = -INFINITY;
+      }
+    }
+  }
+
+  /// Turns scores into weights, and returns the factors by which each row's earlier ones shrink.
+  static F32x8 weigh(const PageView& page, QueryRows& rows, Scores& scores) {
+    F32x8 previous{};
+    for (int lane = 0; lane < kLanes; ++lane) previous[lane] = rows.max[lane % kRows];
+    F32x8 max = previous;
+    for (int key = 0; key < page.used; key += 2) max = larger(V::load(scores[key]), max);
+    max = larger(max, swap_halves(max));
+
+    F32x8 sum{};
+    for (int key = 0; key < page.used; key += 2) {
+      const F32x8 weights = exp2(V::load(scores[key]) - max);
+      V::store(scores[key], weights);
+      sum += weights;
+    }
+    sum += swap_halves(sum);
+    const F32x8 shrink = exp2(previous - max);
+    for (int r = 0; r < kRows; ++r) {
+      rows.max[r] = max[r];
+      rows.sum[r] = rows.sum[r] * shrink[r] + sum[r];
+    }
+    return shrink;
+  }
+
+  template <int Vectors>
+  static void accumulate(const PageView& page, const Scores& weights, F32x8 shrink, int col,
+                         QueryRows& rows) {
+    F32x8 sums[kRows][Vectors] = {};
+    const T* values = static_cast<const T*>(page.values) + col;
+    for (int key = 0; key < page.used; ++key, values += page.width) {
+      for (int v = 0; v < Vectors; ++v) {
+        const F32x8 value = V::load(values + v * kLanes);
+        for (int r = 0; r < kRows; ++r) {
+          sums[r][v] = V::fma(V::splat(weights[key][r]), value, sums[r][v]);
+        }
+      }
+    }
+    for (int r = 0; r < kRows; ++r) {
+      for (int v = 0; v < Vectors; ++v) {
+        float* out = &rows.out[r][col + v * kLanes];
+        V::store(out, V::fma(V::load(out), V::splat(shrink[r]), sums[r][v]));
+      }
+    }
+  }
+};
+
+}  // namespace qmill::cpu
