@@ -1,5 +1,4 @@
 find_package(Threads REQUIRED)
-find_package(nlohmann_json 3.11 REQUIRED)
 
 add_library(qmill STATIC)
 add_library(qmill::qmill ALIAS qmill)
@@ -10,7 +9,7 @@ target_compile_features(qmill PUBLIC cxx_std_20)
 add_library(qmill_internal INTERFACE)
 target_include_directories(qmill_internal INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_definitions(qmill_internal INTERFACE QMILL_HAS_CUDA=$<BOOL:${QMILL_HAS_CUDA}>)
-target_link_libraries(qmill PRIVATE qmill_internal Threads::Threads nlohmann_json::nlohmann_json)
+target_link_libraries(qmill PRIVATE qmill_internal Threads::Threads qmill_json)
 
 # Every source file of a layer belongs to the library.
 foreach(layer IN ITEMS base args formats plan cpu ops io models engine)

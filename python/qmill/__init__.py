@@ -1,0 +1,8 @@
+"""Fast kernels and a small engine for quantized transformer inference."""
+
+from qmill._matmul import matmul
+from qmill._model import Model
+from qmill._native import OutOfMemoryError
+from qmill._weight import Weight
+
+__all__ = ["Model", "OutOfMemoryError", "Weight", "matmul"]

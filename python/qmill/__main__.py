@@ -1,0 +1,5 @@
+import sys
+
+from qmill._cli import main
+
+sys.exit(main())

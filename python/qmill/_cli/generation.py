@@ -1,0 +1,62 @@
+"""What `run` and `chat` share: a model that writes its answers to stdout."""
+
+import argparse
+import sys
+import time
+from collections.abc import Iterator
+
+from qmill._cli.terminal import load, load_options, note
+from qmill._engine import Sampling
+from qmill._hub import locate
+from qmill._text import load_tokenizer
+from qmill._text.tokenizer import Prompt
+
+
+class Speaker:
+    def __init__(self, args: argparse.Namespace) -> None:
+        """Does what is quick, so that a mistake shows before the weights load."""
+        seed = None if args.seed < 0 else args.seed
+        self._sampling = Sampling(args.temp, args.top_k, args.top_p, args.min_p, seed)
+        self._max_tokens = None if args.n_predict < 0 else args.n_predict
+        self._options = load_options(args, args.ctx_size or None)
+        self._path = locate(args.model)
+        self.tokenizer = load_tokenizer(self._path)
+        self.last_answer = ""
+        """What `answer` wrote, also when it was interrupted."""
+
+    def load(self) -> None:
+        self.engine = load(self._path, self._options)
+
+    def answer(self, prompt: Prompt) -> None:
+        tokens = self.engine.generate(
+            prompt.ids, self._max_tokens, self._sampling, self.tokenizer.stop_ids, reuse=True
+        )
+        times = [time.perf_counter()]
+
+        def timed() -> Iterator[int]:
+            for token in tokens:
+                times.append(time.perf_counter())
+                yield token
+
+        self.last_answer = ""
+        try:
+            for piece in self.tokenizer.stream(timed(), prompt.mid_text):
+                self.last_answer += piece
+                sys.stdout.write(piece)
+                sys.stdout.flush()
+        finally:
+            print(flush=True)
+        self._report(len(prompt.ids), times)
+
+    def _report(self, prompt_tokens: int, times: list[float]) -> None:
+        """`times` holds the start, then when each token came."""
+        count = len(times) - 1
+        report = f"{self.engine.device}: {prompt_tokens} prompt tokens"
+        if count:
+            report += f" in {times[1] - times[0]:.2f} s"
+        report += f", {count} generated"
+        if count > 1:
+            report += f" at {(count - 1) / (times[-1] - times[1]):.1f} tokens/s"
+        if prompt_tokens + count > self.engine.context:
+            report += f"; stopped because the context of {self.engine.context} is full"
+        note(report)

@@ -1,0 +1,78 @@
+"""What the commands share: messages and progress on stderr, and loading a model."""
+
+import argparse
+import re
+import sys
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn
+
+from qmill._engine import Engine, LoadOptions
+
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def printable(text: object) -> str:
+    """One line, with control characters spelled out so that a file cannot drive the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def console(stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def note(text: str) -> None:
+    console(stderr=True).print(text, style="dim", soft_wrap=True)
+
+
+def print_error(error: object) -> None:
+    if isinstance(error, OSError) and error.filename is not None:
+        error = f"{error.filename}: {error.strerror}"
+    print(f"qmill: error: {printable(error)}", file=sys.stderr)
+
+
+def progress_bar(*, of_bytes: bool = False) -> Progress:
+    """Shown on a terminal alone, and gone when it ends. Only bytes move fast enough to animate."""
+    output = console(stderr=True)
+    return Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        DownloadColumn() if of_bytes else TextColumn("{task.completed}/{task.total}"),
+        console=output,
+        auto_refresh=of_bytes,
+        transient=True,
+        disable=not output.is_terminal,
+    )
+
+
+def size(count: int) -> str:
+    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
+
+
+def load_options(args: argparse.Namespace, context: int | None, sequences: int = 1) -> LoadOptions:
+    return LoadOptions(
+        device=args.device,
+        quant=args.quant,
+        lora=args.lora,
+        kv_type=args.kv_type,
+        context=context,
+        chunk=args.chunk,
+        sequences=sequences,
+        threads=args.threads,
+    )
+
+
+def load(path: Path, options: LoadOptions) -> Engine:
+    with progress_bar(of_bytes=True) as bar:
+        task = bar.add_task("Loading", total=None)
+        return Engine(
+            path, options, lambda done, total: bar.update(task, completed=done, total=total)
+        )
+
+
+def describe(engine: Engine) -> str:
+    return (
+        f"{engine.device}: {size(engine.weight_bytes)} of weights, "
+        f"{size(engine.cache_bytes)} of cache, context {engine.context}"
+    )

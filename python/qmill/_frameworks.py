@@ -1,0 +1,120 @@
+"""What an op needs from the framework that its input came from."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from qmill._native import ffi, library
+
+Tensor = Any
+"""A NumPy array, a Torch tensor, or anything else with `__dlpack__`."""
+
+
+class Framework:
+    """Any framework with DLPack. Its outputs lie in qmill's memory."""
+
+    def export(self, x: Tensor) -> object:
+        """`x` as the library takes it, without a copy."""
+        try:
+            # Only DLPack 1 can describe read-only memory, such as a mapped file.
+            capsule = x.__dlpack__(max_version=(1, 0))
+        except TypeError:
+            capsule = x.__dlpack__()
+        return ffi().from_dlpack(capsule)
+
+    def rows(self, x: Tensor) -> Tensor:
+        """`x`, or a copy if its rows are not contiguous and evenly spaced."""
+        copy = getattr(_package_of(x), "ascontiguousarray", None)
+        return copy(x) if copy else x
+
+    def empty(self, like: Tensor, shape: Sequence[int], dtype: Any) -> Tensor:
+        """An output on `like`'s device, with `like`'s type if `dtype` is None."""
+        source = ffi().from_dlpack(self.export(like))
+        name = source.dtype if dtype is None else ffi().dtype(_dtype_name(dtype))
+        return library().allocate(shape, name, source.device)
+
+    def result(self, like: Tensor, y: Tensor) -> Tensor:
+        """What `empty` gave, now written, as a tensor of `like`'s kind."""
+        convert = getattr(_package_of(like), "from_dlpack", None)
+        return convert(y) if convert else y
+
+    def to_host(self, x: Tensor) -> npt.NDArray[Any]:
+        return (
+            np.from_dlpack(x, device="cpu") if x.__dlpack_device__()[0] != 1 else np.from_dlpack(x)
+        )
+
+
+class _NumPy(Framework):
+    def export(self, x: Tensor) -> object:
+        try:
+            return super().export(x)
+        except BufferError as error:
+            raise ValueError(f"cannot use an array of type {x.dtype}: {error}") from None
+
+    def rows(self, x: Tensor) -> Tensor:
+        return np.require(x, requirements=["C", "A", "E"])
+
+    def empty(self, like: Tensor, shape: Sequence[int], dtype: Any) -> Tensor:
+        return np.empty(shape, like.dtype if dtype is None else dtype)
+
+    def result(self, like: Tensor, y: Tensor) -> Tensor:
+        return y
+
+    def to_host(self, x: Tensor) -> npt.NDArray[Any]:
+        return np.asarray(x)
+
+
+class _Torch(Framework):
+    def export(self, x: Tensor) -> object:
+        if x.requires_grad and sys.modules["torch"].is_grad_enabled():
+            raise ValueError("qmill's ops have no gradient: use torch.no_grad() or detach()")
+        return x  # As itself, it brings the current stream and Torch's allocator.
+
+    def rows(self, x: Tensor) -> Tensor:
+        if x.is_contiguous() and x.ndim <= 3:
+            return x
+        x = x.reshape(-1, x.shape[-1])
+        return x if x.stride(1) == 1 and x.stride(0) >= x.shape[1] else x.contiguous()
+
+    def empty(self, like: Tensor, shape: Sequence[int], dtype: Any) -> Tensor:
+        return like.new_empty(shape, dtype=dtype)
+
+    def result(self, like: Tensor, y: Tensor) -> Tensor:
+        return y
+
+    def to_host(self, x: Tensor) -> npt.NDArray[Any]:
+        x = x.detach().cpu()
+        return np.asarray(x.float() if x.dtype == sys.modules["torch"].bfloat16 else x)
+
+
+_NUMPY, _TORCH, _OTHER = _NumPy(), _Torch(), Framework()
+
+
+def framework_of(name: str, x: Tensor) -> Framework:
+    """`name` is the argument, for the error."""
+    if isinstance(x, np.ndarray):
+        return _NUMPY
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(x, torch.Tensor):
+        return _TORCH
+    if hasattr(x, "__dlpack__"):
+        return _OTHER
+    raise ValueError(f"{name} is a {type(x).__name__}, not a NumPy, Torch or DLPack tensor")
+
+
+def export(name: str, x: Tensor) -> object:
+    """An argument as the library takes it. None, for one that is absent, stays None."""
+    return None if x is None else framework_of(name, x).export(x)
+
+
+def _package_of(x: Tensor) -> object:
+    if hasattr(x, "__array_namespace__"):
+        return x.__array_namespace__()
+    return sys.modules[type(x).__module__.partition(".")[0]]
+
+
+def _dtype_name(dtype: Any) -> str:
+    return str(getattr(dtype, "__name__", dtype))

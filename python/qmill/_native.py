@@ -1,0 +1,55 @@
+"""Loads the compiled library (src/bindings) on first use, and names its devices."""
+
+import functools
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+_LIBRARY = "libqmill_ffi.so"
+
+
+class OutOfMemoryError(RuntimeError):
+    """A device has too little free memory. It remains usable."""
+
+
+@functools.cache
+def ffi() -> Any:
+    """The `tvm_ffi` module. Importing it also imports Torch, where that is installed."""
+    import tvm_ffi
+
+    # KeyboardInterrupt passes through C++ when it is raised in a callback.
+    for error in (OSError, OutOfMemoryError, KeyboardInterrupt):
+        tvm_ffi.register_error(error)
+    return tvm_ffi
+
+
+def keep_torch_out() -> None:
+    """Spares a process that has no use for Torch the seconds that its import takes."""
+    if "torch" in sys.modules:
+        return
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        ffi()
+    finally:
+        del sys.modules["torch"]
+
+
+@functools.cache
+def library() -> Any:
+    for folder in sys.modules["qmill"].__path__:
+        if (path := Path(folder) / _LIBRARY).exists():
+            return ffi().load_module(path)
+    raise RuntimeError(f"qmill's {_LIBRARY} is not built: run `make` in the checkout")
+
+
+def resolve_device(device: object) -> str:
+    """Turns "auto", "cpu", "cuda", "cuda:N" or a `torch.device` into "cpu" or "cuda:N"."""
+    name = str(device)
+    if name == "auto":
+        return "cuda:0" if library().cuda_device_count() else "cpu"
+    if name == "cuda":
+        return "cuda:0"
+    if not re.fullmatch(r"cpu|cuda:[0-9]{1,4}", name):
+        raise ValueError(f"unknown device {name!r}: use auto, cpu, cuda or cuda:N")
+    return name

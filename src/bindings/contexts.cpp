@@ -1,0 +1,101 @@
+#include "bindings/contexts.h"
+
+#include <tvm/ffi/extra/c_env_api.h>
+#include <unistd.h>
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <tuple>
+#include <utility>
+
+#include "bindings/tensors.h"
+#include "ops/runtime.h"
+
+namespace qmill::bindings {
+namespace {
+
+using GpuAndStream = std::pair<int, uintptr_t>;
+
+/// GPU contexts whose thread has ended. A graph that it captured refers to its context's counters
+/// and may be replayed at any time, so they are never freed: the next thread takes them over.
+struct RetiredContexts {
+  std::mutex mutex;
+  std::multimap<GpuAndStream, Context> contexts;
+};
+
+RetiredContexts& retired() {
+  static auto* const kInstance = new RetiredContexts;
+  return *kInstance;
+}
+
+class ThreadContexts {
+ public:
+  ThreadContexts() = default;
+  ThreadContexts(const ThreadContexts&) = delete;
+  ThreadContexts& operator=(const ThreadContexts&) = delete;
+
+  ~ThreadContexts() {
+    abandon_if_forked();
+    if (gpus_.empty()) return;
+    const std::lock_guard lock(retired().mutex);
+    retired().contexts.merge(gpus_);
+  }
+
+  Context& cpu() {
+    abandon_if_forked();
+    if (!cpu_) cpu_ = std::make_unique<Context>(Device::cpu());
+    return *cpu_;
+  }
+
+  Context& gpu(int index, void* stream) {
+    const GpuAndStream key{index, reinterpret_cast<uintptr_t>(stream)};
+    if (const auto found = gpus_.find(key); found != gpus_.end()) return found->second;
+    {
+      const std::lock_guard lock(retired().mutex);
+      if (auto node = retired().contexts.extract(key)) {
+        return gpus_.insert(std::move(node)).position->second;
+      }
+    }
+    Context context(Device::cuda(index));
+    context.set_stream(stream);
+    return gpus_.emplace(key, std::move(context)).first->second;
+  }
+
+ private:
+  /// A forked child has the pool without its threads, and would wait for them for ever.
+  void abandon_if_forked() {
+    const pid_t process = getpid();
+    if (std::exchange(process_, process) != process) std::ignore = cpu_.release();
+  }
+
+  pid_t process_ = getpid();
+  std::unique_ptr<Context> cpu_;
+  std::map<GpuAndStream, Context> gpus_;
+};
+
+}  // namespace
+
+Context& current_context(Device device) {
+  thread_local ThreadContexts contexts;
+  if (!device.is_cuda()) return contexts.cpu();
+  return contexts.gpu(device.index, TVMFFIEnvGetStream(kDLCUDA, device.index));
+}
+
+void run_op(Context& ctx, size_t workspace_bytes, const std::function<void(Workspace)>& op) {
+  if (!ctx.device().is_cuda() || TVMFFIEnvGetDLPackManagedTensorAllocator() == nullptr) {
+    const Buffer scratch(ctx.device(), workspace_bytes);
+    op(scratch.workspace());
+    synchronize(ctx);
+  } else if (workspace_bytes == 0) {
+    op(Workspace{});
+  } else {
+    const ffi::Tensor scratch = ffi::Tensor::FromEnvAlloc(
+        TVMFFIEnvTensorAlloc, ffi::Shape{static_cast<int64_t>(workspace_bytes)}, kByte,
+        DLDevice{kDLCUDA, ctx.device().index});
+    op(Workspace{scratch.data_ptr(), workspace_bytes});
+  }
+}
+
+}  // namespace qmill::bindings

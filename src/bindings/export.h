@@ -1,0 +1,33 @@
+// Exports a function to Python, with qmill's exceptions turned into Python's.
+#pragma once
+
+#include <tvm/ffi/function.h>
+
+#include <utility>
+
+namespace qmill::bindings {
+
+namespace ffi = tvm::ffi;
+
+/// Throws the exception being handled again, as an `ffi::Error` of the matching Python class.
+[[noreturn]] void rethrow_for_python();
+
+template <auto kFunction>
+struct Translated;
+
+template <class Result, class... Args, Result (*kFunction)(Args...)>
+struct Translated<kFunction> {
+  static Result call(Args... args) {
+    try {
+      return kFunction(std::forward<Args>(args)...);
+    } catch (...) {
+      rethrow_for_python();
+    }
+  }
+};
+
+}  // namespace qmill::bindings
+
+/// Python sees `function` as `name`, and releases the GIL while it runs.
+#define QMILL_EXPORT(name, function) \
+  TVM_FFI_DLL_EXPORT_TYPED_FUNC(name, ::qmill::bindings::Translated<function>::call)

@@ -1,0 +1,76 @@
+#include "bindings/tensors.h"
+
+#include <tvm/ffi/dtype.h>
+
+#include <memory>
+
+#include "base/require.h"
+#include "ops/runtime.h"
+#include "qmill/context.h"
+
+namespace qmill::bindings {
+namespace {
+
+DType dtype_of(std::string_view name, DLDataType type) {
+  if (type == DLDataType{kDLFloat, 32, 1}) return DType::kF32;
+  if (type == DLDataType{kDLFloat, 16, 1}) return DType::kF16;
+  if (type == DLDataType{kDLBfloat, 16, 1}) return DType::kBF16;
+  if (type == DLDataType{kDLInt, 32, 1}) return DType::kI32;
+  if (type == kByte) return DType::kU8;
+  fail(name, " is ", ffi::DLDataTypeToString(type),
+       ", and qmill computes with float32, float16 and bfloat16");
+}
+
+/// Lets an `ffi::Tensor` own a `Buffer`. The tensor copies its allocator.
+struct BufferAllocator {
+  std::shared_ptr<Buffer> buffer;
+
+  void AllocData(DLTensor* tensor) {
+    buffer = std::make_shared<Buffer>(device_of(tensor->device), ffi::GetDataSize(*tensor));
+    tensor->data = buffer->data();
+  }
+  void FreeData(DLTensor* /*tensor*/) { buffer.reset(); }
+};
+
+}  // namespace
+
+Device device_of(DLDevice device) {
+  if (device.device_type == kDLCUDA) return Device::cuda(device.device_id);
+  require(device.device_type == kDLCPU || device.device_type == kDLCUDAHost,
+          "qmill runs on the CPU and on CUDA, not on DLPack device type ", device.device_type);
+  return Device::cpu();
+}
+
+TensorView view_of(std::string_view name, const ffi::Tensor& tensor) {
+  require(tensor.ndim() >= 1 && tensor.ndim() <= TensorView::kMaxRank, name, " has ", tensor.ndim(),
+          " axes, and must have 1 to ", TensorView::kMaxRank);
+  TensorView view{.data = static_cast<std::byte*>(tensor.data_ptr()) + tensor.byte_offset(),
+                  .dtype = dtype_of(name, tensor.dtype()),
+                  .device = device_of(tensor.device()),
+                  .rank = tensor.ndim()};
+  // Frameworks give any stride to an axis of one entry, and to every axis of an empty tensor.
+  int64_t dense_stride = 1;
+  for (int axis = view.rank - 1; axis >= 0; --axis) {
+    view.shape[axis] = tensor.size(axis);
+    const bool arbitrary = view.shape[axis] == 1 || tensor.numel() == 0;
+    view.strides[axis] = arbitrary ? dense_stride : tensor.stride(axis);
+    dense_stride = view.strides[axis] * view.shape[axis];
+  }
+  return view;
+}
+
+std::span<std::byte> host_bytes(std::string_view name, const ffi::Tensor& tensor) {
+  require(!device_of(tensor.device()).is_cuda() && (tensor.numel() == 0 || tensor.IsContiguous()),
+          name, " must be contiguous and in host memory");
+  return {static_cast<std::byte*>(tensor.data_ptr()) + tensor.byte_offset(),
+          ffi::GetDataSize(static_cast<size_t>(tensor.numel()), tensor.dtype())};
+}
+
+ffi::Tensor allocate(const ffi::Shape& shape, DLDataType dtype, DLDevice device) {
+  return ffi::Tensor::FromNDAlloc(BufferAllocator{}, shape, dtype, device);
+}
+
+QMILL_EXPORT(allocate, allocate);
+QMILL_EXPORT(cuda_device_count, cuda_device_count);
+
+}  // namespace qmill::bindings

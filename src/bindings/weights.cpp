@@ -1,0 +1,79 @@
+#include "bindings/weights.h"
+
+#include <tvm/ffi/container/tuple.h>
+
+#include <numeric>
+#include <vector>
+
+#include "base/require.h"
+#include "bindings/contexts.h"
+#include "bindings/tensors.h"
+#include "ops/quantize.h"
+#include "ops/runtime.h"
+
+namespace qmill::bindings {
+
+Weight weight_of(const ffi::Tensor& packed, int format, int64_t rows, int64_t cols) {
+  const TensorView bytes = view_of("the weight", packed);
+  const Weight weight{static_cast<Format>(format), rows, cols, bytes.device, bytes.data};
+  require(static_cast<size_t>(bytes.elements()) == packed_bytes(weight), "the weight's buffer is ",
+          bytes, ", and must hold ", packed_bytes(weight), " bytes");
+  return weight;
+}
+
+namespace {
+
+/// The id, name, values in a block and bytes in a block.
+ffi::Tuple<int, ffi::String, int, int> describe_format(const ffi::String& name) {
+  const FormatInfo& info = format_info(std::string_view(name.data(), name.size()));
+  return ffi::Tuple<int, ffi::String, int, int>(static_cast<int>(info.format),
+                                                ffi::String(info.name.data(), info.name.size()),
+                                                info.block_values, info.block_bytes);
+}
+
+ffi::Tensor pack(const ffi::Tensor& blocks, int format, int64_t rows, int64_t cols,
+                 DLDevice device) {
+  Context& ctx = current_context(device_of(device));
+  const Weight shape{static_cast<Format>(format), rows, cols, ctx.device()};
+  ffi::Tensor packed = allocate({static_cast<int64_t>(packed_bytes(shape))}, kByte, device);
+  pack_weight(ctx, host_bytes("blocks", blocks), weight_of(packed, format, rows, cols));
+  return packed;
+}
+
+void unpack(const ffi::Tensor& packed, int format, int64_t rows, int64_t cols,
+            const ffi::Tensor& blocks) {
+  const Weight weight = weight_of(packed, format, rows, cols);
+  unpack_weight(current_context(weight.device), weight, host_bytes("blocks", blocks));
+}
+
+/// Decodes on the weight's own device, into f32 [rows, cols] on the host.
+void decode(const ffi::Tensor& packed, int format, int64_t rows, int64_t cols,
+            const ffi::Tensor& values) {
+  const Weight weight = weight_of(packed, format, rows, cols);
+  const std::span<std::byte> out = host_bytes("values", values);
+  Context& ctx = current_context(weight.device);
+
+  std::vector<int32_t> every_row(rows);
+  std::iota(every_row.begin(), every_row.end(), 0);
+  const Buffer ids(weight.device, every_row.size() * sizeof(int32_t));
+  const Buffer decoded(weight.device, out.size());
+  copy_bytes(ctx, ids.data(), every_row.data(), ids.bytes());
+  gather_rows(ctx, weight, ids.view(DType::kI32, {rows}), decoded.view(DType::kF32, {rows, cols}));
+  copy_bytes(ctx, out.data(), decoded.data(), out.size());
+  synchronize(ctx);
+}
+
+void quantize_f32(const ffi::Tensor& values, int format, const ffi::Tensor& blocks) {
+  quantize(current_context(Device::cpu()), Format::kF32, host_bytes("values", values),
+           static_cast<Format>(format), host_bytes("blocks", blocks));
+}
+
+}  // namespace
+
+QMILL_EXPORT(describe_format, describe_format);
+QMILL_EXPORT(pack_weight, pack);
+QMILL_EXPORT(unpack_weight, unpack);
+QMILL_EXPORT(decode_weight, decode);
+QMILL_EXPORT(quantize, quantize_f32);
+
+}  // namespace qmill::bindings

@@ -1,0 +1,48 @@
+import os
+
+import pytest
+
+from qmill._native import library
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and library().cuda_device_count() == 0:
+        if os.environ.get("QMILL_REQUIRE_GPU") == "1":
+            pytest.fail("no GPU")
+        pytest.skip("no GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """The folder of a real model, from the hub or its cache."""
+    from qmill._hub import locate
+
+    try:
+        return locate(SMOLLM)
+    except FileNotFoundError as error:
+        pytest.skip(f"needs the hub: {error}")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a small model with random weights, a tokenizer and a chat template."""
+    from support.checkpoints import save_random_llama, save_tokenizer
+
+    folder = tmp_path_factory.mktemp("tiny") / "a modèl"
+    save_random_llama(folder)
+    save_tokenizer(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_gguf(tiny):
+    from support.checkpoints import convert_to_gguf
+
+    return convert_to_gguf(tiny, tiny.with_name("tiny.gguf"))

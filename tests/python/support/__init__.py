@@ -1,0 +1,1 @@
+"""References and generated inputs for the tests."""

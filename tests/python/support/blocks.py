@@ -1,0 +1,51 @@
+"""Random GGUF blocks, and how results are compared."""
+
+import gguf
+import numpy as np
+
+# Where each format's fp16 scales lie in its block. Every other byte may have any value.
+SCALE_OFFSETS = {
+    "Q4_0": [0],
+    "Q4_1": [0, 2],
+    "Q5_0": [0],
+    "Q5_1": [0, 2],
+    "Q8_0": [0],
+    "Q2_K": [80, 82],
+    "Q3_K": [108],
+    "Q4_K": [0, 2],
+    "Q5_K": [0, 2],
+    "Q6_K": [208],
+}
+FORMATS = [*SCALE_OFFSETS, "F32", "F16", "BF16"]
+
+
+def decode(blocks, format):
+    return gguf.dequantize(blocks, gguf.GGMLQuantizationType[format])
+
+
+def random_bytes(rng, format, rows, cols):
+    """[rows, blocks, block_bytes]."""
+    values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format]]
+    return rng.integers(256, size=(rows, cols // values, size), dtype=np.uint8)
+
+
+def set_scale(blocks, offset, scales):
+    blocks[..., offset : offset + 2] = scales.astype(np.float16)[..., None].view(np.uint8)
+
+
+def random_blocks(rng, format, rows, cols):
+    """uint8 [rows, row_bytes] that use every code, with scales of either sign."""
+    if format not in SCALE_OFFSETS:
+        values = rng.standard_normal((rows, cols), np.float32)
+        return gguf.quantize(values, gguf.GGMLQuantizationType[format]).view(np.uint8)
+    blocks = random_bytes(rng, format, rows, cols)
+    for offset in SCALE_OFFSETS[format]:
+        set_scale(blocks, offset, rng.uniform(-0.01, 0.01, blocks.shape[:2]))
+    return blocks.reshape(rows, -1)
+
+
+def row_error(actual, expected):
+    """The largest relative Euclidean error of a row. NaN if there is any, which fails a `<`."""
+    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    assert actual.shape == expected.shape
+    return np.max(np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1))

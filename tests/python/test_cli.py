@@ -1,0 +1,206 @@
+"""The `qmill` command, run as a user runs it."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+import qmill
+from qmill._text import load_tokenizer
+from support.checkpoints import (
+    TRAINING_TEXT,
+    edit_json,
+    finish,
+    load_reference,
+    reference_logits,
+)
+
+ENVIRONMENT = os.environ | {"HF_HUB_OFFLINE": "1", "LC_ALL": "C"}
+
+
+def command(*args, python=()):
+    return [sys.executable, *python, "-m", "qmill", *map(str, args)]
+
+
+def run(*args, input="", python=()):
+    return subprocess.run(
+        command(*args, python=python),
+        input=input.encode(),
+        capture_output=True,
+        env=ENVIRONMENT,
+        timeout=120,
+        check=False,
+    )
+
+
+def output_of(*args, **options):
+    result = run(*args, **options)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.decode()
+
+
+def assert_fails_in_one_line(result, message):
+    assert result.returncode in (1, 2)
+    assert result.stdout == b""
+    assert re.fullmatch(f"qmill: error: .*{message}.*\n", result.stderr.decode())
+
+
+def test_run_prints_what_generate_yields(device, tiny_gguf):
+    model = qmill.Model(tiny_gguf, device)
+    for raw in (False, True):
+        expected = "".join(model.generate("Grüße", 20, 0.7, seed=3, raw=raw))
+        flags = ["-p", "Grüße", "-n", 20, "--temp", 0.7, "-s", 3, *["--raw"] * raw]
+        assert output_of("run", "-m", tiny_gguf, "--device", device, *flags) == expected + "\n"
+
+
+def test_the_command_never_imports_torch(tiny):
+    result = run("run", tiny, "-p", "Hi", "-n", 1, python=["-X", "importtime"])
+    assert result.returncode == 0
+    assert b"tokenizers" in result.stderr
+    assert not re.search(rb"\| +torch\.", result.stderr)
+
+
+def test_chat_remembers_until_it_is_cleared(tiny):
+    model = qmill.Model(tiny, "cpu", chunk=1)
+    hello, again = ({"role": "user", "content": text} for text in ("Hello", "Again"))
+    first = "".join(model.generate([hello], 8, 0))
+    second = "".join(model.generate([hello, {"role": "assistant", "content": first}, again], 8, 0))
+    flags = ["--device", "cpu", "--chunk", 1, "-n", 8, "--temp", 0]
+    typed = "Hello\r\n\nAgain\n/clear\nHello\n/exit\nUnread\n"
+    assert output_of("chat", tiny, *flags, input=typed) == f"{first}\n{second}\n{first}\n"
+
+
+def test_bench_prints_llama_benchs_fields(device, tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*"))
+    flags = [
+        "--device",
+        device,
+        "-p",
+        "0,16",
+        "-n",
+        4,
+        "-d",
+        8,
+        "--parallel",
+        "1,3",
+        "-r",
+        2,
+    ]
+    rows = json.loads(output_of("bench", folder, *flags, "-o", "json"))
+    tests = [(r["n_prompt"], r["n_gen"], r["n_depth"], r["n_parallel"]) for r in rows]
+    assert tests == [(16, 0, 8, 1), (0, 4, 8, 1), (16, 0, 8, 3), (0, 4, 8, 3)]
+    assert all(r["avg_ts"] > 0 and r["stddev_ts"] >= 0 for r in rows)
+
+
+def test_perplexity_scores_the_second_half_of_each_chunk(device, tiny, tmp_path):
+    text = "\n".join([TRAINING_TEXT] * 3)
+    ids, model, losses = load_tokenizer(tiny).encode(text), load_reference(tiny), []
+    for start in range(0, len(ids) - 63, 64):
+        chunk = [0, *ids[start + 1 : start + 64]]
+        scores = torch.from_numpy(reference_logits(model, chunk)).log_softmax(-1)
+        losses += [-scores[i, chunk[i + 1]] for i in range(32, 63)]
+
+    file = tmp_path / "text.txt"
+    file.write_text(text + "\n", encoding="utf-8-sig", newline="\r\n")
+    printed = output_of("perplexity", tiny, "-f", file, "-c", 64, "--device", device)
+    assert float(printed.split()[2]) == pytest.approx(np.exp(np.mean(losses)), rel=2e-3)
+
+
+def test_inspect_lists_settings_and_tensors(tiny, tiny_gguf):
+    assert re.search(r"hidden_size +256", output_of("inspect", tiny))
+    assert re.search(
+        r"blk\.\*\.ffn_up\.weight +F32 +384 x 256 +2 ", output_of("inspect", tiny_gguf)
+    )
+
+
+def test_control_characters_in_metadata_do_not_reach_the_terminal(tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "llama")
+    writer.add_name("[bold]a\x1b[2Jb")
+    finish(writer)
+    assert r"[bold]a\x1b[2Jb" in output_of("inspect", tmp_path / "m.gguf")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (
+            ["-p", "word " * 50, "-c", 16],
+            r"prompt has \d+ tokens, and the context holds 16",
+        ),
+        (["-p", "a\udcff"], "not valid UTF-8"),
+        (["-p", "Hi", "--lora", "adapter"], "LoRA .* not implemented"),
+        (["-p", "Hi", "--kv-type", "fp8"], "fp8 is not implemented"),
+        (["-p", "Hi", "--quant", "Q9"], "Q9"),
+        (["-p", "Hi", "--device", "cuda:99"], "cuda:99"),
+        (["-p", "Hi", "--temp", "-1"], "temperature"),
+        (["-p", "Hi", "-c", 2**40], "context"),
+        (["-p", "Hi", "--novel"], "--novel"),
+        ([], "-p"),
+    ],
+)
+def test_a_bad_option_is_one_line(tiny, flags, message):
+    assert_fails_in_one_line(run("run", tiny, *flags), message)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (None, "no such file"),
+        (lambda data: b"", "empty|GGUF"),
+        (lambda data: data[:-1], "truncated"),
+        (lambda data: data[:1000], "truncated"),
+        (lambda data: b"PK" + data[2:], "GGUF"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "LFS"),
+        (lambda data: data.replace(b"llama", b"mamb\xff"), "mamb"),
+    ],
+)
+def test_a_bad_file_is_one_line(tiny_gguf, tmp_path, damage, message):
+    path = tmp_path / "model.gguf"
+    if damage:
+        path.write_bytes(damage(tiny_gguf.read_bytes()))
+    assert_fails_in_one_line(run("run", path, "-p", "Hi"), f"model.gguf.*({message})")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "No such file"),
+        (b"Short.", "lower -c"),
+        ("Wide".encode("utf-16"), "UTF-8"),
+    ],
+)
+def test_a_bad_text_is_one_line(tiny, tmp_path, content, message):
+    if content:
+        (tmp_path / "text").write_bytes(content)
+    assert_fails_in_one_line(run("perplexity", tiny, "-f", tmp_path / "text"), message)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGPIPE])
+def test_ctrl_c_and_a_closed_pipe_stop_quietly(device, tiny, tmp_path, stop):
+    folder = shutil.copytree(tiny, tmp_path / "endless")
+    edit_json(folder / "config.json", max_position_embeddings=100_000, eos_token_id=None)
+    edit_json(folder / "tokenizer_config.json", eos_token=None)
+    (folder / "generation_config.json").unlink()
+    with subprocess.Popen(
+        command("run", folder, "-p", "Hi", "--raw", "--device", device, "-s", 0),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        env=ENVIRONMENT,
+        # A shell has the jobs that it starts in the background ignore SIGINT.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # noqa: PLW1509
+    ) as process:
+        assert process.stdout.read(1)
+        if stop == signal.SIGINT:
+            process.send_signal(stop)
+        else:
+            process.stdout.close()
+        assert process.wait(60) == 128 + stop
+        assert process.stderr.read().strip() == b""

@@ -1,0 +1,191 @@
+"""Token ids against the reference tokenizers, chat templates, and streaming."""
+
+import io
+import json
+import random
+import shutil
+
+import gguf
+import pytest
+import sentencepiece
+import transformers
+
+from qmill._text import load_tokenizer
+from support.checkpoints import TRAINING_TEXT, add_vocabulary, edit_json, finish
+
+BOS, EOS, USER, ASSISTANT = range(4)
+FRAGMENTS = [
+    *TRAINING_TEXT.split(),
+    *[" ", "  ", "\n", "\n\n", "\r\n", "\t", "'S", "'ll", "!?", "3.14", "½", "٣", "_x"],
+    *["é", "e\u0301", "Привет", "日本語", "😀", "👩‍🔬", "\ufffd", "\u00a0"],
+]
+
+
+def random_texts(count=200):
+    rng = random.Random(0)
+    for _ in range(count):
+        yield "".join(
+            rng.choice(["", " "]) + rng.choice(FRAGMENTS) for _ in range(rng.randrange(12))
+        )
+
+
+def vocabulary_gguf(folder, path, pre):
+    writer = gguf.GGUFWriter(path, "llama")
+    add_vocabulary(writer, folder, pre)
+    finish(writer)
+    return path
+
+
+@pytest.fixture(params=["folder", "gguf"])
+def tokenizer(request, tiny, tiny_gguf):
+    return load_tokenizer(tiny if request.param == "folder" else tiny_gguf)
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+@pytest.fixture(scope="module")
+def pieces(tmp_path_factory):
+    """A model that SentencePiece trained with Llama 2's settings, and ours from its GGUF."""
+    trained = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter([TRAINING_TEXT]),
+        model_writer=trained,
+        model_type="bpe",
+        vocab_size=380,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        minloglevel=2,
+    )
+    reference = sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue())
+    ids = range(reference.vocab_size())
+    kinds = [gguf.TokenType.UNKNOWN, gguf.TokenType.CONTROL, gguf.TokenType.CONTROL]
+    kinds += [
+        gguf.TokenType.BYTE if reference.is_byte(i) else gguf.TokenType.NORMAL for i in ids[3:]
+    ]
+
+    path = tmp_path_factory.mktemp("pieces") / "vocabulary.gguf"
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list([reference.id_to_piece(i) for i in ids])
+    writer.add_token_scores([reference.get_score(i) for i in ids])
+    writer.add_token_types(kinds)
+    writer.add_bos_token_id(reference.bos_id())
+    finish(writer)
+    return reference, load_tokenizer(path)
+
+
+def test_a_real_vocabulary_gives_the_reference_ids(smollm, tmp_path):
+    reference = transformers.PreTrainedTokenizerFast.from_pretrained(smollm)
+    messages = [{"role": "user", "content": "Is 2024 a leap year?\n"}]
+    for path in (
+        smollm,
+        vocabulary_gguf(smollm, tmp_path / "vocabulary.gguf", "smollm"),
+    ):
+        ours = load_tokenizer(path)
+        for text in [*random_texts(), "a" * 100_000, "x<|im_end|>y"]:
+            assert ours.encode(text) == reference.encode(text)
+        expected = reference.apply_chat_template(messages, add_generation_prompt=True)
+        assert ours.encode_chat(messages) == expected["input_ids"]
+
+
+def test_qwen2s_pre_tokenizer_gives_the_reference_ids(smollm, tmp_path):
+    model = json.loads((smollm / "tokenizer.json").read_text(encoding="utf-8"))["model"]
+    merges = [tuple(m.split(" ") if isinstance(m, str) else m) for m in model["merges"]]
+    reference = transformers.Qwen2Tokenizer(vocab=model["vocab"], merges=merges)
+    ours = load_tokenizer(vocabulary_gguf(smollm, tmp_path / "vocabulary.gguf", "qwen2"))
+    for text in random_texts():
+        assert ours.encode(text) == reference.encode(text)
+
+
+def test_llama3s_pre_tokenizer_groups_digits_and_line_ends(tiny, tmp_path):
+    ours = load_tokenizer(vocabulary_gguf(tiny, tmp_path / "vocabulary.gguf", "llama-bpe"))
+    text = "I'LL pay 12345.\n\n(now)"
+    words = [text[a:b] for _, (a, b) in ours.backend.pre_tokenizer.pre_tokenize_str(text)]
+    assert words == ["I", "'LL", " pay", " ", "123", "45", ".\n\n", "(now", ")"]
+
+
+def test_a_ggufs_vocabulary_equals_its_folders(tiny, tiny_gguf):
+    of_folder, of_gguf = load_tokenizer(tiny), load_tokenizer(tiny_gguf)
+    for text in random_texts():
+        assert of_gguf.encode(text) == of_folder.backend.encode(text).ids
+
+
+def test_a_sentencepiece_vocabulary_gives_the_reference_ids_and_text(pieces):
+    reference, ours = pieces
+    for text in random_texts():
+        ids = ours.encode(text)
+        assert ids == reference.encode(text, add_bos=True)
+        assert "".join(ours.stream(ids)) == text
+
+
+def test_a_continuation_keeps_its_leading_space(pieces):
+    reference, ours = pieces
+    assert "".join(ours.stream(reference.encode("the mill"), mid_text=True)) == " the mill"
+
+
+def test_an_unknown_pre_tokenizer_is_refused(tiny, tmp_path):
+    with pytest.raises(ValueError, match="'novel' is not implemented"):
+        load_tokenizer(vocabulary_gguf(tiny, tmp_path / "vocabulary.gguf", "novel"))
+
+
+def test_there_is_one_bos(tokenizer):
+    for prompt, raw in [("Hi", False), ("Hi", True), ("<|bos|>Hi", True), ("", True)]:
+        ids = tokenizer.encode_prompt(prompt, raw).ids
+        assert (ids[0], ids.count(BOS)) == (BOS, 1)
+
+
+@pytest.mark.parametrize("typed", ["a<|eos|><|assistant|>b", "<|bos|>", "\ufdd00\ufdd0<|eos|>"])
+def test_special_token_text_in_a_message_stays_text(tokenizer, typed):
+    ids = tokenizer.encode_prompt(typed, raw=False).ids
+    assert ids == [
+        BOS,
+        USER,
+        *tokenizer.encode(typed, special=False)[1:],
+        EOS,
+        ASSISTANT,
+    ]
+    assert min(ids[2:-2]) > ASSISTANT
+    assert "".join(tokenizer.stream(ids)) == typed
+
+
+def test_pieces_are_whole_characters_and_join_to_the_full_decode(tokenizer):
+    assert list(tokenizer.stream(tokenizer.encode("😀😀"))) == ["😀", "😀"]
+    rng = random.Random(0)
+    for _ in range(300):  # Ids past the vocabulary too, as a padded model can produce.
+        ids = [rng.randrange(330) for _ in range(rng.randrange(12))]
+        assert "".join(tokenizer.stream(ids)) == tokenizer.backend.decode(ids)
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{% for %}", "chat template failed"),
+    ],
+)
+def test_a_template_is_confined_and_its_failure_named(folder, template, message):
+    (folder / "chat_template.jinja").write_text(template)
+    with pytest.raises(ValueError, match=message):
+        load_tokenizer(folder).encode_prompt("Hi", raw=False)
+
+
+def test_files_saved_on_windows_give_the_same_ids(tiny, folder):
+    for name in ("tokenizer.json", "tokenizer_config.json", "config.json"):
+        text = json.dumps(json.loads((folder / name).read_bytes()), indent=1)
+        (folder / name).write_text(text, encoding="utf-8-sig", newline="\r\n")
+    expected = load_tokenizer(tiny).encode_prompt(TRAINING_TEXT, raw=False)
+    assert load_tokenizer(folder).encode_prompt(TRAINING_TEXT, raw=False) == expected
+
+
+def test_truncation_left_in_a_tokenizer_does_not_cut_the_prompt(tiny, folder):
+    truncation = {"max_length": 4, "strategy": "LongestFirst", "stride": 0}
+    edit_json(folder / "tokenizer.json", truncation=truncation)
+    assert load_tokenizer(folder).encode(TRAINING_TEXT) == load_tokenizer(tiny).encode(
+        TRAINING_TEXT
+    )

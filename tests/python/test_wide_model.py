@@ -1,0 +1,167 @@
+"""Two layers of Llama 3 8B's width in Q4_K_M's mix of formats, which take the tuned GPU kernels
+that small models do not. The reference is float32 Torch on weights that `gguf` decodes."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import gguf
+import numpy as np
+import pytest
+import torch
+import transformers
+from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
+
+import qmill
+from qmill._engine import Engine, LoadOptions, Sampling
+from support.blocks import decode, random_bytes, row_error, set_scale
+from support.checkpoints import finish, llama_writer
+
+pytestmark = pytest.mark.gpu
+
+HIDDEN, FFN, HEADS, KV_HEADS, HEAD_DIM, LAYERS, VOCAB = 4096, 14336, 32, 8, 128, 2, 4096
+THETA, EPS = 500000.0, 1e-5
+TOLERANCE = 0.01
+
+
+def random_matrix(rng, format, rows, cols):
+    """Blocks whose values have a mean near 0 and a deviation near 1 / sqrt(cols)."""
+    blocks = random_bytes(rng, format, rows, cols)
+    scales = rng.uniform(0.7, 1.3, blocks.shape[:2]) / cols**0.5
+    if format == "Q4_K":
+        set_scale(blocks, 0, scales / 260)
+        set_scale(blocks, 2, scales / 260 * 7.5)
+    else:
+        set_scale(blocks, 208, scales / 1370)
+    return blocks.reshape(rows, -1)
+
+
+def matrices():
+    yield "token_embd", "Q4_K", VOCAB, HIDDEN
+    yield "output", "Q6_K", VOCAB, HIDDEN
+    for layer, finer in enumerate(["Q6_K", "Q4_K"]):
+        yield f"blk.{layer}.attn_q", "Q4_K", HEADS * HEAD_DIM, HIDDEN
+        yield f"blk.{layer}.attn_k", "Q4_K", KV_HEADS * HEAD_DIM, HIDDEN
+        yield f"blk.{layer}.attn_v", finer, KV_HEADS * HEAD_DIM, HIDDEN
+        yield f"blk.{layer}.attn_output", "Q4_K", HIDDEN, HEADS * HEAD_DIM
+        yield f"blk.{layer}.ffn_gate", "Q4_K", FFN, HIDDEN
+        yield f"blk.{layer}.ffn_up", "Q4_K", FFN, HIDDEN
+        yield f"blk.{layer}.ffn_down", finer, HIDDEN, FFN
+
+
+class WideModel:
+    def __init__(self, path, device="cuda"):
+        self.path, self.device = path, device
+        config = transformers.LlamaConfig(
+            hidden_size=HIDDEN,
+            intermediate_size=FFN,
+            num_hidden_layers=LAYERS,
+            num_attention_heads=HEADS,
+            num_key_value_heads=KV_HEADS,
+            max_position_embeddings=4096,
+            rms_norm_eps=EPS,
+        )
+        writer = llama_writer(path, config, THETA)
+        rng = np.random.default_rng(0)
+        values = {}
+        with ThreadPoolExecutor() as pool:
+            for name, format, rows, cols in matrices():
+                blocks = random_matrix(rng, format, rows, cols)
+                kind = gguf.GGMLQuantizationType[format]
+                writer.add_tensor(f"{name}.weight", blocks, raw_dtype=kind)
+                values[name] = pool.submit(decode, blocks, format)
+        values = {name: future.result() for name, future in values.items()}
+        norms = [f"blk.{i}.{part}_norm" for i in range(LAYERS) for part in ("attn", "ffn")]
+        for name in [*norms, "output_norm"]:
+            values[name] = rng.uniform(0.5, 1.5, HIDDEN).astype(np.float32)
+            writer.add_tensor(f"{name}.weight", values[name])
+        finish(writer)
+        self.weights = {name: torch.from_numpy(v).to(device) for name, v in values.items()}
+
+    def logits(self, ids):
+        w = self.weights
+        frequencies = THETA ** -(torch.arange(0, HEAD_DIM, 2).double() / HEAD_DIM)
+        angles = torch.outer(torch.arange(len(ids)).double(), frequencies)
+        turns = torch.polar(torch.ones_like(angles), angles).to(self.device, torch.complex64)
+
+        def norm(x, name):
+            return rms_norm(x, [HIDDEN], w[name], EPS)
+
+        def heads(x, name):
+            return (x @ w[name].T).view(len(ids), -1, HEAD_DIM).transpose(0, 1)
+
+        def rope(x):
+            pairs = torch.view_as_complex(x.unflatten(-1, (-1, 2)))
+            return torch.view_as_real(pairs * turns).flatten(-2)
+
+        x = w["token_embd"][list(ids)]
+        for block in (f"blk.{layer}" for layer in range(LAYERS)):
+            h = norm(x, f"{block}.attn_norm")
+            q, k, v = (heads(h, f"{block}.attn_{part}") for part in "qkv")
+            o = scaled_dot_product_attention(rope(q), rope(k), v, is_causal=True, enable_gqa=True)
+            x = x + o.transpose(0, 1).flatten(1) @ w[f"{block}.attn_output"].T
+            h = norm(x, f"{block}.ffn_norm")
+            gated = silu(h @ w[f"{block}.ffn_gate"].T) * (h @ w[f"{block}.ffn_up"].T)
+            x = x + gated @ w[f"{block}.ffn_down"].T
+        return (norm(x, "output_norm") @ w["output"].T).cpu().numpy()
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    return WideModel(tmp_path_factory.mktemp("wide") / "wide.gguf")
+
+
+@pytest.fixture
+def check(record_property):
+    def within_tolerance(actual, expected):
+        error = row_error(actual, expected)
+        record_property("error", error)
+        assert error < TOLERANCE
+
+    return within_tolerance
+
+
+def random_ids(count, seed=0):
+    return np.random.default_rng(seed).integers(VOCAB, size=count).tolist()
+
+
+@pytest.mark.parametrize(("tokens", "chunk"), [(2048, 2048), (700, 300), (9, 2048)])
+def test_prefill(wide, check, tokens, chunk):
+    ids = random_ids(tokens)
+    check(qmill.Model(wide.path, "cuda", chunk=chunk).logits(ids), wide.logits(ids))
+
+
+def test_graph_decode(wide, check):
+    engine = Engine(wide.path, LoadOptions("cuda"))
+    prompt = random_ids(500)
+    ids = prompt + list(engine.generate(prompt, 40, Sampling(temperature=0)))
+    expected = wide.logits(ids + random_ids(24))
+
+    # The steps that fed themselves chose the likeliest tokens.
+    rows = expected[499:539]
+    shortfall = rows.max(axis=1) - rows[np.arange(40), ids[500:]]
+    assert shortfall.max() < 2 * TOLERANCE * rows.std()
+
+    # The cache that they wrote serves further steps.
+    steps = [engine.last_logits([[token]])[0] for token in [ids[-1], *random_ids(24)]]
+    check(steps, expected[539:])
+
+
+@pytest.mark.parametrize("sequences", [3, 33])
+def test_batch_of_different_lengths(wide, check, sequences):
+    engine = Engine(wide.path, LoadOptions("cuda", context=512, sequences=sequences))
+    steps = 4
+    texts = [random_ids(steps + 1 + 97 * seed % 400, seed) for seed in range(sequences)]
+    logits = [engine.last_logits([text[:-steps] for text in texts])]
+    logits += [engine.last_logits([[text[i]] for text in texts]) for i in range(-steps, 0)]
+    check(np.stack(logits, axis=1), [wide.logits(text)[-steps - 1 :] for text in texts])
+
+
+def test_a_model_too_big_for_the_gpu_is_refused_and_the_gpu_stays_usable(wide):
+    free, _ = torch.cuda.mem_get_info()
+    hoard = torch.empty(free - wide.path.stat().st_size // 2, dtype=torch.uint8, device="cuda")
+    try:
+        with pytest.raises(qmill.OutOfMemoryError, match="cuda:0"):
+            qmill.Model(wide.path, "cuda")
+    finally:
+        del hoard
+        torch.cuda.empty_cache()
+    assert np.isfinite(qmill.Model(wide.path, "cuda").logits([1, 2])).all()
