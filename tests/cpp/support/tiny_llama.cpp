@@ -1,0 +1,146 @@
+#include "support/tiny_llama.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "base/require.h"
+#include "support/random.h"
+#include "support/reference_decode.h"
+
+namespace qmill::test {
+namespace {
+
+constexpr float kEps = 1e-5F;
+constexpr float kRopeBase = 5000;
+constexpr size_t kHeadDim = TinyLlama::kHeadDim;
+
+double dot(const double* a, const double* b, size_t length) {
+  return std::transform_reduce(a, a + length, b, 0.0);
+}
+
+Rows times(const Rows& x, const std::vector<double>& weight) {
+  Rows y(x.size());
+  for (size_t t = 0; t < x.size(); ++t) {
+    for (size_t row = 0; row < weight.size(); row += x[t].size()) {
+      y[t].push_back(dot(x[t].data(), &weight[row], x[t].size()));
+    }
+  }
+  return y;
+}
+
+Rows normalized(Rows x, const std::vector<double>& weight) {
+  for (std::vector<double>& row : x) {
+    const double rms = std::sqrt(dot(row.data(), row.data(), row.size()) / row.size() + kEps);
+    for (size_t i = 0; i < row.size(); ++i) row[i] *= weight[i] / rms;
+  }
+  return x;
+}
+
+Rows rotated(Rows x) {
+  for (size_t t = 0; t < x.size(); ++t) {
+    for (size_t i = 0; i < x[t].size(); i += 2) {
+      const double angle = t * std::pow(kRopeBase, -static_cast<double>(i % kHeadDim) / kHeadDim);
+      const double first = x[t][i];
+      x[t][i] = first * std::cos(angle) - x[t][i + 1] * std::sin(angle);
+      x[t][i + 1] = x[t][i + 1] * std::cos(angle) + first * std::sin(angle);
+    }
+  }
+  return x;
+}
+
+Rows attended(const Rows& q, const Rows& k, const Rows& v) {
+  Rows out(q.size(), std::vector<double>(q[0].size()));
+  for (size_t t = 0; t < q.size(); ++t) {
+    for (size_t head = 0; head < TinyLlama::kHeads; ++head) {
+      const size_t own = head * kHeadDim;
+      const size_t shared = head / (TinyLlama::kHeads / TinyLlama::kKvHeads) * kHeadDim;
+      double total = 0;
+      for (size_t s = 0; s <= t; ++s) {
+        const double p = std::exp(dot(&q[t][own], &k[s][shared], kHeadDim) / std::sqrt(kHeadDim));
+        total += p;
+        for (size_t i = 0; i < kHeadDim; ++i) out[t][own + i] += p * v[s][shared + i];
+      }
+      for (size_t i = 0; i < kHeadDim; ++i) out[t][own + i] /= total;
+    }
+  }
+  return out;
+}
+
+template <class Combine>
+Rows combined(Rows a, const Rows& b, Combine combine) {
+  for (size_t t = 0; t < a.size(); ++t) std::ranges::transform(a[t], b[t], a[t].begin(), combine);
+  return a;
+}
+
+}  // namespace
+
+TinyLlama::TinyLlama(const std::function<Format(const std::string&)>& format_of) {
+  file.keys = {{"general.architecture", "llama"},
+               {"llama.block_count", kLayers},
+               {"llama.embedding_length", kHidden},
+               {"llama.feed_forward_length", kFeedForward},
+               {"llama.attention.head_count", kHeads},
+               {"llama.attention.head_count_kv", kKvHeads},
+               {"llama.attention.layer_norm_rms_epsilon", kEps},
+               {"llama.rope.freq_base", kRopeBase},
+               {"llama.context_length", kContext}};
+  Random random(1);
+  const auto matrix = [&](const std::string& name, uint32_t rows, uint32_t cols, double gain = 1) {
+    const Format format = format_of(name);
+    file.tensors[name + ".weight"] = {
+        static_cast<uint32_t>(format),
+        {rows, cols},
+        bytes_in(random_blocks(format, rows, cols, random, gain / std::sqrt(cols)))};
+  };
+  const auto norm = [&](const std::string& name) {
+    std::string data;
+    for (const double value : random.normals(kHidden, 0.2, 1)) {
+      data += bytes_of(static_cast<float>(value));
+    }
+    file.tensors[name + ".weight"] = {0, {kHidden}, data};
+  };
+  matrix("token_embd", kVocab, kHidden, std::sqrt(kHidden));
+  for (uint32_t layer = 0; layer < kLayers; ++layer) {
+    const std::string prefix = concat("blk.", layer, ".");
+    norm(prefix + "attn_norm");
+    matrix(prefix + "attn_q", kHeads * kHeadDim, kHidden, 1.5);
+    matrix(prefix + "attn_k", kKvHeads * kHeadDim, kHidden);
+    matrix(prefix + "attn_v", kKvHeads * kHeadDim, kHidden);
+    matrix(prefix + "attn_output", kHidden, kHeads * kHeadDim);
+    norm(prefix + "ffn_norm");
+    matrix(prefix + "ffn_gate", kFeedForward, kHidden);
+    matrix(prefix + "ffn_up", kFeedForward, kHidden);
+    matrix(prefix + "ffn_down", kHidden, kFeedForward);
+  }
+  norm("output_norm");
+  matrix("output", kVocab, kHidden);
+}
+
+Rows TinyLlama::logits(std::span<const int32_t> ids) const {
+  const auto values = [&](const std::string& name) {
+    const GgufFile::Tensor& tensor = file.tensors.at(name + ".weight");
+    return reference_decode(static_cast<Format>(tensor.type), std::as_bytes(std::span(tensor.data)))
+        .values;
+  };
+  const std::vector<double> embedding = values("token_embd");
+  Rows x;
+  for (const int32_t id : ids) {
+    x.emplace_back(embedding.begin() + id * kHidden, embedding.begin() + (id + 1) * kHidden);
+  }
+  for (uint32_t layer = 0; layer < kLayers; ++layer) {
+    const auto w = [&](const char* name) { return values(concat("blk.", layer, ".", name)); };
+    Rows h = normalized(x, w("attn_norm"));
+    h = attended(rotated(times(h, w("attn_q"))), rotated(times(h, w("attn_k"))),
+                 times(h, w("attn_v")));
+    x = combined(x, times(h, w("attn_output")), std::plus<>());
+    h = normalized(x, w("ffn_norm"));
+    h = combined(times(h, w("ffn_gate")), times(h, w("ffn_up")),
+                 [](double gate, double up) { return gate / (1 + std::exp(-gate)) * up; });
+    x = combined(x, times(h, w("ffn_down")), std::plus<>());
+  }
+  const bool tied = !file.tensors.contains("output.weight");
+  return times(normalized(x, values("output_norm")), tied ? embedding : values("output"));
+}
+
+}  // namespace qmill::test
