@@ -24,7 +24,9 @@ struct MatrixDescriptor {
             (kAtomBytes >> 4) << 32 | uint64_t{1} << 62};
   }
 
-  __device__ MatrixDescriptor advanced(uint32_t bytes) const { return {bits + (bytes >> 4)}; }
+  __device__ MatrixDescriptor advanced(uint32_t bytes) const {
+    return {(bits & ~uint64_t{0xFFFFFFFF}) | (static_cast<uint32_t>(bits) + (bytes >> 4))};
+  }
 };
 
 /// Orders earlier writes to A and accumulator registers before the wgmmas that follow.

@@ -1,0 +1,127 @@
+// Unpacks tiles in shared memory into fp16 tensor-core operands. This is all that differs between
+// formats: the kernels' main loops are written once, over `TileReader`.
+#pragma once
+
+#include <tuple>
+
+#include "cuda/layouts/scales.cuh"
+#include "cuda/layouts/words.cuh"
+#include "cuda/ptx/bits.cuh"
+#include "cuda/tile/floats.cuh"
+#include "cuda/tile/half2.cuh"
+#include "formats/tiled/layout.h"
+
+namespace qmill::cuda {
+
+/// Made by each lane of a warp from a tile's header. `unpack(data, step, fragments)` takes the
+/// bytes of one step and its number, which must be known once loops are unrolled.
+template <class Encoding>
+class TileReader;
+
+template <int Bits, Scaling S>
+class TileReader<Linear<Bits, S>> {
+  using Layout = tiled::Layout<Linear<Bits, S>>;
+  using Codes = typename Layout::Codes;
+
+ public:
+  static constexpr tiled::Shape kShape = Layout::kShape;
+
+  __device__ TileReader(const std::byte* header, int lane)
+      : scales_(header, lane / 4), lane_(lane) {}
+
+  __device__ void unpack(const std::byte* data, int step, StepFragments& fragments) const {
+    isolate<typename Codes::Low>(data, fragments);
+    if constexpr (Codes::High::kWidth > 0) isolate<typename Codes::High>(data, fragments);
+
+    constexpr int kPairsPerGroup = Layout::kGroupCols / 8;
+#pragma unroll
+    for (int group = 0; group < tiled::kStepCols / Layout::kGroupCols; ++group) {
+      const Affine affine = scales_.group(data + Codes::kBytes, step, group);
+#pragma unroll
+      for (int i = 0; i < 2 * kPairsPerGroup; ++i) {
+        const int odd = i % 2;
+        uint32_t& pair = fragment_register(fragments, group * kPairsPerGroup + i / 2, odd);
+        pair = as_word(
+            __hfma2(as_half2(pair), broadcast(affine.scale, odd), broadcast(affine.offset, odd)));
+      }
+    }
+  }
+
+ private:
+  /// Moves plane P's bits of each code to their place in `fragments`.
+  template <class P>
+  __device__ void isolate(const std::byte* data, StepFragments& fragments) const {
+    const auto words = Words<P::kWords>::load_interleaved(data + P::kOffsetBytes, lane_);
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const int column_pair = i / 2;
+      const int odd = i % 2;
+      const uint32_t word = words[P::word(column_pair)];
+      const int from = P::bit(column_pair, odd);
+      const int to = P::kFirst + odd * Codes::kOddShift;
+      const uint32_t moved = from >= to ? word >> (from - to) : word << (to - from);
+      const uint32_t mask = in_both_halves(P::kMask << to);
+      uint32_t& pair = fragment_register(fragments, column_pair, odd);
+      if constexpr (P::kWidth == 8) {
+        pair = __byte_perm(word, 0, odd == 0 ? 0x4240 : 0x4341);
+      } else if constexpr (P::kFirst == 0) {
+        pair = moved & mask;
+      } else {
+        pair = ptx::lop3_and_or(moved, mask, pair);
+      }
+    }
+  }
+
+  ScaleReader<Bits, S> scales_;
+  int lane_;
+};
+
+template <class T>
+class TileReader<Dense<T>> {
+  using Layout = tiled::Layout<Dense<T>>;
+
+ public:
+  static constexpr tiled::Shape kShape = Layout::kShape;
+
+  __device__ TileReader(const std::byte* /*header*/, int lane) : lane_(lane) {}
+
+  __device__ void unpack(const std::byte* data, int /*step*/, StepFragments& fragments) const {
+    const auto words = Words<8 * sizeof(T)>::load_interleaved(data, lane_);
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      uint32_t& pair = fragment_register(fragments, i / 2, i % 2);
+      if constexpr (Layout::kHasGain) {
+        const float2 gains =
+            widen_pair<nv_bfloat16>(Words<1>::load(data + Layout::kValueBytes, lane_ / 4)[0]);
+        const float gain = i % 2 == 0 ? gains.x : gains.y;
+        const float2 values = two_values(words, i);
+        pair = as_word(__floats2half2_rn(values.x * gain, values.y * gain));
+      } else {
+        pair = words[i];
+      }
+    }
+  }
+
+ private:
+  __device__ static float2 two_values(const Words<16>& words, int i) {
+    return widen_pair<nv_bfloat16>(words[i]);
+  }
+  __device__ static float2 two_values(const Words<32>& words, int i) {
+    return {__uint_as_float(words[2 * i]), __uint_as_float(words[2 * i + 1])};
+  }
+
+  int lane_;
+};
+
+/// Calls `f(E{})` for the encoding E of format `id`, which must be in the list. It lets one
+/// kernel hold the loops of all encodings, and so take weights of different formats in one launch.
+template <size_t Index = 0, class Visitor>
+__device__ __forceinline__ void visit_encoding(Format id, Visitor&& f) {
+  using F = std::tuple_element_t<Index, format::All>;
+  if constexpr (Index + 1 < std::tuple_size_v<format::All>) {
+    if (id != F::kFormat) return visit_encoding<Index + 1>(id, f);
+  }
+  f(typename F::Encoding{});
+}
+
+}  // namespace qmill::cuda

@@ -1,0 +1,112 @@
+// Brings activations of any float type into fp16 without overflow: a run of values is multiplied
+// by the power of two that puts its largest near the top of fp16's range, and the sums that it
+// goes into by the inverse. An RMS norm's division is deferred to the sums in the same way.
+#pragma once
+
+#include <type_traits>
+
+#include "cuda/matmul/operands.h"
+#include "cuda/tile/floats.cuh"
+#include "cuda/tile/half2.cuh"
+
+namespace qmill::cuda {
+
+/// Eight neighbouring columns of one row.
+struct Run {
+  static constexpr int kCols = 8;
+
+  float value[kCols];
+};
+
+/// A run as it is stored. It stays in whole words until it is used, so that nothing waits for one
+/// load before the next is issued.
+template <class T>
+struct alignas(16) StoredRun {
+  uint32_t word[Run::kCols * sizeof(T) / 4];
+
+  /// Columns from `cols` on read as zero.
+  __device__ static StoredRun load(const T* row, int column, int cols, bool aligned) {
+    if (aligned)
+      return column < cols ? *reinterpret_cast<const StoredRun*>(row + column) : StoredRun{};
+    using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint16_t>;
+    StoredRun run{};
+#pragma unroll
+    for (int i = 0; i < Run::kCols; ++i) {
+      const uint32_t bits = column + i < cols ? reinterpret_cast<const Bits*>(row)[column + i] : 0;
+      run.word[i * sizeof(T) / 4] |= bits << i * sizeof(T) % 4 * 8;
+    }
+    return run;
+  }
+
+  __device__ Run widened() const {
+    Run run;
+#pragma unroll
+    for (int i = 0; i < Run::kCols; ++i) {
+      if constexpr (std::is_same_v<T, float>) {
+        run.value[i] = __uint_as_float(word[i]);
+      } else {
+        const float2 two = widen_pair<T>(word[i / 2]);
+        run.value[i] = i % 2 == 0 ? two.x : two.y;
+      }
+    }
+    return run;
+  }
+};
+
+template <class T>
+__device__ inline StoredRun<T> load_activations(const Input& in, int64_t token, int column) {
+  const T* const row = static_cast<const T*>(in.x) + token * in.stride;
+  return StoredRun<T>::load(row, column, in.cols, in.aligned);
+}
+
+__device__ inline Run load_norm_weights(const Input& in, int column) {
+  return StoredRun<float>::load(in.norm_weight, column, in.cols, in.norm_aligned).widened();
+}
+
+/// Multiplies `run` by `weights`, and returns the sum of its squares before that: a double, because
+/// the square of a float can leave float's range on either side.
+__device__ inline double apply_norm_weights(Run& run, const Run& weights) {
+  double squares = 0;
+#pragma unroll
+  for (int i = 0; i < Run::kCols; ++i) {
+    squares = fma(double{run.value[i]}, double{run.value[i]}, squares);
+    run.value[i] *= weights.value[i];
+  }
+  return squares;
+}
+
+__device__ inline float norm_factor(const Input& in, double squares) {
+  return static_cast<float>(rsqrt(fma(squares, in.inverse_cols, double{in.norm_eps})));
+}
+
+/// The largest magnitude among some values, and the scaling that follows from it.
+struct Peak {
+  uint32_t bits = 0;  ///< Non-negative floats order as their bits do.
+
+  __device__ void add(const Run& run) {
+    float peak = __uint_as_float(bits);
+#pragma unroll
+    for (const float value : run.value) peak = fmaxf(peak, fabsf(value));
+    bits = __float_as_uint(peak);
+  }
+
+  __device__ void reduce_over_warp() { bits = __reduce_max_sync(0xFFFFFFFF, bits); }
+
+  /// What `to_fp16`'s results must be multiplied by.
+  __device__ float scale() const { return __uint_as_float((exponent() - 14) << 23); }
+
+  /// Takes the peak into [2^14, 2^15).
+  __device__ uint4 to_fp16(const Run& run) const {
+    const float gain = __uint_as_float((2 * 127 + 14 - exponent()) << 23);
+    const auto pair = [&](int i) {
+      return as_word(__floats2half2_rn(run.value[2 * i] * gain, run.value[2 * i + 1] * gain));
+    };
+    return {pair(0), pair(1), pair(2), pair(3)};
+  }
+
+ private:
+  /// Biased, and no smaller than keeps both factors normal.
+  __device__ uint32_t exponent() const { return max(bits >> 23, 15U); }
+};
+
+}  // namespace qmill::cuda

@@ -1,0 +1,7 @@
+#include "cuda/matmul/wgmma.cuh"
+
+namespace qmill::cuda {
+
+template void launch_wgmma_matmul<64>(const DeviceContext&, const WgmmaParams&);
+
+}  // namespace qmill::cuda

@@ -1,0 +1,22 @@
+// Bit operations that the compiler would otherwise spend two instructions on.
+#pragma once
+
+#include <cstdint>
+
+namespace qmill::ptx {
+
+/// (a & mask) | b.
+__device__ inline uint32_t lop3_and_or(uint32_t a, uint32_t mask, uint32_t b) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(a), "r"(mask), "r"(b));
+  return result;
+}
+
+/// The bits of `a` where `mask` is set, and those of `b` elsewhere.
+__device__ inline uint32_t lop3_select(uint32_t a, uint32_t mask, uint32_t b) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xE2;" : "=r"(result) : "r"(a), "r"(mask), "r"(b));
+  return result;
+}
+
+}  // namespace qmill::ptx
