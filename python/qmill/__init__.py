@@ -1,8 +1,17 @@
 """Fast kernels and a small engine for quantized transformer inference."""
 
+from qmill._experts import expert_feed_forward, expert_matmul, route
 from qmill._matmul import matmul
 from qmill._model import Model
 from qmill._native import OutOfMemoryError
 from qmill._weight import Weight
 
-__all__ = ["Model", "OutOfMemoryError", "Weight", "matmul"]
+__all__ = [
+    "Model",
+    "OutOfMemoryError",
+    "Weight",
+    "expert_feed_forward",
+    "expert_matmul",
+    "matmul",
+    "route",
+]

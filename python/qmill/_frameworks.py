@@ -80,6 +80,8 @@ class _Torch(Framework):
         return x if x.stride(1) == 1 and x.stride(0) >= x.shape[1] else x.contiguous()
 
     def empty(self, like: Tensor, shape: Sequence[int], dtype: Any) -> Tensor:
+        if isinstance(dtype, str):
+            dtype = getattr(sys.modules["torch"], dtype)
         return like.new_empty(shape, dtype=dtype)
 
     def result(self, like: Tensor, y: Tensor) -> Tensor:

@@ -19,6 +19,8 @@ def matmul(x: Tensor, w: Weight, *, bias: Tensor | None = None, out_dtype: Any =
     framework = framework_of("matmul: x", x)
     if not isinstance(w, Weight):
         raise ValueError(f"matmul: w is a {type(w).__name__}, and must be a qmill.Weight")
+    if len(w.shape) != 2:
+        raise ValueError(f"matmul: w has shape {list(w.shape)}; for experts, use expert_matmul")
     rows, cols = w.shape
     shape = tuple(x.shape)
     if shape[-1:] != (cols,):

@@ -26,60 +26,62 @@ class _Format:
         """`name` is a string, or a member of the `gguf` package's enumeration."""
         return _Format(*library().describe_format(str(getattr(name, "name", name))))
 
-    def empty_blocks(self, rows: int, cols: int) -> npt.NDArray[np.uint8]:
-        return np.empty((rows, cols // self.block_values * self.block_bytes), np.uint8)
+    def empty_blocks(self, shape: tuple[int, ...]) -> npt.NDArray[np.uint8]:
+        return np.empty((*shape[:-1], shape[-1] // self.block_values * self.block_bytes), np.uint8)
 
 
 class Weight:
-    """A matrix [N, K] that stays quantized. Make one with `from_gguf` or `quantize`."""
+    """A matrix [N, K], or E experts' matrices [E, N, K], that stays quantized.
 
-    def __init__(self, packed: Any, format: _Format, rows: int, cols: int, device: str) -> None:
+    Make one with `from_gguf` or `quantize`.
+    """
+
+    def __init__(self, packed: Any, format: _Format, shape: tuple[int, ...], device: str) -> None:
         self._format = format
         self._device = device
-        self._shape = (rows, cols)
-        self._arguments = (packed, format.id, rows, cols)
+        self._shape = shape
+        self._arguments = (packed, format.id, *shape)
 
     @classmethod
     def from_gguf(cls, blocks: Tensor, format: str, device: str = "auto") -> Weight:
-        """Copies `blocks`, uint8 [N, row_bytes] as a GGUF file stores them, to `device`."""
+        """Copies `blocks`, uint8 [N, row_bytes] or [E, N, row_bytes] as in a GGUF file."""
         kind = _Format.named(format)
         data = _host_matrix("blocks", blocks)
         if data.dtype == _DENSE_TYPES.get(kind.name, np.uint8):
             data = data.view(np.uint8)
         if data.dtype != np.uint8:
             raise ValueError(f"blocks is {data.dtype}, and must be uint8")
-        rows, row_bytes = data.shape
+        row_bytes = data.shape[-1]
         if row_bytes % kind.block_bytes:
             raise ValueError(
                 f"blocks has rows of {row_bytes} bytes, which is not a whole number of "
                 f"{kind.name} blocks of {kind.block_bytes}"
             )
-        cols = row_bytes // kind.block_bytes * kind.block_values
+        shape = (*data.shape[:-1], row_bytes // kind.block_bytes * kind.block_values)
         device = resolve_device(device)
-        packed = library().pack_weight(
-            export("blocks", data), kind.id, rows, cols, ffi().device(device)
-        )
-        return cls(packed, kind, rows, cols, device)
+        pack = library().pack_weight if data.ndim == 2 else library().pack_experts
+        packed = pack(export("blocks", data), kind.id, *shape, ffi().device(device))
+        return cls(packed, kind, shape, device)
 
     @classmethod
     def quantize(cls, matrix: Tensor, format: str, device: str = "auto") -> Weight:
-        """Rounds `matrix`, floats [N, K], to the blocks that `gguf.quantize` would give."""
+        """Rounds `matrix`, floats [N, K] or [E, N, K], to the blocks that `gguf.quantize` gives."""
         kind = _Format.named(format)
         values = _host_matrix("matrix", matrix)
         if values.dtype.kind != "f":
             raise ValueError(f"matrix is {values.dtype}, and must hold floats")
-        rows, cols = values.shape
+        cols = values.shape[-1]
         if cols % kind.block_values:
             raise ValueError(
                 f"matrix has {cols} columns, and {kind.name} has blocks of {kind.block_values}"
             )
-        blocks = kind.empty_blocks(rows, cols)
+        blocks = kind.empty_blocks(values.shape)
         library().quantize(export("matrix", values.astype(np.float32, copy=False)), kind.id, blocks)
         return cls.from_gguf(blocks, format, device)
 
     @property
-    def shape(self) -> tuple[int, int]:
-        """(N, K): outputs, then inputs."""
+    def shape(self) -> tuple[int, ...]:
+        """(N, K) or (E, N, K): experts, outputs, inputs."""
         return self._shape
 
     @property
@@ -92,12 +94,16 @@ class Weight:
 
     def to_gguf(self) -> npt.NDArray[np.uint8]:
         """The exact inverse of `from_gguf`."""
-        blocks = self._format.empty_blocks(*self._shape)
-        library().unpack_weight(*self._arguments, blocks)
+        blocks = self._format.empty_blocks(self._shape)
+        unpack = library().unpack_weight if blocks.ndim == 2 else library().unpack_experts
+        unpack(*self._arguments, blocks)
         return blocks
 
     def to_numpy(self) -> npt.NDArray[np.float32]:
-        """The values, float32 [N, K], decoded exactly."""
+        """The values, float32 of this weight's shape, decoded exactly."""
+        if len(self._shape) == 3:
+            experts = (Weight.from_gguf(b, self.format, self._device) for b in self.to_gguf())
+            return np.stack([expert.to_numpy() for expert in experts])
         values = np.empty(self._shape, np.float32)
         library().decode_weight(*self._arguments, values)
         return values
@@ -108,7 +114,6 @@ class Weight:
 
 def _host_matrix(name: str, tensor: Tensor) -> npt.NDArray[Any]:
     array = framework_of(name, tensor).to_host(tensor)
-    if array.ndim != 2:
-        note = " (weights with experts are not implemented)" if array.ndim == 3 else ""
-        raise ValueError(f"{name} has shape {list(array.shape)}, and must have two axes{note}")
+    if array.ndim not in (2, 3):
+        raise ValueError(f"{name} has shape {list(array.shape)}, and must have two axes or three")
     return np.require(array, requirements=["C", "A"])

@@ -50,7 +50,7 @@ def test_takes_a_torch_view_from_any_device(device):
         (np.zeros((2, 19), np.uint8), "Q4_0", "cpu", "19 bytes"),
         (np.zeros((2, 18), np.int32), "Q4_0", "cpu", "int32"),
         (np.zeros(18, np.uint8), "Q4_0", "cpu", "two axes"),
-        (np.zeros((2, 2, 18), np.uint8), "Q4_0", "cpu", "experts"),
+        (np.zeros((1, 2, 2, 18), np.uint8), "Q4_0", "cpu", "two axes or three"),
         (np.zeros((2, 18), np.uint8), "Q4_0", "tpu", "tpu"),
         (b"bytes", "Q4_0", "cpu", "bytes"),
     ],

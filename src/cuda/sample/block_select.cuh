@@ -4,29 +4,10 @@
 
 #include <cstdint>
 
+#include "cuda/tile/floats.cuh"
+#include "cuda/tile/warp_max.cuh"
+
 namespace qmill::cuda {
-
-/// An integer that orders as `value` does.
-__device__ inline uint32_t key_of(float value) {
-  const uint32_t bits = __float_as_uint(value + 0.0F);  // The sum turns -0 into 0.
-  return bits >> 31 ? ~bits : bits | 0x80000000;
-}
-
-__device__ inline float value_of(uint32_t key) {
-  return __uint_as_float(key >> 31 ? key & 0x7FFFFFFF : ~key);
-}
-
-__device__ inline uint64_t warp_max(uint64_t value) {
-  const auto own_high = static_cast<uint32_t>(value >> 32);
-  const uint32_t high = __reduce_max_sync(~0U, own_high);
-  const uint32_t low = __reduce_max_sync(~0U, own_high == high ? static_cast<uint32_t>(value) : 0);
-  return uint64_t{high} << 32 | low;
-}
-
-__device__ inline float warp_sum(float value) {
-  for (int step = 16; step > 0; step /= 2) value += __shfl_xor_sync(~0U, value, step);
-  return value;
-}
 
 /// Lives in shared memory.
 class BlockSelect {

@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "base/float_key.h"
 #include "base/integer.h"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/sync.cuh"

@@ -1,0 +1,89 @@
+// Mixtures of experts. Expert ids stay on the device, so a CUDA graph can capture each op and
+// replay it with other ids. The same call gives the same bits.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "qmill/context.h"
+#include "qmill/matmul.h"
+#include "qmill/tensor.h"
+#include "qmill/weight.h"
+
+namespace qmill {
+
+/// Weights of one format and shape in one buffer of `packed_bytes(*this)` bytes, which starts at
+/// `first.data`. Pack each as the ordinary weight that it is:
+///
+///     pack_weight(ctx, blocks_of(e), experts[e]);
+struct ExpertWeights {
+  Weight first{};
+  int64_t count = 0;
+
+  /// Throws `InvalidArgument` unless `expert` is in [0, count).
+  Weight operator[](int64_t expert) const;
+};
+
+size_t packed_bytes(const ExpertWeights& experts);
+
+enum class RouteScore : uint8_t { kSoftmax, kSigmoid };
+
+/// Chooses the `used` experts with the largest logits for each token: best first, and the lower id
+/// first among equals. A NaN counts as the largest, so it reaches the weights and never the ids.
+struct RouteArgs {
+  TensorView logits{};   ///< f32, f16 or bf16 [tokens, experts].
+  TensorView weights{};  ///< f32 [tokens, used]: the scores of the chosen experts.
+  TensorView ids{};      ///< i32 [tokens, used].
+  RouteScore score = RouteScore::kSoftmax;
+  bool renormalize = true;  ///< Divides a token's weights by their sum.
+};
+
+void route(Context& ctx, const RouteArgs& args);
+
+/// y[t, u, :] = matmul(x[t, u % inputs, :], experts[ids[t, u]]), with the norm and the gate of
+/// `MatmulArgs`. An id may repeat, and one outside [0, count) gives a row of zeros.
+///
+/// x and y are f32, f16 or bf16. The last axis of each tensor is contiguous, and the others have
+/// any stride. y overlaps no input.
+struct ExpertMatmulArgs {
+  TensorView x{};  ///< [tokens, inputs, cols], where `inputs` divides `used`.
+  ExpertWeights experts{};
+  TensorView ids{};          ///< i32 [tokens, used].
+  TensorView y{};            ///< [tokens, used, rows], or [tokens, used, rows / 2] with `gate`.
+  TensorView norm_weight{};  ///< Optional f32 [cols].
+  float norm_eps = 1e-5F;
+  Activation gate = Activation::kNone;  ///< Takes experts from `pack_gated_weight`.
+};
+
+/// The size of the workspace that `expert_matmul` needs. It also serves the same call with fewer
+/// tokens, and depends on no data pointer and no id.
+size_t expert_matmul_workspace_bytes(const Context& ctx, const ExpertMatmulArgs& args);
+
+void expert_matmul(Context& ctx, const ExpertMatmulArgs& args, Workspace workspace);
+
+/// The feed-forward of each token's chosen experts, summed in order and in fp32:
+///
+///     h[u] = expert_matmul(x[t], gate_up[ids[t, u]])    with the norm and the gate
+///     z    = sum over u of weights[t, u] * (h[u] * down[ids[t, u]]^T)
+///     y[t] = z, or y[t] + z with `accumulate`
+///
+/// x and y are f32, f16 or bf16. y may be x, which updates a residual stream in place.
+struct ExpertFeedForwardArgs {
+  TensorView x{};            ///< [tokens, gate_up's cols].
+  ExpertWeights gate_up{};   ///< From `pack_gated_weight`.
+  ExpertWeights down{};      ///< As many, with a column for every two rows of `gate_up`.
+  TensorView weights{};      ///< f32 [tokens, used], as `route` gives.
+  TensorView ids{};          ///< i32 [tokens, used]. An id outside [0, count) adds nothing.
+  TensorView y{};            ///< [tokens, down's rows].
+  TensorView norm_weight{};  ///< Optional f32 [gate_up's cols].
+  float norm_eps = 1e-5F;
+  Activation gate = Activation::kSilu;
+  bool accumulate = false;
+};
+
+/// As `expert_matmul_workspace_bytes`.
+size_t expert_feed_forward_workspace_bytes(const Context& ctx, const ExpertFeedForwardArgs& args);
+
+void expert_feed_forward(Context& ctx, const ExpertFeedForwardArgs& args, Workspace workspace);
+
+}  // namespace qmill

@@ -1,0 +1,97 @@
+"""Mixtures of experts. As with `matmul`, nothing waits for a GPU, and a graph can capture each."""
+
+import numbers
+from typing import Any
+
+from qmill._frameworks import Tensor, framework_of
+from qmill._native import library
+from qmill._weight import Weight
+
+_SCORES = {"softmax": 0, "sigmoid": 1}
+_ACTIVATIONS = {"silu": 1, "gelu_tanh": 2}
+
+
+def route(
+    logits: Tensor, top_k: int, *, score: str = "softmax", renormalize: bool = True
+) -> tuple[Tensor, Tensor]:
+    """Chooses each token's experts: [T, E] -> (weights, ids), float32 and int32 [T, top_k].
+
+    They come best first, and the lower id first among equals. The weights are their "softmax" or
+    "sigmoid" scores, divided by their sum with `renormalize`.
+    """
+    source = _operand("route: logits", logits, "tokens", "experts")
+    tokens, experts = logits.shape
+    if not isinstance(top_k, numbers.Integral) or not 1 <= top_k <= experts:
+        raise ValueError(f"route: top_k is {top_k!r}, and must be from 1 to {experts}")
+    kind = _choice("route: score", score, _SCORES)
+    framework = framework_of("route: logits", logits)
+    weights = framework.empty(logits, (tokens, int(top_k)), "float32")
+    ids = framework.empty(logits, (tokens, int(top_k)), "int32")
+    library().route(source, kind, bool(renormalize), weights, ids)
+    return framework.result(logits, weights), framework.result(logits, ids)
+
+
+def expert_matmul(x: Tensor, w: Weight, ids: Tensor, *, out_dtype: Any = None) -> Tensor:
+    """`y[t, u] = x[t, u % inputs] @ w[ids[t, u]].T`: [T, inputs, K] -> [T, U, N].
+
+    `ids` is int32 [T, U], and `inputs` divides U. An id outside [0, E) gives a row of zeros.
+    """
+    source = _operand("expert_matmul: x", x, "tokens", "inputs", "cols")
+    chosen = _operand("expert_matmul: ids", ids, "tokens", "used")
+    experts = _experts("expert_matmul: w", w)
+    framework = framework_of("expert_matmul: x", x)
+    y = framework.empty(x, (x.shape[0], ids.shape[1], w.shape[1]), out_dtype)
+    library().expert_matmul(source, *experts, chosen, y)
+    return framework.result(x, y)
+
+
+def expert_feed_forward(
+    x: Tensor,
+    gate_up: Weight,
+    down: Weight,
+    weights: Tensor,
+    ids: Tensor,
+    *,
+    activation: str = "silu",
+    out_dtype: Any = None,
+) -> Tensor:
+    """The gated feed-forward of each token's experts, summed with `weights`: [T, K] -> [T, N].
+
+    Row 2i of an expert in `gate_up` is row i of its gate matrix, and row 2i + 1 is row i of its up
+    matrix. `weights` and `ids` are as `route` gives them. `activation` is "silu" or "gelu_tanh".
+    """
+    op = "expert_feed_forward"
+    arguments = (
+        _operand(f"{op}: x", x, "tokens", "cols"),
+        *_experts(f"{op}: gate_up", gate_up),
+        *_experts(f"{op}: down", down),
+        _operand(f"{op}: weights", weights, "tokens", "used"),
+        _operand(f"{op}: ids", ids, "tokens", "used"),
+        _choice(f"{op}: activation", activation, _ACTIVATIONS),
+    )
+    framework = framework_of(f"{op}: x", x)
+    y = framework.empty(x, (x.shape[0], down.shape[1]), out_dtype)
+    library().expert_feed_forward(*arguments, y)
+    return framework.result(x, y)
+
+
+def _operand(name: str, x: Tensor, *axes: str) -> object:
+    """`x` as the library takes it, copied if its last axis has gaps."""
+    framework = framework_of(name, x)
+    if len(x.shape) != len(axes):
+        raise ValueError(f"{name} has shape {list(x.shape)}, and must be [{', '.join(axes)}]")
+    rows = framework.rows(x)
+    return framework.export(rows if rows.shape == x.shape else rows.reshape(x.shape))
+
+
+def _experts(name: str, w: Weight) -> tuple[object, ...]:
+    if not isinstance(w, Weight) or len(w.shape) != 3:
+        found = repr(w) if isinstance(w, Weight) else f"a {type(w).__name__}"
+        raise ValueError(f"{name} is {found}, and must be a qmill.Weight of shape [E, N, K]")
+    return w._arguments
+
+
+def _choice(name: str, value: str, choices: dict[str, int]) -> int:
+    if value not in choices:
+        raise ValueError(f"{name} is {value!r}, and must be {' or '.join(map(repr, choices))}")
+    return choices[value]

@@ -1,0 +1,151 @@
+// The product sorts the slots (token, u) by expert, and gives each expert's rows to `matmul`.
+#include "cpu/experts.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <functional>
+#include <numeric>
+#include <span>
+
+#include "base/rows.h"
+#include "cpu/float_rows.h"
+#include "cpu/matmul/matmul.h"
+
+namespace qmill::cpu {
+namespace {
+
+/// The most rows of one expert that are gathered at once.
+constexpr int64_t kBatchRows = 256;
+
+void route_token(const RouteArgs& args, int64_t token) {
+  std::array<float, kMaxExperts> storage;
+  const auto logits = std::span(storage).first(args.logits.shape[1]);
+  load_floats(args.logits, token * args.logits.strides[0], logits);
+  const std::span ids(row_of<int32_t>(args.ids, token), args.ids.shape[1]);
+  uint64_t taken = 0;  // The rank of the last choice.
+  for (int32_t& id : ids) {
+    uint64_t best = 0;
+    for (int expert = 0; expert < std::ssize(logits); ++expert) {
+      const uint64_t rank = route_rank(logits[expert], expert);
+      if (taken == 0 || rank < taken) best = std::max(best, rank);
+    }
+    taken = best;
+    id = ranked_expert(best);
+  }
+
+  // Scores are taken relative to the best one wherever a sum divides them, so none vanishes.
+  const bool softmax = args.score == RouteScore::kSoftmax;
+  const auto log_score = [&](double z) {
+    return softmax ? z : std::min(z, 0.0) - std::log1p(std::exp(-std::abs(z)));
+  };
+  const double shift = softmax || args.renormalize ? log_score(logits[ids[0]]) : 0;
+  const auto score = [&](float logit) { return std::exp(log_score(logit) - shift); };
+  double total = 0;
+  if (args.renormalize) {
+    for (const int32_t id : ids) total += score(logits[id]);
+  } else if (softmax) {
+    for (const float logit : logits) total += score(logit);
+  } else {
+    total = 1;
+  }
+  std::ranges::transform(ids, row_of<float>(args.weights, token),
+                         [&](int32_t id) { return static_cast<float>(score(logits[id]) / total); });
+}
+
+/// One expert's product on `rows` gathered rows of fp32.
+MatmulArgs batch_product(const ExpertMatmulArgs& args, const Weight& weight, int64_t rows,
+                         float* x = nullptr, float* y = nullptr) {
+  return {.x = TensorView::contiguous(x, DType::kF32, Device::cpu(), {rows, args.x.shape[2]}),
+          .weights = {&weight, 1},
+          .y = TensorView::contiguous(y, DType::kF32, Device::cpu(), {rows, args.y.shape[2]}),
+          .norm_weight = args.norm_weight,
+          .norm_eps = args.norm_eps,
+          .gate = args.gate};
+}
+
+/// The offsets of the workspace's parts. The first is `matmul`'s own.
+struct Scratch {
+  explicit Scratch(const ExpertMatmulArgs& args) {
+    const int64_t slots = args.ids.elements();
+    const int64_t rows = std::min(slots, kBatchRows);
+    x = round_up(matmul_workspace_bytes(batch_product(args, args.experts.first, rows)), 256);
+    y = x + rows * args.x.shape[2] * sizeof(float);
+    order = y + rows * args.y.shape[2] * sizeof(float);
+    bytes = order + slots * sizeof(int32_t);
+  }
+
+  size_t x, y, order, bytes;
+};
+
+}  // namespace
+
+void route(ThreadPool& pool, const RouteArgs& args) {
+  pool.run(args.logits.shape[0], [&](int64_t token, int) { route_token(args, token); });
+}
+
+size_t expert_matmul_workspace_bytes(const ExpertMatmulArgs& args) { return Scratch(args).bytes; }
+
+void expert_matmul(ThreadPool& pool, const ExpertMatmulArgs& args, Workspace workspace) {
+  const Scratch scratch(args);
+  auto* memory = static_cast<std::byte*>(workspace.data);
+  auto* x = reinterpret_cast<float*>(memory + scratch.x);
+  auto* y = reinterpret_cast<float*>(memory + scratch.y);
+  const int64_t used = args.ids.shape[1];
+  const int64_t cols = args.x.shape[2];
+  const int64_t width = args.y.shape[2];
+  const auto id_of = [&](int32_t slot) {
+    return row_of<int32_t>(args.ids, slot / used)[slot % used];
+  };
+  const auto offset_in = [&](const TensorView& view, int32_t slot) {
+    return slot / used * view.strides[0] + slot % used % view.shape[1] * view.strides[1];
+  };
+
+  std::span left(reinterpret_cast<int32_t*>(memory + scratch.order), args.ids.elements());
+  std::iota(left.begin(), left.end(), 0);
+  std::ranges::sort(left, {}, id_of);  // A row's result does not depend on its neighbours.
+  while (!left.empty()) {
+    const int32_t id = id_of(left[0]);
+    const int64_t rows =
+        std::min(kBatchRows, std::ranges::upper_bound(left, id, {}, id_of) - left.begin());
+    if (id >= 0 && id < args.experts.count) {
+      for (int64_t i = 0; i < rows; ++i) {
+        load_floats(args.x, offset_in(args.x, left[i]), std::span(x + i * cols, cols));
+      }
+      const Weight weight = args.experts[id];
+      matmul(pool, batch_product(args, weight, rows, x, y), {memory, scratch.x});
+    } else {
+      std::fill_n(y, rows * width, 0.0F);
+    }
+    for (int64_t i = 0; i < rows; ++i) {
+      store_floats(std::span(y + i * width, width), args.y, offset_in(args.y, left[i]));
+    }
+    left = left.subspan(rows);
+  }
+}
+
+void sum_experts(ThreadPool& pool, const ExpertSumArgs& args) {
+  const int64_t used = args.weights.shape[1];
+  const int64_t cols = args.y.shape[1];
+  pool.run(args.y.shape[0], [&](int64_t token, int) {
+    constexpr int64_t kPiece = 256;
+    for (int64_t first = 0; first < cols; first += kPiece) {
+      const int64_t count = std::min(kPiece, cols - first);
+      const int64_t offset = token * args.y.strides[0] + first;
+      std::array<float, kPiece> sums{};
+      for (int64_t u = 0; u < used; ++u) {
+        const float weight = row_of<float>(args.weights, token)[u];
+        const float* output = args.outputs + (token * used + u) * cols + first;
+        for (int64_t i = 0; i < count; ++i) sums[i] += weight * output[i];
+      }
+      if (args.accumulate) {
+        std::array<float, kPiece> old{};
+        load_floats(args.y, offset, std::span(old).first(count));
+        std::ranges::transform(sums, old, sums.begin(), std::plus<>());
+      }
+      store_floats(std::span(sums).first(count), args.y, offset);
+    }
+  });
+}
+
+}  // namespace qmill::cpu

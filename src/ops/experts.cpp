@@ -1,0 +1,202 @@
+#include "qmill/experts.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "args/experts.h"
+#include "base/require.h"
+#include "cpu/experts.h"
+#include "cuda/experts/experts.h"
+#include "cuda/matmul/experts.h"
+#include "ops/checks.h"
+#include "ops/context_state.h"
+
+namespace qmill {
+namespace {
+
+constexpr std::string_view kMatmul = "expert_matmul";
+constexpr std::string_view kFeedForward = "expert_feed_forward";
+constexpr int64_t kAny = Checks::kAny;
+constexpr int64_t kMaxSlots = int64_t{1} << 30;
+
+void check_count(std::string_view op, int64_t experts) {
+  require(experts >= 1 && experts <= kMaxExperts, op, ": there are ", experts,
+          " experts, and must be 1 to ", kMaxExperts);
+}
+
+void check(std::string_view op, const Checks& checks, const ExpertMatmulArgs& args) {
+  const Weight& weight = args.experts.first;
+  check_count(op, args.experts.count);
+  checks.weight(weight);
+  require(args.gate <= Activation::kGeluTanh, op, ": gate ", static_cast<int>(args.gate),
+          " is not an activation");
+  const bool gated = args.gate != Activation::kNone;
+  require(!gated || weight.rows % 2 == 0, op, ": a gate needs an even number of rows, not ",
+          weight.rows);
+  checks.tensor("x", args.x, kFloatTypes, {kAny, kAny, weight.cols});
+  const int64_t tokens = args.x.shape[0];
+  checks.tensor("ids", args.ids, {DType::kI32}, {tokens, kAny});
+  const int64_t used = args.ids.shape[1];
+  require(used == 0 || (args.x.shape[1] > 0 && used % args.x.shape[1] == 0), op, ": x has ",
+          args.x.shape[1], " inputs for each token, which must divide the ", used, " of ids");
+  require(tokens <= kMaxSlots / std::max<int64_t>(used, 1), op, ": ids is ", args.ids,
+          ", and may have ", kMaxSlots, " elements");
+  checks.output("y", args.y, kFloatTypes, {tokens, used, gated ? weight.rows / 2 : weight.rows});
+  if (!args.norm_weight.present()) return;
+  checks.tensor("norm_weight", args.norm_weight, {DType::kF32}, {weight.cols});
+  require(std::isfinite(args.norm_eps) && args.norm_eps >= 0, op, ": norm_eps is ", args.norm_eps,
+          ", and must be finite and not negative");
+}
+
+size_t workspace_bytes(const Context& ctx, const ExpertMatmulArgs& args) {
+  if (args.y.elements() == 0) return 0;
+  if constexpr (kHasCuda) {
+    if (ctx.device().is_cuda()) return cuda::expert_matmul_workspace_bytes(*ctx.state().cuda, args);
+  }
+  return cpu::expert_matmul_workspace_bytes(args);
+}
+
+void launch(Context& ctx, const ExpertMatmulArgs& args, Workspace workspace) {
+  if (args.y.elements() == 0) return;
+  if (!ctx.device().is_cuda()) {
+    cpu::expert_matmul(*ctx.state().pool, args, workspace);
+  } else if constexpr (kHasCuda) {
+    cuda::expert_matmul(*ctx.state().cuda, args, workspace);
+  }
+}
+
+/// A feed-forward's two products. Their results lie at the start of its workspace, in fp32.
+struct Products {
+  /// Checks `args`.
+  Products(const Context& ctx, const ExpertFeedForwardArgs& args) {
+    const Checks checks(kFeedForward, ctx, Checks::Scope::kShapes);
+    check_tensors(checks, args);
+    const auto result = [&](int64_t width) {
+      return TensorView::contiguous(nullptr, DType::kF32, ctx.device(),
+                                    {args.ids.shape[0], args.ids.shape[1], width});
+    };
+    TensorView x = args.x;  // As [tokens, 1, cols].
+    x.rank = 3;
+    x.shape = {args.x.shape[0], 1, args.x.shape[1]};
+    x.strides = {args.x.strides[0], 0, 1};
+    up = {x,
+          args.gate_up,
+          args.ids,
+          result(args.down.first.cols),
+          args.norm_weight,
+          args.norm_eps,
+          args.gate};
+    down = {up.y, args.down, args.ids, result(args.down.first.rows)};
+    check(kFeedForward, checks, up);
+    check(kFeedForward, checks, down);
+    bytes = bytes_of(up.y) + bytes_of(down.y) +
+            std::max(workspace_bytes(ctx, up), workspace_bytes(ctx, down));
+  }
+
+  static void check_tensors(const Checks& checks, const ExpertFeedForwardArgs& args) {
+    checks.weight(args.gate_up.first);
+    checks.weight(args.down.first);
+    require(args.gate != Activation::kNone, kFeedForward, ": gate must be an activation");
+    require(args.down.count == args.gate_up.count, kFeedForward, ": gate_up has ",
+            args.gate_up.count, " experts and down has ", args.down.count);
+    require(args.gate_up.first.rows == 2 * args.down.first.cols, kFeedForward, ": gate_up has ",
+            args.gate_up.first.rows, " rows, and must have two for each of down's ",
+            args.down.first.cols, " columns");
+    checks.tensor("x", args.x, kFloatTypes, {kAny, args.gate_up.first.cols});
+    const int64_t tokens = args.x.shape[0];
+    checks.tensor("ids", args.ids, {DType::kI32}, {tokens, kAny});
+    checks.tensor("weights", args.weights, {DType::kF32}, {tokens, args.ids.shape[1]});
+    checks.output("y", args.y, kFloatTypes, {tokens, args.down.first.rows});
+    if (args.norm_weight.present()) {
+      checks.tensor("norm_weight", args.norm_weight, {DType::kF32}, {args.x.shape[1]});
+    }
+  }
+
+  static size_t bytes_of(const TensorView& result) {
+    return round_up(result.elements() * sizeof(float), 256);
+  }
+
+  /// Gives the results their memory, and returns what is left for the products.
+  Workspace place(Workspace workspace) {
+    for (TensorView* result : {&up.y, &down.y}) {
+      result->data = workspace.data;
+      workspace = {static_cast<std::byte*>(workspace.data) + bytes_of(*result),
+                   workspace.bytes - bytes_of(*result)};
+    }
+    down.x = up.y;
+    return workspace;
+  }
+
+  ExpertMatmulArgs up;
+  ExpertMatmulArgs down;
+  size_t bytes;  ///< Of the whole workspace.
+};
+
+}  // namespace
+
+Weight ExpertWeights::operator[](int64_t expert) const {
+  require(expert >= 0 && expert < count, "there is no expert ", expert, " among ", count);
+  Weight weight = first;
+  weight.data = static_cast<std::byte*>(first.data) + expert * expert_stride(*this);
+  return weight;
+}
+
+size_t packed_bytes(const ExpertWeights& experts) {
+  check_count("packed_bytes", experts.count);
+  return experts.count * expert_stride(experts);
+}
+
+void route(Context& ctx, const RouteArgs& args) {
+  const Checks checks("route", ctx);
+  checks.tensor("logits", args.logits, kFloatTypes, {kAny, kAny});
+  check_count("route", args.logits.shape[1]);
+  checks.output("ids", args.ids, {DType::kI32}, {args.logits.shape[0], kAny});
+  checks.output("weights", args.weights, {DType::kF32}, {args.ids.shape[0], args.ids.shape[1]});
+  require(args.ids.shape[1] <= args.logits.shape[1], "route: cannot choose ", args.ids.shape[1],
+          " of ", args.logits.shape[1], " experts");
+  require(args.score <= RouteScore::kSigmoid, "route: score ", static_cast<int>(args.score),
+          " does not exist");
+  if (args.ids.elements() == 0) return;
+  if (!ctx.device().is_cuda()) {
+    cpu::route(*ctx.state().pool, args);
+  } else if constexpr (kHasCuda) {
+    cuda::route(*ctx.state().cuda, args);
+  }
+}
+
+size_t expert_matmul_workspace_bytes(const Context& ctx, const ExpertMatmulArgs& args) {
+  check(kMatmul, Checks(kMatmul, ctx, Checks::Scope::kShapes), args);
+  return workspace_bytes(ctx, args);
+}
+
+void expert_matmul(Context& ctx, const ExpertMatmulArgs& args, Workspace workspace) {
+  const Checks checks(kMatmul, ctx);
+  check(kMatmul, checks, args);
+  require(args.y.data != args.x.data || args.y.elements() == 0, kMatmul, ": y overlaps x");
+  checks.workspace(workspace, workspace_bytes(ctx, args));
+  launch(ctx, args, workspace);
+}
+
+size_t expert_feed_forward_workspace_bytes(const Context& ctx, const ExpertFeedForwardArgs& args) {
+  return Products(ctx, args).bytes;
+}
+
+void expert_feed_forward(Context& ctx, const ExpertFeedForwardArgs& args, Workspace workspace) {
+  const Checks checks(kFeedForward, ctx);
+  Products::check_tensors(checks, args);
+  Products products(ctx, args);
+  if (args.y.elements() == 0) return;
+  checks.workspace(workspace, products.bytes);
+  workspace = products.place(workspace);
+  launch(ctx, products.up, workspace);
+  launch(ctx, products.down, workspace);
+  const ExpertSumArgs sum{static_cast<const float*>(products.down.y.data), args.weights, args.y,
+                          args.accumulate};
+  if (!ctx.device().is_cuda()) {
+    cpu::sum_experts(*ctx.state().pool, sum);
+  } else if constexpr (kHasCuda) {
+    cuda::sum_experts(*ctx.state().cuda, sum);
+  }
+}
+
+}  // namespace qmill

@@ -1,0 +1,304 @@
+#include "qmill/experts.h"
+
+#include <algorithm>
+#include <cmath>
+#include <map>
+#include <optional>
+
+#include "base/integer.h"
+#include "base/require.h"
+#include "support/device_test.h"
+#include "support/device_weight.h"
+#include "support/matmul_problem.h"
+#include "support/random.h"
+#include "support/reference_decode.h"
+
+namespace qmill::test {
+namespace {
+
+/// Experts that own their buffer, between guards.
+class DeviceExperts {
+ public:
+  /// `blocks_of(e)` gives an expert's rows.
+  template <class BlocksOf>
+  DeviceExperts(Context& ctx, WeightShape shape, int64_t cols, int64_t count, BlocksOf blocks_of)
+      : experts_{{shape.format, shape.rows, cols, ctx.device()}, count},
+        buffer_(ctx, packed_bytes(experts_)) {
+    experts_.first.data = buffer_.data();
+    synchronize(ctx);
+    for (int64_t e = 0; e < count; ++e) pack_weight(ctx, blocks_of(e), experts_[e]);
+  }
+
+  const ExpertWeights& experts() const { return experts_; }
+
+ private:
+  ExpertWeights experts_;
+  GuardedBuffer buffer_;
+};
+
+std::vector<double> random_ids(Random& random, int64_t count, int64_t low, int64_t high) {
+  std::vector<double> ids(count);
+  for (double& id : ids) id = static_cast<double>(random.integer(low, high));
+  return ids;
+}
+
+struct ExpertCase {
+  MatmulCase product;  ///< Of each expert. Its `tokens` are the call's.
+  int64_t experts = 8;
+  int64_t used = 2;
+  int64_t inputs = 1;
+  std::vector<double> ids{};  ///< Random by default, with some outside the range.
+};
+
+class Experts : public DeviceTest {
+ protected:
+  /// Each expert is a `MatmulProblem` of its own, with the same activations as the others.
+  void check(const ExpertCase& c) {
+    SCOPED_TRACE(concat(c.product, ", ", c.used, " of ", c.experts, ", ", c.inputs, " inputs"));
+    const MatmulCase& spec = c.product;
+    const int64_t slots = spec.tokens * c.used;
+    MatmulCase all_rows = spec;
+    all_rows.tokens *= c.inputs;
+    const MatmulProblem shared(all_rows);
+    std::vector<MatmulProblem> problems;
+    for (int64_t e = 0; e < c.experts; ++e) {
+      MatmulCase own = spec;
+      own.tokens = 0;
+      own.seed += 1000 * (e + 1);
+      problems.emplace_back(own).distinct_x = shared.distinct_x;
+      problems.back().norm_weight = shared.norm_weight;
+    }
+    const std::vector<double> ids =
+        c.ids.empty() ? random_ids(random_, slots, -1, c.experts) : c.ids;
+
+    const DeviceExperts w(ctx(), spec.weights[0], spec.cols, c.experts,
+                          [&](int64_t e) { return problems[e].blocks(0); });
+    const auto x = DeviceTensor::of(ctx(), spec.x_type, {spec.tokens, c.inputs, spec.cols},
+                                    shared.x(), spec.x_placement);
+    const auto chosen = DeviceTensor::of(ctx(), DType::kI32, {spec.tokens, c.used}, ids, {1, 1});
+    const auto norm =
+        DeviceTensor::of(ctx(), DType::kF32, {std::ssize(shared.norm_weight)}, shared.norm_weight);
+    const DeviceTensor y(ctx(), spec.y_type, {spec.tokens, c.used, spec.outputs()},
+                         spec.y_placement);
+    const ExpertMatmulArgs args{
+        x.view(),      w.experts(), chosen.view(), y.view(), spec.norm ? norm.view() : TensorView{},
+        spec.norm_eps, spec.gate};
+    const GuardedBuffer workspace(ctx(), expert_matmul_workspace_bytes(ctx(), args));
+    expert_matmul(ctx(), args, workspace.workspace());
+    const std::vector<double> got = y.download();
+    expert_matmul(ctx(), args, workspace.workspace());
+
+    std::vector<std::vector<double>> outputs(c.experts);
+    for (int64_t slot = 0; slot < slots; ++slot) {
+      const auto row = std::span(got).subspan(slot * spec.outputs(), spec.outputs());
+      const auto e = static_cast<int64_t>(ids[slot]);
+      if (e < 0 || e >= c.experts) {
+        ASSERT_EQ(std::ranges::count(row, 0), spec.outputs()) << "slot " << slot;
+        continue;
+      }
+      ++problems[e].spec.tokens;
+      problems[e].token_sources.push_back(
+          shared.token_sources[slot / c.used * c.inputs + slot % c.inputs]);
+      outputs[e].insert(outputs[e].end(), row.begin(), row.end());
+    }
+    for (int64_t e = 0; e < c.experts; ++e) {
+      if (outputs[e].empty()) continue;
+      ASSERT_TRUE(matches_reference(problems[e], device(), outputs[e])) << "expert " << e;
+    }
+    ASSERT_TRUE(y.download() == got) << "a second call gave other bits";
+  }
+
+  Random random_{1};
+};
+QMILL_TEST_ON_EVERY_DEVICE(Experts);
+
+TEST_P(Experts, EveryFormatMatchesReference) {
+  for (const Format format : all_formats()) {
+    for (const int64_t tokens : {1, 90}) {
+      check({{.weights = {{format, 70}}, .tokens = tokens, .cols = 512}, 3});
+    }
+  }
+}
+
+TEST_P(Experts, RandomOptionsMatchReference) {
+  for (uint64_t seed = 1; seed <= 40 && !HasFailure(); ++seed) {
+    const Format format = random_.pick({Format::kQ4_K, Format::kQ6_K, Format::kQ8_0, Format::kF16});
+    const auto type = [&] { return random_.pick({DType::kF32, DType::kF16, DType::kBF16}); };
+    const auto place = [&] { return Placement{random_.pick({0, 0, 1}), random_.pick({0, 3, 8})}; };
+    const int64_t used = random_.pick({1, 2, 4, 6});
+    check({{.weights = {{format, random_.pick({2, 34, 128, 258})}},
+            .tokens = random_.pick({1, 2, 7, 16, 33, 150}),
+            .cols = round_up(random_.pick({40, 256, 600}), format_info(format).block_values),
+            .x_type = type(),
+            .y_type = type(),
+            .norm = random_.coin(),
+            .gate = random_.pick({Activation::kNone, Activation::kSilu, Activation::kGeluTanh}),
+            .x_placement = place(),
+            .y_placement = place(),
+            .seed = seed},
+           random_.pick({1, 3, 20}),
+           used,
+           random_.pick<int64_t>({1, used, used % 2 == 0 ? 2 : 1})});
+  }
+}
+
+TEST_P(Experts, AnyRoutingWritesEveryOutput) {
+  for (const int64_t tokens : {0, 1, 64, 300}) {
+    for (const auto& [first, second] : {std::pair{3, 3}, {-1, 2}, {8, 2}, {INT32_MIN, INT32_MAX}}) {
+      std::vector<double> ids;
+      for (int64_t t = 0; t < tokens; ++t) ids.insert(ids.end(), {1.0 * first, 1.0 * second});
+      check({.product = {.weights = {{Format::kQ4_0, 33}}, .tokens = tokens, .cols = 160},
+             .ids = ids});
+    }
+  }
+}
+
+TEST_P(Experts, ManySlotsMatchReference) {
+  check({{.weights = {{Format::kQ8_0, 8}}, .tokens = 8800, .cols = 32}, 128, 8});
+}
+
+TEST_P(Experts, LargeActivationsStayFinite) {
+  for (const int64_t tokens : {1, 64}) {
+    check({{.weights = {{Format::kQ4_K, 64}},
+            .tokens = tokens,
+            .x_type = DType::kF32,
+            .edit_x = [](int64_t, std::span<double> x) { std::fill_n(x.begin(), 32, 1e5); }},
+           2});
+  }
+}
+
+class ExpertFeedForward : public DeviceTest {
+ protected:
+  static constexpr int64_t kExperts = 5, kUsed = 3, kWidth = 96;
+
+  /// Makes the operands, and `args_` for updating x in place.
+  void prepare(int64_t tokens, int64_t hidden) {
+    const auto make = [&](std::optional<DeviceExperts>& experts, int64_t rows, int64_t cols) {
+      std::vector<std::vector<double>> values;
+      experts.emplace(ctx(), WeightShape{Format::kF16, rows}, cols, kExperts, [&](int64_t) {
+        auto blocks = random_blocks(Format::kF16, rows, cols, random_, 1 / std::sqrt(cols));
+        values.push_back(reference_decode(Format::kF16, blocks).values);
+        return blocks;
+      });
+      return values;
+    };
+    gate_up_values_ = make(gate_up_, 2 * kWidth, hidden);
+    down_values_ = make(down_, hidden, kWidth);
+    tensors_.clear();
+    const auto upload = [&](const char* name, DType type, const std::vector<int64_t>& shape,
+                            const std::vector<double>& values) {
+      auto tensor = DeviceTensor::of(ctx(), type, shape, values, {.row_gap = 1});
+      return tensors_.emplace(name, std::move(tensor)).first->second.view();
+    };
+    const int64_t slots = tokens * kUsed;
+    args_ = {
+        .x = upload("x", DType::kF32, {tokens, hidden}, random_.normals(tokens * hidden, 0.1)),
+        .gate_up = gate_up_->experts(),
+        .down = down_->experts(),
+        .weights = upload("weights", DType::kF32, {tokens, kUsed}, random_.normals(slots)),
+        .ids = upload("ids", DType::kI32, {tokens, kUsed}, random_ids(random_, slots, 0, kExperts)),
+        .norm_weight = upload("norm", DType::kF32, {hidden}, random_.normals(hidden, 0.3, 1)),
+        .accumulate = true};
+    args_.y = args_.x;
+  }
+
+  std::vector<double> reference() const {
+    const auto get = [&](const char* name) { return tensors_.at(name).download(); };
+    const auto x = get("x"), norm = get("norm"), weights = get("weights"), ids = get("ids");
+    const size_t hidden = norm.size();
+    std::vector<double> y = args_.accumulate ? x : std::vector<double>(x.size());
+    for (size_t slot = 0; slot < ids.size(); ++slot) {
+      const auto e = static_cast<size_t>(ids[slot]);
+      if (e == kExperts) continue;
+      const size_t row = slot / kUsed * hidden;
+      double squares = 0;
+      for (size_t k = 0; k < hidden; ++k) squares += x[row + k] * x[row + k];
+      const double rms = std::sqrt(squares / hidden + args_.norm_eps);
+      for (size_t i = 0; i < kWidth; ++i) {
+        double gate = 0, up = 0;
+        for (size_t k = 0; k < hidden; ++k) {
+          gate += gate_up_values_[e][2 * i * hidden + k] * x[row + k] * norm[k] / rms;
+          up += gate_up_values_[e][(2 * i + 1) * hidden + k] * x[row + k] * norm[k] / rms;
+        }
+        const double h = weights[slot] * gate / (1 + std::exp(-gate)) * up;
+        for (size_t n = 0; n < hidden; ++n) y[row + n] += h * down_values_[e][n * kWidth + i];
+      }
+    }
+    return y;
+  }
+
+  Random random_{1};
+  std::optional<DeviceExperts> gate_up_, down_;
+  std::vector<std::vector<double>> gate_up_values_, down_values_;
+  std::map<std::string, DeviceTensor> tensors_;
+  ExpertFeedForwardArgs args_;
+};
+QMILL_TEST_ON_EVERY_DEVICE(ExpertFeedForward);
+
+TEST_P(ExpertFeedForward, MatchesReferenceInAGraphWithOtherIds) {
+  for (const int64_t tokens : {1, 5, 130}) {
+    for (const int64_t hidden : {64, 301}) {
+      prepare(tokens, hidden);
+      args_.accumulate = random_.coin();
+      const GuardedBuffer workspace(ctx(), expert_feed_forward_workspace_bytes(ctx(), args_));
+      const Graph graph(ctx(), [&] { expert_feed_forward(ctx(), args_, workspace.workspace()); });
+      tensors_.at("ids").upload(random_ids(random_, tokens * kUsed, 0, kExperts));
+      const std::vector<double> wanted = reference();
+      graph.replay(ctx());
+      const std::vector<double> got = tensors_.at("x").download();
+      for (int64_t row = 0; row < tokens * hidden; row += hidden) {
+        double errors = 0, values = 0;
+        for (int64_t i = row; i < row + hidden; ++i) {
+          errors += std::pow(got[i] - wanted[i], 2);
+          values += std::pow(wanted[i], 2);
+        }
+        // Gate, up and down: three products, with inputs that a GPU rounds to fp16.
+        const double allowed = device().is_cuda() ? 3 * 0x1p-11 : 0x1p-18;
+        ASSERT_LE(std::sqrt(errors), allowed * std::sqrt(values)) << tokens << " x " << hidden;
+      }
+    }
+  }
+}
+
+TEST_P(ExpertFeedForward, NamesAWrongArgumentAndWritesNothing) {
+  prepare(2, 64);
+  const std::vector<double> before = tensors_.at("x").download();
+  const GuardedBuffer workspace(ctx(), expert_feed_forward_workspace_bytes(ctx(), args_));
+  ExpertFeedForwardArgs bad = args_;
+  const auto refused = [&](const char* words) {
+    EXPECT_THAT([&] { expert_feed_forward(ctx(), bad, workspace.workspace()); }, Rejects(words));
+    bad = args_;
+  };
+  bad.down.count = 4;
+  refused("gate_up has 5 experts and down has 4");
+  bad.down = bad.gate_up;
+  refused("gate_up has 192 rows, and must have two for each of down's 64 columns");
+  bad.gate = Activation::kNone;
+  refused("gate must be an activation");
+  bad.weights = bad.ids;
+  refused("weights is i32[2, 3]");
+  bad.ids = bad.ids.slice(0, 0, 1);
+  refused("ids is i32[1, 3]");
+  bad.norm_weight.data = nullptr;
+  refused("norm_weight has no data");
+  bad.norm_eps = -1;
+  refused("norm_eps is -1");
+  EXPECT_THAT(
+      [&] {
+        expert_feed_forward(ctx(), args_, {workspace.data(), workspace.bytes() - 1});
+      },
+      Rejects("the workspace has"));
+  EXPECT_THAT([&] { args_.down[kExperts]; }, Rejects("no expert 5 among 5"));
+  EXPECT_EQ(tensors_.at("x").download(), before);
+}
+
+TEST_P(Experts, NamesInputsThatDoNotDivideTheSlots) {
+  EXPECT_THAT(
+      [&] {
+        check({{.weights = {{Format::kF16, 4}}}, 2, 3, 2});
+      },
+      Rejects("x has 2 inputs for each token, which must divide the 3 of ids"));
+}
+
+}  // namespace
+}  // namespace qmill::test
