@@ -10,13 +10,11 @@
 #include <string>
 #include <vector>
 
+#include "qmill/kv_cache.h"
 #include "qmill/tensor.h"
 #include "qmill/weight.h"
 
 namespace qmill {
-
-/// How the KV cache stores its values.
-enum class KvType : uint8_t { kF16, kBF16 };
 
 struct ModelOptions {
   Device device{};

@@ -69,7 +69,7 @@ class LoadOptions:
         if self.lora is not None:
             raise ValueError("LoRA adapters are not implemented")
         if self.kv_type not in KV_TYPES:
-            raise ValueError(f"unknown KV cache type {self.kv_type!r}: use f16 or bf16")
+            raise ValueError(f"unknown KV cache type {self.kv_type!r}: use {', '.join(KV_TYPES)}")
         if self.context is not None:
             _count("context", self.context, 1)
         _count("chunk", self.chunk, 1)

@@ -1,6 +1,7 @@
 // Rotary position embedding: the frequencies that a model asks for, and the form that ops take.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <variant>
 #include <vector>
@@ -23,11 +24,40 @@ struct Llama3RopeScaling {
   int64_t original_context = 8192;
 };
 
+/// Raises the base for a sequence whose `length` exceeds the original context.
+struct DynamicRopeScaling {
+  double factor = 1;
+  int64_t original_context = 0;
+  int64_t length = 0;
+};
+
+/// Keeps the frequencies that turn more than `beta_fast` times in the original context, divides by
+/// `factor` those that turn fewer than `beta_slow` times, and blends the pairs in between.
+struct YarnRopeScaling {
+  double factor = 1;
+  int64_t original_context = 0;
+  double beta_fast = 32;
+  double beta_slow = 1;
+  bool truncate = true;  ///< Whether the blend starts and ends at whole pairs.
+  /// With u(x) = 1 + 0.1 x ln(factor), the amplitude is u(mscale) / u(mscale_all_dim) if neither is
+  /// 0, and else u(1).
+  double mscale = 0;
+  double mscale_all_dim = 0;
+};
+
+/// Sets the amplitude alone. LongRoPE's short or long list goes into `pair_factors`.
+struct LongRopeScaling {
+  double factor = 1;  ///< The context over the original one.
+  int64_t original_context = 0;
+};
+
 /// Pair m turns by `base^(-2m / width)` radians from one position to the next, before scaling.
 struct RopeConfig {
   int width = 0;  ///< The leading channels of a head that are rotated. Even.
   double base = 10000;
-  std::variant<std::monostate, LinearRopeScaling, Llama3RopeScaling> scaling{};
+  std::variant<std::monostate, LinearRopeScaling, Llama3RopeScaling, DynamicRopeScaling,
+               YarnRopeScaling, LongRopeScaling>
+      scaling{};
   /// Empty, or a further divisor for each pair's frequency, as in GGUF's `rope_freqs.weight`.
   std::vector<float> pair_factors{};
 };
@@ -37,38 +67,31 @@ struct RopeConfig {
 struct RopeFrequency {
   uint32_t low;
   uint32_t high;
-
-  /// The angle at `position`, between -pi and pi.
-  constexpr float radians_at(uint32_t position) const {
-    const auto phase = position * high + static_cast<uint32_t>(uint64_t{position} * low >> 32);
-    return static_cast<float>(static_cast<int32_t>(phase)) * (6.2831853071795865F * 0x1p-32F);
-  }
 };
 
 /// The `width / 2` frequencies, for the caller to copy to the device.
 std::vector<RopeFrequency> rope_frequencies(const RopeConfig& config);
+
+/// What the scaling multiplies rotated channels by: 1, apart from YaRN and LongRoPE.
+float rope_amplitude(const RopeConfig& config);
 
 enum class RopePairing : uint8_t {
   kAdjacent,  ///< Channels 2m and 2m + 1: GPT-J, and Llama in GGUF files.
   kHalves,    ///< Channels m and m + width / 2: NeoX, and Llama in Hugging Face folders.
 };
 
-/// The two channels of a pair. Pairs from `rotated_pairs` on cover the rest of the head.
-struct PairChannels {
-  int first;
-  int second;
-};
-
-constexpr PairChannels pair_channels(RopePairing pairing, int rotated_pairs, int pair) {
-  if (pairing == RopePairing::kHalves && pair < rotated_pairs) return {pair, pair + rotated_pairs};
-  return {2 * pair, 2 * pair + 1};
-}
-
 /// Turns each pair (x, y) into (x cos - y sin, y cos + x sin).
 struct Rope {
   /// i32 [width / 2, 2], contiguous: the bytes of `rope_frequencies`. Absent, nothing is rotated.
   TensorView frequencies{};
   RopePairing pairing = RopePairing::kHalves;
+  float amplitude = 1;  ///< Multiplies both cos and sin: `rope_amplitude`.
+  /// With three positions a token (mRoPE): how many of the leading pairs turn with the first, and
+  /// how many after them with the second. The rest turn with the third.
+  std::array<int, 2> sections{};
+  /// Optional f32 [any]: after the rotation, entry t multiplies the queries of a sequence's token t
+  /// (log-n scaling). The last entry serves all later tokens.
+  TensorView query_factors{};
 
   int pairs() const { return frequencies.present() ? static_cast<int>(frequencies.shape[0]) : 0; }
 };

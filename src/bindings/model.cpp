@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/require.h"
+#include "bindings/kv_cache.h"
 #include "bindings/tensors.h"
 
 namespace qmill::bindings {
@@ -43,12 +44,6 @@ class Inputs {
   std::vector<std::vector<int32_t>> tokens_;
   std::vector<Input> inputs_;
 };
-
-KvType kv_type_of(const ffi::String& name) {
-  if (name == "f16") return KvType::kF16;
-  require(name == "bf16", "the KV cache type ", name, " is not implemented: use f16 or bf16");
-  return KvType::kBF16;
-}
 
 ffi::ObjectRef load(const ffi::Bytes& path, DLDevice device,
                     const ffi::Optional<ffi::String>& quant, const ffi::String& kv_type,

@@ -1,6 +1,6 @@
 #include "cuda/tensor_map.h"
 
-#include <array>
+#include <algorithm>
 
 #include "cuda/check.h"
 
@@ -20,10 +20,13 @@ decltype(&cuTensorMapEncodeTiled) find_encoder() {
 /// `extents` run from the contiguous axis outwards, and `stride_bytes` are those of the other axes.
 template <size_t Rank>
 CUtensorMap encode_map(const void* data, const std::array<int64_t, Rank>& extents,
-                       const std::array<int64_t, Rank - 1>& stride_bytes, int box_rows) {
+                       const std::array<int64_t, Rank - 1>& stride_bytes,
+                       const std::array<int, Rank - 1>& outer_box) {
   static const auto encode = find_encoder();
-  const std::array<cuuint32_t, 3> box = {64, static_cast<cuuint32_t>(box_rows), 1};
-  const std::array<cuuint32_t, 3> steps = {1, 1, 1};
+  std::array<cuuint32_t, Rank> box = {64};
+  std::ranges::copy(outer_box, box.begin() + 1);
+  std::array<cuuint32_t, Rank> steps;
+  steps.fill(1);
   CUtensorMap map;
   const CUresult status =
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, Rank, const_cast<void*>(data),
@@ -40,12 +43,13 @@ CUtensorMap encode_map(const void* data, const std::array<int64_t, Rank>& extent
 
 CUtensorMap swizzled_tensor_map(const void* data, int64_t rows, int64_t cols,
                                 int64_t row_stride_bytes, int box_rows) {
-  return encode_map<2>(data, {cols, rows}, {row_stride_bytes}, box_rows);
+  return encode_map<2>(data, {cols, rows}, {row_stride_bytes}, {box_rows});
 }
 
-CUtensorMap swizzled_stack_map(const void* data, int64_t matrices, int rows, int64_t cols) {
-  const int64_t row_bytes = 2 * cols;
-  return encode_map<3>(data, {cols, rows, matrices}, {row_bytes, rows * row_bytes}, rows);
+CUtensorMap swizzled_tensor_map(const void* data, const std::array<int64_t, 4>& extents,
+                                const std::array<int64_t, 3>& stride_bytes,
+                                const std::array<int, 3>& box) {
+  return encode_map<4>(data, extents, stride_bytes, box);
 }
 
 }  // namespace qmill::cuda

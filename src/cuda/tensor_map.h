@@ -2,6 +2,7 @@
 
 #include <cuda.h>
 
+#include <array>
 #include <cstdint>
 
 namespace qmill::cuda {
@@ -13,8 +14,10 @@ namespace qmill::cuda {
 CUtensorMap swizzled_tensor_map(const void* data, int64_t rows, int64_t cols,
                                 int64_t row_stride_bytes, int box_rows);
 
-/// The same for a contiguous [matrices, rows, cols] stack. A copy fetches `rows` rows, and those
-/// that lie outside its own matrix are zeros.
-CUtensorMap swizzled_stack_map(const void* data, int64_t matrices, int rows, int64_t cols);
+/// The same for four axes, from the contiguous one outwards. `stride_bytes` and `box` are those of
+/// the last three, and the box's rows land in shared memory in that order.
+CUtensorMap swizzled_tensor_map(const void* data, const std::array<int64_t, 4>& extents,
+                                const std::array<int64_t, 3>& stride_bytes,
+                                const std::array<int, 3>& box);
 
 }  // namespace qmill::cuda

@@ -11,7 +11,8 @@ namespace {
 /// Logits for every token are made this many rows at a time: 131 MB for Llama 3's vocabulary.
 constexpr int kLogitRows = 256;
 
-DType dtype_of(KvType type) { return type == KvType::kF16 ? DType::kF16 : DType::kBF16; }
+/// Tensor cores take a quantized cache as bf16.
+DType attention_type(KvType type) { return type == KvType::kF16 ? DType::kF16 : DType::kBF16; }
 
 TensorView first(const TensorView& view, int64_t rows) { return view.slice(0, 0, rows); }
 
@@ -38,13 +39,15 @@ Executor::Executor(Context& ctx, const models::Network& network, const Limits& l
     : ctx_(ctx),
       network_(network),
       limits_(limits),
-      run_(ctx, arena, dtype_of(kv_type)),
+      run_(ctx, arena, attention_type(kv_type)),
       memory_(run_.scratch(), network.config(), limits),
       history_(history) {
   const models::DecoderConfig& config = network.config();
   const auto pages = [&] {
-    return cache.tensor(dtype_of(kv_type), {limits.pages, config.kv_heads, kPageTokens,
-                                            cache_row_width(config.head_dim)});
+    const int width = cache_row_width(kv_type, config.head_dim);
+    return KvPages{
+        cache.tensor(cache_dtype(kv_type), {limits.pages, config.kv_heads, kPageTokens, width}),
+        kv_type};
   };
   while (std::ssize(caches_) < config.layers) caches_.push_back({pages(), pages()});
   if (!arena.measuring()) fill_bytes(ctx, memory_.step.data, 0, sizeof(int32_t));
@@ -59,8 +62,12 @@ size_t Executor::measure() {
 }
 
 TensorView Executor::forward(int64_t tokens, int64_t sequences, const TensorView& row_starts) {
-  const SequenceBatch batch{memory_.lengths.first(sequences), memory_.page_table.first(sequences),
-                            row_starts};
+  // Without `row_starts` this starts a graph, so all earlier work has ended.
+  const SequenceBatch batch{memory_.lengths.first(sequences),
+                            memory_.page_table.first(sequences),
+                            row_starts,
+                            {},
+                            !row_starts.present()};
   const TensorView residual = first(memory_.residual, tokens);
   network_.forward(run_, {first(memory_.ids, tokens), batch, caches_}, residual);
   return residual;

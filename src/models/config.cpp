@@ -6,7 +6,7 @@
 #include <string_view>
 #include <utility>
 
-#include "args/attention.h"
+#include "args/self_attention.h"
 #include "base/require.h"
 #include "io/printable.h"
 

@@ -3,9 +3,9 @@
 #include <cstddef>
 
 #include "models/arena.h"
-#include "ops/attention.h"
 #include "ops/glue.h"
 #include "ops/sample.h"
+#include "ops/self_attention.h"
 #include "qmill/matmul.h"
 
 namespace qmill::models {

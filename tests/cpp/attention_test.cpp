@@ -1,7 +1,5 @@
-#include "ops/attention.h"
+#include "qmill/attention.h"
 
-#include "cpu/attention/attention.h"
-#include "ops/context_state.h"
 #include "support/attention_case.h"
 #include "support/device_test.h"
 
@@ -11,27 +9,31 @@ namespace {
 struct Variant {
   const char* name;
   Device device;
-  PrefillPath path;
-  bool ragged;
+  AttentionPath path;
+  bool single_query;  ///< Whether each sequence keeps its last query alone.
+  bool f32;
 };
 
 void PrintTo(const Variant& variant, std::ostream* out) { *out << variant.name; }
 
-/// Runs on each kernel. For the decode variants, a sequence brings its last token alone.
+/// Runs on each kernel.
 class Attention : public ContextTest, public testing::WithParamInterface<Variant> {
  protected:
   void SetUp() override {
     use(GetParam().device);
     if (IsSkipped() || HasFatalFailure()) return;
-    if (GetParam().path == PrefillPath::kWgmma && !on_hopper()) GTEST_SKIP() << "needs sm_90a";
+    if (GetParam().path == AttentionPath::kWgmma && !on_hopper()) GTEST_SKIP() << "needs sm_90a";
   }
 
   static AttentionSpec adapted(AttentionSpec spec) {
-    spec.ragged = GetParam().ragged;
-    spec.path = spec.head_dim <= 128 ? GetParam().path : PrefillPath::kAuto;
-    if (spec.ragged) return spec;
-    spec.spare_rows = 0;
-    for (TestSequence& sequence : spec.sequences) sequence.tokens = 1;
+    const bool pieces =
+        (spec.head_dim | spec.value_dim | spec.placement.offset | spec.placement.row_gap) % 8 == 0;
+    const bool fits = pieces && std::max(spec.head_dim, spec.value_dim) <= 512;
+    if (fits || GetParam().path != AttentionPath::kWgmma) spec.path = GetParam().path;
+    if (GetParam().f32) spec.type = DType::kF32;
+    if (!GetParam().single_query) return spec;
+    for (Lengths& sequence : spec.sequences) sequence.queries = std::min(sequence.queries, 1);
+    if (spec.query_bounds == Bounds::kStarts) spec.query_bounds = Bounds::kLengths;
     return spec;
   }
 
@@ -44,255 +46,242 @@ class Attention : public ContextTest, public testing::WithParamInterface<Variant
 
 INSTANTIATE_TEST_SUITE_P(
     , Attention,
-    testing::Values(Variant{"cpu_decode", Device::cpu(), PrefillPath::kAuto, false},
-                    Variant{"cpu_prefill", Device::cpu(), PrefillPath::kAuto, true},
-                    Variant{"cuda_decode", Device::cuda(), PrefillPath::kAuto, false},
-                    Variant{"cuda_mma", Device::cuda(), PrefillPath::kMma, true},
-                    Variant{"cuda_wgmma", Device::cuda(), PrefillPath::kWgmma, true}),
+    testing::Values(Variant{"cpu", Device::cpu(), AttentionPath::kAuto, false, false},
+                    Variant{"cpu_f32", Device::cpu(), AttentionPath::kAuto, false, true},
+                    Variant{"cuda_f32", Device::cuda(), AttentionPath::kAuto, false, true},
+                    Variant{"cuda_decode", Device::cuda(), AttentionPath::kAuto, true, false},
+                    Variant{"cuda_mma", Device::cuda(), AttentionPath::kMma, false, false},
+                    Variant{"cuda_wgmma", Device::cuda(), AttentionPath::kWgmma, false, false}),
     [](const auto& test_info) { return test_info.param.name; });
 
-TEST_P(Attention, WholePromptsMatchAtTileEdges) {
-  for (const int head_dim : {64, 128}) {
-    for (const int length : {1, 2, 15, 16, 17, 33, 63, 64, 65, 127, 128, 129, 256, 257, 513}) {
-      EXPECT_TRUE(matches({.sequences = {{length, length}},
-                           .head_dim = head_dim,
-                           .check_every = length < 100 ? 1 : 7}));
+TEST_P(Attention, TileEdgesMatch) {
+  for (const bool causal : {false, true}) {
+    for (const Lengths lengths :
+         {Lengths{1, 1}, {4, 2}, {63, 65}, {128, 128}, {129, 77}, {200, 257}, {5, 3000}}) {
+      EXPECT_TRUE(matches({.sequences = {lengths, lengths},
+                           .causal = causal,
+                           .check_every = lengths.queries > 100 ? 4 : 1}));
     }
-  }
-}
-
-TEST_P(Attention, ChunksSeeTheirPast) {
-  for (const DType type : {DType::kF16, DType::kBF16}) {
-    EXPECT_TRUE(matches({.sequences = {{300, 70}, {192, 64}, {130, 3}, {1000, 2}},
-                         .head_dim = 128,
-                         .cache_type = type,
-                         .row_type = type}));
-  }
-}
-
-TEST_P(Attention, LongSequencesMatch) {
-  for (const int head_dim : {64, 128, 256}) {
-    EXPECT_TRUE(
-        matches({.sequences = {{5000, 2}}, .heads = 3, .kv_heads = 1, .head_dim = head_dim}));
-  }
-  EXPECT_TRUE(matches(
-      {.sequences = {{9000, 2}, {7, 2}, {700}}, .heads = 8, .kv_heads = 4, .head_dim = 72}));
-}
-
-TEST_P(Attention, AnyGroupRatioMatches) {
-  for (const auto& [heads, kv_heads] :
-       {std::pair{3, 3}, {9, 3}, {28, 4}, {24, 8}, {10, 1}, {64, 4}, {130, 1}}) {
-    EXPECT_TRUE(matches({.sequences = {{600, 21}, {40, 40}},
-                         .heads = heads,
-                         .kv_heads = kv_heads,
-                         .check_every = GetParam().ragged ? 5 : 1}));
   }
 }
 
 TEST_P(Attention, AnyHeadSizeMatches) {
-  for (const int head_dim : {1, 7, 8, 32, 72, 80, 96, 100, 129, 160, 256}) {
-    EXPECT_TRUE(matches({.sequences = {{150, 40}, {3, 3}},
+  for (const auto& [head_dim, value_dim] : {std::pair{1, 1},
+                                            {40, 40},
+                                            {72, 72},
+                                            {80, 80},
+                                            {100, 100},
+                                            {160, 160},
+                                            {192, 128},
+                                            {64, 200},
+                                            {256, 256},
+                                            {512, 512},
+                                            {576, 512},
+                                            {8, 300},
+                                            {259, 3}}) {
+    EXPECT_TRUE(matches({.sequences = {{140, 150}},
+                         .kv_heads = 1,
                          .head_dim = head_dim,
-                         .query_norm = true,
-                         .key_norm = true}));
+                         .value_dim = value_dim,
+                         .type = DType::kBF16,
+                         .causal = head_dim % 16 == 8,
+                         .check_every = 9}));
   }
 }
 
-TEST_P(Attention, PaddingYieldsZerosAndLeavesTheCacheAlone) {
-  EXPECT_TRUE(matches(
-      {.sequences = {{0, 0}, {20, 5}, {0, 1}, {9, 0}, {0, 3}, {70, 1}, {0, 0}}, .spare_rows = 3}));
-  EXPECT_TRUE(matches({.sequences = {{0, 2}}}));
+TEST_P(Attention, AnyGroupRatioMatches) {
+  for (const auto& [heads, kv_heads] : {std::pair{28, 4}, {24, 8}, {10, 1}, {64, 4}, {17, 1}}) {
+    EXPECT_TRUE(matches({.sequences = {{45, 70}},
+                         .heads = heads,
+                         .kv_heads = kv_heads,
+                         .causal = true,
+                         .check_every = 4}));
+  }
+}
+
+TEST_P(Attention, SequencesOfDifferentLengthsMatch) {
+  for (const Bounds queries : {Bounds::kLengths, Bounds::kStarts}) {
+    for (const Bounds keys : {Bounds::kLengths, Bounds::kStarts}) {
+      EXPECT_TRUE(matches({.sequences = {{0, 9}, {150, 17}, {3, 0}, {1, 300}, {70, 130}, {0, 0}},
+                           .head_dim = 128,
+                           .causal = queries == keys,
+                           .query_bounds = queries,
+                           .key_bounds = keys,
+                           .check_every = 3}));
+    }
+  }
+}
+
+TEST_P(Attention, WithoutKeysTheOutputIsZero) {
+  EXPECT_TRUE(matches({.sequences = {{5, 0}}}));
+  EXPECT_TRUE(matches({.sequences = {{5, 0}}, .key_bounds = Bounds::kStarts}));
+}
+
+TEST_P(Attention, EachRuleMatches) {
+  for (const RulesSpec& rules :
+       std::initializer_list<RulesSpec>{{.scale = 2.0F},
+                                        {.window = 4},
+                                        {.window = 130, .sink_tokens = 3},
+                                        {.blocks = {64, 2, 3, false}},
+                                        {.blocks = {24, 1, 5, true}},
+                                        {.soft_cap = 2},
+                                        {.alibi = true},
+                                        {.sink_logits = true},
+                                        {.relative_radius = 30},
+                                        {.bias = true},
+                                        {.keep = true, .broadcast = true}}) {
+    for (const bool causal : {true, false}) {
+      if (!causal && rules.blocks.block_size > 0) continue;
+      EXPECT_TRUE(matches({.sequences = {{260, 700}},
+                           .kv_heads = 1,
+                           .causal = causal,
+                           .rules = rules,
+                           .check_every = 13}));
+    }
+  }
 }
 
 TEST_P(Attention, MoreTilesThanMultiprocessorsMatch) {
-  AttentionSpec spec{
-      .heads = 16, .kv_heads = 4, .head_dim = 72, .check_every = GetParam().ragged ? 23 : 1};
-  for (int s = 0; s < 48; ++s) spec.sequences.push_back({40 + 7 * s, 1 + s % 6 * 7});
-  EXPECT_TRUE(matches(spec));
-}
-
-TEST_P(Attention, ScoresFarApartMatch) {
-  EXPECT_TRUE(matches({.sequences = {{700, 9}}, .scale = 3.0F}));
+  for (const int head_dim : {64, 256}) {
+    EXPECT_TRUE(matches({.sequences = std::vector<Lengths>(50, {3, 130}),
+                         .heads = 6,
+                         .kv_heads = 6,
+                         .head_dim = head_dim,
+                         .value_dim = 16,
+                         .check_every = 2}));
+  }
 }
 
 TEST_P(Attention, RandomCallsMatch) {
-  for (uint64_t seed = 0; seed < 40; ++seed) {
+  for (uint64_t seed = 0; seed < 80; ++seed) {
     Random random(seed);
     const auto integer = [&](int low, int high) {
       return static_cast<int>(random.integer(low, high));
     };
-    AttentionSpec spec{.kv_heads = integer(1, 3),
-                       .head_dim = random.pick({64, 128, integer(2, 256)}),
-                       .cache_type = random.pick({DType::kF16, DType::kBF16}),
-                       .row_type = random.pick({DType::kF16, DType::kBF16, DType::kF32}),
-                       .placement = {random.pick({0, 0, 1}), random.pick({0, 3, 8})},
-                       .spare_rows = integer(0, 2),
-                       .pairing = random.pick({RopePairing::kAdjacent, RopePairing::kHalves}),
-                       .query_norm = random.coin(),
-                       .key_norm = random.coin(),
-                       .check_every = GetParam().ragged ? 3 : 1};
-    spec.heads = spec.kv_heads * integer(1, 9);
-    spec.rope_width = random.pick({0, -1, 2 * integer(1, spec.head_dim / 2)});
-    for (int s = integer(1, 4); s > 0; --s) {
-      const int tokens = random.pick({1, integer(1, 40)});
-      spec.sequences.push_back({tokens + random.pick({0, integer(0, 400)}), tokens});
-    }
+    const auto bounds = [&] {
+      return random.pick({Bounds::kNone, Bounds::kLengths, Bounds::kStarts});
+    };
+    AttentionSpec spec{.kv_heads = integer(1, 2),
+                       .head_dim = random.pick({64, 128, 8 * integer(1, 40), integer(1, 99)}),
+                       .value_dim = random.pick({0, 0, 8 * integer(1, 40)}),
+                       .type = random.pick({DType::kF16, DType::kBF16}),
+                       .causal = random.coin(),
+                       .query_bounds = bounds(),
+                       .key_bounds = bounds(),
+                       .placement = {random.pick({0, 0, 0, 8, 1}), random.pick({0, 0, 16, 8, 3})},
+                       .check_every = 7};
+    spec.heads = spec.kv_heads * integer(1, 4);
+    if (random.coin()) spec.out_type = random.pick({DType::kF32, DType::kF16, DType::kBF16});
+    spec.rules = RulesSpec::random(random, spec.causal);
+    for (int s = integer(1, 3); s > 0; --s)
+      spec.sequences.push_back({integer(1, 140), integer(1, 300)});
     EXPECT_TRUE(matches(spec, seed)) << "seed " << seed;
   }
 }
 
-TEST_P(Attention, RepeatsBitForBit) {
-  AttentionCase call(ctx(), adapted({.sequences = {{3000, 20}, {100, 100}, {900}}}));
+TEST_P(Attention, RepeatsBitForBitInAGraph) {
+  AttentionCase call(ctx(), adapted({.sequences = {{150, 2000}}, .causal = true}));
   call.run();
   const std::vector<double> first = call.output();
-  for (int i = 0; i < 20; ++i) {
-    call.run();
+  const Graph graph(ctx(), [&] { call.run(); });
+  for (int i = 0; i < 5; ++i) {
+    fill_bytes(ctx(), call.args.out.data, 0xFF, first.size() * size_of(call.args.out.dtype));
+    graph.replay(ctx());
     ASSERT_EQ(call.output(), first);
   }
 }
 
-TEST_P(Attention, OneGraphServesGrowingLengths) {
-  AttentionCase call(
-      ctx(), adapted({.sequences = {{2, 2}, {62, 2}, {254, 2}}, .head_dim = 128, .min_pages = 5}));
-  const Graph graph(ctx(), [&] { call.run(); });
-  for (int step = 0; step < 5; ++step, call.advance()) {
-    graph.replay(ctx());
-    ASSERT_TRUE(call.matches()) << "step " << step;
+TEST_P(Attention, OffsetsBeyondFourBillionElementsMatch) {
+  constexpr int64_t kStride = (int64_t{1} << 32) + 64;
+  AttentionCase call(ctx(), adapted({.sequences = {{9, 70}, {9, 70}}}));
+  const auto element = static_cast<int64_t>(size_of(call.args.k.dtype));
+  const int64_t sequence_bytes = call.args.k.strides[0] * element;
+  const auto bytes = static_cast<size_t>(kStride * element + sequence_bytes);
+  if (free_memory(device()) < bytes + bytes / 8) GTEST_SKIP() << "needs " << bytes << " bytes";
+  const Buffer far(device(), bytes);
+  for (const int s : {0, 1}) {
+    copy_bytes(ctx(), far.data() + s * kStride * element,
+               static_cast<std::byte*>(call.args.k.data) + s * sequence_bytes, sequence_bytes);
   }
+  call.args.k.data = far.data();
+  call.args.k.strides[0] = kStride;
+  call.run();
+  EXPECT_TRUE(call.matches());
 }
 
-TEST_P(Attention, AnglesAreAccurateAtPositionOneMillion) {
-  // Only the last page is real: the others all name the same page of zeros.
-  constexpr int kLength = 1'000'001;
-  constexpr int kDim = 8;
-  constexpr int kTokens = 2;
-  const int tokens = GetParam().ragged ? kTokens : 1;
-  AttentionCase call(
-      ctx(),
-      adapted({.sequences = {{kTokens, kTokens}}, .heads = 1, .kv_heads = 1, .head_dim = kDim}));
-  const std::vector<double> zeros(2 * kPageTokens * kDim);
-  const auto keys = DeviceTensor::of(ctx(), DType::kF16, {2, 1, kPageTokens, kDim}, zeros);
-  const auto values = DeviceTensor::of(ctx(), DType::kF16, {2, 1, kPageTokens, kDim}, zeros);
-  std::vector<double> table(ceil_div(kLength + 1, kPageTokens));
-  table.back() = 1;
-  const auto pages = DeviceTensor::of(ctx(), DType::kI32, {1, std::ssize(table)}, table);
-  const auto qkv = DeviceTensor::of(ctx(), DType::kF32, {tokens, 3 * kDim},
-                                    std::vector<double>(tokens * 3 * kDim, 1));
-  call.lengths().upload({kLength + 1});
-  call.args.qkv = qkv.view();
-  call.args.cache = {keys.view(), values.view()};
-  call.args.batch.page_table = pages.view();
-  call.run();
-
-  const Head expected = rotated(Head(kDim, 1), kLength, kDim, 10000, false);
-  const std::vector<double> cache = keys.download();
-  for (int i = 0; i < kDim; ++i) {
-    EXPECT_NEAR(cache[(kPageTokens + kLength % kPageTokens) * kDim + i], expected[i],
-                unit_roundoff(DType::kF16) * std::abs(expected[i]) + 2e-6);
-  }
-}
-
-TEST_P(Attention, PagesBeyondFourBillionElementsMatch) {
-  constexpr int64_t kPages = 17000;
-  constexpr int kKvHeads = 32;
-  constexpr int64_t kPageBytes = kKvHeads * kPageTokens * 128 * 2;
-  // The values lie one page after the keys, in memory that is never touched elsewhere.
-  if (free_memory(device()) < 1.1 * kPages * kPageBytes) GTEST_SKIP() << "needs 10 GB of memory";
-  const Buffer pool(device(), (kPages + 1) * kPageBytes);
-
-  AttentionCase call(ctx(), adapted({.sequences = {{GetParam().ragged ? 5 : 1, 5}},
-                                     .heads = kKvHeads,
-                                     .kv_heads = kKvHeads,
-                                     .head_dim = 128}));
-  call.run();
-  ASSERT_TRUE(call.matches());
-  const std::vector<double> expected = call.output();
-  fill_bytes(ctx(), call.args.out.data, 0xFF, 2 * expected.size());
-  const TensorView pages = pool.view(DType::kF16, {kPages + 1, kKvHeads, kPageTokens, 128});
-  call.args.cache = {pages.slice(0, 0, kPages), pages.slice(0, 1, kPages)};
-  call.page_table().upload({kPages - 1, -1});
-  call.run();
-  EXPECT_EQ(call.output(), expected);
-}
-
-TEST_P(Attention, InconsistentBatchesTouchNothingElse) {
-  const auto expect_harmless = [&](const char* cpu_message, auto spoil) {
-    AttentionCase call(ctx(), adapted({.sequences = {{70, 4}, {5, 2}}}));
-    spoil(call);
+TEST_P(Attention, BoundsOutOfRangeTouchNothingElse) {
+  const auto expect_harmless = [&](Bounds kind, bool of_keys, const std::vector<double>& values,
+                                   const char* cpu_message) {
+    AttentionCase call(
+        ctx(), adapted({.sequences = {{4, 70}, {2, 5}}, .query_bounds = kind, .key_bounds = kind}));
+    const auto spoiled = DeviceTensor::of(ctx(), DType::kI32, {std::ssize(values)}, values);
+    SequenceBounds& bounds = of_keys ? call.args.keys : call.args.queries;
+    (bounds.starts.present() ? bounds.starts : bounds.lengths) = spoiled.view();
     if (device().is_cuda()) {
-      call.run();  // The guards around each tensor are checked at the end of the scope.
+      call.run();
+      synchronize(ctx());  // The guards around each tensor are checked at the end of the scope.
     } else {
       EXPECT_THAT([&] { call.run(); }, Rejects(cpu_message));
     }
   };
-  expect_harmless("covers 192 positions", [](AttentionCase& c) { c.lengths().upload({193, 5}); });
-  expect_harmless("its length is -3", [](AttentionCase& c) { c.lengths().upload({70, -3}); });
-  expect_harmless("names page 4", [](AttentionCase& c) {
-    c.page_table().upload({0, 4, 0, -2, 0, 0});
-  });
-  if (!GetParam().ragged) return;
-  expect_harmless("its length is 3", [](AttentionCase& c) { c.lengths().upload({3, 5}); });
-  expect_harmless("rows from 0 to 900", [](AttentionCase& c) {
-    c.row_starts().upload({0, 900, 6});
-  });
-  expect_harmless("rows from -5 to 4", [](AttentionCase& c) { c.row_starts().upload({-5, 4, 2}); });
+  expect_harmless(Bounds::kLengths, true, {71, -1}, "has 71 keys, and there is room for 70");
+  expect_harmless(Bounds::kLengths, false, {-4, 1 << 30}, "has -4 queries");
+  expect_harmless(Bounds::kStarts, true, {0, 900, 75}, "keys from 0 to 900 of 75");
+  if (!GetParam().single_query)
+    expect_harmless(Bounds::kStarts, false, {-7, 4, 2}, "queries from -7 to 4");
 }
 
 class AttentionDoor : public DeviceTest {};
 QMILL_TEST_ON_EVERY_DEVICE(AttentionDoor);
 
-TEST_P(AttentionDoor, NoTokensIsNoWork) {
-  AttentionCase call(ctx(), {.sequences = {{9, 0}}});
+TEST_P(AttentionDoor, NoQueriesIsNoWork) {
+  AttentionCase call(ctx(), {.sequences = {{0, 9}}});
   call.run();
-  EXPECT_TRUE(call.matches());
-}
-
-TEST_P(AttentionDoor, AWorkspaceServesSmallerCalls) {
-  const AttentionCase large(ctx(), {.sequences = {{9, 9}, {5, 2}, {3, 1}}});
-  for (const bool ragged : {false, true}) {
-    AttentionCase small(ctx(), {.sequences = {{900, 1}}, .ragged = ragged});
-    self_attention(ctx(), small.args, large.workspace());
-    EXPECT_TRUE(small.matches());
-  }
+  EXPECT_EQ(describe_attention(ctx(), call.args), "no work");
 }
 
 TEST_P(AttentionDoor, RejectsWrongArgumentsByName) {
-  const AttentionCase call(ctx(), {.sequences = {{9, 3}, {4, 1}}, .query_norm = true});
-  const auto expect_rejected = [&](const char* message, auto spoil) {
-    SelfAttentionArgs args = call.args;
+  const AttentionCase call(
+      ctx(), {.sequences = {{3, 9}, {3, 9}},
+              .heads = 4,
+              .rules = {.alibi = true, .relative_radius = 2, .bias = true, .keep = true},
+              .key_bounds = Bounds::kLengths});
+  const auto expect_rejected = [&](const char* message, void (*spoil)(AttentionArgs&)) {
+    AttentionArgs args = call.args;
     spoil(args);
-    EXPECT_THAT([&] { self_attention(ctx(), args, call.workspace()); }, Rejects(message));
+    EXPECT_THAT([&] { attention(ctx(), args, {}); }, Rejects(message));
   };
-  expect_rejected("head_dim is 257", [](auto& a) { a.head_dim = 257; });
-  expect_rejected("heads is 3", [](auto& a) { a.heads = 3; });
-  expect_rejected("qkv is", [](auto& a) { a.heads = 2; });
-  expect_rejected("out is", [](auto& a) { a.out = a.out.slice(0, 0, 3); });
-  expect_rejected("cache.keys is f32", [](auto& a) { a.cache.keys.dtype = DType::kF32; });
-  expect_rejected("cache.values is bf16", [](auto& a) { a.cache.values.dtype = DType::kBF16; });
-  expect_rejected("must be contiguous", [](auto& a) { a.cache.keys.strides[1] *= 2; });
-  expect_rejected("aligned to 16",
-                  [](auto& a) { a.cache.keys.data = static_cast<char*>(a.cache.keys.data) + 2; });
-  expect_rejected("share their pages", [](auto& a) { a.cache.keys = a.cache.values; });
-  expect_rejected("batch.lengths is", [](auto& a) { a.batch.row_starts = {}; });
-  expect_rejected("batch.row_starts is", [](auto& a) { a.batch.row_starts.shape[0] = 2; });
-  expect_rejected("RoPE has 33 pairs", [](auto& a) { a.rope.frequencies.shape[0] = 33; });
-  expect_rejected("norm.query_weight is", [](auto& a) { a.norm.query_weight.shape[0] = 63; });
-  expect_rejected("norm.eps is -1", [](auto& a) { a.norm.eps = -1; });
-  expect_rejected("scale is 0", [](auto& a) { a.scale = 0; });
-  EXPECT_THAT([&] { self_attention(ctx(), call.args, {}); }, Rejects("the workspace has 0 bytes"));
+  expect_rejected("q is", [](auto& a) { a.q.rank = 3; });
+  expect_rejected("k is bf16", [](auto& a) { a.k.dtype = DType::kBF16; });
+  expect_rejected("v is", [](auto& a) { a.v.shape[1] = 8; });
+  expect_rejected("out is", [](auto& a) { a.out.shape[3] = 32; });
+  expect_rejected("out overlaps itself", [](auto& a) { a.out.strides[1] = 0; });
+  expect_rejected("log_sum_exp is", [](auto& a) { a.log_sum_exp.shape[2] = 2; });
+  expect_rejected("differ in size", [](auto& a) { a.k.shape[3] = 32; });
+  expect_rejected("no multiple of k's 2", [](auto& a) { a.q.shape[2] = 3; });
+  expect_rejected("queries are of 1 sequences", [](auto& a) { a.q.shape[0] = 1; });
+  expect_rejected("key_lengths is", [](auto& a) { a.keys.lengths.shape[0] = 1; });
+  expect_rejected("scale is -1", [](auto& a) { a.scores.scale = -1; });
+  expect_rejected("soft_cap is inf", [](auto& a) { a.scores.soft_cap = INFINITY; });
+  expect_rejected("alibi_slopes is", [](auto& a) { a.scores.alibi_slopes.shape[0] = 2; });
+  expect_rejected("odd number of columns", [](auto& a) { a.scores.relative_bias.shape[1] = 4; });
+  expect_rejected("bias is", [](auto& a) { a.scores.bias.shape[3] = 8; });
+  expect_rejected("mask is", [](auto& a) { a.mask.keep.shape[1] = 2; });
+  expect_rejected("sink_tokens needs a window", [](auto& a) { a.mask.sink_tokens = 4; });
+  expect_rejected("needs causal", [](auto& a) { a.mask.blocks.block_size = 16; });
+  expect_rejected("needs a block_size", [](auto& a) { a.mask.blocks.vertical_stride = 4; });
 }
 
-TEST(AttentionOnCpu, PortableLoopsMatch) {
-  Context ctx(Device::cpu(), 2);
-  for (const DType type : {DType::kF16, DType::kBF16}) {
-    AttentionCase call(ctx, {.sequences = {{131, 9}, {1}},
-                             .heads = 6,
-                             .head_dim = 100,
-                             .cache_type = type,
-                             .row_type = DType::kF32});
-    cpu::self_attention(*ctx.state().pool, call.args, call.workspace(), cpu::Isa::kPortable);
-    EXPECT_TRUE(call.matches());
+TEST(T5Buckets, BeginAtTheKnownDistances) {
+  const std::vector<int32_t> buckets = t5_buckets(32, 128, true);
+  int bucket = 8;
+  for (const int distance : {8, 12, 16, 23, 32, 46, 64, 91}) {
+    EXPECT_EQ(buckets[128 - distance + 1], bucket - 1);
+    EXPECT_EQ(buckets[128 - distance], bucket);
+    EXPECT_EQ(buckets[128 + distance], 16 + bucket++);
   }
+  EXPECT_THAT([] { t5_buckets(32, 8, true); }, Rejects("max_distance is 8"));
+  EXPECT_THAT([] { t5_buckets(3, 8, true); }, Rejects("at least 4"));
 }
 
 }  // namespace

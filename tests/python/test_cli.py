@@ -137,7 +137,6 @@ def test_control_characters_in_metadata_do_not_reach_the_terminal(tmp_path):
         ),
         (["-p", "a\udcff"], "not valid UTF-8"),
         (["-p", "Hi", "--lora", "adapter"], "LoRA .* not implemented"),
-        (["-p", "Hi", "--kv-type", "fp8"], "fp8 is not implemented"),
         (["-p", "Hi", "--quant", "Q9"], "Q9"),
         (["-p", "Hi", "--device", "cuda:99"], "cuda:99"),
         (["-p", "Hi", "--temp", "-1"], "temperature"),

@@ -1,20 +1,21 @@
-// Two passes. The first prepares each token: its keys and values go to the cache, and its queries
-// to the workspace. The second takes four queries of a KV head at a time over their pages.
+// With a cache, a first pass prepares each token. Then each task takes four queries of a KV head
+// over their keys, a chunk at a time.
 
 #include "cpu/attention/attention.h"
 
 #include <cmath>
-#include <numbers>
-#include <numeric>
 #include <span>
 
 #include "base/require.h"
+#include "cpu/attention/heads.h"
 #include "cpu/attention/kernels.h"
-#include "cpu/float_rows.h"
-#include "plan/attention_work.h"
+#include "cpu/attention/prepare.h"
+#include "plan/attention/tiles.h"
 
 namespace qmill::cpu {
 namespace {
+
+constexpr size_t kRows = QueryRows::kRows;
 
 const AttentionKernels& kernels_for([[maybe_unused]] Isa isa) {
 #ifdef __x86_64__
@@ -23,153 +24,137 @@ const AttentionKernels& kernels_for([[maybe_unused]] Isa isa) {
   return kPortableAttention;
 }
 
-void normalize(std::span<float> head, const TensorView& weight, float eps) {
-  if (!weight.present()) return;
-  const float squares = std::inner_product(head.begin(), head.end(), head.begin(), 0.0F);
-  const float factor = 1 / std::sqrt(squares / static_cast<float>(head.size()) + eps);
-  const auto* weights = static_cast<const float*>(weight.data);
-  for (size_t i = 0; i < head.size(); ++i) head[i] *= factor * weights[i];
+size_t width_of(const attn::HeadRows& rows) { return round_up(rows.dim, 8); }
+
+/// A thread's queries, their outputs and a chunk of converted keys or values, in whole cache lines.
+size_t scratch_floats(const attn::Problem& problem) {
+  return (2 * kRows + kChunkKeys) * std::max(width_of(problem.keys), width_of(problem.values));
 }
 
-/// RoPE at one position.
-class Rotation {
+class TileTask {
  public:
-  Rotation(const Rope& rope, int position) : pairing_(rope.pairing), pairs_(rope.pairs()) {
-    const auto* frequencies = static_cast<const RopeFrequency*>(rope.frequencies.data);
-    for (int pair = 0; pair < pairs_; ++pair) {
-      const float angle = frequencies[pair].radians_at(position);
-      sin_[pair] = std::sin(angle);
-      cos_[pair] = std::cos(angle);
-    }
-  }
+  TileTask(const attn::Problem& problem, const attn::QueryTiling& tiling,
+           const attn::QueryTile& tile, const AttentionKernels& kernels, float* scratch)
+      : p_(problem),
+        tiling_(tiling),
+        tile_(tile),
+        kernels_(kernels),
+        queries_(scratch, kRows * width_of(problem.keys)),
+        out_(queries_.data() + queries_.size(), kRows * width_of(problem.values)),
+        converted_(out_.data() + out_.size()),
+        rows_{.queries = queries_.data(), .out = out_.data()} {}
 
-  void apply(std::span<float> head) const {
-    for (int pair = 0; pair < pairs_; ++pair) {
-      const auto [first, second] = pair_channels(pairing_, pairs_, pair);
-      const float x = head[first];
-      const float y = head[second];
-      head[first] = x * cos_[pair] - y * sin_[pair];
-      head[second] = y * cos_[pair] + x * sin_[pair];
+  void run() {
+    const int outer = tile_.sequence.queries.outer;
+    std::ranges::fill(queries_, 0.0F);
+    std::ranges::fill(out_, 0.0F);
+    for (int r = 0; r < tiling_.rows(tile_); ++r) {
+      const attn::Query query = tiling_.query(tile_, r);
+      load_head(p_.queries, outer, query.token, query.head,
+                queries_.subspan(r * width_of(p_.keys)));
+    }
+    const attn::KeyChunks chunks = tile_.chunks<kChunkKeys>(p_.visibility);
+    for (int chunk = 0; (chunk = tile_.skip_hidden(p_.visibility, chunks, chunk)) < chunks.count();
+         ++chunk) {
+      attend(chunks.start(chunk));
+    }
+    for (int r = 0; r < tiling_.rows(tile_); ++r) {
+      const attn::Query query = tiling_.query(tile_, r);
+      const float factor =
+          p_.finish(outer, query.token, query.head, rows_.max[r], rows_.sum[r], true);
+      const std::span out = out_.subspan(r * width_of(p_.values), p_.out.dim);
+      for (float& value : out) value *= factor;
+      store_head(out, p_.out, outer, query.token, query.head);
     }
   }
 
  private:
-  RopePairing pairing_;
-  int pairs_;
-  std::array<float, kMaxHeadDim / 2> sin_;
-  std::array<float, kMaxHeadDim / 2> cos_;
-};
+  void attend(int start) {
+    const int end = p_.visibility.end(tile_.last_position(), tile_.sequence.keys.tokens);
+    const int count = std::min(kChunkKeys, end - start);
+    const Chunk keys = fetch(p_.keys, start, count);
+    kernels_.of(keys.type).score(keys, p_.scoring.plain ? p_.scoring.log2_scale : 1, rows_);
+    if (!p_.scoring.plain || !tile_.sees_all(p_.visibility, start, start + count))
+      adjust(start, count);
+    const Chunk values = fetch(p_.values, start, count);
+    kernels_.of(values.type).accumulate(values, rows_);
+  }
 
-class Call {
- public:
-  Call(const SelfAttentionArgs& args, Workspace workspace, const AttentionKernels& kernels)
-      : args_(args),
-        cache_(CacheLayout::of(args.cache)),
-        batch_(BatchLayout::of(args.batch, args.tokens())),
-        tiling_{cache_.kv_heads, args.heads / cache_.kv_heads, QueryRows::kRows},
-        kernel_(cache_.type == DType::kF16 ? kernels.f16 : kernels.bf16),
-        queries_(static_cast<float*>(workspace.data)) {}
-
-  int64_t slots() const { return tiling_.slots(batch_.sequences, batch_.tokens); }
-
-  void prepare(int token) const {
-    const TokenPlace place = batch_.place(token);
-    QueryRows::Row buffer{};  // Zeros from `head_dim` on, which pad the cache's rows.
-    const std::span head = std::span(buffer).first(args_.head_dim);
-    if (place.position < 0) {
-      for (int h = 0; h < args_.heads; ++h) store_floats(head, args_.out, at(args_.out, token, h));
-      return;
+  /// The heads in place if the loops can read them so, and else as f32.
+  Chunk fetch(const attn::HeadRows& source, int start, int count) const {
+    const int outer = p_.batch.key_outer(tile_.sequence, start);
+    const int token = p_.batch.key_token(start);
+    if (!source.quantized() && source.dim % 8 == 0) {
+      return {source.row(outer, token, tile_.kv_head), source.token_stride, source.dim, count,
+              source.type};
     }
-
-    const Rotation rotation(args_.rope, place.position);
-    const float scale = args_.score_scale() * std::numbers::log2e_v<float>;
-    for (int h = 0; h < args_.heads; ++h) {
-      const std::span query = query_of(token, h);
-      load_floats(args_.qkv, at(args_.qkv, token, h), query);
-      normalize(query, args_.norm.query_weight, args_.norm.eps);
-      rotation.apply(query);
-      for (float& value : query) value *= scale;
+    const size_t width = width_of(source);
+    for (int key = 0; key < count; ++key) {
+      const std::span row(converted_ + key * width, width);
+      load_head(source, outer, token + key, tile_.kv_head, row);
+      std::ranges::fill(row.subspan(source.dim), 0.0F);
     }
-    const std::span padded = std::span(buffer).first(cache_.width);
-    const int page = batch_.page(place.sequence, place.position);
-    for (int h = 0; h < cache_.kv_heads; ++h) {
-      const int64_t slot = cache_.offset(page, h, place.position);
-      load_floats(args_.qkv, at(args_.qkv, token, args_.heads + h), head);
-      normalize(head, args_.norm.key_weight, args_.norm.eps);
-      rotation.apply(head);
-      store_floats(padded, args_.cache.keys, slot);
-      load_floats(args_.qkv, at(args_.qkv, token, args_.heads + cache_.kv_heads + h), head);
-      store_floats(padded, args_.cache.values, slot);
+    return {reinterpret_cast<const std::byte*>(converted_),
+            static_cast<int64_t>(width * sizeof(float)), static_cast<int>(width), count,
+            DType::kF32};
+  }
+
+  void adjust(int start, int count) {
+    for (int r = 0; r < tiling_.rows(tile_); ++r) {
+      const attn::Query query = tiling_.query(tile_, r);
+      const auto visible = p_.visibility.bits<uint64_t>(query, start);
+      for (int key = 0; key < count; ++key) {
+        float& score = rows_.score(key, r);
+        if ((visible >> key & 1) == 0) {
+          score = -INFINITY;
+        } else if (!p_.scoring.plain) {
+          score = p_.scoring.exponent(query, start + key, score);
+        }
+      }
     }
   }
 
-  void attend(int slot) const {
-    const QueryTile tile = tiling_.tile(batch_, slot);
-    if (tile.rows == 0) return;
-    const auto token = [&](int row) { return (tile.first_row + row) / tiling_.group; };
-    const auto head = [&](int row) {
-      return tile.kv_head * tiling_.group + (tile.first_row + row) % tiling_.group;
-    };
-
-    QueryRows rows;
-    for (int r = 0; r < tile.rows; ++r) {
-      std::ranges::copy(query_of(token(r), head(r)), rows.queries[r].begin());
-    }
-    for (int position = 0; position < tile.keys; position += kPageTokens) {
-      kernel_(page_view(tile, position), rows);
-    }
-    for (int r = 0; r < tile.rows; ++r) {
-      const std::span out = std::span(rows.out[r]).first(args_.head_dim);
-      for (float& value : out) value /= rows.sum[r];
-      store_floats(out, args_.out, at(args_.out, token(r), head(r)));
-    }
-  }
-
- private:
-  int64_t at(const TensorView& rows, int token, int head) const {
-    return token * rows.strides[0] + int64_t{head} * args_.head_dim;
-  }
-
-  std::span<float> query_of(int token, int head) const {
-    return {queries_ + (int64_t{token} * args_.heads + head) * args_.head_dim,
-            static_cast<size_t>(args_.head_dim)};
-  }
-
-  PageView page_view(const QueryTile& tile, int position) const {
-    const int64_t start = cache_.offset(batch_.page(tile.sequence, position), tile.kv_head, 0);
-    PageView page{cache_.keys + start,
-                  cache_.values + start,
-                  cache_.width,
-                  std::min(kPageTokens, tile.keys - position),
-                  {}};
-    for (int r = 0; r < QueryRows::kRows; ++r) {
-      page.visible[r] = std::clamp(tile.keys_of(r, tiling_.group) - position, 0, page.used);
-    }
-    return page;
-  }
-
-  const SelfAttentionArgs& args_;
-  CacheLayout cache_;
-  BatchLayout batch_;
-  QueryTiling tiling_;
-  PageKernel kernel_;
-  float* queries_;  ///< [tokens, heads, head_dim].
+  const attn::Problem& p_;
+  const attn::QueryTiling& tiling_;
+  const attn::QueryTile& tile_;
+  const AttentionKernels& kernels_;
+  std::span<float> queries_;
+  std::span<float> out_;
+  float* converted_;
+  QueryRows rows_;
 };
 
 }  // namespace
 
-size_t self_attention_workspace_bytes(const SelfAttentionArgs& args) {
-  return sizeof(float) * args.out.elements();
+size_t attention_workspace_bytes(const ThreadPool& pool, const attn::Problem& problem) {
+  const attn::HeadRows& queries = problem.queries;
+  const size_t prepared =
+      problem.batch.paged ? size_t{1} * queries.tokens * queries.heads * queries.dim : 0;
+  return sizeof(float) * (pool.size() * scratch_floats(problem) + prepared);
 }
 
-std::string describe_self_attention(const ThreadPool& pool) {
+std::string describe_attention(const ThreadPool& pool) {
   return concat(kernels_for(best_isa()).name, " on ", pool.size(), " threads");
 }
 
-void self_attention(ThreadPool& pool, const SelfAttentionArgs& args, Workspace workspace, Isa isa) {
-  const Call call(args, workspace, kernels_for(isa));
-  pool.run(args.tokens(), [&](int64_t token, int) { call.prepare(static_cast<int>(token)); });
-  pool.run(call.slots(), [&](int64_t slot, int) { call.attend(static_cast<int>(slot)); });
+void attention(ThreadPool& pool, attn::Problem problem, const attn::Preparation& preparation,
+               Workspace workspace, Isa isa) {
+  const auto tiling = attn::QueryTiling::of(problem, kRows, problem.out.dim);
+  const auto scratch = [&](int thread) {
+    return static_cast<float*>(workspace.data) + thread * scratch_floats(problem);
+  };
+  if (preparation.appends) {
+    const attn::HeadRows prepared =
+        prepared_queries(problem, scratch(pool.size()), DType::kF32, problem.queries.dim);
+    pool.run(prepared.tokens, [&](int64_t row, int) {
+      prepare_row(problem, preparation, prepared, static_cast<int>(row));
+    });
+    problem.queries = prepared;
+  }
+  pool.run(tiling.slots(), [&](int64_t slot, int thread) {
+    const attn::QueryTile tile = tiling.tile(problem, static_cast<unsigned>(slot));
+    if (tile.tokens > 0) TileTask(problem, tiling, tile, kernels_for(isa), scratch(thread)).run();
+  });
 }
 
 }  // namespace qmill::cpu

@@ -13,8 +13,7 @@ QMILL_END_AVX2
 
 namespace qmill::cpu {
 
-const AttentionKernels kAvx2Attention = {"AVX2", PageLoops<Avx2, Half>::attend,
-                                         PageLoops<Avx2, BFloat16>::attend};
+constinit const AttentionKernels kAvx2Attention = attention_kernels<Avx2>("AVX2");
 
 }  // namespace qmill::cpu
 

@@ -4,7 +4,6 @@
 
 namespace qmill::cpu {
 
-const AttentionKernels kPortableAttention = {"portable", PageLoops<Portable, Half>::attend,
-                                             PageLoops<Portable, BFloat16>::attend};
+constinit const AttentionKernels kPortableAttention = attention_kernels<Portable>("portable");
 
 }  // namespace qmill::cpu

@@ -1,5 +1,5 @@
-// Attention over one page, written once over an instruction set `V`. A vector of scores holds two
-// keys by four rows.
+// Attention over one chunk of keys, written once over an instruction set `V`. A vector of scores
+// holds two keys by four rows.
 //
 // This is compiled once for each instruction set, so everything in it is a template on `V`, and it
 // includes only what those source files have included before it.
@@ -14,23 +14,38 @@
 namespace qmill::cpu {
 
 template <class V, class T>
-class PageLoops {
+class ChunkLoops {
  public:
-  static void attend(const PageView& page, QueryRows& rows) {
-    Scores scores;
-    score(page, rows, scores);
-    const F32x8 shrink = weigh(page, rows, scores);
-    int col = 0;
-    for (; col + 2 * kLanes <= page.width; col += 2 * kLanes) {
-      accumulate<2>(page, scores, shrink, col, rows);
+  static void score(const Chunk& keys, float factor, QueryRows& rows) {
+    for (int key = 0; key < keys.keys; key += 2) {
+      const T* first = row(keys, key);
+      const T* second = row(keys, std::min(key + 1, keys.keys - 1));
+      F32x8 parts[2][kRows] = {};
+      for (int col = 0; col < keys.width; col += kLanes) {
+        const F32x8 pair[2] = {V::load(first + col), V::load(second + col)};
+        for (int r = 0; r < kRows; ++r) {
+          const F32x8 query = V::load(&rows.queries[r * keys.width + col]);
+          for (int k = 0; k < 2; ++k) parts[k][r] = V::fma(pair[k], query, parts[k][r]);
+        }
+      }
+      V::store(&rows.score(key, 0), add_lanes(parts) * factor);
     }
-    if (col < page.width) accumulate<1>(page, scores, shrink, col, rows);
+  }
+
+  static void accumulate(const Chunk& values, QueryRows& rows) {
+    const F32x8 shrink = weigh(values.keys, rows);
+    int col = 0;
+    for (; col + 2 * kLanes <= values.width; col += 2 * kLanes) add<2>(values, shrink, col, rows);
+    if (col < values.width) add<1>(values, shrink, col, rows);
   }
 
  private:
   static constexpr int kRows = QueryRows::kRows;
   static_assert(2 * kRows == kLanes);
-  using Scores = float[kPageTokens][kRows];
+
+  static const T* row(const Chunk& chunk, int key) {
+    return reinterpret_cast<const T*>(chunk.data + key * chunk.stride_bytes);
+  }
 
   /// Within each half, the sums of the neighbours in `a`, then of those in `b`.
   static F32x8 add_neighbours(F32x8 a, F32x8 b) {
@@ -67,39 +82,19 @@ class PageLoops {
     return power * (F32x8)(((U32x8)shifted + 127) << 23);
   }
 
-  static void score(const PageView& page, const QueryRows& rows, Scores& scores) {
-    for (int key = 0; key < page.used; key += 2) {
-      const T* first = static_cast<const T*>(page.keys) + key * page.width;
-      const T* second = key + 1 < page.used ? first + page.width : first;
-      F32x8 parts[2][kRows] = {};
-      for (int col = 0; col < page.width; col += kLanes) {
-        const F32x8 keys[2] = {V::load(first + col), V::load(second + col)};
-        for (int r = 0; r < kRows; ++r) {
-          const F32x8 query = V::load(&rows.queries[r][col]);
-          for (int k = 0; k < 2; ++k) parts[k][r] = V::fma(keys[k], query, parts[k][r]);
-        }
-      }
-      V::store(scores[key], add_lanes(parts));
-    }
-    for (int r = 0; r < kRows; ++r) {
-      for (int key = page.visible[r]; key < page.used + page.used % 2; ++key) {
-        scores[key][r] = -INFINITY;
-      }
-    }
-  }
-
   /// Turns scores into weights, and returns the factors by which each row's earlier ones shrink.
-  static F32x8 weigh(const PageView& page, QueryRows& rows, Scores& scores) {
+  static F32x8 weigh(int keys, QueryRows& rows) {
+    if (keys % 2 == 1) std::fill_n(&rows.score(keys, 0), kRows, -INFINITY);
     F32x8 previous{};
     for (int lane = 0; lane < kLanes; ++lane) previous[lane] = rows.max[lane % kRows];
     F32x8 max = previous;
-    for (int key = 0; key < page.used; key += 2) max = larger(V::load(scores[key]), max);
+    for (int key = 0; key < keys; key += 2) max = larger(V::load(&rows.score(key, 0)), max);
     max = larger(max, swap_halves(max));
 
     F32x8 sum{};
-    for (int key = 0; key < page.used; key += 2) {
-      const F32x8 weights = exp2(V::load(scores[key]) - max);
-      V::store(scores[key], weights);
+    for (int key = 0; key < keys; key += 2) {
+      const F32x8 weights = exp2(V::load(&rows.score(key, 0)) - max);
+      V::store(&rows.score(key, 0), weights);
       sum += weights;
     }
     sum += swap_halves(sum);
@@ -112,25 +107,31 @@ class PageLoops {
   }
 
   template <int Vectors>
-  static void accumulate(const PageView& page, const Scores& weights, F32x8 shrink, int col,
-                         QueryRows& rows) {
+  static void add(const Chunk& values, F32x8 shrink, int col, QueryRows& rows) {
     F32x8 sums[kRows][Vectors] = {};
-    const T* values = static_cast<const T*>(page.values) + col;
-    for (int key = 0; key < page.used; ++key, values += page.width) {
+    for (int key = 0; key < values.keys; ++key) {
       for (int v = 0; v < Vectors; ++v) {
-        const F32x8 value = V::load(values + v * kLanes);
+        const F32x8 value = V::load(row(values, key) + col + v * kLanes);
         for (int r = 0; r < kRows; ++r) {
-          sums[r][v] = V::fma(V::splat(weights[key][r]), value, sums[r][v]);
+          sums[r][v] = V::fma(V::splat(rows.score(key, r)), value, sums[r][v]);
         }
       }
     }
     for (int r = 0; r < kRows; ++r) {
       for (int v = 0; v < Vectors; ++v) {
-        float* out = &rows.out[r][col + v * kLanes];
+        float* out = &rows.out[r * values.width + col + v * kLanes];
         V::store(out, V::fma(V::load(out), V::splat(shrink[r]), sums[r][v]));
       }
     }
   }
 };
+
+template <class V, class T>
+constexpr ChunkKernels kChunkKernels = {ChunkLoops<V, T>::score, ChunkLoops<V, T>::accumulate};
+
+template <class V>
+constexpr AttentionKernels attention_kernels(const char* name) {
+  return {name, kChunkKernels<V, float>, kChunkKernels<V, Half>, kChunkKernels<V, BFloat16>};
+}
 
 }  // namespace qmill::cpu

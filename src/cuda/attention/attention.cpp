@@ -1,52 +1,28 @@
 #include "cuda/attention/attention.h"
 
-#include <numbers>
-
 #include "cuda/attention/params.h"
 
 namespace qmill::cuda {
-namespace {
 
-template <class T>
-T* data_of(const TensorView& view) {
-  return view.present() ? static_cast<T*>(view.data) : nullptr;
-}
-
-attention::Rows rows_of(const TensorView& view) { return {view.data, view.strides[0], view.dtype}; }
-
-}  // namespace
-
-void self_attention(const DeviceContext& ctx, const SelfAttentionArgs& args,
-                    const AttentionPlan& plan, Workspace workspace) {
-  auto* scratch = static_cast<std::byte*>(workspace.data);
-  const attention::Params params{
-      .qkv = rows_of(args.qkv),
-      .out = rows_of(args.out),
-      .cache = CacheLayout::of(args.cache),
-      .batch = BatchLayout::of(args.batch, args.tokens()),
-      .group = args.heads / args.kv_heads(),
-      .head_dim = args.head_dim,
-      .log2_scale = args.score_scale() * std::numbers::log2e_v<float>,
-      .frequencies = data_of<RopeFrequency>(args.rope.frequencies),
-      .rotated_pairs = args.rope.pairs(),
-      .pairing = args.rope.pairing,
-      .query_norm = data_of<float>(args.norm.query_weight),
-      .key_norm = data_of<float>(args.norm.key_weight),
-      .norm_eps = args.norm.eps,
-      .plan = plan,
-      .queries = reinterpret_cast<uint16_t*>(scratch + plan.queries_offset),
-      .partials = scratch,
-      .counters = ctx.counters()};
-
-  if (plan.tile_slots > 0) {
-    attention::prepare(ctx, params);
-    if (plan.prefill == PrefillPath::kWgmma) {
-      attention::prefill_wgmma(ctx, params);
-    } else {
-      attention::prefill_mma(ctx, params);
-    }
+void attention(const DeviceContext& ctx, const attn::Problem& problem,
+               const attn::Preparation& preparation, const attn::Plan& plan, Workspace workspace) {
+  using attn::TileKernel;
+  attn::TileParams tiles{problem, plan.tiling};
+  if (preparation.appends && plan.tile_kernel != TileKernel::kNone) {
+    void* queries = static_cast<std::byte*>(workspace.data) +
+                    attn::WorkspaceLayout::of(problem, ctx.info()).queries_offset;
+    tiles.queries = attn::prepared_queries(problem, queries, plan.operand_type, problem.keys.dim);
+    launch_prepare(ctx, plan, {problem, preparation, tiles.queries, plan.tiling.min_tokens});
   }
-  if (plan.decode_units > 0) attention::decode(ctx, params);
+  if (plan.tile_kernel == TileKernel::kScalar) launch_scalar(ctx, plan, tiles);
+  if (plan.tile_kernel == TileKernel::kMma) launch_mma(ctx, plan, tiles);
+  if (plan.tile_kernel == TileKernel::kWgmma) launch_wgmma(ctx, plan, tiles);
+  if (plan.decode_units > 0) {
+    launch_decode(
+        ctx, plan,
+        {problem, preparation, plan.decode_units, plan.max_splits,
+         plan.decode_blocks == ctx.info().multiprocessors, workspace.data, ctx.counters()});
+  }
 }
 
 }  // namespace qmill::cuda

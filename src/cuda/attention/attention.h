@@ -1,14 +1,14 @@
-// The CUDA back end's self-attention. The front door has checked the arguments and made the plan.
+// The CUDA back end's attention. The front doors have checked the arguments.
 #pragma once
 
-#include "args/attention.h"
 #include "cuda/device_context.h"
-#include "plan/attention.h"
+#include "plan/attention/plan.h"
+#include "plan/attention/preparation.h"
 #include "qmill/context.h"
 
 namespace qmill::cuda {
 
-void self_attention(const DeviceContext& ctx, const SelfAttentionArgs& args,
-                    const AttentionPlan& plan, Workspace workspace);
+void attention(const DeviceContext& ctx, const attn::Problem& problem,
+               const attn::Preparation& preparation, const attn::Plan& plan, Workspace workspace);
 
 }  // namespace qmill::cuda

@@ -4,14 +4,16 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include <bit>
 #include <type_traits>
 
 #include "cuda/attention/params.h"
 
-namespace qmill::cuda::attention {
+namespace qmill::attn {
 
 inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
+
+template <class T>
+inline constexpr DType kTypeOf = std::is_same_v<T, half> ? DType::kF16 : DType::kBF16;
 
 /// Two values rounded to T, the first in the low half.
 template <class T>
@@ -25,32 +27,44 @@ __device__ inline uint32_t pack(float first, float second) {
   }
 }
 
+/// The same for f16 or bf16 as `type` says.
+__device__ inline uint32_t pack(DType type, float first, float second) {
+  return type == DType::kF16 ? pack<half>(first, second) : pack<nv_bfloat16>(first, second);
+}
+
 /// The value of an element whose bits are the low ones of `bits`.
 __device__ inline float to_float(DType type, uint32_t bits) {
   if (type == DType::kF16) return __half2float(__ushort_as_half(static_cast<uint16_t>(bits)));
   return __uint_as_float(type == DType::kBF16 ? bits << 16 : bits);
 }
 
-__device__ inline void store(const Rows& rows, int64_t offset, float value) {
-  if (rows.type == DType::kF32) {
-    static_cast<float*>(rows.data)[offset] = value;
+__device__ inline void store(std::byte* row, DType type, int channel, float value) {
+  if (type == DType::kF32) {
+    reinterpret_cast<float*>(row)[channel] = value;
   } else {
-    static_cast<uint16_t*>(rows.data)[offset] = static_cast<uint16_t>(
-        rows.type == DType::kF16 ? pack<half>(value, 0) : pack<nv_bfloat16>(value, 0));
+    reinterpret_cast<uint16_t*>(row)[channel] = static_cast<uint16_t>(pack(type, value, 0));
   }
 }
 
-/// Calls `body.operator()<T, Dim>()` with the cache's type and the plan's head size.
-template <int MaxDim = kMaxHeadDim, class Body>
-void with_type_and_dim(const Params& params, Body body) {
+/// Calls `body.operator()<Dim>()` with the plan's head size.
+template <int MaxDim, class Body>
+void with_dim(const Plan& plan, Body body) {
   if constexpr (MaxDim > 64) {
-    if (params.plan.padded_dim < MaxDim) return with_type_and_dim<MaxDim / 2>(params, body);
+    if (plan.padded_dim < MaxDim) return with_dim<MaxDim / 2>(plan, body);
   }
-  if (params.cache.type == DType::kF16) {
-    body.template operator()<half, MaxDim>();
-  } else {
-    body.template operator()<nv_bfloat16, MaxDim>();
-  }
+  body.template operator()<MaxDim>();
 }
 
-}  // namespace qmill::cuda::attention
+/// Calls `body.operator()<T, Dim>()` with the plan's operand type and head size.
+template <int MaxDim, class Body>
+void with_type_and_dim(const Plan& plan, Body body) {
+  with_dim<MaxDim>(plan, [&]<int Dim>() {
+    if (plan.operand_type == DType::kF16) {
+      body.template operator()<half, Dim>();
+    } else {
+      body.template operator()<nv_bfloat16, Dim>();
+    }
+  });
+}
+
+}  // namespace qmill::attn

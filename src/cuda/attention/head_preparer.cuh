@@ -1,18 +1,13 @@
 // Takes heads from the projection's output to what attention reads: normed, rotated and rounded.
 #pragma once
 
-#include "cuda/attention/elements.cuh"
+#include "cuda/attention/quantized_rows.cuh"
 
-namespace qmill::cuda::attention {
-
-/// The heads that belong to one KV head are numbered: its key, its value, then its queries.
-inline constexpr int kKeyMember = 0;
-inline constexpr int kValueMember = 1;
-inline constexpr int kFirstQueryMember = 2;
+namespace qmill::attn {
 
 /// A warp prepares a head. Each lane holds whole pairs, whichever channels they join, so rotating
-/// needs no exchange. Channels from `head_dim` up to `Dim` come out as zeros.
-template <class T, int Dim>
+/// needs no exchange. Channels from the head's size up to `Dim` come out as zeros.
+template <int Dim>
 class HeadPreparer {
  public:
   static constexpr int kPairs = Dim / 64;
@@ -21,64 +16,104 @@ class HeadPreparer {
   struct Bits {
     uint32_t pairs[kPairs][2];
   };
+  struct Head {
+    float pairs[kPairs][2];
+  };
 
   /// Reads only the model's constants.
-  __device__ explicit HeadPreparer(const Params& params) : p_(params) {
+  __device__ HeadPreparer(const Problem& problem, const Preparation& preparation)
+      : p_(problem), steps_(preparation) {
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
-      const int pair = 32 * i + threadIdx.x % 32;
-      const auto [first, second] = pair_channels(p_.pairing, p_.rotated_pairs, pair);
+      const auto [first, second] = pair_channels(steps_.pairing, steps_.rotated_pairs, pair(i));
       channels_[i][0] = first;
       channels_[i][1] = second;
-      frequencies_[i] = pair < p_.rotated_pairs ? p_.frequencies[pair] : RopeFrequency{};
+      frequencies_[i] = rotates(i) ? steps_.frequencies[pair(i)] : RopeFrequency{};
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
-        query_weights_[i][j] = weight(p_.query_norm, channels_[i][j]);
-        key_weights_[i][j] = weight(p_.key_norm, channels_[i][j]);
+        query_weights_[i][j] = weight(steps_.query_norm, channels_[i][j]);
+        key_weights_[i][j] = weight(steps_.key_norm, channels_[i][j]);
       }
     }
   }
 
-  __device__ void set_position(int position) {
-#pragma unroll
-    for (int i = 0; i < kPairs; ++i)
-      __sincosf(frequencies_[i].radians_at(position), &sin_[i], &cos_[i]);
-  }
-
-  __device__ Bits read(int row, int kv_head, int member) const {
-    const int head = member >= kFirstQueryMember
-                         ? kv_head * p_.group + member - kFirstQueryMember
-                         : p_.cache.kv_heads * (p_.group + member) + kv_head;
-    const int64_t start = row * p_.qkv.stride + head * p_.head_dim;
-    return p_.qkv.type == DType::kF32 ? gather(static_cast<const uint32_t*>(p_.qkv.data) + start)
-                                      : gather(static_cast<const uint16_t*>(p_.qkv.data) + start);
-  }
-
-  /// Calls `write(channel, bits)` with each of the lane's elements, as a T.
-  template <class Write>
-  __device__ void finish(const Bits& bits, int member, Write write) const {
-    float x[kPairs][2];
+  __device__ void set_position(int row, int position) {
+    query_factor_ = steps_.query_factor(position);
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
-      x[i][0] = to_float(p_.qkv.type, bits.pairs[i][0]);
-      x[i][1] = to_float(p_.qkv.type, bits.pairs[i][1]);
+      __sincosf(steps_.radians(frequencies_[i], pair(i), row, position), &sin_[i], &cos_[i]);
+      sin_[i] = rotates(i) ? sin_[i] * steps_.amplitude : 0;
+      cos_[i] = rotates(i) ? cos_[i] * steps_.amplitude : 1;
+    }
+  }
+
+  __device__ const std::byte* source(int row, int kv_head, int member) const {
+    return p_.queries.row(row, 0, qkv_head(p_, kv_head, member));
+  }
+
+  __device__ Bits read(const std::byte* head) const {
+    return p_.queries.type == DType::kF32 ? gather(reinterpret_cast<const uint32_t*>(head))
+                                          : gather(reinterpret_cast<const uint16_t*>(head));
+  }
+
+  __device__ Head transform(const Bits& bits, int member) const {
+    Head head;
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+#pragma unroll
+      for (int j = 0; j < 2; ++j) head.pairs[i][j] = to_float(p_.queries.type, bits.pairs[i][j]);
     }
     if (member != kValueMember) {
       const bool key = member == kKeyMember;
-      if ((key ? p_.key_norm : p_.query_norm) != nullptr) normalize(x, key);
-      rotate(x);
+      if ((key ? steps_.key_norm : steps_.query_norm) != nullptr) normalize(head.pairs, key);
+      rotate(head.pairs, key ? 1 : query_factor_);
     }
+    return head;
+  }
+
+  /// Calls `write(channel, bits)` with each of the lane's elements, as f16 or bf16.
+  template <class Write>
+  __device__ void round(const Head& head, DType type, Write write) const {
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
-      const uint32_t pair = pack<T>(x[i][0], x[i][1]);
-      write(channels_[i][0], static_cast<uint16_t>(pair));
-      write(channels_[i][1], static_cast<uint16_t>(pair >> 16));
+      const uint32_t bits = pack(type, head.pairs[i][0], head.pairs[i][1]);
+      write(channels_[i][0], static_cast<uint16_t>(bits));
+      write(channels_[i][1], static_cast<uint16_t>(bits >> 16));
     }
   }
 
+  /// Quantizes a key or value into the cache, unless that lacks `page`. `staging` is the warp's
+  /// own shared memory; `echo` is as for `quantize_head`.
+  template <class Echo>
+  __device__ void quantize(const Head& head, int member, int page, int position, int kv_head,
+                           float (&staging)[Dim], Echo echo) const {
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+#pragma unroll
+      for (int j = 0; j < 2; ++j) staging[channels_[i][j]] = head.pairs[i][j];
+    }
+    __syncwarp();
+    const HeadRows& cache = member == kKeyMember ? p_.keys : p_.values;
+    const int token = p_.batch.key_token(position);
+    quantize_head<Dim>(staging, cache.group_layout(), steps_.fixed_scales[member],
+                       cache.has(page) ? cache.group(page, token, kv_head) : nullptr,
+                       token % kv::Group::kTokens, echo);
+  }
+
+  /// Where a 16-bit cache has the key or value of `position`, or null if it lacks `page`.
+  __device__ uint16_t* cache_row(int member, int page, int position, int kv_head) const {
+    const HeadRows& cache = member == kKeyMember ? p_.keys : p_.values;
+    if (!cache.has(page)) return nullptr;
+    return reinterpret_cast<uint16_t*>(cache.row(page, position & (kPageTokens - 1), kv_head));
+  }
+
  private:
+  __device__ static int pair(int i) { return 32 * i + threadIdx.x % 32; }
+  __device__ bool rotates(int i) const { return pair(i) < steps_.rotated_pairs; }
+
   __device__ float weight(const float* weights, int channel) const {
-    return weights != nullptr && channel < p_.head_dim ? weights[channel] : 0;
+    return weights != nullptr && channel < p_.queries.dim ? weights[channel] : 0;
   }
 
   template <class Word>
@@ -88,7 +123,7 @@ class HeadPreparer {
     for (int i = 0; i < kPairs; ++i) {
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
-        bits.pairs[i][j] = channels_[i][j] < p_.head_dim ? head[channels_[i][j]] : 0;
+        bits.pairs[i][j] = channels_[i][j] < p_.queries.dim ? head[channels_[i][j]] : 0;
       }
     }
     return bits;
@@ -100,7 +135,7 @@ class HeadPreparer {
     for (const auto& pair : x) squares += pair[0] * pair[0] + pair[1] * pair[1];
 #pragma unroll
     for (int step = 16; step > 0; step /= 2) squares += __shfl_xor_sync(kAllLanes, squares, step);
-    const float factor = rsqrtf(__fdividef(squares, p_.head_dim) + p_.norm_eps);
+    const float factor = rsqrtf(__fdividef(squares, p_.queries.dim) + steps_.norm_eps);
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
 #pragma unroll
@@ -109,29 +144,24 @@ class HeadPreparer {
     }
   }
 
-  __device__ void rotate(float (&x)[kPairs][2]) const {
+  __device__ void rotate(float (&x)[kPairs][2], float factor) const {
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       const float first = x[i][0];
-      x[i][0] = first * cos_[i] - x[i][1] * sin_[i];
-      x[i][1] = x[i][1] * cos_[i] + first * sin_[i];
+      x[i][0] = factor * (first * cos_[i] - x[i][1] * sin_[i]);
+      x[i][1] = factor * (x[i][1] * cos_[i] + first * sin_[i]);
     }
   }
 
-  const Params& p_;
+  const Problem& p_;
+  const Preparation& steps_;
   int channels_[kPairs][2];
   RopeFrequency frequencies_[kPairs];
   float query_weights_[kPairs][2];
   float key_weights_[kPairs][2];
   float sin_[kPairs];
   float cos_[kPairs];
+  float query_factor_;
 };
 
-/// Where the key or value of `position` goes, or null if the cache lacks `page`.
-__device__ inline uint16_t* cache_slot(const CacheLayout& cache, int member, int page, int kv_head,
-                                       int position) {
-  if (!cache.has(page)) return nullptr;
-  return (member == kKeyMember ? cache.keys : cache.values) + cache.offset(page, kv_head, position);
-}
-
-}  // namespace qmill::cuda::attention
+}  // namespace qmill::attn

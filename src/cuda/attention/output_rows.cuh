@@ -1,95 +1,80 @@
-// How the prefill kernels' results reach the output.
+// How the tile kernels' results reach the output.
 #pragma once
 
 #include "cuda/attention/softmax.cuh"
-#include "cuda/tile/swizzled_tile.cuh"
 
-namespace qmill::cuda::attention {
+namespace qmill::attn {
 
-/// Where a warp's 16 rows of a tile go in the output. Lane l knows of row l % 16.
+/// Where a lane's two rows of a tile go, and what normalizes them.
 class OutputRows {
  public:
-  __device__ OutputRows(const Params& p, const QueryTile& tile, int first)
-      : rows_(tile.rows - first) {
-    const unsigned row = tile.first_row + first + threadIdx.x % 16;
-    const int head = tile.kv_head * p.group + row % p.group;
-    offset_ = row / p.group * p.out.stride + head * p.head_dim;
+  OutputRows() = default;
+
+  /// For the warp's 16 rows from `first_row` on, whose softmax is complete.
+  __device__ OutputRows(const TileParams& p, const QueryTile& tile, int first_row,
+                        const OnlineSoftmax (&softmax)[2])
+      : channels_(p.out.dim - tile.first_channel) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = first_row + lane_row(half);
+      const Query query = p.tiling.query(tile, row);
+      const int outer = tile.sequence.queries.outer;
+      const bool exists = row < p.tiling.rows(tile);
+      const bool reports = exists && lane_column() == 0 && tile.first_channel == 0;
+      factors_[half] =
+          p.finish(outer, query.token, query.head, softmax[half].max, softmax[half].sum(), reports);
+      rows_[half] = exists ? p.out.row(outer, query.token, query.head) +
+                                 tile.first_channel * size_of(p.out.type)
+                           : nullptr;
+    }
   }
 
-  /// Writes `out` divided by the rows' `sums`. Rows `first` to `first + 15` of `staging` are the
-  /// warp's own; going through them turns a fragment's scattered pairs into whole lines.
-  template <int Rows, int Dim>
-  __device__ void store(const Params& p, float (&out)[Dim / 2], const float (&sums)[2],
-                        SwizzledTile<Rows, Dim>& staging, int first) const {
-    scale_rows(out, {__fdividef(1, sums[0]), __fdividef(1, sums[1])});
-    if (p.out.type == DType::kF32) return store_floats(p, out);
-    if (p.out.type == DType::kF16) {
-      stage<half>(out, staging, first);
-    } else {
-      stage<nv_bfloat16>(out, staging, first);
-    }
-    __syncwarp();
-    copy_out(p, staging, first);
-    __syncwarp();
+  template <class T, int N>
+  __device__ void store(const HeadRows& out, float (&sums)[N]) const {
+#pragma unroll
+    for (int i = 0; i < N; ++i) sums[i] *= factors_[half_of(i)];
+    if (out.aligned && out.type == kTypeOf<T>) return store_sectors<T>(sums);
+    if (out.type == DType::kF32) return store_elements<float>(sums, [](float x) { return x; });
+    store_elements<uint16_t>(sums, [&](float x) { return pack(out.type, x, 0); });
   }
 
  private:
-  __device__ int64_t offset_of(int row) const { return __shfl_sync(kAllLanes, offset_, row); }
+  /// Neighbouring lanes trade pairs, so that a row's four lanes write 32 bytes in one piece.
+  template <class T, int N>
+  __device__ void store_sectors(const float (&sums)[N]) const {
+    const bool odd = threadIdx.x % 2 == 1;
+    const int first = odd ? lane_column() + 6 : lane_column();
+#pragma unroll
+    for (int col = 0; col < 2 * N; col += 16) {
+      uint32_t pairs[4];
+      to_operand<T>(pairs, sums, col);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const uint32_t left = pairs[half], right = pairs[2 + half];
+        const uint32_t traded = __shfl_xor_sync(kAllLanes, odd ? left : right, 1);
+        if (rows_[half] != nullptr && col < channels_ - first) {
+          *reinterpret_cast<uint2*>(rows_[half] + sizeof(T) * first + sizeof(T) * col) =
+              odd ? uint2{traded, right} : uint2{left, traded};
+        }
+      }
+    }
+  }
 
-  template <int N>
-  __device__ void store_floats(const Params& p, const float (&out)[N]) const {
-    const int lane = threadIdx.x % 32;
+  template <class Word, int N, class Round>
+  __device__ void store_elements(float (&sums)[N], Round round) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = 8 * half + lane / 4;
-      float* target = static_cast<float*>(p.out.data) + offset_of(row) + 2 * (lane % 4);
-      const int cols = row < rows_ ? p.head_dim - 2 * (lane % 4) : 0;
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        if (half_of(i) == half && column_of(i) < cols) target[column_of(i)] = out[i];
-      }
+      if (rows_[half] == nullptr) continue;
+      Word* target = reinterpret_cast<Word*>(rows_[half]) + lane_column();
+      for_row(sums, half, [&](float sum, int column) {
+        if (column < channels_ - lane_column()) target[column] = round(sum);
+      });
     }
   }
 
-  template <class T, int Rows, int Dim>
-  __device__ static void stage(const float (&out)[Dim / 2], SwizzledTile<Rows, Dim>& staging,
-                               int first) {
-#pragma unroll
-    for (int col = 0; col < Dim; col += 16) {
-      uint32_t block[4];
-      to_operand<T>(block, out, col);
-      staging.store(block, first, col);
-    }
-  }
-
-  template <int Rows, int Dim>
-  __device__ void copy_out(const Params& p, SwizzledTile<Rows, Dim>& staging, int first) const {
-    constexpr int kChunks = Dim / 8;
-    auto* base = static_cast<uint16_t*>(p.out.data);
-    const unsigned lane = threadIdx.x % 32;
-    if (reinterpret_cast<uintptr_t>(base) % 16 == 0 && (p.out.stride | p.head_dim) % 8 == 0) {
-      const int col = lane % kChunks * 8;
-#pragma unroll 4
-      for (int top = 0; top < 16; top += 32 / kChunks) {
-        const int row = top + lane / kChunks;
-        auto* target = reinterpret_cast<uint4*>(base + offset_of(row) + col);
-        const uint4 chunk = staging.chunk(first + row, col / 8);
-        if (row < rows_ && col < p.head_dim) *target = chunk;
-      }
-      return;
-    }
-#pragma unroll 1
-    for (int row = 0; row < min(rows_, 16); ++row) {
-      uint16_t* target = base + offset_of(row);
-#pragma unroll 1
-      for (int col = lane; col < p.head_dim; col += 32) {
-        target[col] = staging.template at<uint16_t>(first + row, col);
-      }
-    }
-  }
-
-  int rows_;
-  int64_t offset_;
+  std::byte* rows_[2];  ///< Null for a row beyond the tile.
+  float factors_[2];
+  int channels_;
 };
 
-}  // namespace qmill::cuda::attention
+}  // namespace qmill::attn

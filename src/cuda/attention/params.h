@@ -3,60 +3,35 @@
 
 #include <cstdint>
 
-#include "args/attention.h"
 #include "cuda/device_context.h"
-#include "plan/attention.h"
-#include "plan/attention_work.h"
+#include "plan/attention/plan.h"
+#include "plan/attention/preparation.h"
 
-namespace qmill::cuda::attention {
+namespace qmill::attn {
 
-/// A matrix of f32, f16 or bf16.
-struct Rows {
-  void* data;
-  int64_t stride;
-  DType type;
+struct TileParams : Problem {
+  QueryTiling tiling;
 };
 
-struct Params {
-  Rows qkv;
-  Rows out;
-  CacheLayout cache;
-  BatchLayout batch;
-  int group;  ///< The query heads of one KV head.
-  int head_dim;
-  float log2_scale;  ///< Turns a dot product into an exponent of 2.
-
-  const RopeFrequency* frequencies;
-  int rotated_pairs;
-  RopePairing pairing;
-  const float* query_norm;  ///< Null without a norm.
-  const float* key_norm;
-  float norm_eps;
-
-  AttentionPlan plan;
-  uint16_t* queries;  ///< [kv_heads, tokens, group, cache.width], prepared for prefill.
-  void* partials;     ///< [decode_units, max_splits, kDecodeHeads] results of decode blocks.
+struct DecodeParams : Problem {
+  Preparation preparation;
+  int units;
+  int max_splits;
+  bool spread;     ///< Whether each multiprocessor has one block.
+  void* partials;  ///< [decode_units, max_splits, kDecodeHeads] results of blocks.
   uint32_t* counters;
-
-  /// Sequences of one token are the decode kernel's, where it runs.
-  constexpr bool decodes() const { return plan.decode_units > 0; }
-
-  constexpr QueryTile query_tile(int slot, int tile_rows) const {
-    return QueryTiling{cache.kv_heads, group, tile_rows}.tile(batch, slot, decodes() ? 2 : 1);
-  }
-
-  /// The first of the rows that `queries` has for one KV head and token.
-  constexpr int query_row(int kv_head, int token) const {
-    return (kv_head * batch.tokens + token) * group;
-  }
-  constexpr int query_row(const QueryTile& tile) const {
-    return query_row(tile.kv_head, 0) + tile.first_row;
-  }
 };
 
-void decode(const DeviceContext& ctx, const Params& params);
-void prepare(const DeviceContext& ctx, const Params& params);
-void prefill_mma(const DeviceContext& ctx, const Params& params);
-void prefill_wgmma(const DeviceContext& ctx, const Params& params);
+struct PrepareParams : Problem {
+  Preparation preparation;
+  HeadRows prepared;  ///< Where the queries go.
+  int min_tokens;     ///< Sequences that bring fewer are left to the decode kernel.
+};
 
-}  // namespace qmill::cuda::attention
+void launch_decode(const cuda::DeviceContext& ctx, const Plan& plan, const DecodeParams& params);
+void launch_prepare(const cuda::DeviceContext& ctx, const Plan& plan, const PrepareParams& params);
+void launch_scalar(const cuda::DeviceContext& ctx, const Plan& plan, const TileParams& params);
+void launch_mma(const cuda::DeviceContext& ctx, const Plan& plan, const TileParams& params);
+void launch_wgmma(const cuda::DeviceContext& ctx, const Plan& plan, const TileParams& params);
+
+}  // namespace qmill::attn

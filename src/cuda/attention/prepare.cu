@@ -6,51 +6,60 @@
 #include "cuda/launch.cuh"
 #include "cuda/ptx/sync.cuh"
 
-namespace qmill::cuda::attention {
+namespace qmill::attn {
 namespace {
 
 constexpr int kMaxWarps = 4;
 /// The heads that a warp reads before it waits for the first.
 constexpr int kHeadsInFlight = 6;
 
-template <class T, int Dim>
-__global__ void __launch_bounds__(32 * kMaxWarps) prepare_kernel(const __grid_constant__ Params p) {
+template <int Dim>
+__global__ void __launch_bounds__(32 * kMaxWarps)
+    prepare_kernel(const __grid_constant__ PrepareParams p) {
+  __shared__ __align__(8) float staging[kMaxWarps][Dim];
   ptx::griddep_launch_dependents();
-  HeadPreparer<T, Dim> preparer(p);
+  HeadPreparer<Dim> preparer(p, p.preparation);
   ptx::griddep_wait();
 
-  const int token = blockIdx.x;
-  const auto [sequence, position, alone] = p.batch.place(token);
+  const int row = blockIdx.x;
+  const int warp = threadIdx.x / 32;
+  const auto [sequence, position] = place_of_row(p.batch, row);
   if (position < 0) {
-    for (int col = threadIdx.x; col < p.cache.kv_heads * p.group * p.head_dim; col += blockDim.x) {
-      store(p.out, token * p.out.stride + col, 0);
+    for (int col = threadIdx.x; col < p.out.heads * p.out.dim; col += blockDim.x) {
+      store(p.out.row(row, 0, 0), p.out.type, col, 0);
     }
     return;
   }
-  if (alone && p.decodes()) return;
+  if (sequence.queries.tokens < p.min_tokens) return;
 
-  const int page = p.batch.page(sequence, position);
-  preparer.set_position(position);
+  const int page = p.batch.key_outer(sequence, position);
+  preparer.set_position(row, position);
 
   const int members = kFirstQueryMember + p.group;
-  for (int kv_head = threadIdx.x / 32; kv_head < p.cache.kv_heads; kv_head += blockDim.x / 32) {
-    uint16_t* queries = p.queries + int64_t{p.query_row(kv_head, token)} * p.cache.width;
+  for (int kv_head = warp; kv_head < p.keys.heads; kv_head += blockDim.x / 32) {
     for (int first = 0; first < members; first += kHeadsInFlight) {
-      typename HeadPreparer<T, Dim>::Bits heads[kHeadsInFlight];
+      typename HeadPreparer<Dim>::Bits bits[kHeadsInFlight];
 #pragma unroll
       for (int i = 0; i < kHeadsInFlight; ++i) {
-        if (first + i < members) heads[i] = preparer.read(token, kv_head, first + i);
+        if (first + i < members) bits[i] = preparer.read(preparer.source(row, kv_head, first + i));
       }
 #pragma unroll
       for (int i = 0; i < kHeadsInFlight; ++i) {
         const int member = first + i;
         if (member >= members) break;
-        uint16_t* row = member >= kFirstQueryMember
-                            ? queries + (member - kFirstQueryMember) * p.cache.width
-                            : cache_slot(p.cache, member, page, kv_head, position);
-        const int width = row != nullptr ? p.cache.width : 0;
-        preparer.finish(heads[i], member, [&](int channel, uint16_t bits) {
-          if (channel < width) row[channel] = bits;
+        const auto head = preparer.transform(bits[i], member);
+        const bool cached = i < kFirstQueryMember && first == 0;
+        if (cached && p.keys.quantized()) {
+          preparer.quantize(head, i, page, position, kv_head, staging[warp], [](int, uint32_t) {});
+          continue;
+        }
+        uint16_t* target =
+            cached
+                ? preparer.cache_row(i, page, position, kv_head)
+                : reinterpret_cast<uint16_t*>(p.prepared.row(row, 0, qkv_head(p, kv_head, member)));
+        const int channels = target != nullptr ? p.prepared.dim : 0;
+        preparer.round(head, p.prepared.type, [&](int channel, uint16_t value) {
+          if (channel < channels) target[channel] = value;
         });
       }
     }
@@ -59,11 +68,10 @@ __global__ void __launch_bounds__(32 * kMaxWarps) prepare_kernel(const __grid_co
 
 }  // namespace
 
-void prepare(const DeviceContext& ctx, const Params& params) {
-  const LaunchShape shape{.grid = dim3(params.batch.tokens),
-                          .block = dim3(32 * std::min(params.cache.kv_heads, kMaxWarps))};
-  with_type_and_dim(
-      params, [&]<class T, int Dim>() { launch(ctx, prepare_kernel<T, Dim>, shape, params); });
+void launch_prepare(const cuda::DeviceContext& ctx, const Plan& plan, const PrepareParams& params) {
+  const cuda::LaunchShape shape{.grid = dim3(params.queries.tokens),
+                                .block = dim3(32 * std::min(params.keys.heads, kMaxWarps))};
+  with_dim<kMaxHeadDim>(plan, [&]<int Dim>() { launch(ctx, prepare_kernel<Dim>, shape, params); });
 }
 
-}  // namespace qmill::cuda::attention
+}  // namespace qmill::attn

@@ -1,7 +1,7 @@
-// Masking and online softmax on the accumulator fragments of mma and wgmma.
+// Scoring, masking and online softmax on the accumulator fragments of mma and wgmma.
 //
 // A lane holds parts of two rows, 8 apart. Element i of its fragment lies in row `half_of(i)` of
-// those, and in column `column_of(i) + 2 * (lane % 4)`.
+// those, and in column `column_of(i) + lane_column()`.
 #pragma once
 
 #include <cfloat>
@@ -10,10 +10,12 @@
 #include "cuda/attention/elements.cuh"
 #include "cuda/ptx/math.cuh"
 
-namespace qmill::cuda::attention {
+namespace qmill::attn {
 
 constexpr int half_of(int element) { return element / 2 % 2; }
 constexpr int column_of(int element) { return element / 4 * 8 + element % 2; }
+__device__ inline int lane_column() { return 2 * (threadIdx.x % 4); }
+__device__ inline int lane_row(int half) { return 8 * half + threadIdx.x % 32 / 4; }
 
 /// The part of `fragment` that holds `Cols` columns from `col` on.
 template <int Cols, int N>
@@ -21,43 +23,104 @@ __device__ inline auto& columns(float (&fragment)[N], int col) {
   return reinterpret_cast<float(&)[Cols / 2]>(fragment[col / 2]);
 }
 
-/// In row `half`, hides all scores but those of the `count` columns from `first` on.
-template <int N>
-__device__ inline void mask(float (&scores)[N], int half, int first, int count) {
-  const unsigned offset = 2 * (threadIdx.x % 4) - first;
-  const unsigned limit = max(count, 0);
+/// Calls `body(element, column_of(its index))` for each element of row `half`.
+template <int N, class Body>
+__device__ inline void for_row(float (&fragment)[N], int half, Body body) {
 #pragma unroll
   for (int i = 0; i < N; ++i) {
-    if (half_of(i) == half && offset + column_of(i) >= limit) scores[i] = -INFINITY;
+    if (half_of(i) == half) body(fragment[i], column_of(i));
+  }
+}
+
+/// In row `half`, hides the scores of the columns whose bits are not set in `visible`.
+template <int N, class Word>
+__device__ inline void mask(float (&scores)[N], int half, Word visible) {
+  visible >>= lane_column();
+  for_row(scores, half, [&](float& score, int column) {
+    if ((visible >> column & 1) == 0) score = -INFINITY;
+  });
+}
+
+/// What turns a score into an exponent of 2 once `adjust` has run. Tables are added to finished
+/// exponents, so that an entry such as -1e9 cancels exactly against its row's maximum.
+__device__ inline float exponent_factor(const Scoring& scoring) {
+  return scoring.table_count > 0 ? 1 : scoring.log2_scale;
+}
+
+template <int N>
+__device__ inline void add_table(const ScoreTable& table, const Query& query, int first_key,
+                                 float (&scores)[N], int half) {
+  const int first = table.column(query, first_key);
+  const auto add = [&]<class Word>(const Word* row, auto value) {
+    for_row(scores, half, [&](float& score, int column) {
+      score = fmaf(value(row[table.clamped(first + column)]), kLog2E, score);
+    });
+  };
+  const std::byte* row = table.row(query);
+  if (table.type == DType::kF32) {
+    add(reinterpret_cast<const float*>(row), [](float value) { return value; });
+  } else if (table.type == DType::kU8) {
+    add(reinterpret_cast<const uint8_t*>(row), [](uint8_t keep) { return keep ? 0 : -INFINITY; });
+  } else {
+    add(reinterpret_cast<const uint16_t*>(row), [&](uint32_t bits) {
+      return table.type == DType::kF16 ? to_float(DType::kF16, bits) : to_float(DType::kBF16, bits);
+    });
+  }
+}
+
+/// Applies a `Scoring` that is not plain to the dot products in row `half`, whose first column is
+/// that of `first_key`.
+template <int N>
+__device__ inline void adjust(const Scoring& scoring, const Query& query, int first_key,
+                              float (&scores)[N], int half) {
+  first_key += lane_column();
+  if (scoring.cap_scale > 0) {
+    for_row(scores, half,
+            [&](float& score, int) { score = ptx::tanh_approx(score * scoring.cap_scale); });
+  }
+  if (scoring.alibi_slopes != nullptr) {
+    const float slope = scoring.alibi_slopes[query.head] * __fdividef(kLog2E, scoring.log2_scale);
+    const float base = slope * static_cast<float>(first_key - query.position);
+    for_row(scores, half, [&](float& score, int column) { score += fmaf(slope, column, base); });
+  }
+  if (scoring.table_count > 0) {
+    for_row(scores, half, [&](float& score, int) { score *= scoring.log2_scale; });
+#pragma unroll 1
+    for (int i = 0; i < scoring.table_count; ++i) {
+      add_table(scoring.tables[i], query, first_key, scores, half);
+    }
   }
 }
 
 /// The softmax of one row, whose scores come a tile at a time.
 struct OnlineSoftmax {
-  float max = -FLT_MAX;  ///< The largest exponent so far. Finite, so a hidden tile yields no NaN.
+  /// `max` follows the exponents only when they pass it by this much. Weights then stay below 2^8,
+  /// and most tiles leave the output's scale as it is.
+  static constexpr float kSlack = 8;
+
+  float max = -FLT_MAX;  ///< Finite, so a hidden tile yields no NaN.
   float lane_sum = 0;    ///< This lane's share of the weights so far.
 
-  /// Turns the scores of row `half` into weights relative to the new maximum, and returns the
-  /// factor by which earlier weights shrink.
+  /// Turns the scores of row `half` into the weights 2^(`factor` * score - `max`), and returns what
+  /// the earlier weights shrink by.
   template <int N>
-  __device__ float update(float (&scores)[N], int half, float log2_scale) {
-    float largest = scores[2 * half];
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      if (half_of(i) == half) largest = fmaxf(largest, scores[i]);
-    }
+  __device__ float update(float (&scores)[N], int half, float factor) {
+    float chains[2] = {-INFINITY, -INFINITY};
+    for_row(scores, half, [&](float score, int column) {
+      chains[column % 2] = fmaxf(chains[column % 2], score);
+    });
+    float largest = fmaxf(chains[0], chains[1]);
     largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, 1));
     largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, 2));
+    largest = __fmul_ru(largest, factor);
     const float previous = max;
-    max = fmaxf(max, largest * log2_scale);
+    if (largest > max + kSlack) max = largest;
     const float shrink = ptx::ex2_approx(previous - max);
     lane_sum *= shrink;
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      if (half_of(i) != half) continue;
-      scores[i] = ptx::ex2_approx(fmaf(scores[i], log2_scale, -max));
-      lane_sum += scores[i];
-    }
+    for_row(scores, half, [&](float& score, int) {
+      score = ptx::ex2_approx(fmaf(score, factor, -max));
+      lane_sum += score;
+    });
     return shrink;
   }
 
@@ -68,7 +131,8 @@ struct OnlineSoftmax {
 };
 
 template <int N>
-__device__ inline void scale_rows(float (&fragment)[N], const float (&factors)[2]) {
+__device__ inline void shrink_rows(float (&fragment)[N], const float (&factors)[2]) {
+  if (__all_sync(kAllLanes, factors[0] == 1 && factors[1] == 1)) return;
 #pragma unroll
   for (int i = 0; i < N; ++i) fragment[i] *= factors[half_of(i)];
 }
@@ -82,4 +146,4 @@ __device__ inline void to_operand(uint32_t (&operand)[4], const float (&fragment
   }
 }
 
-}  // namespace qmill::cuda::attention
+}  // namespace qmill::attn

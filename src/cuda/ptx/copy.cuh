@@ -82,14 +82,15 @@ __device__ inline void cp_async_bulk_tensor_multicast(void* destination, const C
   }
 }
 
-/// Copies the box of a 3-D tensor whose corner is (`column`, `row`, `matrix`).
-__device__ inline void cp_async_bulk_tensor(void* destination, const CUtensorMap* map, int column,
-                                            int row, int matrix, Mbarrier* barrier) {
+/// Copies the box of a 4-D tensor that starts at `corner`, whose first axis is the contiguous one.
+__device__ inline void cp_async_bulk_tensor(void* destination, const CUtensorMap* map, int4 corner,
+                                            Mbarrier* barrier) {
   if constexpr (kSm90) {
     asm volatile(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(destination)),
-        "l"(map), "r"(column), "r"(row), "r"(matrix), "r"(shared_address(barrier))
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(destination)),
+        "l"(map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w),
+        "r"(shared_address(barrier))
         : "memory");
   }
 }

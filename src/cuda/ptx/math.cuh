@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdint>
+
 namespace qmill::ptx {
 
 /// 2^x to two units in the last place, with 0 for subnormal results.
@@ -7,6 +9,27 @@ __device__ inline float ex2_approx(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
+}
+
+/// To a relative error of 2^-11.
+__device__ inline float tanh_approx(float x) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+/// Byte i of the result is the byte of `high`:`low` that nibble i of `selector` names. Unlike
+/// `__byte_perm`, it spends no instruction on clearing the nibbles' top bits.
+__device__ inline uint32_t prmt(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
+}
+
+/// Makes the compiler have a 64-bit `value` ready at this point, and know nothing more of it after.
+template <class T>
+__device__ inline void materialize(T& value) {
+  asm volatile("" : "+l"(value));
 }
 
 }  // namespace qmill::ptx

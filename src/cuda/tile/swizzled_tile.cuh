@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstddef>
+
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/mma.cuh"
 
@@ -31,14 +33,15 @@ struct SwizzledTile {
   /// Starts copying the `rows` x `cols` matrix at `source` into the top left corner, and zeros into
   /// the rest. `thread` is in [0, Threads); `cols` is a multiple of 8.
   template <int Threads>
-  __device__ void copy_async(const uint16_t* source, int rows, int cols, unsigned thread) {
+  __device__ void copy_async(const std::byte* source, int64_t stride_bytes, int rows, int cols,
+                             unsigned thread) {
     constexpr int kStep = Threads / kRowChunks;
     const unsigned first = thread / kRowChunks;
     const unsigned index = thread % kRowChunks;
     const int rows_left = static_cast<int>(index * 8) < cols ? rows - static_cast<int>(first) : 0;
-    source += first * cols + index * 8;
+    source += first * stride_bytes + index * 16;
 #pragma unroll
-    for (int row = 0; row < Rows; row += kStep, source += kStep * cols) {
+    for (int row = 0; row < Rows; row += kStep, source += kStep * stride_bytes) {
       uint4* target = &panels[index / 8][first + row][(index % 8) ^ ((first + row % 8) % 8)];
       ptx::cp_async(target, source, row < rows_left);
     }
@@ -56,17 +59,6 @@ struct SwizzledTile {
       ptx::ldmatrix_x4_trans(fragments, address);
     } else {
       ptx::ldmatrix_x4(fragments, address);
-    }
-  }
-
-  /// The inverse of `load<Quarters::kDownFirst>`.
-  __device__ void store(const uint32_t (&fragments)[4], int row, int col) {
-    const unsigned lane = threadIdx.x % 32;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      uint4& target =
-          panels[col / 64][row + 8 * (i % 2) + lane / 4][(col % 64 / 8 + i / 2) ^ (lane / 4)];
-      reinterpret_cast<uint32_t*>(&target)[lane % 4] = fragments[i];
     }
   }
 };

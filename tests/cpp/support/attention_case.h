@@ -1,4 +1,4 @@
-// A self-attention call on random data, and its check against double precision.
+// An attention call on random data, and its check against double precision.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -7,84 +7,76 @@
 #include <optional>
 #include <vector>
 
-#include "ops/attention.h"
-#include "support/attention_reference.h"
-#include "support/device_tensor.h"
-#include "support/random.h"
+#include "qmill/attention.h"
+#include "support/attention_rules.h"
 
 namespace qmill::test {
 
-struct TestSequence {
-  int length;  ///< Counting the new tokens.
-  int tokens = 1;
+enum class Bounds : uint8_t { kNone, kLengths, kStarts };
+
+struct Lengths {
+  int queries;
+  int keys;
 };
 
 struct AttentionSpec {
-  std::vector<TestSequence> sequences{};
-  bool ragged = true;
-  int heads = 4;
+  std::vector<Lengths> sequences{};  ///< They may differ only on a side that has bounds.
+  int heads = 2;
   int kv_heads = 2;
   int head_dim = 64;
-  DType cache_type = DType::kF16;
-  DType row_type = DType::kF16;  ///< Of `qkv` and `out`.
-  Placement placement{};         ///< Likewise.
-  int spare_rows = 0;            ///< After the last sequence's.
-  int rope_width = -1;           ///< The whole head if negative.
-  RopePairing pairing = RopePairing::kHalves;
-  bool query_norm = false;
-  bool key_norm = false;
-  std::optional<float> scale{};
-  PrefillPath path = PrefillPath::kAuto;
-  int min_pages = 0;    ///< Columns that the page table has at least.
-  int check_every = 1;  ///< The other rows are only checked to be finite.
+  int value_dim = 0;  ///< `head_dim` if 0.
+  DType type = DType::kF16;
+  std::optional<DType> out_type{};
+  bool causal = false;
+  RulesSpec rules{};
+  Bounds query_bounds = Bounds::kNone;
+  Bounds key_bounds = Bounds::kNone;
+  Placement placement{};
+  AttentionPath path = AttentionPath::kAuto;
+  int check_every = 1;  ///< The other queries are only checked to be finite.
 };
 
 std::ostream& operator<<(std::ostream& out, const AttentionSpec& spec);
 
-/// Pages are shuffled. Whatever the call must not use is NaN, or a wild page number.
+/// Tokens past a sequence's length are NaN.
 class AttentionCase {
  public:
   AttentionCase(Context& ctx, AttentionSpec spec, uint64_t seed = 1);
 
   /// May be changed before `run`.
-  SelfAttentionArgs args;
+  AttentionArgs args;
 
-  Workspace workspace() const { return workspace_.workspace(); }
-  void run() { self_attention(ctx_, args, workspace()); }
-
-  /// Takes the cache as it now is for the past, and has each sequence bring its tokens again.
-  void advance();
-
-  /// Whether the output is right, and the cache has the new tokens and is otherwise unchanged.
+  void run();
   testing::AssertionResult matches() const;
-
   std::vector<double> output() const { return out_.download(); }
-  DeviceTensor& lengths() { return lengths_; }
-  DeviceTensor& page_table() { return page_table_; }
-  DeviceTensor& row_starts() { return row_starts_; }
 
  private:
-  struct Token {
-    int row, sequence, position;
+  /// The queries or the keys.
+  struct Side {
+    Side(Context& ctx, const AttentionSpec& spec, Bounds kind, int Lengths::*member);
+
+    std::vector<int64_t> shape(std::initializer_list<int64_t> inner) const;
+    SequenceBounds bounds() const;
+
+    Bounds kind;
+    std::vector<int> lengths;
+    int longest;
+    std::vector<double> starts;  ///< In tokens of the whole tensor, padding included.
+    DeviceTensor tensor;
   };
 
-  SelfAttentionArgs make_args() const;
-  int64_t slot(int sequence, int kv_head, int position) const;
-  std::vector<double> random_past();
-  std::vector<Token> new_tokens() const;
-  Head head_of(const Token& token, int head) const;
-  Head prepared(const Token& token, int head, const std::vector<double>& norm) const;
-  testing::AssertionResult cache_matches(const std::vector<double>& cache, bool keys) const;
+  std::vector<double> random_heads(const Side& side, int64_t width);
+  testing::AssertionResult query_matches(const TestQuery& query, const double* out,
+                                         double log_sum_exp) const;
 
   Context& ctx_;
   AttentionSpec spec_;
   Random random_;
-  int rows_, columns_, pages_, width_;
-  std::vector<double> host_table_, host_qkv_, host_keys_, host_values_;
-  std::vector<double> host_query_norm_, host_key_norm_;
-  DeviceTensor qkv_, out_, keys_, values_, lengths_, page_table_, row_starts_;
-  DeviceTensor frequencies_, query_norm_, key_norm_;
-  GuardedBuffer workspace_;
+  Side queries_, keys_;
+  std::vector<double> host_q_, host_k_, host_v_;
+  DeviceTensor q_, k_, v_, out_, log_sum_exp_;
+  AttentionRules rules_;
+  std::optional<GuardedBuffer> workspace_;
 };
 
 }  // namespace qmill::test

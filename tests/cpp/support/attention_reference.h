@@ -1,4 +1,4 @@
-// Attention in double precision, written from its definition. Free of GoogleTest, for benchmarks.
+// Attention in double precision, written from its definition.
 #pragma once
 
 #include <algorithm>
@@ -35,33 +35,48 @@ inline Head rotated(Head head, double position, int width, double base, bool adj
 /// relative error of 1.
 struct AttentionResult {
   Head out;
-  Head worst_case;  ///< For each channel, with all errors aligned.
-  double typical;   ///< The Euclidean norm, with independent errors.
+  Head worst_case;     ///< For each channel, with all errors aligned.
+  double typical = 0;  ///< The Euclidean norm, with independent errors.
+  double log_sum_exp = -INFINITY;
+  double worst_log_sum_exp = 0;
 };
 
-/// `key(j)` and `value(j)` point to the channels of position j.
-template <class Key, class Value>
-AttentionResult attend(const Head& query, int keys, double scale, Key key, Value value) {
-  const size_t dim = query.size();
-  std::vector<double> weights(keys), worst(keys, 1), variance(keys, 1);
+/// `key(j)` and `value(j)` point to the channels of position j, and `score(j, scaled product)`
+/// gives its score. `sink` is that of one more key, without a value.
+template <class Key, class Value, class Score>
+AttentionResult attend(const Head& query, int keys, double scale, size_t value_dim, Key key,
+                       Value value, Score score, double sink) {
+  std::vector<double> scores(keys), worst(keys, 1), variance(keys, 1);
+  double max = sink;
   for (int j = 0; j < keys; ++j) {
+    if ((scores[j] = score(j, 0)) == -INFINITY) continue;
     const auto* k = key(j);
-    for (size_t i = 0; i < dim; ++i) {
+    double product = 0;
+    for (size_t i = 0; i < query.size(); ++i) {
       const double term = scale * query[i] * k[i];
-      weights[j] += term;
+      product += term;
       worst[j] += 2 * std::abs(term);  // A score moves its own weight and the sum of all.
       variance[j] += term * term;
     }
+    const double bias_error = std::abs(scores[j]) / 8;  // A bias sees two roundings to fp32.
+    worst[j] += 2 * bias_error;
+    variance[j] += bias_error * bias_error;
+    scores[j] = score(j, product);
+    max = std::max(max, scores[j]);
   }
-  const double max = std::ranges::max(weights);
-  double sum = 0;
-  for (double& weight : weights) sum += weight = std::exp(weight - max);
+  AttentionResult result{Head(value_dim), Head(value_dim)};
+  if (max == -INFINITY) return result;
+  double sum = std::exp(sink - max);
+  for (const double z : scores) sum += std::exp(z - max);
+  result.log_sum_exp = max + std::log(sum);
 
-  AttentionResult result{Head(dim), Head(dim), 0};
   for (int j = 0; j < keys; ++j) {
+    if (scores[j] == -INFINITY) continue;
+    const double weight = std::exp(scores[j] - result.log_sum_exp);
     const auto* v = value(j);
-    for (size_t i = 0; i < dim; ++i) {
-      const double term = weights[j] / sum * v[i];
+    result.worst_log_sum_exp += worst[j] * weight;
+    for (size_t i = 0; i < value_dim; ++i) {
+      const double term = weight * v[i];
       result.out[i] += term;
       result.worst_case[i] += worst[j] * std::abs(term);
       result.typical += variance[j] * term * term;

@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <string>
 
-#include "args/attention.h"
+#include "args/self_attention.h"
 #include "qmill/context.h"
 
 namespace qmill {

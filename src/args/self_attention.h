@@ -1,11 +1,10 @@
 #pragma once
 
-#include <cmath>
 #include <cstdint>
-#include <optional>
 
 #include "args/kv_cache.h"
 #include "args/rope.h"
+#include "qmill/attention.h"
 #include "qmill/tensor.h"
 
 namespace qmill {
@@ -19,19 +18,12 @@ struct HeadNorm {
   float eps = 1e-6F;
 };
 
-/// The GPU kernel for sequences that bring several tokens. The CPU takes `kAuto` alone.
-enum class PrefillPath : uint8_t {
-  kAuto,
-  kMma,    ///< Any GPU.
-  kWgmma,  ///< Hopper, for heads of up to 128 channels.
-};
-
 /// All that a decoder layer does between its projections. For each token, in order:
 ///
 ///     q, k, v = the token's row: `heads` query heads, then the key heads, then the value heads
 ///     q, k    = rope(norm(q)), rope(norm(k))           at the token's position
 ///     cache   gets k and v at that position, rounded to its type
-///     out     = softmax(scale * q K^T) V               over the positions up to its own
+///     out     = softmax(scores) V                      over the visible positions up to its own
 ///
 /// The cache gives `kv_heads`, which divides `heads`; query head h reads KV head
 /// `h / (heads / kv_heads)`. `qkv` and `out` are f32, f16 or bf16, with a contiguous last axis and
@@ -49,13 +41,13 @@ struct SelfAttentionArgs {
   SequenceBatch batch{};
   Rope rope{};
   HeadNorm norm{};
-  std::optional<float> scale{};  ///< Positive. The default is 1 / sqrt(head_dim).
-  PrefillPath path = PrefillPath::kAuto;
+  AttentionMask mask{};  ///< A sequence's queries are the tokens that it brings.
+  AttentionScores scores{};
+  AttentionPath path = AttentionPath::kAuto;  ///< For sequences that bring several tokens.
 
   int64_t tokens() const { return qkv.shape[0]; }
   int64_t sequences() const { return batch.lengths.shape[0]; }
-  int kv_heads() const { return static_cast<int>(cache.keys.shape[1]); }
-  float score_scale() const { return scale.value_or(1 / std::sqrt(static_cast<float>(head_dim))); }
+  int kv_heads() const { return static_cast<int>(cache.keys.data.shape[1]); }
 };
 
 }  // namespace qmill

@@ -1,0 +1,84 @@
+#include "cpu/attention/prepare.h"
+
+#include <array>
+#include <cmath>
+#include <numeric>
+
+#include "cpu/attention/heads.h"
+
+namespace qmill::cpu {
+namespace {
+
+void normalize(std::span<float> head, const float* weights, float eps) {
+  if (weights == nullptr) return;
+  const float squares = std::inner_product(head.begin(), head.end(), head.begin(), 0.0F);
+  const float factor = 1 / std::sqrt(squares / static_cast<float>(head.size()) + eps);
+  for (size_t i = 0; i < head.size(); ++i) head[i] *= factor * weights[i];
+}
+
+/// RoPE at one position.
+class Rotation {
+ public:
+  Rotation(const attn::Preparation& rope, int row, int position)
+      : pairing_(rope.pairing), pairs_(rope.rotated_pairs) {
+    for (int pair = 0; pair < pairs_; ++pair) {
+      const float angle = rope.radians(rope.frequencies[pair], pair, row, position);
+      sin_[pair] = rope.amplitude * std::sin(angle);
+      cos_[pair] = rope.amplitude * std::cos(angle);
+    }
+  }
+
+  void apply(std::span<float> head) const {
+    for (int pair = 0; pair < pairs_; ++pair) {
+      const auto [first, second] = attn::pair_channels(pairing_, pairs_, pair);
+      const float x = head[first];
+      const float y = head[second];
+      head[first] = x * cos_[pair] - y * sin_[pair];
+      head[second] = y * cos_[pair] + x * sin_[pair];
+    }
+  }
+
+ private:
+  RopePairing pairing_;
+  int pairs_;
+  std::array<float, kMaxHeadDim / 2> sin_{};
+  std::array<float, kMaxHeadDim / 2> cos_{};
+};
+
+}  // namespace
+
+void prepare_row(const attn::Problem& problem, const attn::Preparation& preparation,
+                 const attn::HeadRows& prepared, int row) {
+  const auto [sequence, position] = place_of_row(problem.batch, row);
+  std::array<float, kMaxHeadDim> padded{};  // The zeros after a head fill the cache's rows.
+  const std::span head = std::span(padded).first(problem.queries.dim);
+  if (position < 0) {
+    for (int h = 0; h < problem.out.heads; ++h) store_head(head, problem.out, row, 0, h);
+    return;
+  }
+
+  const Rotation rotation(preparation, row, position);
+  const float query_factor = preparation.query_factor(position);
+  const int page = problem.batch.key_outer(sequence, position);
+  const int slot = problem.batch.key_token(position);
+  for (int kv_head = 0; kv_head < problem.keys.heads; ++kv_head) {
+    for (int member = 0; member < attn::kFirstQueryMember + problem.group; ++member) {
+      const int source = qkv_head(problem, kv_head, member);
+      const bool key = member == attn::kKeyMember;
+      load_head(problem.queries, row, 0, source, head);
+      if (member != attn::kValueMember) {
+        normalize(head, key ? preparation.key_norm : preparation.query_norm, preparation.norm_eps);
+        rotation.apply(head);
+      }
+      if (member >= attn::kFirstQueryMember) {
+        for (float& value : head) value *= query_factor;
+        store_head(head, prepared, row, 0, source);
+      } else {
+        store_head(padded, key ? problem.keys : problem.values, page, slot, kv_head,
+                   preparation.fixed_scales[member]);
+      }
+    }
+  }
+}
+
+}  // namespace qmill::cpu

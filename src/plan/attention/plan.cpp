@@ -1,0 +1,107 @@
+#include "plan/attention/plan.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "base/require.h"
+
+namespace qmill::attn {
+namespace {
+
+int widest_head(const Problem& problem) { return std::max(problem.keys.dim, problem.values.dim); }
+
+int padded_dim(const Problem& problem, int limit) {
+  return std::clamp(static_cast<int>(std::bit_ceil<unsigned>(widest_head(problem))), 64, limit);
+}
+
+/// Whether tiles can be copied as they are. A cache's queries are prepared in such a form.
+bool is_direct(const Problem& problem) {
+  return problem.keys.aligned && problem.values.aligned &&
+         (problem.batch.paged || problem.queries.aligned);
+}
+
+TileKernel choose_tile_kernel(const Problem& problem, AttentionPath path,
+                              const DeviceInfo& device) {
+  if (problem.keys.type == DType::kF32) {
+    require(path == AttentionPath::kAuto, "attention: a forced path takes f16 or bf16, not f32");
+    return TileKernel::kScalar;
+  }
+  const bool fits = widest_head(problem) <= kMaxWgmmaDim;
+  if (path == AttentionPath::kWgmma) {
+    require(device.hopper, "attention: the wgmma path needs a Hopper GPU and an sm_90a build");
+    require(fits, "attention: a head has ", widest_head(problem),
+            " channels, and the wgmma path takes at most ", kMaxWgmmaDim);
+    require(is_direct(problem),
+            "attention: the wgmma path needs 16-bit heads in whole, aligned 16-byte pieces");
+  }
+  const bool wgmma = path != AttentionPath::kMma && device.hopper && fits && is_direct(problem);
+  // The copy engine cannot describe a tensor without elements.
+  return wgmma && problem.keys.tokens > 0 ? TileKernel::kWgmma : TileKernel::kMma;
+}
+
+/// Whether the decode kernel takes the sequences that have one query.
+bool decodes(const Problem& problem, AttentionPath path) {
+  const Batch& batch = problem.batch;
+  // Only the device knows whether a ragged batch has such sequences, unless it has just one.
+  if (batch.paged) return batch.sequences > 1 || batch.queries.limit == 1;
+  return path == AttentionPath::kAuto && !batch.ragged && batch.queries.limit == 1 &&
+         problem.keys.aligned && problem.values.aligned && widest_head(problem) <= kMaxHeadDim;
+}
+
+}  // namespace
+
+Plan plan_attention(const Problem& problem, AttentionPath path, const DeviceInfo& device) {
+  const Batch& batch = problem.batch;
+  const TileKernel kernel = choose_tile_kernel(problem, path, device);
+  Plan plan;
+  plan.padded_dim = padded_dim(problem, kernel == TileKernel::kWgmma ? kMaxWgmmaDim : kMaxHeadDim);
+  // bf16 has the range for any scale, and its rounding is small beside that of the codes.
+  plan.operand_type = problem.keys.quantized() ? DType::kBF16 : problem.keys.type;
+
+  if (decodes(problem, path)) {
+    plan.decode_units =
+        batch.sequences * problem.keys.heads * ceil_div(problem.group, kDecodeHeads);
+    // One block keeps enough reads in flight for its multiprocessor's share of the bandwidth.
+    plan.max_splits = std::max(1, device.multiprocessors / plan.decode_units);
+    plan.decode_blocks = std::max(plan.decode_units, device.multiprocessors);
+    if (!batch.ragged) return plan;
+  }
+
+  int rows = kScalarRows;
+  if (kernel == TileKernel::kMma) rows = mma_rows(plan.padded_dim);
+  if (kernel == TileKernel::kWgmma) rows = kWgmmaRows;
+  plan.tile_kernel = kernel;
+  plan.tiling = QueryTiling::of(problem, rows, kMaxSliceChannels);
+  if (plan.decode_units > 0) plan.tiling.min_tokens = 2;
+  plan.tile_blocks = plan.tiling.slots();
+  if (kernel == TileKernel::kWgmma) {
+    plan.tile_blocks = std::min(plan.tile_blocks, device.multiprocessors);
+  }
+  return plan;
+}
+
+std::string describe(const Plan& plan) {
+  std::string text = concat("head size ", plan.padded_dim);
+  if (plan.tile_kernel != TileKernel::kNone) {
+    constexpr const char* kNames[] = {"", "scalar", "mma", "wgmma"};
+    text += concat(", ", kNames[static_cast<int>(plan.tile_kernel)], " in ", plan.tile_blocks,
+                   " blocks, tiles of ", plan.tiling.tile_tokens, " tokens x ",
+                   plan.tiling.tile_heads, " heads");
+  }
+  if (plan.decode_units > 0) {
+    text += concat(", decode in ", plan.decode_units, " x ", plan.max_splits, " blocks");
+  }
+  return text;
+}
+
+WorkspaceLayout WorkspaceLayout::of(const Problem& problem, const DeviceInfo& device) {
+  const Batch& batch = problem.batch;
+  if (!batch.paged && batch.queries.limit != 1) return {};
+  const size_t partials = decode_partial_bytes(padded_dim(problem, kMaxHeadDim)) * kDecodeHeads *
+                          device.multiprocessors;
+  const auto offset = round_up<size_t>(partials, 256);
+  const size_t tokens = batch.paged ? problem.queries.tokens : 0;
+  return {offset, offset + sizeof(uint16_t) * tokens * problem.queries.heads * problem.keys.dim};
+}
+
+}  // namespace qmill::attn

@@ -1,0 +1,83 @@
+// How both back ends take new tokens from a row of `qkv` to the cache.
+#pragma once
+
+#include "plan/attention/problem.h"
+
+namespace qmill::attn {
+
+/// The two channels of a pair. Pairs from `rotated_pairs` on cover the rest of the head.
+struct PairChannels {
+  int first;
+  int second;
+};
+
+constexpr PairChannels pair_channels(RopePairing pairing, int rotated_pairs, int pair) {
+  if (pairing == RopePairing::kHalves && pair < rotated_pairs) return {pair, pair + rotated_pairs};
+  return {2 * pair, 2 * pair + 1};
+}
+
+/// The heads that belong to one KV head are numbered: its key, its value, then its queries.
+inline constexpr int kKeyMember = 0;
+inline constexpr int kValueMember = 1;
+inline constexpr int kFirstQueryMember = 2;
+
+/// Where a row of `qkv` belongs.
+struct TokenPlace {
+  Sequence sequence;
+  int position;  ///< Negative for a row of padding.
+};
+
+/// What `self_attention` does to new tokens before it attends. All zeros, it changes no query and
+/// appends nothing.
+struct Preparation {
+  const RopeFrequency* frequencies;
+  int rotated_pairs;
+  float amplitude;
+  RopePairing pairing;
+  int section_ends[2];   ///< The first pairs that take the second and the third position.
+  const int* positions;  ///< Null if tokens have their own.
+  int64_t positions_stride;
+  const float* query_factors;
+  int last_query_factor;
+  bool appends;
+  float norm_eps;
+  const float* query_norm;  ///< Null without a norm.
+  const float* key_norm;
+  float fixed_scales[2];  ///< Of keys and of values.
+
+  static Preparation of(const SelfAttentionArgs& args);
+
+  /// The angle, between -pi and pi, of `pair` for the token in `row`, which lies at `position`.
+  constexpr float radians(RopeFrequency frequency, int pair, int row, int position) const {
+    if (positions != nullptr) {
+      position =
+          positions[row * positions_stride + (pair >= section_ends[0]) + (pair >= section_ends[1])];
+    }
+    const uint32_t phase =
+        position * frequency.high + static_cast<uint32_t>(int64_t{position} * frequency.low >> 32);
+    return static_cast<float>(static_cast<int32_t>(phase)) * (std::numbers::pi_v<float> * 0x1p-31F);
+  }
+
+  constexpr float query_factor(int position) const {
+    if (query_factors == nullptr) return 1;
+    return query_factors[std::max(std::min(position, last_query_factor), 0)];
+  }
+};
+
+/// Where a row of `qkv` has `member` of `kv_head`, counted in heads.
+constexpr int qkv_head(const Problem& problem, int kv_head, int member) {
+  if (member >= kFirstQueryMember) return kv_head * problem.group + member - kFirstQueryMember;
+  return problem.queries.heads + member * problem.keys.heads + kv_head;
+}
+
+constexpr TokenPlace place_of_row(const Batch& batch, int row) {
+  const Sequence sequence = batch.sequence(
+      batch.ragged ? batch.last_where([&](int, int start) { return start <= row; }) : row);
+  const int token = row - sequence.queries.outer;
+  return {sequence, token >= 0 && token < sequence.queries.tokens ? sequence.position(token) : -1};
+}
+
+/// The place of the prepared queries at `data`: contiguous heads of `dim` values of `type`.
+HeadRows prepared_queries(const Problem& problem, void* data, DType type, int dim);
+
+}  // namespace qmill::attn

@@ -1,0 +1,153 @@
+#include "plan/attention/problem.h"
+
+#include <cmath>
+
+namespace qmill::attn {
+namespace {
+
+/// 0 for an axis of one entry, which is thereby broadcast.
+int64_t stride_bytes(const TensorView& view, int axis) {
+  return view.shape[axis] == 1 ? 0 : view.strides[axis] * static_cast<int64_t>(size_of(view.dtype));
+}
+
+Extents extents_of(const SequenceBounds& bounds, const HeadRows& rows) {
+  return {data_of<int>(bounds.starts), data_of<int>(bounds.lengths), rows.tokens};
+}
+
+Visibility visibility_of(const AttentionMask& mask, bool causal, int heads) {
+  constexpr int kCap = kMaxCount;
+  const int reach = mask.window > 0 ? std::min(mask.window - 1, kCap) : kCap;
+  Visibility visibility{reach, causal ? 0 : reach, mask.sink_tokens, {}};
+  if (const BlockSparsity& blocks = mask.blocks; blocks.block_size > 0) {
+    const int step = blocks.per_head ? std::max(1, blocks.vertical_stride / heads) : 0;
+    visibility.blocks = {static_cast<unsigned>(blocks.block_size),
+                         std::min(blocks.local_blocks, kCap / blocks.block_size + 1),
+                         static_cast<unsigned>(blocks.vertical_stride),
+                         static_cast<unsigned>(step)};
+  }
+  return visibility;
+}
+
+ScoreTable table_of(const TensorView& view) {
+  ScoreTable table{};
+  table.data = data_of<std::byte>(view);
+  table.last_column = static_cast<int>(view.shape[view.rank - 1] - 1);
+  table.type = view.dtype;
+  table.relative = view.rank == 2;
+  table.head_stride = stride_bytes(view, table.relative ? 0 : 1);
+  if (!table.relative) {
+    table.sequence_stride = stride_bytes(view, 0);
+    table.token_stride = stride_bytes(view, 2);
+    table.last_token = static_cast<int>(view.shape[2] - 1);
+  }
+  return table;
+}
+
+Scoring scoring_of(const AttentionScores& scores, const AttentionMask& mask, int head_dim) {
+  const float scale = scores.scale.value_or(1 / std::sqrt(static_cast<float>(head_dim)));
+  const bool capped = scores.soft_cap > 0;
+  Scoring scoring{};
+  scoring.cap_scale = capped ? scale / scores.soft_cap : 0;
+  scoring.log2_scale = (capped ? scores.soft_cap : scale) * kLog2E;
+  scoring.alibi_slopes = data_of<float>(scores.alibi_slopes);
+  scoring.sink_logits = data_of<float>(scores.sink_logits);
+  for (const TensorView* view : {&scores.relative_bias, &scores.bias, &mask.keep}) {
+    if (view->present() && view->elements() > 0) {
+      scoring.tables[scoring.table_count++] = table_of(*view);
+    }
+  }
+  scoring.plain = !capped && scoring.alibi_slopes == nullptr && scoring.table_count == 0;
+  return scoring;
+}
+
+/// The first `heads` heads of each row of a matrix.
+HeadRows heads_of(TensorView matrix, int heads, int dim) {
+  matrix.rank = 3;
+  matrix.shape = {matrix.shape[0], heads, dim};
+  matrix.strides = {matrix.strides[0], dim, 1};
+  return HeadRows::of(matrix);
+}
+
+}  // namespace
+
+HeadRows HeadRows::of(const TensorView& view) {
+  const int token_axis = view.rank - 3;
+  const auto stride = [&](int axis) {
+    // An axis of one entry gets a stride that the copy engine accepts.
+    return view.shape[axis] == 1 ? 16 : stride_bytes(view, axis);
+  };
+  HeadRows rows{.data = static_cast<std::byte*>(view.data),
+                .outer_stride = stride(0),
+                .token_stride = stride(token_axis),
+                .head_stride = stride(token_axis + 1),
+                .outers = static_cast<int>(view.shape[0]),
+                .tokens = static_cast<int>(view.shape[token_axis]),
+                .heads = static_cast<int>(view.shape[token_axis + 1]),
+                .dim = static_cast<int>(view.shape[token_axis + 2]),
+                .type = view.dtype,
+                .encoding = {},
+                .aligned = size_of(view.dtype) == 2};
+  rows.aligned &= reinterpret_cast<uintptr_t>(view.data) % 16 == 0 && rows.dim % 8 == 0;
+  for (const int64_t bytes : {rows.outer_stride, rows.token_stride, rows.head_stride}) {
+    rows.aligned &= bytes > 0 && bytes % 16 == 0;
+  }
+  return rows;
+}
+
+HeadRows HeadRows::of(const KvPages& pages, int head_dim) {
+  TensorView view = pages.data;
+  std::swap(view.shape[1], view.shape[2]);
+  std::swap(view.strides[1], view.strides[2]);
+  HeadRows rows = of(view);
+  rows.dim = cache_channels(pages.type, head_dim);
+  rows.encoding = pages.type;
+  return rows;
+}
+
+Problem Problem::of(const AttentionArgs& args) {
+  Problem problem{};
+  problem.queries = HeadRows::of(args.q);
+  problem.keys = HeadRows::of(args.k);
+  problem.values = HeadRows::of(args.v);
+  problem.out = HeadRows::of(args.out);
+  if (TensorView view = args.log_sum_exp; view.present()) {
+    view.shape[view.rank++] = 1;
+    problem.log_sum_exp = HeadRows::of(view);
+  }
+  const TensorView& starts = args.queries.starts;
+  problem.batch.sequences =
+      static_cast<int>(starts.present() ? starts.shape[0] - 1 : args.q.shape[0]);
+  problem.batch.ragged = starts.present();
+  problem.batch.queries = extents_of(args.queries, problem.queries);
+  problem.batch.keys = extents_of(args.keys, problem.keys);
+  problem.group = problem.queries.heads / problem.keys.heads;
+  problem.visibility = visibility_of(args.mask, args.causal, problem.queries.heads);
+  problem.scoring = scoring_of(args.scores, args.mask, problem.queries.dim);
+  return problem;
+}
+
+Problem Problem::of(const SelfAttentionArgs& args) {
+  const SequenceBatch& batch = args.batch;
+  Problem problem{};
+  problem.queries = heads_of(args.qkv, args.heads, args.head_dim);
+  problem.queries.head_stride = static_cast<int64_t>(args.head_dim * size_of(args.qkv.dtype));
+  problem.keys = HeadRows::of(args.cache.keys, args.head_dim);
+  problem.values = HeadRows::of(args.cache.values, args.head_dim);
+  problem.out = heads_of(args.out, args.heads, args.head_dim);
+  problem.batch = {.sequences = static_cast<int>(args.sequences()),
+                   .queries = {data_of<int>(batch.row_starts), nullptr,
+                               batch.row_starts.present() ? problem.queries.tokens : 1},
+                   .keys = {nullptr, data_of<int>(batch.lengths),
+                            static_cast<int>(batch.page_table.shape[1] * kPageTokens)},
+                   .ragged = batch.row_starts.present(),
+                   .paged = true,
+                   .settled = batch.settled,
+                   .page_table = data_of<int>(batch.page_table),
+                   .table_stride = batch.page_table.strides[0]};
+  problem.group = args.heads / args.kv_heads();
+  problem.visibility = visibility_of(args.mask, true, args.heads);
+  problem.scoring = scoring_of(args.scores, args.mask, args.head_dim);
+  return problem;
+}
+
+}  // namespace qmill::attn

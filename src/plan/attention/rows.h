@@ -1,0 +1,124 @@
+// How both back ends find heads in tensors and caches, and sequences in a batch.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "args/kv_cache.h"
+#include "formats/kv_codes.h"
+
+namespace qmill::attn {
+
+/// Null for a tensor that is absent.
+template <class T>
+const T* data_of(const TensorView& view) {
+  return view.present() ? static_cast<const T*>(view.data) : nullptr;
+}
+
+/// Heads as an [outer, tokens, heads, dim] array. The outer axis counts the sequences of a padded
+/// batch, or the pages of a cache. Where sequences lie end to end, it is the token that one starts
+/// at.
+struct HeadRows {
+  std::byte* data;
+  int64_t outer_stride;  ///< In bytes, like the other two.
+  int64_t token_stride;
+  int64_t head_stride;
+  int outers;
+  int tokens;
+  int heads;
+  int dim;
+  DType type;       ///< u8 for a quantized cache,
+  KvType encoding;  ///< which alone has this.
+  /// Whether these are 16-bit values in whole, aligned 16-byte pieces, with positive strides.
+  bool aligned;
+
+  /// From a [batch, tokens, heads, dim] view, or one without the first axis.
+  static HeadRows of(const TensorView& view);
+  static HeadRows of(const KvPages& pages, int head_dim);
+
+  constexpr bool has(int outer) const { return outer >= 0 && outer < outers; }
+  constexpr bool quantized() const { return type == DType::kU8; }
+
+  constexpr std::byte* row(int outer, int token, int head) const {
+    return data + outer * outer_stride + token * token_stride + head * head_stride;
+  }
+
+  /// In a quantized cache, the start of the `kv::Group` that has `token`.
+  constexpr std::byte* group(int outer, int token, int head) const {
+    return row(outer, token & -kv::Group::kTokens, head);
+  }
+  constexpr kv::Group group_layout() const { return {encoding, dim}; }
+};
+
+/// A sequence's part of a `HeadRows`.
+struct Span {
+  int outer;
+  int tokens;
+
+  constexpr bool operator==(const Span&) const = default;
+};
+
+/// Where each sequence has its queries, or its keys.
+struct Extents {
+  const int* starts;   ///< Null unless the sequences lie end to end.
+  const int* lengths;  ///< Null if each has `limit` tokens, or with `starts`.
+  int limit;           ///< The tokens of one sequence, or with `starts` of all.
+
+  /// Without tokens if the bounds are out of range.
+  constexpr Span span(int sequence) const {
+    if (starts == nullptr) {
+      const int length = lengths != nullptr ? lengths[sequence] : limit;
+      return {sequence, length >= 0 && length <= limit ? length : 0};
+    }
+    const int begin = starts[sequence];
+    const int end = starts[sequence + 1];
+    return begin >= 0 && begin <= end && end <= limit ? Span{begin, end - begin} : Span{};
+  }
+};
+
+struct Sequence {
+  int index;
+  Span queries;
+  Span keys;
+
+  constexpr int position(int query) const { return query + keys.tokens - queries.tokens; }
+  constexpr bool operator==(const Sequence&) const = default;
+};
+
+struct Batch {
+  int sequences;
+  Extents queries;
+  Extents keys;
+  bool ragged;   ///< Whether the queries have `starts`.
+  bool paged;    ///< Whether the keys and values lie in a cache.
+  bool settled;  ///< As in `SequenceBatch`.
+  const int* page_table;
+  int64_t table_stride;
+
+  constexpr Sequence sequence(int index) const {
+    return {index, queries.span(index), keys.span(index)};
+  }
+
+  // The key at `position` is token `key_token` of outer `key_outer`.
+  constexpr int key_outer(const Sequence& sequence, unsigned position) const {
+    if (!paged) return sequence.keys.outer;
+    return page_table[sequence.index * table_stride + position / kPageTokens];
+  }
+  constexpr int key_token(int position) const {
+    return paged ? position & (kPageTokens - 1) : position;
+  }
+
+  /// In a ragged batch, the last sequence for which `reached(index, its first row)` holds, or else
+  /// the first.
+  template <class Predicate>
+  constexpr int last_where(Predicate reached) const {
+    int low = 0;
+    for (int high = sequences; high - low > 1;) {
+      const int middle = (low + high) / 2;
+      (reached(middle, queries.starts[middle]) ? low : high) = middle;
+    }
+    return low;
+  }
+};
+
+}  // namespace qmill::attn

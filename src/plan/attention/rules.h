@@ -1,0 +1,154 @@
+// Which keys a query sees and how it scores them, in the form that kernels take.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <cstdint>
+#include <numbers>
+
+#include "base/float16.h"
+#include "base/host_device.h"
+#include "qmill/tensor.h"
+
+namespace qmill::attn {
+
+/// Kernels count tokens and heads in 32 bits, with room to add two counts and to round them up.
+inline constexpr int kMaxCount = 1 << 29;
+inline constexpr float kLog2E = std::numbers::log2e_v<float>;
+
+/// One head of one query token.
+struct Query {
+  int sequence;
+  int head;
+  int token;  ///< Counted within the sequence.
+  int position;
+  int keys;  ///< Of the sequence, or 0 for a token of padding.
+};
+
+/// A word whose lowest `count` bits are set, for any `count`.
+template <class Word>
+constexpr Word bits_below(int count) {
+  return count >= int{8 * sizeof(Word)} ? ~Word{0} : (Word{1} << std::max(count, 0)) - 1;
+}
+
+/// `BlockSparsity`.
+struct BlockPattern {
+  unsigned size;  ///< 0 without a pattern.
+  int local;
+  unsigned stride;
+  unsigned head_step;
+
+  /// How many of the key blocks before `block` every query of `head` sees, plus a constant.
+  constexpr unsigned verticals_before(int head, unsigned block) const {
+    return (block + head * head_step) / stride;
+  }
+
+  /// Whether a query at `position` or later may see a key from `first` to `last`.
+  constexpr bool touches(int head, int position, int first, int last) const {
+    if (size == 0) return true;
+    return static_cast<int>(std::max(position, 0) / size - last / size) < local ||
+           verticals_before(head, last / size + 1) != verticals_before(head, first / size);
+  }
+
+  /// Whether every query up to `position` may see all of them.
+  constexpr bool covers(int head, int position, int first, int last) const {
+    if (size == 0) return true;
+    return static_cast<int>(std::max(position, 0) / size - first / size) < local ||
+           verticals_before(head, last / size + 1) - verticals_before(head, first / size) ==
+               last / size + 1 - first / size;
+  }
+
+  template <class Word>
+  constexpr Word bits(const Query& query, int first) const {
+    const auto width = static_cast<int>(size);
+    const int near = (std::max(query.position, 0) / width - local + 1) * width;
+    Word seen = ~bits_below<Word>(near - first);
+    const unsigned block = std::max(first, 0) / size;
+    const unsigned skipped = stride - 1 - (block + query.head * head_step) % stride;
+    for (auto key = int64_t{block + skipped} * width - first; key < int{8 * sizeof(Word)};
+         key += int64_t{stride} * width) {
+      seen |= bits_below<Word>(static_cast<int>(key) + width) &
+              ~bits_below<Word>(static_cast<int>(key));
+    }
+    return seen;
+  }
+};
+
+/// `AttentionMask` and causality, apart from the mask's tensor.
+struct Visibility {
+  int behind;  ///< How many positions a query looks back,
+  int ahead;   ///< and forward.
+  int sink_tokens;
+  BlockPattern blocks;
+
+  constexpr int begin(int position) const { return std::max(position - behind, 0); }
+  constexpr int end(int position, int keys) const {
+    return std::max(std::min(position + ahead + 1, keys), 0);
+  }
+
+  /// Bit i tells whether `query` sees key `first + i`. Those of negative keys mean nothing.
+  template <class Word>
+  constexpr Word bits(const Query& query, int first) const {
+    const Word seen =
+        bits_below<Word>(end(query.position, query.keys) - first) &
+        (~bits_below<Word>(begin(query.position) - first) | bits_below<Word>(sink_tokens - first));
+    return blocks.size == 0 ? seen : seen & blocks.bits<Word>(query, first);
+  }
+};
+
+/// A tensor of numbers to add to scores. As u8 it is a mask, whose 0 adds minus infinity.
+struct ScoreTable {
+  const std::byte* data;
+  int64_t sequence_stride;  ///< In bytes, like the other two.
+  int64_t head_stride;
+  int64_t token_stride;
+  int last_token;
+  int last_column;
+  DType type;
+  bool relative;  ///< Whether its middle column is that of the query's own position.
+
+  constexpr const std::byte* row(const Query& query) const {
+    return data + query.sequence * sequence_stride + query.head * head_stride +
+           std::min(query.token, last_token) * token_stride;
+  }
+
+  /// The column of `key`, before `clamped`.
+  constexpr int column(const Query& query, int key) const {
+    return relative ? key - query.position + last_column / 2 : key;
+  }
+  constexpr int clamped(int column) const { return std::max(std::min(column, last_column), 0); }
+
+  QMILL_HOST_DEVICE float at(const Query& query, int key) const {
+    const std::byte* start = row(query);
+    const int index = clamped(column(query, key));
+    if (type == DType::kU8) return start[index] != std::byte{0} ? 0 : -INFINITY;
+    if (type == DType::kF32) return reinterpret_cast<const float*>(start)[index];
+    const uint16_t bits = reinterpret_cast<const uint16_t*>(start)[index];
+    return type == DType::kF16 ? Half{bits}.to_float() : BFloat16{bits}.to_float();
+  }
+};
+
+/// `AttentionScores`, and the mask's tensor. Kernels work with exponents of 2.
+struct Scoring {
+  static constexpr int kMaxTables = 3;
+
+  float cap_scale;   ///< If positive, a dot product x first becomes tanh(cap_scale * x).
+  float log2_scale;  ///< Then this turns it into an exponent.
+  bool plain;        ///< Whether that product is all there is to a score.
+  int table_count;
+  const float* alibi_slopes;
+  const float* sink_logits;
+  ScoreTable tables[kMaxTables];
+
+  QMILL_HOST_DEVICE float exponent(const Query& query, int key, float dot) const {
+    float bias = 0;
+    if (alibi_slopes != nullptr) {
+      bias = alibi_slopes[query.head] * static_cast<float>(key - query.position);
+    }
+    for (int i = 0; i < table_count; ++i) bias += tables[i].at(query, key);
+    return (cap_scale > 0 ? std::tanh(cap_scale * dot) : dot) * log2_scale + bias * kLog2E;
+  }
+};
+
+}  // namespace qmill::attn

@@ -1,0 +1,137 @@
+// How attention is cut into tiles of queries, and which chunks of keys each has to visit.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "base/integer.h"
+#include "plan/attention/problem.h"
+
+namespace qmill::attn {
+
+/// The chunks of `Keys` keys in which some queries may see any, numbered from the newest. Those
+/// that a window has left behind are not counted, apart from the sinks.
+template <unsigned Keys>
+class KeyChunks {
+ public:
+  constexpr KeyChunks(const Visibility& visibility, int first_position, int last_position, int keys)
+      : end_(ceil_div<unsigned>(visibility.end(last_position, keys), Keys)) {
+    const int begin = std::min<int>(visibility.begin(first_position) / Keys, end_);
+    recent_ = end_ - begin;
+    count_ = recent_ + std::min<int>(ceil_div<unsigned>(visibility.sink_tokens, Keys), begin);
+  }
+
+  constexpr int count() const { return count_; }
+
+  /// The first key of a chunk. Negative from `count` on.
+  constexpr int start(int chunk) const {
+    return ((chunk < recent_ ? end_ : count_) - 1 - chunk) * static_cast<int>(Keys);
+  }
+
+ private:
+  int end_;
+  int recent_ = 0;
+  int count_ = 0;
+};
+
+/// Neighbouring query tokens of one sequence, by neighbouring heads of one KV head.
+struct QueryTile {
+  Sequence sequence;
+  int first_token;
+  int tokens;  ///< Counting padding, which gets zeros. 0 for an empty slot.
+  int first_head;
+  int kv_head;
+  int first_channel;  ///< Of the values.
+
+  constexpr int first_position() const { return sequence.position(first_token); }
+  constexpr int last_position() const { return first_position() + tokens - 1; }
+
+  template <unsigned Keys>
+  constexpr KeyChunks<Keys> chunks(const Visibility& visibility) const {
+    const int keys = first_token < sequence.queries.tokens ? sequence.keys.tokens : 0;
+    return {visibility, first_position(), last_position(), keys};
+  }
+
+  /// The first of `chunks` from `chunk` on that a sparse pattern does not hide.
+  template <unsigned Keys>
+  constexpr int skip_hidden(const Visibility& visibility, const KeyChunks<Keys>& chunks,
+                            int chunk) const {
+    for (; chunk < chunks.count(); ++chunk) {
+      const int start = chunks.start(chunk);
+      if (visibility.blocks.touches(first_head, first_position(), start, start + Keys - 1)) break;
+    }
+    return chunk;
+  }
+
+  /// Whether each row sees each of the keys from `start` up to `end`.
+  constexpr bool sees_all(const Visibility& visibility, int start, int end) const {
+    return first_token + tokens <= sequence.queries.tokens &&
+           end <= visibility.end(first_position(), sequence.keys.tokens) &&
+           (start >= visibility.begin(last_position()) || end <= visibility.sink_tokens) &&
+           visibility.blocks.covers(first_head, last_position(), start, end - 1);
+  }
+};
+
+/// Numbers the tiles of a batch without a pass over its sequences. A tile lies in a rank, which
+/// gives its tokens, and in a column, which gives its heads and its slice of the values' channels.
+///
+/// The columns go by in sections whose keys and values fit in a cache together. Within a section,
+/// a sequence's last tiles come first, because under a causal mask they take longest.
+struct QueryTiling {
+  int tile_heads;  ///< Rows run through a token's heads first, so even one token fills several.
+  int tile_tokens;
+  unsigned heads_reciprocal;  ///< 2^16 / `tile_heads`, rounded up.
+  int slice_channels;
+  int slices;
+  int ranks;
+  int columns;
+  int section;
+  int min_tokens;  ///< A sequence with fewer queries gets no tile.
+
+  /// For tiles of at most `rows` rows, up to 256, and `slice_channels` channels of the values.
+  static QueryTiling of(const Problem& problem, int rows, int slice_channels);
+
+  constexpr int slots() const { return ranks * columns; }
+
+  /// In a ragged batch, each sequence starts at a rank that follows from its first row alone, and
+  /// has a spare one for its last, partly filled tile.
+  constexpr int ranks_before(int sequence, int row) const { return row / tile_tokens + sequence; }
+
+  constexpr QueryTile tile(const Problem& problem, unsigned slot) const {
+    const Batch& batch = problem.batch;
+    const int rank = ranks - 1 - static_cast<int>(slot / section % ranks);
+    QueryTile found{};
+    int tokens = batch.queries.limit;
+    if (batch.ragged) {
+      found.sequence = batch.sequence(
+          batch.last_where([&](int index, int row) { return ranks_before(index, row) <= rank; }));
+      const Span span = found.sequence.queries;
+      tokens = span.tokens;
+      found.first_token = (rank - ranks_before(found.sequence.index, span.outer)) * tile_tokens;
+    } else {
+      const int sequence_ranks = ranks / batch.sequences;
+      found.sequence = batch.sequence(rank / sequence_ranks);
+      found.first_token = rank % sequence_ranks * tile_tokens;
+    }
+    if (tokens < min_tokens || found.first_token < 0 || found.first_token >= tokens) return {};
+
+    const int column = static_cast<int>(slot / section / ranks * section + slot % section);
+    found.tokens = std::min(tile_tokens, tokens - found.first_token);
+    found.first_head = column / slices * tile_heads;
+    found.kv_head = found.first_head / problem.group;
+    found.first_channel = column % slices * slice_channels;
+    return found;
+  }
+
+  constexpr int rows(const QueryTile& tile) const { return tile.tokens * tile_heads; }
+
+  constexpr Query query(const QueryTile& tile, int row) const {
+    const int offset = static_cast<int>(row * heads_reciprocal >> 16);
+    const int token = tile.first_token + offset;
+    const Sequence& sequence = tile.sequence;
+    return {sequence.index, tile.first_head + row - offset * tile_heads, token,
+            sequence.position(token), token < sequence.queries.tokens ? sequence.keys.tokens : 0};
+  }
+};
+
+}  // namespace qmill::attn

@@ -1,0 +1,361 @@
+#include "ops/self_attention.h"
+
+#include "cpu/attention/attention.h"
+#include "ops/context_state.h"
+#include "support/device_test.h"
+#include "support/self_attention_case.h"
+
+namespace qmill::test {
+namespace {
+
+struct Variant {
+  const char* name;
+  Device device;
+  AttentionPath path;
+  bool ragged;
+};
+
+void PrintTo(const Variant& variant, std::ostream* out) { *out << variant.name; }
+
+/// Runs on each kernel. For the decode variants, a sequence brings its last token alone.
+class SelfAttention : public ContextTest, public testing::WithParamInterface<Variant> {
+ protected:
+  void SetUp() override {
+    use(GetParam().device);
+    if (IsSkipped() || HasFatalFailure()) return;
+    if (GetParam().path == AttentionPath::kWgmma && !on_hopper()) GTEST_SKIP() << "needs sm_90a";
+  }
+
+  static SelfAttentionSpec adapted(SelfAttentionSpec spec) {
+    spec.ragged = GetParam().ragged;
+    spec.path = is_quantized(spec.cache_type) ? AttentionPath::kAuto : GetParam().path;
+    if (spec.ragged) return spec;
+    spec.spare_rows = 0;
+    for (TestSequence& sequence : spec.sequences) sequence.tokens = 1;
+    return spec;
+  }
+
+  testing::AssertionResult matches(const SelfAttentionSpec& spec, uint64_t seed = 1) {
+    SelfAttentionCase call(ctx(), adapted(spec), seed);
+    call.run();
+    return call.matches();
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(
+    , SelfAttention,
+    testing::Values(Variant{"cpu_decode", Device::cpu(), AttentionPath::kAuto, false},
+                    Variant{"cpu_prefill", Device::cpu(), AttentionPath::kAuto, true},
+                    Variant{"cuda_decode", Device::cuda(), AttentionPath::kAuto, false},
+                    Variant{"cuda_mma", Device::cuda(), AttentionPath::kMma, true},
+                    Variant{"cuda_wgmma", Device::cuda(), AttentionPath::kWgmma, true}),
+    [](const auto& test_info) { return test_info.param.name; });
+
+TEST_P(SelfAttention, WholePromptsMatchAtTileEdges) {
+  for (const int head_dim : {64, 128}) {
+    for (const int length : {1, 2, 15, 16, 17, 33, 63, 64, 65, 127, 128, 129, 256, 257, 513}) {
+      EXPECT_TRUE(matches({.sequences = {{length, length}},
+                           .head_dim = head_dim,
+                           .check_every = length < 100 ? 1 : 7}));
+    }
+  }
+}
+
+TEST_P(SelfAttention, ChunksSeeTheirPast) {
+  for (const KvType type : {KvType::kF16, KvType::kBF16}) {
+    EXPECT_TRUE(matches({.sequences = {{300, 70}, {192, 64}, {130, 3}, {1000, 2}},
+                         .head_dim = 128,
+                         .cache_type = type,
+                         .row_type = cache_dtype(type)}));
+  }
+}
+
+TEST_P(SelfAttention, LongSequencesMatch) {
+  for (const int head_dim : {64, 128, 256}) {
+    EXPECT_TRUE(
+        matches({.sequences = {{5000, 2}}, .heads = 3, .kv_heads = 1, .head_dim = head_dim}));
+  }
+  EXPECT_TRUE(matches(
+      {.sequences = {{9000, 2}, {7, 2}, {700}}, .heads = 8, .kv_heads = 4, .head_dim = 72}));
+}
+
+TEST_P(SelfAttention, AnyGroupRatioMatches) {
+  for (const auto& [heads, kv_heads] :
+       {std::pair{3, 3}, {9, 3}, {28, 4}, {24, 8}, {10, 1}, {64, 4}, {130, 1}}) {
+    EXPECT_TRUE(matches({.sequences = {{600, 21}, {40, 40}},
+                         .heads = heads,
+                         .kv_heads = kv_heads,
+                         .check_every = GetParam().ragged ? 5 : 1}));
+  }
+}
+
+TEST_P(SelfAttention, AnyHeadSizeMatches) {
+  for (const int head_dim : {1, 7, 8, 32, 72, 80, 96, 100, 129, 160, 256}) {
+    EXPECT_TRUE(matches({.sequences = {{150, 40}, {3, 3}},
+                         .head_dim = head_dim,
+                         .query_norm = true,
+                         .key_norm = true}));
+  }
+}
+
+TEST_P(SelfAttention, PaddingYieldsZerosAndLeavesTheCacheAlone) {
+  EXPECT_TRUE(matches(
+      {.sequences = {{0, 0}, {20, 5}, {0, 1}, {9, 0}, {0, 3}, {70, 1}, {0, 0}}, .spare_rows = 3}));
+  EXPECT_TRUE(matches({.sequences = {{0, 2}}}));
+}
+
+TEST_P(SelfAttention, MoreTilesThanMultiprocessorsMatch) {
+  SelfAttentionSpec spec{
+      .heads = 16, .kv_heads = 4, .head_dim = 72, .check_every = GetParam().ragged ? 23 : 1};
+  for (int s = 0; s < 48; ++s) spec.sequences.push_back({40 + 7 * s, 1 + s % 6 * 7});
+  EXPECT_TRUE(matches(spec));
+}
+
+TEST_P(SelfAttention, ScoresFarApartMatch) {
+  EXPECT_TRUE(matches({.sequences = {{700, 9}}, .rules = {.scale = 3.0F}}));
+}
+
+TEST_P(SelfAttention, WindowsAndSinksMatch) {
+  for (const auto& [window, sinks] : {std::pair{1, 0}, {4, 0}, {64, 4}, {200, 70}, {3000, 1}}) {
+    EXPECT_TRUE(matches(
+        {.sequences = {{4096, 3}, {300, 40}, {11}, {1}},
+         .rules = {
+             .window = window, .sink_tokens = sinks, .soft_cap = 20, .sink_logits = sinks == 4}}));
+  }
+}
+
+TEST_P(SelfAttention, PagesBehindTheWindowAreNotNeeded) {
+  SelfAttentionCase call(
+      ctx(), adapted({.sequences = {{400, 2}}, .rules = {.window = 70, .sink_tokens = 4}}));
+  std::vector<double> table = call.page_table().download();
+  std::fill(&table[1], &table[5], -1);
+  call.page_table().upload(table);
+  call.run();
+  EXPECT_TRUE(call.matches());
+}
+
+TEST_P(SelfAttention, QuantizedCachesMatch) {
+  for (const KvType type : {KvType::kInt8, KvType::kFp8, KvType::kNvfp4}) {
+    for (const int head_dim : {64, 72, 128, 256}) {
+      EXPECT_TRUE(matches({.sequences = {{1500, 2}, {81, 20}, {17}},
+                           .head_dim = head_dim,
+                           .cache_type = type,
+                           .row_type = DType::kBF16}));
+    }
+    EXPECT_TRUE(matches({.sequences = {{90, 9}},
+                         .heads = 20,
+                         .cache_type = KvType::kInt8,
+                         .value_type = type,
+                         .fixed_scale = 0.04F}));
+  }
+}
+
+TEST_P(SelfAttention, ZerosStayExactInQuantizedCaches) {
+  for (const KvType type : {KvType::kInt8, KvType::kFp8, KvType::kNvfp4}) {
+    SelfAttentionCase call(
+        ctx(), adapted({.sequences = {{GetParam().ragged ? 20 : 1, 20}}, .cache_type = type}));
+    fill_bytes(ctx(), call.args.qkv.data, 0, 2 * call.args.qkv.elements());
+    call.run();
+    EXPECT_THAT(call.output(), testing::Each(0.0));
+  }
+}
+
+TEST_P(SelfAttention, RandomCallsMatch) {
+  for (uint64_t seed = 0; seed < 60; ++seed) {
+    Random random(seed);
+    const auto integer = [&](int low, int high) {
+      return static_cast<int>(random.integer(low, high));
+    };
+    SelfAttentionSpec spec{.kv_heads = integer(1, 3),
+                           .head_dim = random.pick({64, 128, integer(2, 256)}),
+                           .cache_type = random.pick({KvType::kF16, KvType::kBF16, KvType::kF16,
+                                                      KvType::kInt8, KvType::kFp8, KvType::kNvfp4}),
+                           .row_type = random.pick({DType::kF16, DType::kBF16, DType::kF32}),
+                           .placement = {random.pick({0, 0, 1}), random.pick({0, 3, 8})},
+                           .spare_rows = integer(0, 2),
+                           .pairing = random.pick({RopePairing::kAdjacent, RopePairing::kHalves}),
+                           .query_norm = random.coin(),
+                           .key_norm = random.coin(),
+                           .rope_amplitude = random.pick({1.0F, 1.25F}),
+                           .rules = random.coin() ? RulesSpec::random(random, true) : RulesSpec{},
+                           .settled = random.coin(),
+                           .check_every = GetParam().ragged ? 3 : 1};
+    spec.heads = spec.kv_heads * integer(1, 9);
+    spec.rope_width = random.pick({0, -1, 2 * integer(1, spec.head_dim / 2)});
+    for (int s = integer(1, 4); s > 0; --s) {
+      const int tokens = random.pick({1, integer(1, 40)});
+      spec.sequences.push_back({tokens + random.pick({0, integer(0, 400)}), tokens});
+    }
+    EXPECT_TRUE(matches(spec, seed)) << "seed " << seed;
+  }
+}
+
+TEST_P(SelfAttention, RepeatsBitForBit) {
+  SelfAttentionCase call(ctx(), adapted({.sequences = {{3000, 20}, {100, 100}, {900}}}));
+  call.run();
+  const std::vector<double> first = call.output();
+  for (int i = 0; i < 20; ++i) {
+    call.run();
+    ASSERT_EQ(call.output(), first);
+  }
+}
+
+TEST_P(SelfAttention, OneGraphServesGrowingLengths) {
+  SelfAttentionCase call(ctx(), adapted({.sequences = {{2, 2}, {62, 2}, {254, 2}},
+                                         .head_dim = 128,
+                                         .settled = true,
+                                         .min_pages = 5}));
+  const Graph graph(ctx(), [&] { call.run(); });
+  for (int step = 0; step < 5; ++step, call.advance()) {
+    graph.replay(ctx());
+    ASSERT_TRUE(call.matches()) << "step " << step;
+  }
+}
+
+TEST_P(SelfAttention, AnglesAreAccurateAtPositionOneMillion) {
+  // Only the last page is real: the others all name the same page of zeros.
+  constexpr int kLength = 1'000'001;
+  constexpr int kDim = 8;
+  constexpr int kTokens = 2;
+  const int tokens = GetParam().ragged ? kTokens : 1;
+  SelfAttentionCase call(
+      ctx(),
+      adapted({.sequences = {{kTokens, kTokens}}, .heads = 1, .kv_heads = 1, .head_dim = kDim}));
+  const std::vector<double> zeros(2 * kPageTokens * kDim);
+  const auto keys = DeviceTensor::of(ctx(), DType::kF16, {2, 1, kPageTokens, kDim}, zeros);
+  const auto values = DeviceTensor::of(ctx(), DType::kF16, {2, 1, kPageTokens, kDim}, zeros);
+  std::vector<double> table(ceil_div(kLength + 1, kPageTokens));
+  table.back() = 1;
+  const auto pages = DeviceTensor::of(ctx(), DType::kI32, {1, std::ssize(table)}, table);
+  const auto qkv = DeviceTensor::of(ctx(), DType::kF32, {tokens, 3 * kDim},
+                                    std::vector<double>(tokens * 3 * kDim, 1));
+  call.lengths().upload({kLength + 1});
+  call.args.qkv = qkv.view();
+  call.args.cache = {{keys.view()}, {values.view()}};
+  call.args.batch.page_table = pages.view();
+  call.run();
+
+  const Head expected = rotated(Head(kDim, 1), kLength, kDim, 10000, false);
+  const std::vector<double> cache = keys.download();
+  for (int i = 0; i < kDim; ++i) {
+    EXPECT_NEAR(cache[(kPageTokens + kLength % kPageTokens) * kDim + i], expected[i],
+                unit_roundoff(DType::kF16) * std::abs(expected[i]) + 2e-6);
+  }
+}
+
+TEST_P(SelfAttention, PagesBeyondFourBillionElementsMatch) {
+  constexpr int64_t kPages = 17000;
+  constexpr int kKvHeads = 32;
+  constexpr int64_t kPageBytes = kKvHeads * kPageTokens * 128 * 2;
+  // The values lie one page after the keys, in memory that is never touched elsewhere.
+  if (free_memory(device()) < 1.1 * kPages * kPageBytes) GTEST_SKIP() << "needs 10 GB of memory";
+  const Buffer pool(device(), (kPages + 1) * kPageBytes);
+
+  SelfAttentionCase call(ctx(), adapted({.sequences = {{GetParam().ragged ? 5 : 1, 5}},
+                                         .heads = kKvHeads,
+                                         .kv_heads = kKvHeads,
+                                         .head_dim = 128}));
+  call.run();
+  ASSERT_TRUE(call.matches());
+  const std::vector<double> expected = call.output();
+  fill_bytes(ctx(), call.args.out.data, 0xFF, 2 * expected.size());
+  const TensorView pages = pool.view(DType::kF16, {kPages + 1, kKvHeads, kPageTokens, 128});
+  call.args.cache = {{pages.slice(0, 0, kPages)}, {pages.slice(0, 1, kPages)}};
+  call.page_table().upload({kPages - 1, -1});
+  call.run();
+  EXPECT_EQ(call.output(), expected);
+}
+
+TEST_P(SelfAttention, InconsistentBatchesTouchNothingElse) {
+  const auto expect_harmless = [&](const char* cpu_message, auto spoil) {
+    SelfAttentionCase call(ctx(), adapted({.sequences = {{70, 4}, {5, 2}}}));
+    spoil(call);
+    if (device().is_cuda()) {
+      call.run();  // The guards around each tensor are checked at the end of the scope.
+    } else {
+      EXPECT_THAT([&] { call.run(); }, Rejects(cpu_message));
+    }
+  };
+  expect_harmless("room for 192", [](SelfAttentionCase& c) { c.lengths().upload({193, 5}); });
+  expect_harmless("has -3 keys", [](SelfAttentionCase& c) { c.lengths().upload({70, -3}); });
+  expect_harmless("names page 4", [](SelfAttentionCase& c) {
+    c.page_table().upload({0, 4, 0, -2, 0, 0});
+  });
+  if (!GetParam().ragged) return;
+  expect_harmless("its length is 3", [](SelfAttentionCase& c) { c.lengths().upload({3, 5}); });
+  expect_harmless("queries from 0 to 900", [](SelfAttentionCase& c) {
+    c.row_starts().upload({0, 900, 6});
+  });
+  expect_harmless("queries from -5 to 4", [](SelfAttentionCase& c) {
+    c.row_starts().upload({-5, 4, 2});
+  });
+}
+
+class SelfAttentionDoor : public DeviceTest {};
+QMILL_TEST_ON_EVERY_DEVICE(SelfAttentionDoor);
+
+TEST_P(SelfAttentionDoor, NoTokensIsNoWork) {
+  SelfAttentionCase call(ctx(), {.sequences = {{9, 0}}});
+  call.run();
+  EXPECT_TRUE(call.matches());
+}
+
+TEST_P(SelfAttentionDoor, AWorkspaceServesSmallerCalls) {
+  const SelfAttentionCase large(ctx(), {.sequences = {{9, 9}, {5, 2}, {3, 1}}});
+  for (const bool ragged : {false, true}) {
+    SelfAttentionCase small(ctx(), {.sequences = {{900, 1}}, .ragged = ragged});
+    self_attention(ctx(), small.args, large.workspace());
+    EXPECT_TRUE(small.matches());
+  }
+}
+
+TEST_P(SelfAttentionDoor, RejectsWrongArgumentsByName) {
+  const SelfAttentionCase call(ctx(), {.sequences = {{9, 3}, {4, 1}}, .query_norm = true});
+  const auto expect_rejected = [&](const char* message, auto spoil) {
+    SelfAttentionArgs args = call.args;
+    spoil(args);
+    EXPECT_THAT([&] { self_attention(ctx(), args, call.workspace()); }, Rejects(message));
+  };
+  expect_rejected("head_dim is 257", [](auto& a) { a.head_dim = 257; });
+  expect_rejected("heads is 3", [](auto& a) { a.heads = 3; });
+  expect_rejected("qkv is", [](auto& a) { a.heads = 2; });
+  expect_rejected("out is", [](auto& a) { a.out = a.out.slice(0, 0, 3); });
+  expect_rejected("cache.keys is f32", [](auto& a) { a.cache.keys.data.dtype = DType::kF32; });
+  expect_rejected("cache.values is bf16",
+                  [](auto& a) { a.cache.values.data.dtype = DType::kBF16; });
+  expect_rejected("must be contiguous", [](auto& a) { a.cache.keys.data.strides[1] *= 2; });
+  expect_rejected("aligned to 16", [](auto& a) {
+    a.cache.keys.data.data = static_cast<char*>(a.cache.keys.data.data) + 2;
+  });
+  expect_rejected("share their pages", [](auto& a) { a.cache.keys = a.cache.values; });
+  expect_rejected("batch.lengths is", [](auto& a) { a.batch.row_starts = {}; });
+  expect_rejected("batch.row_starts is", [](auto& a) { a.batch.row_starts.shape[0] = 2; });
+  expect_rejected("RoPE has 33 pairs", [](auto& a) { a.rope.frequencies.shape[0] = 33; });
+  expect_rejected("norm.query_weight is", [](auto& a) { a.norm.query_weight.shape[0] = 63; });
+  expect_rejected("norm.eps is -1", [](auto& a) { a.norm.eps = -1; });
+  expect_rejected("scale is 0", [](auto& a) { a.scores.scale = 0; });
+  expect_rejected("window is -1", [](auto& a) { a.mask.window = -1; });
+  expect_rejected("needs a quantized type", [](auto& a) { a.cache.keys.fixed_scale = 1; });
+  expect_rejected("only if both are quantized", [](auto& a) {
+    a.cache.values.type = KvType::kBF16;
+    a.cache.values.data.dtype = DType::kBF16;
+  });
+  EXPECT_THAT([&] { self_attention(ctx(), call.args, {}); }, Rejects("the workspace has 0 bytes"));
+}
+
+TEST(SelfAttentionOnCpu, PortableLoopsMatch) {
+  Context ctx(Device::cpu(), 2);
+  for (const KvType type : {KvType::kF16, KvType::kBF16}) {
+    SelfAttentionCase call(ctx, {.sequences = {{131, 9}, {1}},
+                                 .heads = 6,
+                                 .head_dim = 100,
+                                 .cache_type = type,
+                                 .row_type = DType::kF32});
+    cpu::attention(*ctx.state().pool, attn::Problem::of(call.args),
+                   attn::Preparation::of(call.args), call.workspace(), cpu::Isa::kPortable);
+    EXPECT_TRUE(call.matches());
+  }
+}
+
+}  // namespace
+}  // namespace qmill::test
