@@ -4,14 +4,17 @@ from qmill._experts import expert_feed_forward, expert_matmul, route
 from qmill._matmul import matmul
 from qmill._model import Model
 from qmill._native import OutOfMemoryError
+from qmill._recurrence import causal_conv, rg_lru
 from qmill._weight import Weight
 
 __all__ = [
     "Model",
     "OutOfMemoryError",
     "Weight",
+    "causal_conv",
     "expert_feed_forward",
     "expert_matmul",
     "matmul",
+    "rg_lru",
     "route",
 ]

@@ -80,8 +80,7 @@ def _operand(name: str, x: Tensor, *axes: str) -> object:
     framework = framework_of(name, x)
     if len(x.shape) != len(axes):
         raise ValueError(f"{name} has shape {list(x.shape)}, and must be [{', '.join(axes)}]")
-    rows = framework.rows(x)
-    return framework.export(rows if rows.shape == x.shape else rows.reshape(x.shape))
+    return framework.export(framework.strided(x))
 
 
 def _experts(name: str, w: Weight) -> tuple[object, ...]:

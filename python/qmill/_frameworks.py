@@ -30,6 +30,10 @@ class Framework:
         copy = getattr(_package_of(x), "ascontiguousarray", None)
         return copy(x) if copy else x
 
+    def strided(self, x: Tensor) -> Tensor:
+        """`x`, or a copy if its last axis has gaps."""
+        return self.rows(x)
+
     def empty(self, like: Tensor, shape: Sequence[int], dtype: Any) -> Tensor:
         """An output on `like`'s device, with `like`'s type if `dtype` is None."""
         source = ffi().from_dlpack(self.export(like))
@@ -79,6 +83,9 @@ class _Torch(Framework):
         x = x.reshape(-1, x.shape[-1])
         return x if x.stride(1) == 1 and x.stride(0) >= x.shape[1] else x.contiguous()
 
+    def strided(self, x: Tensor) -> Tensor:
+        return x if x.ndim == 0 or x.stride(-1) == 1 else x.contiguous()
+
     def empty(self, like: Tensor, shape: Sequence[int], dtype: Any) -> Tensor:
         if isinstance(dtype, str):
             dtype = getattr(sys.modules["torch"], dtype)
@@ -110,6 +117,21 @@ def framework_of(name: str, x: Tensor) -> Framework:
 def export(name: str, x: Tensor) -> object:
     """An argument as the library takes it. None, for one that is absent, stays None."""
     return None if x is None else framework_of(name, x).export(x)
+
+
+def export_strided(name: str, x: Tensor) -> object:
+    """As `export`, but of a copy if the last axis has gaps."""
+    if x is None:
+        return None
+    framework = framework_of(name, x)
+    return framework.export(framework.strided(x))
+
+
+def export_output(name: str, x: Tensor) -> object:
+    """An argument that the library writes."""
+    if isinstance(x, np.ndarray) and not x.flags.writeable:
+        raise ValueError(f"{name} is read-only")
+    return framework_of(name, x).export(x)
 
 
 def _package_of(x: Tensor) -> object:

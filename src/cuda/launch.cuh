@@ -14,6 +14,8 @@ struct LaunchShape {
   dim3 block;
   int shared_bytes = 0;
   int cluster = 1;  ///< Blocks along x that form a cluster.
+  /// For a kernel that streams through ordinary loads, which each hold a line of L1 in flight.
+  bool prefer_l1 = false;
 };
 
 /// Enqueues `kernel(params)` on the context's stream.
@@ -38,8 +40,10 @@ void launch(const DeviceContext& ctx, void (*kernel)(Params), const LaunchShape&
   cudaLaunchAttribute attributes[3] = {};
   unsigned count = 0;
   // Kernels share a multiprocessor only if they split its L1 and shared memory the same way.
-  attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
-  attributes[count++].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
+  if (!shape.prefer_l1) {
+    attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+    attributes[count++].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
+  }
   if (ctx.info().dependent_launch) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;

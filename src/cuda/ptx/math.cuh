@@ -32,4 +32,18 @@ __device__ inline void materialize(T& value) {
   asm volatile("" : "+l"(value));
 }
 
+/// 1 / x to one unit in the last place, with 0 for subnormal results.
+__device__ inline float rcp_approx(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+/// The square root to two units in the last place. A subnormal x counts as 0.
+__device__ inline float sqrt_approx(float x) {
+  float y;
+  asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 }  // namespace qmill::ptx

@@ -1,0 +1,108 @@
+// The depthwise causal convolution. Bound by memory. A thread takes a run of tokens in a few
+// channels, and reads the inputs just before the run again, from L2.
+//
+// Only a sequence's first run reads the state, so the same thread also writes the new one.
+#include "cuda/launch.cuh"
+#include "cuda/ptx/sync.cuh"
+#include "cuda/recurrence/channels.cuh"
+#include "cuda/recurrence/recurrence.h"
+#include "qmill/recurrence.h"
+
+namespace qmill::cuda {
+namespace {
+
+using recurrence::CausalConv;
+using recurrence::Chunk;
+using recurrence::Sequence;
+
+constexpr int kThreads = 128;
+constexpr int kRunTokens = 16;
+static_assert(kRunTokens >= CausalConvArgs::kMaxWidth - 1);
+
+struct Params {
+  CausalConv op;
+  int strips;
+};
+
+/// Serves any width up to `kTaps`. Tap j weighs the token j before the output's.
+template <class C, int kTaps>
+__global__ __launch_bounds__(kThreads) void convolve(const __grid_constant__ Params p) {
+  constexpr int N = C::kCount;
+  using One = Channels<typename C::Element, 1>;
+  const CausalConv& op = p.op;
+  const int channel = (blockIdx.x % p.strips * kThreads + threadIdx.x) * N;
+  ptx::griddep_launch_dependents();
+  ptx::griddep_wait();
+  const Chunk chunk = op.batch.chunk(blockIdx.x / p.strips, kRunTokens);
+  if (!chunk.exists(kRunTokens) || channel >= op.channels) return;
+  const Sequence& sequence = chunk.sequence;
+  const int first = chunk.number * kRunTokens;
+
+  const Column<C> x(op.x, sequence, first, channel);
+  // For tokens -1 back to 1 - width.
+  const auto state = [&](int token) {
+    return op.state + sequence.slot * op.slot_stride +
+           (token + op.width - 1) * op.state_token_stride + channel;
+  };
+
+  C inputs[kRunTokens];
+#pragma unroll
+  for (int t = 0; t < kRunTokens; ++t) {
+    if (first + t < sequence.length) inputs[t] = x.load(t);
+  }
+  const C bias = C::load_optional(op.bias, channel);
+  float weights[kTaps][N] = {}, window[kTaps][N] = {};
+#pragma unroll
+  for (int j = 0; j < kTaps; ++j) {
+    if (j >= op.width) break;
+    const C earlier = j > 0 && first > 0 ? x.load(-j) : C{};
+    const bool stored = j > 0 && first == 0 && sequence.resumes;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      weights[j][i] = One::load(op.weight, (channel + i) * op.weight_stride + op.width - 1 - j)[0];
+      window[j][i] = stored ? state(-j)[i] : earlier[i];
+    }
+  }
+
+  const Column<C> out(op.out, sequence, first, channel);
+#pragma unroll
+  for (int t = 0; t < kRunTokens; ++t) {
+    if (first + t >= sequence.length) break;
+    float values[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      window[0][i] = inputs[t][i];
+      values[i] = bias[i];
+#pragma unroll
+      for (int j = kTaps - 1; j >= 0; --j) {
+        if (j < op.width) values[i] = fmaf(weights[j][i], window[j][i], values[i]);
+        if (j > 0) window[j][i] = window[j - 1][i];
+      }
+    }
+    out.store(t, values);
+  }
+
+  if (first > 0) return;
+#pragma unroll
+  for (int j = 1; j < kTaps; ++j) {
+    if (j >= op.width) break;
+    const bool in_window = sequence.length <= kRunTokens;
+    const C last = in_window ? C{} : x.load(sequence.length - j);
+#pragma unroll
+    for (int i = 0; i < N; ++i) state(-j)[i] = in_window ? window[j][i] : last[i];
+  }
+}
+
+}  // namespace
+
+void causal_conv(const DeviceContext& ctx, const CausalConv& op) {
+  const bool aligned = Alignment(op.dtype).holds_for(op.channels, op.x, op.out, op.bias);
+  visit_channels(op.dtype, aligned, [&]<class C>(C) {
+    const int strips = ceil_div(op.channels, kThreads * C::kCount);
+    const unsigned grid = grid_of("causal_conv", op.batch.chunk_places(kRunTokens), strips);
+    launch(ctx, op.width <= 4 ? convolve<C, 4> : convolve<C, CausalConvArgs::kMaxWidth>,
+           {.grid = grid, .block = kThreads, .prefer_l1 = true}, {op, strips});
+  });
+}
+
+}  // namespace qmill::cuda

@@ -1,0 +1,91 @@
+#include <cmath>
+#include <vector>
+
+#include "qmill/recurrence.h"
+#include "support/device_test.h"
+#include "support/recurrent_batch.h"
+
+namespace qmill::test {
+namespace {
+
+class CausalConv : public DeviceTest {
+ protected:
+  void check(const BatchShape& batch, int width, bool with_bias) {
+    SCOPED_TRACE(testing::Message() << batch << "; width " << width);
+    const int64_t channels = batch.channels, kept = width - 1;
+    const auto x = batch.random_tokens(random_, channels);
+    const auto weight = rounded(batch.dtype, random_.normals(channels * width));
+    const auto bias = rounded(batch.dtype, random_.normals(with_bias ? channels : 0));
+    const auto before = batch.random_states(random_, kept * channels);
+
+    Expected outputs{std::vector(x.size(), kUnwritten)}, after{before};
+    for (int b = 0; b < batch.size(); ++b) {
+      for (int c = 0; c < channels && !batch.skipped(b); ++c) {
+        const auto at = [&](int64_t t) { return (batch.first_row(b) + t) * channels + c; };
+        const auto slot = [&](int64_t j) { return (batch.slot(b) * kept + j) * channels + c; };
+        const auto input = [&](int64_t t) {
+          return t >= 0 ? x[at(t)] : batch.resumes(b) ? before[slot(t + kept)] : 0;
+        };
+        for (int t = 0; t < batch.lengths[b]; ++t) {
+          double sum = with_bias ? bias[c] : 0, size = std::abs(sum);
+          for (int j = 0; j < width; ++j) {
+            const double term = weight[c * width + j] * input(t - kept + j);
+            sum += term;
+            size += std::abs(term);
+          }
+          outputs.set(at(t), sum, (width + 1) * 0x1p-24 * size, batch.dtype);
+        }
+        for (int j = 0; j < kept; ++j) after.values[slot(j)] = input(batch.lengths[b] - kept + j);
+      }
+    }
+
+    BatchTensors tensors(ctx(), batch);
+    const DeviceTensor out(ctx(), batch.dtype, batch.shape(channels), batch.placement);
+    const auto state = DeviceTensor::of(ctx(), DType::kF32, {batch.slot_count(), kept, channels},
+                                        before, batch.placement);
+    causal_conv(ctx(), {.sequences = tensors.sequences(),
+                        .x = tensors.add(batch.shape(channels), x),
+                        .weight = tensors.add({channels, width}, weight),
+                        .bias = tensors.add({channels}, bias),
+                        .state = state.view(),
+                        .out = out.view()});
+    EXPECT_EQ(outputs.first_miss(out.download()), -1);
+    EXPECT_EQ(after.first_miss(state.download()), -1);
+  }
+
+  Random random_{1};
+};
+QMILL_TEST_ON_EVERY_DEVICE(CausalConv);
+
+TEST_P(CausalConv, RandomCallsMatchReference) {
+  for (int trial = 0; trial < 160; ++trial) {
+    check(BatchShape::random(random_), 1 + trial % CausalConvArgs::kMaxWidth, random_.coin());
+  }
+}
+
+TEST_P(CausalConv, SequencesShorterThanTheStateOrNearARunsEndMatchReference) {
+  for (const int resumed : {0, 1}) {
+    check({.lengths = {0, 1, 2, 3, 15, 16, 17, 18, 33},
+           .packed = true,
+           .resumed = std::vector(9, resumed),
+           .dtype = DType::kBF16},
+          4, true);
+  }
+}
+
+TEST_P(CausalConv, BadArgumentsAreNamed) {
+  const DeviceTensor x(ctx(), DType::kF32, {1, 5, 8}), out(ctx(), DType::kF32, {1, 5, 8});
+  const DeviceTensor weight(ctx(), DType::kF32, {8, 9}), state(ctx(), DType::kF32, {1, 3, 8});
+  const auto call = [&](int width, const DeviceTensor& to) {
+    causal_conv(ctx(), {.x = x.view(),
+                        .weight = weight.view().slice(1, 0, width),
+                        .state = state.view(),
+                        .out = to.view()});
+  };
+  EXPECT_THAT([&] { call(9, out); }, Rejects("width must be from 1 to 8"));
+  EXPECT_THAT([&] { call(3, out); }, Rejects("state is f32[1, 3, 8]"));
+  EXPECT_THAT([&] { call(4, x); }, Rejects("out must not be x"));
+}
+
+}  // namespace
+}  // namespace qmill::test
