@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "qmill/matmul.h"
 #include "qmill/tensor.h"
 
 namespace qmill {
@@ -14,11 +15,27 @@ struct SelectRowsArgs {
   TensorView out{};   ///< f32 [count, cols]. It overlaps no input.
 };
 
-/// out = silu(gate) * up, for gate and up weights that `matmul` cannot fuse.
-struct SiluGateArgs {
+/// out = activation(gate) * up, for gate and up weights that `matmul` cannot fuse.
+struct GateArgs {
   TensorView gate{};  ///< f32 [tokens, cols].
   TensorView up{};    ///< The same.
   TensorView out{};   ///< f32 or bf16 [tokens, cols]. It overlaps no input.
+  Activation activation = Activation::kSilu;
+};
+
+/// y += x * weight / sqrt(mean(x^2) + eps), for each row.
+struct AddNormArgs {
+  TensorView x{};       ///< f32 [tokens, cols].
+  TensorView weight{};  ///< f32 [cols].
+  float eps = 0;
+  TensorView y{};  ///< f32 [tokens, cols]. It overlaps no input.
+};
+
+/// x *= factor, and then x = soft_cap * tanh(x / soft_cap) unless that is 0.
+struct RescaleArgs {
+  TensorView x{};  ///< f32 [rows, cols].
+  float factor = 1;
+  float soft_cap = 0;
 };
 
 /// Ends a decode step on the device, so that the next needs nothing from the host:

@@ -4,7 +4,9 @@
 #include <cmath>
 
 #include "base/float16.h"
+#include "base/integer.h"
 #include "base/rows.h"
+#include "cpu/activation.h"
 
 namespace qmill::cpu {
 
@@ -20,17 +22,44 @@ void select_rows(const SelectRowsArgs& args) {
   }
 }
 
-void silu_gate(ThreadPool& pool, const SiluGateArgs& args) {
+void apply_gate(ThreadPool& pool, const GateArgs& args) {
   pool.run(args.out.shape[0], [&](int64_t token, int) {
     const float* gate = row_of<float>(args.gate, token);
     const float* up = row_of<float>(args.up, token);
     for (int64_t col = 0; col < args.out.shape[1]; ++col) {
-      const float value = gate[col] / (1 + std::exp(-gate[col])) * up[col];
+      const float value = activate(args.activation, gate[col]) * up[col];
       if (args.out.dtype == DType::kF32) {
         row_of<float>(args.out, token)[col] = value;
       } else {
         row_of<BFloat16>(args.out, token)[col] = BFloat16::from_float(value);
       }
+    }
+  });
+}
+
+void add_norm(ThreadPool& pool, const AddNormArgs& args) {
+  const int64_t cols = args.x.shape[1];
+  const float* weight = row_of<float>(args.weight);
+  pool.run(args.x.shape[0], [&](int64_t token, int) {
+    const float* x = row_of<float>(args.x, token);
+    float* y = row_of<float>(args.y, token);
+    double squares = 0;
+    for (int64_t col = 0; col < cols; ++col) squares += double{x[col]} * x[col];
+    const double scale = squares == 0 ? 0 : 1 / std::sqrt(squares / cols + args.eps);
+    for (int64_t col = 0; col < cols; ++col)
+      y[col] += static_cast<float>(x[col] * scale) * weight[col];
+  });
+}
+
+void rescale(ThreadPool& pool, const RescaleArgs& args) {
+  constexpr int64_t kPiece = 4096;  // One row of logits is worth sharing among threads.
+  const int64_t pieces = ceil_div(args.x.shape[1], kPiece);
+  pool.run(args.x.shape[0] * pieces, [&](int64_t task, int) {
+    float* x = row_of<float>(args.x, task / pieces);
+    const int64_t first = task % pieces * kPiece;
+    for (int64_t col = first; col < std::min(first + kPiece, args.x.shape[1]); ++col) {
+      x[col] *= args.factor;
+      if (args.soft_cap != 0) x[col] = args.soft_cap * std::tanh(x[col] / args.soft_cap);
     }
   });
 }

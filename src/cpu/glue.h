@@ -7,7 +7,9 @@
 namespace qmill::cpu {
 
 void select_rows(const SelectRowsArgs& args);
-void silu_gate(ThreadPool& pool, const SiluGateArgs& args);
+void apply_gate(ThreadPool& pool, const GateArgs& args);
+void add_norm(ThreadPool& pool, const AddNormArgs& args);
+void rescale(ThreadPool& pool, const RescaleArgs& args);
 void advance(const AdvanceArgs& args);
 
 }  // namespace qmill::cpu

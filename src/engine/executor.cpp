@@ -42,14 +42,14 @@ Executor::Executor(Context& ctx, const models::Network& network, const Limits& l
       run_(ctx, arena, attention_type(kv_type)),
       memory_(run_.scratch(), network.config(), limits),
       history_(history) {
-  const models::DecoderConfig& config = network.config();
+  const models::AttentionConfig& config = network.config().attention;
   const auto pages = [&] {
     const int width = cache_row_width(kv_type, config.head_dim);
     return KvPages{
         cache.tensor(cache_dtype(kv_type), {limits.pages, config.kv_heads, kPageTokens, width}),
         kv_type};
   };
-  while (std::ssize(caches_) < config.layers) caches_.push_back({pages(), pages()});
+  while (caches_.size() < network.config().layers.size()) caches_.push_back({pages(), pages()});
   if (!arena.measuring()) fill_bytes(ctx, memory_.step.data, 0, sizeof(int32_t));
 }
 

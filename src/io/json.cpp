@@ -52,14 +52,17 @@ Metadata::Value to_value(const json& value) {
 }
 
 void flatten(const json& object, const std::string& prefix, const std::string& source,
-             Metadata::Entries& entries) {
+             Metadata::Entries& entries, Metadata::Keys& nulls) {
   for (const auto& [name, value] : object.items()) {
     const std::string key = prefix + name;
-    require<FileError>(key.size() <= kMaxNameBytes && entries.size() < kMaxKeys, source,
-                       " has over ", kMaxKeys, " keys, or one of over ", kMaxNameBytes, " bytes");
+    require<FileError>(key.size() <= kMaxNameBytes && entries.size() + nulls.size() < kMaxKeys,
+                       source, " has over ", kMaxKeys, " keys, or one of over ", kMaxNameBytes,
+                       " bytes");
     if (value.is_object()) {
-      flatten(value, key + ".", source, entries);
-    } else if (!value.is_null()) {
+      flatten(value, key + ".", source, entries, nulls);
+    } else if (value.is_null()) {
+      nulls.insert(key);
+    } else {
       entries.emplace(key, to_value(value));
     }
   }
@@ -85,8 +88,9 @@ json parse_json_object(std::span<const std::byte> text, const std::string& sourc
 
 Metadata to_metadata(const json& object, const std::string& source) {
   Metadata::Entries entries;
-  flatten(object, "", source, entries);
-  return {source, std::move(entries)};
+  Metadata::Keys nulls;
+  flatten(object, "", source, entries, nulls);
+  return {source, std::move(entries), std::move(nulls)};
 }
 
 std::string to_json(const Metadata& metadata) {

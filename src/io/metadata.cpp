@@ -37,4 +37,12 @@ std::string Metadata::text(std::string_view key, std::optional<std::string> fall
   return get(key, fallback, "a string");
 }
 
+std::vector<int64_t> Metadata::integers(std::string_view key) const {
+  return get(key, std::optional(std::vector<int64_t>()), "a list of integers");
+}
+
+std::vector<std::string> Metadata::texts(std::string_view key) const {
+  return get(key, std::optional(std::vector<std::string>()), "a list of strings");
+}
+
 }  // namespace qmill::io

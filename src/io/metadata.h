@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -19,15 +20,18 @@ class Metadata {
   using Value = std::variant<bool, int64_t, double, std::string, std::vector<int64_t>,
                              std::vector<double>, std::vector<std::string>>;
   using Entries = std::map<std::string, Value, std::less<>>;
+  using Keys = std::set<std::string, std::less<>>;
 
   Metadata() = default;
   /// `source` is the file that errors name.
-  Metadata(std::string source, Entries entries)
-      : source_(std::move(source)), entries_(std::move(entries)) {}
+  Metadata(std::string source, Entries entries, Keys nulls = {})
+      : source_(std::move(source)), entries_(std::move(entries)), nulls_(std::move(nulls)) {}
 
   const std::string& source() const { return source_; }
   const Entries& entries() const { return entries_; }
   bool contains(std::string_view key) const { return entries_.contains(key); }
+  /// Whether the key is absent because the file gives it as null.
+  bool is_null(std::string_view key) const { return nulls_.contains(key); }
 
   /// Each returns the value of `key`, or `fallback` if it is absent. They throw `FileError` if
   /// there is neither, or if the value has another type.
@@ -35,6 +39,9 @@ class Metadata {
   int64_t integer(std::string_view key, std::optional<int64_t> fallback = {}) const;
   double number(std::string_view key, std::optional<double> fallback = {}) const;
   std::string text(std::string_view key, std::optional<std::string> fallback = {}) const;
+  /// A list that is absent is empty.
+  std::vector<int64_t> integers(std::string_view key) const;
+  std::vector<std::string> texts(std::string_view key) const;
 
  private:
   template <class T>
@@ -42,6 +49,7 @@ class Metadata {
 
   std::string source_;
   Entries entries_;
+  Keys nulls_;
 };
 
 /// One JSON object with every entry. Bytes that are not UTF-8 become U+FFFD.

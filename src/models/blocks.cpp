@@ -5,106 +5,164 @@
 #include "base/require.h"
 
 namespace qmill::models {
+namespace {
+
+Norm load_output_norm(Loader& loader, const DecoderConfig& config, const BlockNames& names) {
+  return names.output_norm ? Norm(loader, config, *names.output_norm, config.hidden) : Norm();
+}
+
+}  // namespace
 
 Rope load_rope(Loader& loader, RopeConfig config, RopePairing pairing) {
   const int pairs = config.width / 2;
-  if (const TensorName factors{"rope_freqs.weight", {}}; loader.find(factors)) {
-    config.pair_factors = loader.host_vector(factors, pairs);
+  if (const Name factors{"rope_freqs.weight", {}}; loader.find(factors)) {
+    config.pair_factors = loader.floats(factors, {pairs});
   }
   std::vector<RopeFrequency> frequencies;
+  float amplitude = 1;
   try {
     frequencies = rope_frequencies(config);
+    amplitude = rope_amplitude(config);
   } catch (const InvalidArgument& error) {
     fail<FileError>(loader.checkpoint().name, ": ", error.what());
   }
-  return {loader.constant(frequencies.data(), DType::kI32, {pairs, 2}), pairing};
+  return {loader.constant(frequencies.data(), DType::kI32, {pairs, 2}), pairing, amplitude};
 }
 
-Attention::Attention(Loader& loader, const DecoderConfig& config, int layer, const Rope& rope)
-    : config_(config), layer_(layer), rope_(rope) {
-  const auto matrix = [&](const char* gguf, const char* hf, int64_t rows, int64_t cols) {
-    return loader.matrix(layer_tensor(layer, gguf, hf), rows, cols);
-  };
-  norm_ = loader.vector(layer_tensor(layer, "attn_norm", "input_layernorm"), config.hidden);
-  query_key_value_ = {matrix("attn_q", "self_attn.q_proj", config.query_width(), config.hidden),
-                      matrix("attn_k", "self_attn.k_proj", config.kv_width(), config.hidden),
-                      matrix("attn_v", "self_attn.v_proj", config.kv_width(), config.hidden)};
-  output_ = matrix("attn_output", "self_attn.o_proj", config.hidden, config.query_width());
+Attention::Attention(Loader& loader, const DecoderConfig& config, const BlockNames& names,
+                     int window, const Rope& rope)
+    : config_(config.attention),
+      window_(window),
+      rope_(rope),
+      query_key_value_(loader,
+                       {.parts = {{names.prefix + Name{"attn_q", "q_proj"}, config_.query_width()},
+                                  {names.prefix + Name{"attn_k", "k_proj"}, config_.kv_width()},
+                                  {names.prefix + Name{"attn_v", "v_proj"}, config_.kv_width()}},
+                        .cols = config.hidden,
+                        .bias = config_.input_bias,
+                        .norm = {loader, config, names.input_norm, config.hidden}}),
+      output_(loader, {.parts = {{names.prefix + Name{"attn_output", "o_proj"}, config.hidden}},
+                       .cols = config_.query_width(),
+                       .bias = config_.output_bias}),
+      output_norm_(load_output_norm(loader, config, names)) {
+  if (config_.head_norms) {
+    query_norm_ = {loader, config, names.prefix + Name{"attn_q_norm", "q_norm"}, config_.head_dim};
+    key_norm_ = {loader, config, names.prefix + Name{"attn_k_norm", "k_norm"}, config_.head_dim};
+  }
   // Old versions of transformers saved this, and later ones derive it from the settings.
-  loader.skip({{}, concat("model.layers.", layer, ".self_attn.rotary_emb.inv_freq")});
+  loader.skip({{}, names.prefix.hf + "rotary_emb.inv_freq"});
 }
 
-void Attention::operator()(Runner& run, const Pass& pass, const TensorView& residual) const {
+void Attention::operator()(Runner& run, const SequenceBatch& batch, const KvCache& cache,
+                           const TensorView& residual) const {
   const Arena::Scope scope(run.scratch());
   const auto activations = [&](int64_t width) {
     return run.scratch().tensor(run.attention_type(), {residual.shape[0], width});
   };
   const TensorView qkv = activations(config_.query_width() + 2 * config_.kv_width());
   const TensorView attended = activations(config_.query_width());
-  run.matmul({.x = residual,
-              .weights = query_key_value_,
-              .y = qkv,
-              .norm_weight = norm_,
-              .norm_eps = config_.norm_eps});
+  query_key_value_(run, residual, qkv);
   run.self_attention({.qkv = qkv,
                       .out = attended,
                       .heads = config_.heads,
                       .head_dim = config_.head_dim,
-                      .cache = pass.caches[layer_],
-                      .batch = pass.batch,
-                      .rope = rope_});
-  run.matmul({.x = attended, .weights = {&output_, 1}, .y = residual, .accumulate = true});
+                      .cache = cache,
+                      .batch = batch,
+                      .rope = rope_,
+                      .norm = {query_norm_.weight, key_norm_.weight, query_norm_.eps},
+                      .mask = {.window = window_},
+                      .scores = {.scale = config_.scale, .soft_cap = config_.soft_cap}});
+  output_.add_to(run, attended, residual, output_norm_);
 }
 
-FeedForward::FeedForward(Loader& loader, const DecoderConfig& config, int layer) : config_(config) {
-  const auto name = [&](const char* gguf, const char* hf) { return layer_tensor(layer, gguf, hf); };
-  norm_ = loader.vector(name("ffn_norm", "post_attention_layernorm"), config.hidden);
-  gate_up_ = loader.gated(name("ffn_gate", "mlp.gate_proj"), name("ffn_up", "mlp.up_proj"),
-                          config.feed_forward, config.hidden);
-  down_ = loader.matrix(name("ffn_down", "mlp.down_proj"), config.hidden, config.feed_forward);
-}
+FeedForward::FeedForward(Loader& loader, const DecoderConfig& config, const BlockNames& names)
+    : width_(config.feed_forward),
+      gate_up_(loader, {.parts = {{names.prefix + Name{"ffn_gate", "gate_proj"}, width_},
+                                  {names.prefix + Name{"ffn_up", "up_proj"}, width_}},
+                        .cols = config.hidden,
+                        .bias = config.feed_forward_bias,
+                        .norm = {loader, config, names.input_norm, config.hidden},
+                        .gate = config.activation}),
+      down_(loader, {.parts = {{names.prefix + Name{"ffn_down", "down_proj"}, config.hidden}},
+                     .cols = width_,
+                     .bias = config.feed_forward_bias}),
+      output_norm_(load_output_norm(loader, config, names)) {}
 
 void FeedForward::operator()(Runner& run, const TensorView& residual) const {
   const Arena::Scope scope(run.scratch());
-  const int64_t tokens = residual.shape[0];
-  const int64_t width = config_.feed_forward;
-  const TensorView gated = run.scratch().tensor(run.gated_type(), {tokens, width});
-  const bool fused = gate_up_.size() == 1;
-  const TensorView product = fused ? gated : run.scratch().tensor(DType::kF32, {tokens, 2 * width});
-  run.matmul({.x = residual,
-              .weights = gate_up_,
-              .y = product,
-              .norm_weight = norm_,
-              .norm_eps = config_.norm_eps,
-              .gate = fused ? Activation::kSilu : Activation::kNone});
-  if (!fused) run.silu_gate({product.slice(1, 0, width), product.slice(1, width, width), gated});
-  run.matmul({.x = gated, .weights = {&down_, 1}, .y = residual, .accumulate = true});
+  const TensorView gated = run.scratch().tensor(run.gated_type(), {residual.shape[0], width_});
+  gate_up_(run, residual, gated);
+  down_.add_to(run, gated, residual, output_norm_);
 }
 
-Vocabulary::Vocabulary(Loader& loader, const DecoderConfig& config) : config_(config) {
-  const TensorName embedding{"token_embd.weight", "model.embed_tokens.weight"};
-  const TensorName head{"output.weight", "lm_head.weight"};
-  if (const io::StoredTensor* a = loader.find(embedding), *b = loader.find(head);
+ExpertFeedForward::ExpertFeedForward(Loader& loader, const DecoderConfig& config,
+                                     const BlockNames& names)
+    : config_(config), norm_(loader, config, names.input_norm, config.hidden) {
+  const ExpertConfig& experts = config.experts;
+  router_ = loader.matrix(names.prefix + Name{"ffn_gate_inp", "gate"}, experts.count, config.hidden,
+                          Loader::Role::kRouter);
+  const auto module = [&](const char* gguf, const char* hf, const char* numbered) {
+    return Name{gguf, experts.numbered_names ? numbered : hf};
+  };
+  gate_up_ = loader.experts(
+      names.prefix,
+      {module("ffn_gate_exps", "gate_proj", "w1"), module("ffn_up_exps", "up_proj", "w3")},
+      experts.count, experts.width, config.hidden);
+  down_ = loader.experts(names.prefix, {module("ffn_down_exps", "down_proj", "w2")}, experts.count,
+                         config.hidden, experts.width);
+}
+
+void ExpertFeedForward::operator()(Runner& run, const TensorView& residual) const {
+  const Arena::Scope scope(run.scratch());
+  const int64_t tokens = residual.shape[0];
+  const ExpertConfig& experts = config_.experts;
+  const TensorView logits = run.scratch().tensor(DType::kF32, {tokens, experts.count});
+  const TensorView weights = run.scratch().tensor(DType::kF32, {tokens, experts.used});
+  const TensorView ids = run.scratch().tensor(DType::kI32, {tokens, experts.used});
+  run.matmul({.x = residual,
+              .weights = {&router_, 1},
+              .y = logits,
+              .norm_weight = norm_.weight,
+              .norm_eps = norm_.eps});
+  run.route({.logits = logits, .weights = weights, .ids = ids, .renormalize = experts.renormalize});
+  run.expert_feed_forward({.x = residual,
+                           .gate_up = gate_up_,
+                           .down = down_,
+                           .weights = weights,
+                           .ids = ids,
+                           .y = residual,
+                           .norm_weight = norm_.weight,
+                           .norm_eps = norm_.eps,
+                           .gate = config_.activation,
+                           .accumulate = true});
+}
+
+Vocabulary::Vocabulary(Loader& loader, const DecoderConfig& config, const Name& norm)
+    : config_(config), norm_(loader, config, norm, config.hidden) {
+  const Name embedding{"token_embd", "model.embed_tokens"};
+  const Name head{"output", "lm_head"};
+  if (const auto* a = loader.find(embedding + ".weight"), *b = loader.find(head + ".weight");
       config.tied_head && a && b && a->type == b->type && std::ranges::equal(a->data, b->data)) {
-    loader.skip(head);  // Some writers store a tied matrix under both names.
+    loader.skip(head + ".weight");  // Some writers store a tied matrix under both names.
   }
-  const bool tied = config.tied_head && !loader.find(head);
+  const bool tied = config.tied_head && !loader.find(head + ".weight");
   using enum Loader::Role;
   embedding_ = loader.matrix(embedding, config.vocab, config.hidden, tied ? kHead : kOther);
-  norm_ = loader.vector({"output_norm.weight", "model.norm.weight"}, config.hidden);
   head_ = tied ? embedding_ : loader.matrix(head, config.vocab, config.hidden, kHead);
 }
 
 void Vocabulary::embed(Runner& run, const TensorView& ids, const TensorView& residual) const {
   run.gather_rows(embedding_, ids, residual);
+  if (config_.embedding_scale != 1) run.rescale({.x = residual, .factor = config_.embedding_scale});
 }
 
 void Vocabulary::project(Runner& run, const TensorView& rows, const TensorView& logits) const {
   run.matmul({.x = rows,
               .weights = {&head_, 1},
               .y = logits,
-              .norm_weight = norm_,
-              .norm_eps = config_.norm_eps});
+              .norm_weight = norm_.weight,
+              .norm_eps = norm_.eps});
+  if (config_.logit_cap != 0) run.rescale({.x = logits, .soft_cap = config_.logit_cap});
 }
 
 }  // namespace qmill::models

@@ -2,56 +2,82 @@
 // residual stream, f32 [tokens, hidden].
 #pragma once
 
-#include <array>
-#include <vector>
+#include <optional>
 
 #include "models/network.h"
+#include "models/projection.h"
 
 namespace qmill::models {
+
+/// Where a checkpoint keeps a block's tensors.
+struct BlockNames {
+  Name prefix;  ///< Of its projections.
+  Name input_norm;
+  std::optional<Name> output_norm{};
+};
 
 Rope load_rope(Loader& loader, RopeConfig config, RopePairing pairing);
 
 /// residual += attention(norm(residual)), in three ops.
 class Attention {
  public:
-  Attention(Loader& loader, const DecoderConfig& config, int layer, const Rope& rope);
+  Attention(Loader& loader, const DecoderConfig& config, const BlockNames& names, int window,
+            const Rope& rope);
 
-  void operator()(Runner& run, const Pass& pass, const TensorView& residual) const;
+  void operator()(Runner& run, const SequenceBatch& batch, const KvCache& cache,
+                  const TensorView& residual) const;
 
  private:
-  const DecoderConfig& config_;
-  int layer_;
+  const AttentionConfig& config_;
+  int window_;
   Rope rope_;
-  TensorView norm_;
-  std::array<Weight, 3> query_key_value_;
-  Weight output_;
+  Projection query_key_value_;
+  Norm query_norm_;
+  Norm key_norm_;
+  Projection output_;
+  Norm output_norm_;
 };
 
-/// residual += down(silu(gate(h)) * up(h)) with h = norm(residual), in two ops.
+/// residual += down(act(gate(h)) * up(h)) with h = norm(residual), in two ops.
 class FeedForward {
  public:
-  FeedForward(Loader& loader, const DecoderConfig& config, int layer);
+  FeedForward(Loader& loader, const DecoderConfig& config, const BlockNames& names);
+
+  void operator()(Runner& run, const TensorView& residual) const;
+
+ private:
+  int64_t width_;
+  Projection gate_up_;
+  Projection down_;
+  Norm output_norm_;
+};
+
+/// The same, summed over the experts that a router chooses for each token.
+class ExpertFeedForward {
+ public:
+  ExpertFeedForward(Loader& loader, const DecoderConfig& config, const BlockNames& names);
 
   void operator()(Runner& run, const TensorView& residual) const;
 
  private:
   const DecoderConfig& config_;
-  TensorView norm_;
-  std::vector<Weight> gate_up_;  ///< Two weights, and a third op, only if their formats differ.
-  Weight down_;
+  Norm norm_;
+  Weight router_;
+  ExpertWeights gate_up_;
+  ExpertWeights down_;
 };
 
 /// The two ends of a model: the embedding, and the final norm with the output head.
 class Vocabulary {
  public:
-  Vocabulary(Loader& loader, const DecoderConfig& config);
+  Vocabulary(Loader& loader, const DecoderConfig& config, const Name& norm);
 
   void embed(Runner& run, const TensorView& ids, const TensorView& residual) const;
   void project(Runner& run, const TensorView& rows, const TensorView& logits) const;
 
  private:
   const DecoderConfig& config_;
-  TensorView norm_;
+  Norm norm_;
   Weight embedding_;
   Weight head_;  ///< If tied, the embedding's memory.
 };

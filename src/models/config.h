@@ -1,36 +1,100 @@
+// The settings that architectures have in common, and how each container states them.
 #pragma once
 
 #include <cstdint>
-#include <string>
+#include <functional>
+#include <optional>
+#include <vector>
 
 #include "args/rope.h"
-#include "io/checkpoint.h"
+#include "models/loader.h"
+#include "models/settings.h"
+#include "qmill/matmul.h"
 
 namespace qmill::models {
 
-/// What decoder-only transformers have in common.
-struct DecoderConfig {
-  int layers = 0;
-  int hidden = 0;
-  int feed_forward = 0;
+struct LayerConfig {
+  int window = 0;        ///< The tokens that attention sees, its own included. 0 is all.
+  bool experts = false;  ///< Whether the feed-forward is a mixture of experts.
+};
+
+struct AttentionConfig {
   int heads = 0;
   int kv_heads = 0;
   int head_dim = 0;
-  int vocab = 0;
-  int context = 0;
-  float norm_eps = 0;
   RopeConfig rope{};
-  /// Whether the embedding stands in for an output head that the checkpoint lacks.
-  bool tied_head = false;
+  std::optional<RopeConfig> window_rope{};  ///< Replaces `rope` in layers with a window.
+  RopePairing pairing = RopePairing::kHalves;
+  std::optional<float> scale{};
+  float soft_cap = 0;
+  bool head_norms = false;
+  bool input_bias = false;  ///< Of Q, K and V.
+  bool output_bias = false;
 
   int64_t query_width() const { return int64_t{heads} * head_dim; }
   int64_t kv_width() const { return int64_t{kv_heads} * head_dim; }
 };
 
-/// GGUF's `general.architecture`, or the `model_type` of a config.json.
-std::string architecture_of(const io::Checkpoint& checkpoint);
+struct ExpertConfig {
+  int count = 0;
+  int used = 0;
+  int width = 0;
+  bool renormalize = true;
+  /// Mixtral's names for the modules in a Hugging Face folder, and not the usual ones.
+  bool numbered_names = false;
+};
 
-/// Throws `FileError` for a setting that is missing, out of range or not implemented.
-DecoderConfig read_decoder_config(const io::Checkpoint& checkpoint);
+/// A decoder-only model. An architecture's file fills it in, and the blocks follow it.
+struct DecoderConfig {
+  std::vector<LayerConfig> layers{};
+  int hidden = 0;
+  int vocab = 0;
+  int context = 0;
+  AttentionConfig attention{};
+
+  int feed_forward = 0;
+  bool feed_forward_bias = false;
+  Activation activation = Activation::kSilu;
+  ExpertConfig experts{};
+
+  float norm_eps = 0;
+  float norm_offset = 0;      ///< Added to each stored norm weight.
+  bool output_norms = false;  ///< Whether a block's output is normalized before it is added.
+
+  float embedding_scale = 1;
+  float logit_cap = 0;
+  /// Whether the embedding stands in for an output head that the checkpoint lacks.
+  bool tied_head = false;
+};
+
+/// What transformers assumes for an architecture where its config.json is silent. A size without a
+/// value here is required, or follows from the others.
+struct HfDefaults {
+  std::optional<int64_t> heads{};
+  std::optional<int64_t> kv_heads{};
+  std::optional<int64_t> head_dim{};
+  std::optional<int64_t> vocab{};
+  int64_t context = 2048;
+  double norm_eps = 1e-6;
+  double rope_base = 10000;
+  double rotated_share = 1;
+  bool tied_head = false;
+  Activation activation = Activation::kSilu;
+};
+
+/// Reads the common settings of either container.
+DecoderConfig read_config(const Loader& loader, Settings& settings, const HfDefaults& defaults);
+
+/// The RoPE that a nested object of a config.json describes. `base` stands in for its `rope_theta`.
+RopeConfig read_hf_rope(Settings settings, const DecoderConfig& config, double base,
+                        double rotated_share = 1);
+
+/// Gives `window` to the layers that `layer_types` calls sliding or, without that list, to those
+/// for which `slides` holds.
+void set_windows(Settings& settings, DecoderConfig& config, int window,
+                 const std::function<bool(int layer)>& slides);
+
+/// Makes every layer a mixture of experts of `width`.
+void read_experts(const Loader& loader, Settings& settings, DecoderConfig& config, int width);
 
 }  // namespace qmill::models

@@ -1,49 +1,46 @@
-#include "models/llama.h"
-
-#include <vector>
-
-#include "models/blocks.h"
+// Llama, Mistral and Mixtral. GGUF calls all three "llama".
+#include "models/architectures.h"
 
 namespace qmill::models {
 namespace {
 
-class Llama final : public Network {
- public:
-  explicit Llama(Loader& loader)
-      : Network(read_decoder_config(loader.checkpoint())), vocabulary_(loader, config()) {
-    // Converting to GGUF reorders the rows of Q and K so that a pair's channels are neighbours.
-    const bool reordered = loader.checkpoint().container == io::Container::kGguf;
-    const Rope rope =
-        load_rope(loader, config().rope, reordered ? RopePairing::kAdjacent : RopePairing::kHalves);
-    for (int layer = 0; layer < config().layers; ++layer) {
-      layers_.push_back({{loader, config(), layer, rope}, {loader, config(), layer}});
-    }
-  }
-
-  void forward(Runner& run, const Pass& pass, const TensorView& residual) const override {
-    vocabulary_.embed(run, pass.ids, residual);
-    for (const Layer& layer : layers_) {
-      layer.attention(run, pass, residual);
-      layer.feed_forward(run, residual);
-    }
-  }
-
-  void project(Runner& run, const TensorView& rows, const TensorView& logits) const override {
-    vocabulary_.project(run, rows, logits);
-  }
-
- private:
-  struct Layer {
-    Attention attention;
-    FeedForward feed_forward;
-  };
-
-  Vocabulary vocabulary_;
-  std::vector<Layer> layers_;
-};
+DecoderConfig read_mistral(const Loader& loader, Settings& settings, HfDefaults defaults,
+                           int default_window) {
+  defaults.kv_heads = 8;
+  defaults.context = 131072;
+  DecoderConfig config = read_config(loader, settings, defaults);
+  set_windows(settings, config, settings.count("sliding_window", default_window),
+              [](int) { return true; });
+  return config;
+}
 
 }  // namespace
 
-std::unique_ptr<Network> load_llama(Loader& loader) { return std::make_unique<Llama>(loader); }
+std::unique_ptr<Network> load_llama(Loader& loader, Settings& settings) {
+  DecoderConfig config = read_config(loader, settings, {});
+  if (!loader.is_gguf()) {
+    config.feed_forward_bias = settings.flag("mlp_bias", false);
+    return load_transformer(loader, config);
+  }
+  // Converting reorders the rows of Q and K so that a pair's channels are neighbours.
+  config.attention.pairing = RopePairing::kAdjacent;
+  if (settings.count("expert_count") > 0) {
+    read_experts(loader, settings, config, config.feed_forward);
+  } else {
+    settings.only("expert_used_count", 0.0);
+  }
+  return load_transformer(loader, config);
+}
+
+std::unique_ptr<Network> load_mistral(Loader& loader, Settings& settings) {
+  return load_transformer(loader, read_mistral(loader, settings, {}, 4096));
+}
+
+std::unique_ptr<Network> load_mixtral(Loader& loader, Settings& settings) {
+  DecoderConfig config = read_mistral(loader, settings, {.norm_eps = 1e-5, .rope_base = 1e6}, 0);
+  read_experts(loader, settings, config, config.feed_forward);
+  config.experts.numbered_names = true;
+  return load_transformer(loader, config);
+}
 
 }  // namespace qmill::models

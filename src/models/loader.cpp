@@ -1,6 +1,7 @@
 #include "models/loader.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "base/require.h"
@@ -10,7 +11,7 @@
 namespace qmill::models {
 namespace {
 
-std::string describe(std::span<const int64_t> shape) {
+std::string printed(std::span<const int64_t> shape) {
   std::string text;
   for (const int64_t extent : shape) text += concat(text.empty() ? "" : ", ", extent);
   return "[" + text + "]";
@@ -18,12 +19,15 @@ std::string describe(std::span<const int64_t> shape) {
 
 bool is_dense(Format format) { return format_info(format).block_values == 1; }
 
-}  // namespace
-
-TensorName layer_tensor(int layer, std::string_view gguf, std::string_view hf) {
-  return {concat("blk.", layer, ".", gguf, ".weight"),
-          concat("model.layers.", layer, ".", hf, ".weight")};
+/// Entry `index` along the first axis.
+io::StoredTensor entry_of(io::StoredTensor tensor, int64_t index) {
+  const size_t bytes = tensor.data.size() / tensor.shape[0];
+  tensor.data = tensor.data.subspan(index * bytes, bytes);
+  tensor.shape.erase(tensor.shape.begin());
+  return tensor;
 }
+
+}  // namespace
 
 Loader::Loader(Context& ctx, const io::Checkpoint& checkpoint, std::optional<Format> quant,
                Arena arena, Progress progress)
@@ -36,16 +40,28 @@ Loader::Loader(Context& ctx, const io::Checkpoint& checkpoint, std::optional<For
   for (const io::StoredTensor& tensor : checkpoint.tensors) unused_[tensor.name] = &tensor;
 }
 
-const std::string& Loader::spelling(const TensorName& name) const {
-  return checkpoint_.container == io::Container::kGguf ? name.gguf : name.hf;
+const std::string& Loader::spelling(const Name& name) const {
+  return is_gguf() ? name.gguf : name.hf;
 }
 
-const io::StoredTensor* Loader::find(const TensorName& name) const {
+const io::StoredTensor* Loader::find(const Name& name) const {
   const auto entry = unused_.find(spelling(name));
   return entry == unused_.end() ? nullptr : entry->second;
 }
 
-void Loader::skip(const TensorName& name) { unused_.erase(spelling(name)); }
+void Loader::skip(const Name& name) { unused_.erase(spelling(name)); }
+
+void Loader::skip_all(std::string_view prefix) {
+  std::erase_if(unused_, [&](const auto& entry) { return entry.first.starts_with(prefix); });
+}
+
+void Loader::rename_all(std::string_view prefix, std::string_view replacement) {
+  for (const io::StoredTensor& tensor : checkpoint_.tensors) {
+    if (!tensor.name.starts_with(prefix)) continue;
+    const std::string name = concat(replacement, tensor.name.substr(prefix.size()));
+    if (unused_.emplace(name, &tensor).second) unused_.erase(tensor.name);
+  }
+}
 
 void Loader::require_all_used() const {
   if (unused_.empty()) return;
@@ -54,12 +70,12 @@ void Loader::require_all_used() const {
                   ", which the model that its settings describe does not use");
 }
 
-const io::StoredTensor& Loader::use(const TensorName& name, std::initializer_list<int64_t> shape) {
+const io::StoredTensor& Loader::use(const Name& name, std::initializer_list<int64_t> shape) {
   const io::StoredTensor* tensor = find(name);
   if (tensor == nullptr) fail<FileError>(checkpoint_.name, " lacks tensor ", spelling(name));
   require<FileError>(std::ranges::equal(tensor->shape, shape), checkpoint_.name, ": tensor ",
-                     tensor->name, " is ", describe(tensor->shape), ", and the settings call for ",
-                     describe(shape));
+                     tensor->name, " is ", printed(tensor->shape), ", and the settings call for ",
+                     printed(shape));
   require<FileError>(tensor->format.has_value(), checkpoint_.name, ": tensor ", tensor->name,
                      " has type ", tensor->type, ", which qmill does not implement");
   skip(name);
@@ -67,19 +83,34 @@ const io::StoredTensor& Loader::use(const TensorName& name, std::initializer_lis
   return *tensor;
 }
 
-Format Loader::format_for(const io::StoredTensor& tensor, Role role) const {
-  const Format stored = *tensor.format;
-  if (!quant_) return stored;
-  require(is_dense(stored), "cannot quantize ", checkpoint_.name, " to ", *quant_, ": tensor ",
-          tensor.name, " is already ", stored);
+Weight Loader::describe(std::span<const io::StoredTensor> sources, Role role) const {
+  const io::StoredTensor& first = sources[0];
+  Weight weight{*first.format, first.shape[0] * std::ssize(sources), first.shape[1], ctx_.device()};
+  if (!quant_ || role == Role::kRouter) return weight;
+  require(is_dense(weight.format), "cannot quantize ", checkpoint_.name, " to ", *quant_,
+          ": tensor ", first.name, " is already ", weight.format);
   const Format wanted = role == Role::kHead && !is_dense(*quant_) ? Format::kQ8_0 : *quant_;
-  return tensor.shape.back() % format_info(wanted).block_values == 0 ? wanted : stored;
+  if (weight.cols % format_info(wanted).block_values == 0) weight.format = wanted;
+  return weight;
 }
 
-Weight Loader::place(Format format, int64_t rows, int64_t cols) {
-  Weight weight{.format = format, .rows = rows, .cols = cols, .device = ctx_.device()};
+Weight Loader::place(std::span<const io::StoredTensor> sources, Role role) {
+  Weight weight = describe(sources, role);
   weight.data = arena_.take(packed_bytes(weight));
+  pack(sources, weight);
+  report();
   return weight;
+}
+
+void Loader::pack(std::span<const io::StoredTensor> sources, const Weight& weight) {
+  if (arena_.measuring()) return;
+  std::array<Buffer, 2> storage;
+  const auto rows_of = [&](size_t i) { return blocks(sources[i], weight.format, storage[i]); };
+  if (sources.size() == 1) {
+    pack_weight(ctx_, rows_of(0), weight);
+  } else {
+    pack_gated_weight(ctx_, rows_of(0), rows_of(1), weight);
+  }
 }
 
 std::span<const std::byte> Loader::blocks(const io::StoredTensor& tensor, Format format,
@@ -97,45 +128,48 @@ std::span<const std::byte> Loader::blocks(const io::StoredTensor& tensor, Format
 }
 
 void Loader::report() const {
-  if (progress_) progress_(bytes());
+  if (progress_ && !arena_.measuring()) progress_(bytes());
 }
 
-Weight Loader::matrix(const TensorName& name, int64_t rows, int64_t cols, Role role) {
-  const io::StoredTensor& tensor = use(name, {rows, cols});
-  const Weight weight = place(format_for(tensor, role), rows, cols);
-  if (arena_.measuring()) return weight;
-  Buffer storage;
-  pack_weight(ctx_, blocks(tensor, weight.format, storage), weight);
-  report();
-  return weight;
+Weight Loader::matrix(const Name& module, int64_t rows, int64_t cols, Role role) {
+  return place({&use(module + ".weight", {rows, cols}), 1}, role);
 }
 
-std::vector<Weight> Loader::gated(const TensorName& gate, const TensorName& up, int64_t rows,
-                                  int64_t cols) {
-  if (!find(gate) || !find(up) || find(gate)->format != find(up)->format) {
-    return {matrix(gate, rows, cols), matrix(up, rows, cols)};
+std::vector<Weight> Loader::gated(const Name& gate, const Name& up, int64_t rows, int64_t cols) {
+  const std::array sources = {use(gate + ".weight", {rows, cols}),
+                              use(up + ".weight", {rows, cols})};
+  if (sources[0].format == sources[1].format) return {place(sources, Role::kOther)};
+  return {place({&sources[0], 1}, Role::kOther), place({&sources[1], 1}, Role::kOther)};
+}
+
+ExpertWeights Loader::experts(const Name& prefix, const std::vector<Name>& modules, int64_t count,
+                              int64_t rows, int64_t cols) {
+  // GGUF stacks a module's experts in one tensor, and a folder has a tensor for each.
+  std::vector<std::vector<io::StoredTensor>> sources(count);
+  for (const Name& module : modules) {
+    const io::StoredTensor* stack =
+        is_gguf() ? &use(prefix + module + ".weight", {count, rows, cols}) : nullptr;
+    for (int64_t e = 0; e < count; ++e) {
+      const Name own = prefix + Name{{}, concat("experts.", e, ".")} + module + ".weight";
+      const io::StoredTensor& source =
+          sources[e].emplace_back(stack ? entry_of(*stack, e) : use(own, {rows, cols}));
+      require<FileError>(source.format == sources[0][0].format, checkpoint_.name, ": tensor ",
+                         source.name, " is ", source.type, " and ", sources[0][0].name, " is ",
+                         sources[0][0].type, ", and qmill needs one type for both");
+    }
   }
-  const io::StoredTensor& gate_tensor = use(gate, {rows, cols});
-  const io::StoredTensor& up_tensor = use(up, {rows, cols});
-  const Weight weight = place(format_for(gate_tensor, Role::kOther), 2 * rows, cols);
-  if (arena_.measuring()) return {weight};
-  Buffer gate_storage;
-  Buffer up_storage;
-  pack_gated_weight(ctx_, blocks(gate_tensor, weight.format, gate_storage),
-                    blocks(up_tensor, weight.format, up_storage), weight);
+  ExpertWeights experts{describe(sources[0], Role::kOther), count};
+  experts.first.data = arena_.take(packed_bytes(experts));
+  for (int64_t e = 0; e < count && !arena_.measuring(); ++e) pack(sources[e], experts[e]);
   report();
-  return {weight};
+  return experts;
 }
 
-std::vector<float> Loader::host_vector(const TensorName& name, int64_t length) {
-  const io::StoredTensor& tensor = use(name, {length});
-  std::vector<float> values(length);
+std::vector<float> Loader::floats(const Name& name, std::initializer_list<int64_t> shape) {
+  const io::StoredTensor& tensor = use(name, shape);
+  std::vector<float> values(tensor.elements());
   dequantize(ctx_, *tensor.format, tensor.data, values);
   return values;
-}
-
-TensorView Loader::vector(const TensorName& name, int64_t length) {
-  return constant(host_vector(name, length).data(), DType::kF32, {length});
 }
 
 TensorView Loader::constant(const void* values, DType dtype, std::initializer_list<int64_t> shape) {

@@ -5,33 +5,56 @@
 
 #include "base/require.h"
 #include "io/printable.h"
-#include "models/llama.h"
+#include "models/architectures.h"
 
 namespace qmill::models {
 namespace {
 
-struct Architecture {
-  std::string_view name;
-  std::unique_ptr<Network> (*load)(Loader&);
+struct Entry {
+  std::string_view gguf;  ///< Empty if GGUF has no name of its own for it.
+  std::string_view hf;
+  Architecture* load;
 };
 
-constexpr Architecture kArchitectures[] = {{"llama", load_llama}};
+constexpr Entry kArchitectures[] = {
+    {"llama", "llama", load_llama},    {{}, "mistral", load_mistral},
+    {{}, "mixtral", load_mixtral},     {"qwen2", "qwen2", load_qwen2},
+    {"qwen3", "qwen3", load_qwen3},    {"qwen3moe", "qwen3_moe", load_qwen3_moe},
+    {"gemma2", "gemma2", load_gemma2}, {"gemma3", "gemma3", load_gemma3},
+    {{}, "gemma3_text", load_gemma3},
+};
 
-}  // namespace
-
-std::unique_ptr<Network> load_network(Loader& loader) {
-  const std::string name = architecture_of(loader.checkpoint());
+Architecture* find_architecture(const Loader& loader, const std::string& name) {
   std::string known;
-  for (const Architecture& architecture : kArchitectures) {
-    if (architecture.name == name) {
-      std::unique_ptr<Network> network = architecture.load(loader);
-      loader.require_all_used();
-      return network;
-    }
-    known += concat(known.empty() ? "" : ", ", architecture.name);
+  for (const Entry& entry : kArchitectures) {
+    const std::string_view spelling = loader.is_gguf() ? entry.gguf : entry.hf;
+    if (spelling.empty()) continue;
+    if (spelling == name) return entry.load;
+    known += concat(known.empty() ? "" : ", ", spelling);
   }
   fail<FileError>(loader.checkpoint().name, " has the architecture \"", io::printable(name),
                   "\", which qmill does not implement (it has: ", known, ")");
+}
+
+}  // namespace
+
+std::string architecture_of(const io::Checkpoint& checkpoint) {
+  const bool gguf = checkpoint.container == io::Container::kGguf;
+  return checkpoint.metadata.text(gguf ? "general.architecture" : "model_type");
+}
+
+std::unique_ptr<Network> load_network(Loader& loader) {
+  const std::string name = architecture_of(loader.checkpoint());
+  Architecture* load = find_architecture(loader, name);
+  Settings settings(loader.checkpoint().metadata, loader.is_gguf() ? name + "." : "");
+  require<FileError>(!settings.within("quantization_config").unread(), loader.checkpoint().name,
+                     " has a quantization_config, which qmill does not implement; use a GGUF file "
+                     "or the unquantized model");
+  std::unique_ptr<Network> network = load(loader, settings);
+  // Unlike a config.json, a GGUF file keeps nothing here but what shapes the computation.
+  if (loader.is_gguf()) settings.refuse_unread();
+  loader.require_all_used();
+  return network;
 }
 
 }  // namespace qmill::models

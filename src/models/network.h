@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <span>
+#include <string>
 #include <utility>
 
 #include "args/kv_cache.h"
@@ -35,6 +36,9 @@ class Network {
  private:
   DecoderConfig config_;
 };
+
+/// GGUF's `general.architecture`, or the `model_type` of a config.json.
+std::string architecture_of(const io::Checkpoint& checkpoint);
 
 /// The network of the loader's checkpoint. Throws `FileError` unless it uses every tensor.
 std::unique_ptr<Network> load_network(Loader& loader);

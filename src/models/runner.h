@@ -6,6 +6,7 @@
 #include "ops/glue.h"
 #include "ops/sample.h"
 #include "ops/self_attention.h"
+#include "qmill/experts.h"
 #include "qmill/matmul.h"
 
 namespace qmill::models {
@@ -29,9 +30,15 @@ class Runner {
   void self_attention(const SelfAttentionArgs& args) {
     run(qmill::self_attention, self_attention_workspace_bytes, args);
   }
+  void route(const RouteArgs& args) { run(qmill::route, args); }
+  void expert_feed_forward(const ExpertFeedForwardArgs& args) {
+    run(qmill::expert_feed_forward, expert_feed_forward_workspace_bytes, args);
+  }
   void sample(const SampleArgs& args) { run(qmill::sample, sample_workspace_bytes, args); }
   void select_rows(const SelectRowsArgs& args) { run(qmill::select_rows, args); }
-  void silu_gate(const SiluGateArgs& args) { run(qmill::silu_gate, args); }
+  void apply_gate(const GateArgs& args) { run(qmill::apply_gate, args); }
+  void add_norm(const AddNormArgs& args) { run(qmill::add_norm, args); }
+  void rescale(const RescaleArgs& args) { run(qmill::rescale, args); }
   void advance(const AdvanceArgs& args) { run(qmill::advance, args); }
   void gather_rows(const Weight& weight, const TensorView& ids, const TensorView& out) {
     if (!scratch_.measuring()) qmill::gather_rows(ctx_, weight, ids, out);

@@ -21,17 +21,41 @@ void select_rows(Context& ctx, const SelectRowsArgs& args) {
   }
 }
 
-void silu_gate(Context& ctx, const SiluGateArgs& args) {
-  const Checks checks("silu_gate", ctx);
+void apply_gate(Context& ctx, const GateArgs& args) {
+  const Checks checks("apply_gate", ctx);
   checks.tensor("gate", args.gate, {DType::kF32}, {Checks::kAny, Checks::kAny});
   const auto shape = {args.gate.shape[0], args.gate.shape[1]};
   checks.tensor("up", args.up, {DType::kF32}, shape);
   checks.output("out", args.out, {DType::kF32, DType::kBF16}, shape);
+  require(args.activation != Activation::kNone, "apply_gate: there is no activation");
   if (args.out.elements() == 0) return;
   if (!ctx.device().is_cuda()) {
-    cpu::silu_gate(*ctx.state().pool, args);
+    cpu::apply_gate(*ctx.state().pool, args);
   } else if constexpr (kHasCuda) {
-    cuda::silu_gate(*ctx.state().cuda, args);
+    cuda::apply_gate(*ctx.state().cuda, args);
+  }
+}
+
+void add_norm(Context& ctx, const AddNormArgs& args) {
+  const Checks checks("add_norm", ctx);
+  checks.tensor("x", args.x, {DType::kF32}, {Checks::kAny, Checks::kAny});
+  checks.tensor("weight", args.weight, {DType::kF32}, {args.x.shape[1]});
+  checks.output("y", args.y, {DType::kF32}, {args.x.shape[0], args.x.shape[1]});
+  if (args.y.elements() == 0) return;
+  if (!ctx.device().is_cuda()) {
+    cpu::add_norm(*ctx.state().pool, args);
+  } else if constexpr (kHasCuda) {
+    cuda::add_norm(*ctx.state().cuda, args);
+  }
+}
+
+void rescale(Context& ctx, const RescaleArgs& args) {
+  Checks("rescale", ctx).output("x", args.x, {DType::kF32}, {Checks::kAny, Checks::kAny});
+  if (args.x.elements() == 0) return;
+  if (!ctx.device().is_cuda()) {
+    cpu::rescale(*ctx.state().pool, args);
+  } else if constexpr (kHasCuda) {
+    cuda::rescale(*ctx.state().cuda, args);
   }
 }
 

@@ -6,7 +6,9 @@
 namespace qmill {
 
 void select_rows(Context& ctx, const SelectRowsArgs& args);
-void silu_gate(Context& ctx, const SiluGateArgs& args);
+void apply_gate(Context& ctx, const GateArgs& args);
+void add_norm(Context& ctx, const AddNormArgs& args);
+void rescale(Context& ctx, const RescaleArgs& args);
 void advance(Context& ctx, const AdvanceArgs& args);
 
 }  // namespace qmill

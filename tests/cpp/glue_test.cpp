@@ -1,6 +1,8 @@
 #include "ops/glue.h"
 
 #include <cmath>
+#include <numbers>
+#include <numeric>
 
 #include "support/device_tensor.h"
 #include "support/device_test.h"
@@ -16,6 +18,9 @@ class Glue : public DeviceTest {
   DeviceTensor integers(const std::vector<double>& values) {
     return DeviceTensor::of(ctx(), DType::kI32, {std::ssize(values)}, values);
   }
+  std::vector<double> floats(int64_t count, double deviation = 1) {
+    return rounded(DType::kF32, random_.normals(count, deviation));
+  }
 
   Random random_{1};
 };
@@ -29,22 +34,61 @@ TEST_P(Glue, SelectRowsCopiesRowsAndZeroesThoseOutside) {
   EXPECT_THAT(out.download(), ElementsAre(5, 6, 0, 0, 1, 2, 0, 0, 5, 6));
 }
 
-TEST_P(Glue, SiluGateMatchesReference) {
+TEST_P(Glue, GateMatchesReference) {
   for (const auto& [tokens, cols] : {std::pair<int64_t, int64_t>{3, 257}, {70000, 1}}) {
-    std::vector<double> gate = rounded(DType::kF32, random_.normals(tokens * cols, 4));
+    std::vector<double> gate = floats(tokens * cols, 4);
     gate[0] = -1e4;
     gate[1] = 1e4;
-    const std::vector<double> up = rounded(DType::kF32, random_.normals(tokens * cols));
+    const std::vector<double> up = floats(tokens * cols);
     const auto gate_tensor = DeviceTensor::of(ctx(), DType::kF32, {tokens, cols}, gate, {1, 2});
     const auto up_tensor = DeviceTensor::of(ctx(), DType::kF32, {tokens, cols}, up);
-    for (const DType type : {DType::kF32, DType::kBF16}) {
+    for (const auto& [type, activation] :
+         {std::pair{DType::kF32, Activation::kGeluTanh}, {DType::kBF16, Activation::kSilu}}) {
       const DeviceTensor out(ctx(), type, {tokens, cols}, {.row_gap = 1});
-      silu_gate(ctx(), {gate_tensor.view(), up_tensor.view(), out.view()});
+      apply_gate(ctx(), {gate_tensor.view(), up_tensor.view(), out.view(), activation});
       const std::vector<double> got = out.download();
       for (size_t i = 0; i < got.size(); ++i) {
-        const double wanted = gate[i] / (1 + std::exp(-gate[i])) * up[i];
-        ASSERT_NEAR(got[i], wanted, (unit_roundoff(type) + 0x1p-21) * std::abs(wanted)) << i;
+        const double z = gate[i];
+        const double inner = std::sqrt(2 / std::numbers::pi) * (z + 0.044715 * z * z * z);
+        const double share =
+            activation == Activation::kSilu ? 1 / (1 + std::exp(-z)) : (1 + std::tanh(inner)) / 2;
+        ASSERT_NEAR(got[i], share * z * up[i],
+                    (share * unit_roundoff(type) + 0x1p-21) * std::abs(z * up[i]))
+            << i;
       }
+    }
+  }
+}
+
+TEST_P(Glue, AddNormMatchesReferenceAtEveryScale) {
+  for (const int64_t cols : {1, 1000, 5376}) {
+    for (const double scale : {0.0, 1e-3, 1e30}) {
+      const std::vector<double> x = floats(2 * cols, scale), w = floats(cols), y = floats(2 * cols);
+      const auto x_tensor = DeviceTensor::of(ctx(), DType::kF32, {2, cols}, x, {1, 2});
+      const auto w_tensor = DeviceTensor::of(ctx(), DType::kF32, {cols}, w);
+      const auto y_tensor = DeviceTensor::of(ctx(), DType::kF32, {2, cols}, y, {0, 1});
+      add_norm(ctx(), {x_tensor.view(), w_tensor.view(), 0x1p-20F, y_tensor.view()});
+      const std::vector<double> got = y_tensor.download();
+      for (const int64_t row : {int64_t{0}, cols}) {
+        const double squares = std::inner_product(&x[row], &x[row] + cols, &x[row], 0.0);
+        for (int64_t i = row; i < row + cols; ++i) {
+          const double term = x[i] * w[i - row] / std::sqrt(squares / cols + 0x1p-20);
+          ASSERT_NEAR(got[i], y[i] + term, 0x1p-22 * (std::abs(y[i]) + std::abs(term)));
+        }
+      }
+    }
+  }
+}
+
+TEST_P(Glue, RescaleMultipliesAndThenCaps) {
+  const std::vector<double> x = floats(2 * 5000, 20);
+  for (const float cap : {0.0F, 30.0F}) {
+    const auto tensor = DeviceTensor::of(ctx(), DType::kF32, {2, 5000}, x, {1, 2});
+    rescale(ctx(), {tensor.view(), 3, cap});
+    const std::vector<double> got = tensor.download();
+    for (size_t i = 0; i < x.size(); ++i) {
+      const double wanted = cap == 0 ? 3 * x[i] : cap * std::tanh(3 * x[i] / cap);
+      ASSERT_NEAR(got[i], wanted, 0x1p-21 * std::abs(wanted));
     }
   }
 }

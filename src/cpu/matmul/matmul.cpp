@@ -10,6 +10,7 @@
 
 #include "base/integer.h"
 #include "base/require.h"
+#include "cpu/activation.h"
 #include "cpu/float_rows.h"
 #include "cpu/matmul/kernels.h"
 #include "cpu/weights/weights.h"
@@ -118,14 +119,6 @@ void normalize(std::span<float> row, const float* weight, float eps) {
   const double variance = total / static_cast<double>(row.size()) + eps;
   const double scale = variance == 0 ? 0 : 1 / std::sqrt(variance);
   for (i = 0; i < row.size(); ++i) row[i] = static_cast<float>(row[i] * scale) * weight[i];
-}
-
-/// Both activations are z * sigmoid(f(z)), because (1 + tanh(u)) / 2 = sigmoid(2u).
-float activate(Activation activation, float z) {
-  constexpr float kTwiceSqrtTwoOverPi = 1.5957691216F;
-  const float f =
-      activation == Activation::kSilu ? z : kTwiceSqrtTwoOverPi * z * (1 + 0.044715F * z * z);
-  return z / (1 + std::exp(-f));
 }
 
 /// Finishes and stores a token's sums for the rows from `first_row`.

@@ -7,6 +7,8 @@
 #include "base/rows.h"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/sync.cuh"
+#include "cuda/tile/activation.cuh"
+#include "cuda/tile/floats.cuh"
 
 namespace qmill::cuda {
 namespace {
@@ -41,15 +43,48 @@ __global__ void select_rows_kernel(const __grid_constant__ SelectRowsArgs p) {
   });
 }
 
-__global__ void silu_gate_kernel(const __grid_constant__ SiluGateArgs p) {
+__global__ void apply_gate_kernel(const __grid_constant__ GateArgs p) {
   for_each_element(p.out, [&](int64_t token, int64_t col) {
-    const float gate = row_of<float>(p.gate, token)[col];
-    const float value = gate / (1 + expf(-gate)) * row_of<float>(p.up, token)[col];
+    const float value =
+        Gate(p.activation)(row_of<float>(p.gate, token)[col], row_of<float>(p.up, token)[col]);
     if (p.out.dtype == DType::kF32) {
       row_of<float>(p.out, token)[col] = value;
     } else {
       row_of<BFloat16>(p.out, token)[col] = BFloat16::from_float(value);
     }
+  });
+}
+
+constexpr int kNormThreads = 1024;
+
+/// A block takes a row. It sums squares in double, where none overflows or vanishes.
+__global__ void __launch_bounds__(kNormThreads)
+    add_norm_kernel(const __grid_constant__ AddNormArgs p) {
+  __shared__ double of_warps[kNormThreads / 32];
+  const int64_t cols = p.x.shape[1];
+  const float* x = row_of<float>(p.x, blockIdx.x);
+  float* y = row_of<float>(p.y, blockIdx.x);
+  ptx::griddep_launch_dependents();
+  ptx::griddep_wait();
+  double squares = 0;
+#pragma unroll 4
+  for (int64_t col = threadIdx.x; col < cols; col += kNormThreads)
+    squares += double{x[col]} * x[col];
+  squares = warp_sum(squares);
+  if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = squares;
+  __syncthreads();  // Every warp's sum is there.
+  squares = warp_sum(of_warps[threadIdx.x % 32]);
+  const auto scale = static_cast<float>(squares == 0 ? 0 : rsqrt(squares / cols + p.eps));
+#pragma unroll 4
+  for (int64_t col = threadIdx.x; col < cols; col += kNormThreads) {
+    y[col] += x[col] * scale * row_of<float>(p.weight)[col];
+  }
+}
+
+__global__ void rescale_kernel(const __grid_constant__ RescaleArgs p) {
+  for_each_element(p.x, [&](int64_t row, int64_t col) {
+    float& x = row_of<float>(p.x, row)[col];
+    x = p.soft_cap == 0 ? x * p.factor : p.soft_cap * tanhf(x * p.factor / p.soft_cap);
   });
 }
 
@@ -73,8 +108,16 @@ void select_rows(const DeviceContext& ctx, const SelectRowsArgs& args) {
   launch(ctx, select_rows_kernel, shape_for(args.out), args);
 }
 
-void silu_gate(const DeviceContext& ctx, const SiluGateArgs& args) {
-  launch(ctx, silu_gate_kernel, shape_for(args.out), args);
+void apply_gate(const DeviceContext& ctx, const GateArgs& args) {
+  launch(ctx, apply_gate_kernel, shape_for(args.out), args);
+}
+
+void add_norm(const DeviceContext& ctx, const AddNormArgs& args) {
+  launch(ctx, add_norm_kernel, {.grid = dim3(args.x.shape[0]), .block = kNormThreads}, args);
+}
+
+void rescale(const DeviceContext& ctx, const RescaleArgs& args) {
+  launch(ctx, rescale_kernel, shape_for(args.x), args);
 }
 
 void advance(const DeviceContext& ctx, const AdvanceArgs& args) {

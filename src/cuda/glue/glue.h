@@ -7,7 +7,9 @@
 namespace qmill::cuda {
 
 void select_rows(const DeviceContext& ctx, const SelectRowsArgs& args);
-void silu_gate(const DeviceContext& ctx, const SiluGateArgs& args);
+void apply_gate(const DeviceContext& ctx, const GateArgs& args);
+void add_norm(const DeviceContext& ctx, const AddNormArgs& args);
+void rescale(const DeviceContext& ctx, const RescaleArgs& args);
 void advance(const DeviceContext& ctx, const AdvanceArgs& args);
 
 }  // namespace qmill::cuda

@@ -23,7 +23,7 @@ VOCAB = 320
 CONTEXT = 512
 
 
-def save_random_llama(folder, dtype=torch.float32, **settings):
+def random_model(model_type, **settings):
     defaults = {
         "vocab_size": VOCAB,
         "hidden_size": 256,
@@ -37,17 +37,24 @@ def save_random_llama(folder, dtype=torch.float32, **settings):
         "eos_token_id": 1,
     }
     torch.manual_seed(0)
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**defaults | settings))
+    config = transformers.AutoConfig.for_model(model_type, **defaults | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config)
     for name, parameter in model.named_parameters():
         if "norm" in name:
             torch.nn.init.uniform_(parameter, 0.5, 1.5)
         elif name.endswith("bias"):
             torch.nn.init.normal_(parameter, std=0.3)
-    model.to(dtype).save_pretrained(folder)
+    return model
+
+
+def save_random_llama(folder, dtype=torch.float32, **settings):
+    random_model("llama", **settings).to(dtype).save_pretrained(folder)
 
 
 def load_reference(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
 
 
 @torch.no_grad()

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <cmath>
+
+#include "qmill/matmul.h"
+
+namespace qmill::cpu {
+
+/// Both activations are z * sigmoid(f(z)), because (1 + tanh(u)) / 2 = sigmoid(2u).
+inline float activate(Activation activation, float z) {
+  constexpr float kTwiceSqrtTwoOverPi = 1.5957691216F;
+  const float f =
+      activation == Activation::kSilu ? z : kTwiceSqrtTwoOverPi * z * (1 + 0.044715F * z * z);
+  return z / (1 + std::exp(-f));
+}
+
+}  // namespace qmill::cpu

@@ -1,0 +1,58 @@
+// A linear layer with all that `matmul` fuses into it.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "models/config.h"
+#include "models/loader.h"
+#include "models/runner.h"
+
+namespace qmill::models {
+
+/// An RMS norm. By default there is none.
+struct Norm {
+  Norm() = default;
+  Norm(Loader& loader, const DecoderConfig& config, const Name& module, int64_t width);
+
+  TensorView weight{};
+  float eps = 0;
+};
+
+class Projection {
+ public:
+  struct Part {
+    Name module;
+    int64_t rows;
+  };
+
+  struct Spec {
+    std::vector<Part> parts;  ///< Modules with the same input, whose outputs lie side by side.
+    int64_t cols;
+    bool bias = false;
+    Norm norm{};  ///< Of the input.
+    /// With an activation there are two parts, and the output is act(first) * second.
+    Activation gate = Activation::kNone;
+  };
+
+  Projection(Loader& loader, const Spec& spec);
+
+  /// y = the projection of x.
+  void operator()(Runner& run, const TensorView& x, const TensorView& y) const;
+  /// residual += norm(the projection of x). Without a norm, that is still one op.
+  void add_to(Runner& run, const TensorView& x, const TensorView& residual,
+              const Norm& norm = {}) const;
+
+ private:
+  void multiply(Runner& run, const TensorView& x, const TensorView& y, bool accumulate) const;
+  /// Whether the rows of a gate's two parts alternate in one weight.
+  bool interleaved() const { return gate_ != Activation::kNone && weights_.size() == 1; }
+
+  Norm norm_;
+  Activation gate_;
+  std::vector<Weight> weights_;
+  TensorView bias_{};
+};
+
+}  // namespace qmill::models

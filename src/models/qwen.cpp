@@ -1,0 +1,55 @@
+// Qwen2 is Llama with biases on Q, K and V. Qwen3 has a norm on each head of Q and K instead.
+#include <algorithm>
+
+#include "models/architectures.h"
+
+namespace qmill::models {
+namespace {
+
+/// The layers from `max_window_layers` on may have a window.
+DecoderConfig read_qwen(const Loader& loader, Settings& settings, HfDefaults defaults,
+                        std::optional<int> first_sliding = {}) {
+  defaults.context = 32768;
+  DecoderConfig config = read_config(loader, settings, defaults);
+  if (settings.flag("use_sliding_window", false)) {
+    const int first = first_sliding ? *first_sliding : settings.count("max_window_layers", 28);
+    set_windows(settings, config, settings.count("sliding_window", 4096),
+                [=](int layer) { return layer >= first; });
+  }
+  return config;
+}
+
+}  // namespace
+
+std::unique_ptr<Network> load_qwen2(Loader& loader, Settings& settings) {
+  DecoderConfig config = read_qwen(loader, settings, {});
+  config.attention.input_bias = true;
+  if (!loader.is_gguf()) config.attention.output_bias = false;
+  return load_transformer(loader, config);
+}
+
+std::unique_ptr<Network> load_qwen3(Loader& loader, Settings& settings) {
+  DecoderConfig config = read_qwen(loader, settings, {.head_dim = 128});
+  config.attention.head_norms = true;
+  return load_transformer(loader, config);
+}
+
+std::unique_ptr<Network> load_qwen3_moe(Loader& loader, Settings& settings) {
+  DecoderConfig config = read_qwen(loader, settings, {.kv_heads = 4}, 0);
+  config.attention.head_norms = true;
+  if (loader.is_gguf()) {
+    read_experts(loader, settings, config, settings.size("expert_feed_forward_length"));
+    settings.only("expert_shared_feed_forward_length", 0.0);
+    return load_transformer(loader, config);
+  }
+  read_experts(loader, settings, config, settings.size("moe_intermediate_size"));
+  config.experts.renormalize = settings.flag("norm_topk_prob", false);
+  const int period = settings.size("decoder_sparse_step", 1);
+  const std::vector<int64_t> dense = settings.integers("mlp_only_layers");
+  for (int layer = 0; layer < std::ssize(config.layers); ++layer) {
+    config.layers[layer].experts = (layer + 1) % period == 0 && !std::ranges::count(dense, layer);
+  }
+  return load_transformer(loader, config);
+}
+
+}  // namespace qmill::models

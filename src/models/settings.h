@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/require.h"
+#include "io/metadata.h"
+
+namespace qmill::models {
+
+/// Reads the settings under a prefix, checks their ranges, and remembers which were asked for.
+/// Each failure is a `FileError` that names the setting.
+class Settings {
+ public:
+  static constexpr int64_t kMaxSize = 1 << 24;
+
+  Settings(const io::Metadata& metadata, std::string prefix)
+      : metadata_(metadata), prefix_(std::move(prefix)) {}
+
+  /// The settings of a nested object.
+  Settings within(std::string_view name) const { return {metadata_, concat(prefix_, name, ".")}; }
+
+  bool has(std::string_view name) const { return metadata_.contains(concat(prefix_, name)); }
+
+  /// From 1 to `most`.
+  int size(std::string_view name, std::optional<int64_t> fallback = {}, int64_t most = kMaxSize);
+  /// A size or 0, which JSON's null also gives.
+  int count(std::string_view name, int fallback = 0);
+  /// Finite and not negative.
+  double number(std::string_view name, std::optional<double> fallback = {});
+  /// As `number`, and 0 for JSON's null.
+  double number_or_null(std::string_view name, double fallback);
+  bool flag(std::string_view name, bool fallback) { return metadata_.flag(key(name), fallback); }
+  std::vector<int64_t> integers(std::string_view name) { return metadata_.integers(key(name)); }
+
+  using Choices = std::initializer_list<std::string_view>;
+  /// One of `implemented`.
+  std::string choice(std::string_view name, const std::string& fallback, Choices implemented);
+  /// A list of them, which is empty if it is absent.
+  std::vector<std::string> choices(std::string_view name, Choices implemented);
+
+  /// For a setting of which only the default is implemented.
+  void only(std::string_view name, bool implemented);
+  void only(std::string_view name, double implemented);
+  /// For a setting that does not affect the output.
+  void ignore(std::string_view name) { key(name); }
+
+  /// A setting under the prefix that nothing has asked for.
+  std::optional<std::string> unread() const;
+  void refuse_unread() const;
+
+  template <class T>
+  void expect(bool condition, std::string_view name, const T& value,
+              std::string_view rule = "qmill does not implement that") const {
+    require<FileError>(condition, metadata_.source(), ": ", prefix_, name, " is ", value, ", and ",
+                       rule);
+  }
+
+ private:
+  const std::string& key(std::string_view name) {
+    return *asked_.insert(prefix_ + std::string(name)).first;
+  }
+
+  const io::Metadata& metadata_;
+  std::string prefix_;
+  std::set<std::string> asked_;
+};
+
+}  // namespace qmill::models

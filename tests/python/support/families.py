@@ -1,0 +1,135 @@
+"""A small random model of each family, its conversion to GGUF, and the check of its logits."""
+
+import copy
+
+import gguf
+import numpy as np
+import torch
+
+from qmill._engine import Engine, LoadOptions
+from support.blocks import row_error
+from support.checkpoints import VOCAB, finish, random_model, reference_logits
+
+WINDOW = 24
+LENGTH = 80
+# Some 16 values in a row are rounded to f16 on the way to the logits. This is four times their sum.
+TOLERANCE = 4 * 16**0.5 * 2.0**-11
+
+_GEMMA = {"head_dim": 64, "query_pre_attn_scalar": 64, "sliding_window": WINDOW}
+_EXPERTS = {"num_experts_per_tok": 2, "intermediate_size": 128}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+FAMILIES = {
+    "llama": {"attention_bias": True, "mlp_bias": True},
+    "mistral": {"sliding_window": None},
+    "mixtral": _EXPERTS | {"num_local_experts": 4},
+    "qwen2": {"tie_word_embeddings": True},
+    "qwen3": {"head_dim": 128, "rope_parameters": _YARN},
+    "qwen3_moe": _EXPERTS | {"num_experts": 6, "moe_intermediate_size": 64, "norm_topk_prob": True},
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": _GEMMA | {"sliding_window_pattern": 2},
+}
+
+
+def family_model(family, **settings):
+    model = random_model(family, **copy.deepcopy(FAMILIES[family] | settings))
+    if "gemma" in family:  # It adds 1 to the weights of its norms.
+        for name, parameter in model.named_parameters():
+            if "norm" in name:
+                parameter.data -= 1
+    model.set_attn_implementation("eager")  # The others leave out the soft cap.
+    return model.eval()
+
+
+def random_ids(model, seed):
+    """Ids for which no router is so close to a tie that rounding could choose another expert."""
+    rng = np.random.default_rng(seed)
+    ids = rng.integers(VOCAB, size=LENGTH)
+    while used := getattr(model.config, "num_experts_per_tok", 0):
+        with torch.no_grad():
+            routers = model(torch.tensor(ids[None]), output_router_logits=True).router_logits
+        ranked = torch.stack(routers).sort(descending=True).values
+        close = (ranked[..., used - 1] - ranked[..., used] < 0.03).any(0).numpy()
+        if not close.any():
+            break
+        ids[close] = rng.integers(VOCAB, size=close.sum())
+    return ids.tolist()
+
+
+def assert_matches(model, path, device, tolerance=TOLERANCE, **options):
+    """Prefill, chunks and decoding, alone and in a batch, against the transformers `model`."""
+    ids = [random_ids(model, seed) for seed in range(3)]
+    expected = np.stack([reference_logits(model, sequence) for sequence in ids])
+    for chunk in (2048, 19, 1):
+        engine = Engine(path, LoadOptions(device, chunk=chunk, **options))
+        assert row_error(engine.logits(ids[0]), expected[0]) < tolerance, chunk
+
+    engine = Engine(path, LoadOptions(device, chunk=32, sequences=3, **options))
+    ends = np.array([1, WINDOW - 4, LENGTH - 20])
+    batch = [sequence[:end] for sequence, end in zip(ids, ends, strict=True)]
+    for step in range(10):
+        assert row_error(engine.last_logits(batch), expected[range(3), ends - 1]) < tolerance, step
+        counts = [1, 1, 7 if step == 5 else 1]
+        batch = [s[end : end + count] for s, end, count in zip(ids, ends, counts, strict=True)]
+        ends += counts
+
+
+def _gguf_tensors(model):
+    """The model's tensors under the names of Hugging Face's files, with experts stacked."""
+    for name, tensor in model.state_dict().items():
+        if name.endswith("gate_up_proj"):
+            gate, up = tensor.chunk(2, dim=1)
+            yield name.replace("gate_up_proj", "gate_proj.weight"), gate
+            yield name.replace("gate_up_proj", "up_proj.weight"), up
+        elif name != "lm_head.weight" or not model.config.tie_word_embeddings:
+            yield name + ".weight" * name.endswith("down_proj"), tensor
+
+
+def save_gguf(model, path, **writer_options):
+    config = model.config
+    family = config.model_type
+    renamed = {
+        "mistral": "llama",
+        "mixtral": "llama",
+        "qwen3_moe": "qwen3moe",
+        "gemma3_text": "gemma3",
+    }
+    architecture = renamed.get(family, family)
+    head_dim = model.model.layers[0].self_attn.head_dim
+    rope = config.rope_parameters
+    writer = gguf.GGUFWriter(path, architecture, **writer_options)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(head_dim)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(rope.get("full_attention", rope)["rope_theta"])
+    if rope.get("rope_type") == "yarn":
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_rope_scaling_factor(rope["factor"])
+        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+    if hasattr(config, "num_experts"):
+        writer.add_expert_count(config.num_experts)
+        writer.add_expert_used_count(config.num_experts_per_tok)
+    if family == "qwen3_moe":
+        writer.add_expert_feed_forward_length(config.moe_intermediate_size)
+    if "gemma" in family:
+        writer.add_sliding_window(config.sliding_window)
+        writer.add_sliding_window_pattern(config.layer_types.index("full_attention") + 1)
+    if family == "gemma2":
+        writer.add_attn_logit_softcapping(config.attn_logit_softcapping)
+        writer.add_final_logit_softcapping(config.final_logit_softcapping)
+
+    known = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
+    names = gguf.get_tensor_name_map(known[architecture], config.num_hidden_layers)
+    for name, tensor in _gguf_tensors(model):
+        values = tensor.numpy() + ("gemma" in family and "norm" in name)
+        if architecture == "llama" and ("q_proj" in name or "k_proj" in name):
+            # GGUF makes neighbours of the two rows that RoPE turns together.
+            halves = np.arange(len(values)).reshape(-1, 2, head_dim // 2)
+            values = values[halves.transpose(0, 2, 1).ravel()]
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), values)
+    finish(writer)
+    return path
