@@ -43,6 +43,7 @@ struct ModelInfo {
   int trained_context = 0;  ///< What the checkpoint states.
   int chunk = 0;
   int sequences = 0;
+  bool recurrent = false;  ///< Whether its state has a fixed size, and cannot be rewound.
   int64_t parameters = 0;
   size_t weight_bytes = 0;  ///< On the device.
   size_t cache_bytes = 0;
@@ -97,7 +98,7 @@ class Model {
 
   /// The tokens that a sequence holds, those of steps not yet collected included.
   int length(int sequence) const;
-  /// Keeps a sequence's first `length` tokens.
+  /// Keeps a sequence's first `length` tokens. A recurrent model can keep all or none.
   void truncate(int sequence, int length);
   /// Applies to later steps. A sequence starts with `Sampling{}`.
   void set_sampling(int sequence, const Sampling& sampling);

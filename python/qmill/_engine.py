@@ -102,6 +102,7 @@ class Engine:
         info = self._library.model_info(self._model)
         self.vocab_size: int = info["vocab_size"]
         self.context: int = info["context"]
+        self.recurrent: bool = info["recurrent"]
         self.parameters: int = info["parameters"]
         self.weight_bytes: int = info["weight_bytes"]
         self.cache_bytes: int = info["cache_bytes"]
@@ -187,6 +188,8 @@ class Engine:
             return
         with self._lock:
             keep = _common_length(self._held, prompt[:-1]) if reuse else 0
+            if self.recurrent and keep != self._library.model_length(self._model, 0):
+                keep = 0  # Its state cannot be rewound.
             owner = self._take_over(keep)
             self._set_sampling(sampling)
             for start, piece in self._steps(prompt[keep:]):

@@ -67,10 +67,13 @@ ffi::Map<ffi::String, ffi::Any> info(ModelObject* self) {
   return {{"vocab_size", about.vocab_size},
           {"context", about.context},
           {"chunk", about.chunk},
+          {"recurrent", about.recurrent},
           {"parameters", about.parameters},
           {"weight_bytes", static_cast<int64_t>(about.weight_bytes)},
           {"cache_bytes", static_cast<int64_t>(about.cache_bytes)}};
 }
+
+int length(ModelObject* self, int sequence) { return self->model.length(sequence); }
 
 void truncate(ModelObject* self, int sequence, int length) {
   self->model.truncate(sequence, length);
@@ -103,6 +106,7 @@ TVM_FFI_STATIC_INIT_BLOCK() { ModelObject::_GetOrAllocRuntimeTypeIndex(); }
 
 QMILL_EXPORT(model_load, load);
 QMILL_EXPORT(model_info, info);
+QMILL_EXPORT(model_length, length);
 QMILL_EXPORT(model_truncate, truncate);
 QMILL_EXPORT(model_set_sampling, set_sampling);
 QMILL_EXPORT(model_submit, submit);

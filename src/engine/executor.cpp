@@ -26,6 +26,8 @@ StepMemory::StepMemory(models::Arena& arena, const models::DecoderConfig& config
       page_table(arena.tensor(DType::kI32, {limits.sequences, limits.pages_per_sequence()})),
       row_starts(arena.tensor(DType::kI32, {limits.sequences + 1})),
       last_rows(arena.tensor(DType::kI32, {limits.sequences})),
+      slots(arena.tensor(DType::kI32, {limits.sequences})),
+      resumed(arena.tensor(DType::kI32, {limits.sequences})),
       settings(arena.tensor(DType::kI32, {limits.sequences, kSamplingWords})),
       residual(arena.tensor(DType::kF32, {limits.pass_tokens(), config.hidden})),
       last_hidden(arena.tensor(DType::kF32, {limits.sequences, config.hidden})),
@@ -49,7 +51,15 @@ Executor::Executor(Context& ctx, const models::Network& network, const Limits& l
         cache.tensor(cache_dtype(kv_type), {limits.pages, config.kv_heads, kPageTokens, width}),
         kv_type};
   };
-  while (caches_.size() < network.config().layers.size()) caches_.push_back({pages(), pages()});
+  const auto state_shape = {int64_t{limits.sequences}, int64_t{network.config().conv_width},
+                            int64_t{network.config().recurrent_width}};
+  for (const models::LayerConfig& layer : network.config().layers) {
+    if (layer.recurrent) {
+      states_.push_back(cache.tensor(DType::kF32, state_shape));
+    } else {
+      caches_.push_back({pages(), pages()});
+    }
+  }
   if (!arena.measuring()) fill_bytes(ctx, memory_.step.data, 0, sizeof(int32_t));
 }
 
@@ -69,7 +79,12 @@ TensorView Executor::forward(int64_t tokens, int64_t sequences, const TensorView
                             {},
                             !row_starts.present()};
   const TensorView residual = first(memory_.residual, tokens);
-  network_.forward(run_, {first(memory_.ids, tokens), batch, caches_}, residual);
+  const RecurrentBatch recurrent{
+      .ends = row_starts.present() ? row_starts.slice(0, 1, sequences) : TensorView{},
+      .slots = memory_.slots.first(sequences),
+      .resumed = memory_.resumed.first(sequences)};
+  network_.forward(run_, {first(memory_.ids, tokens), batch, caches_, recurrent, states_},
+                   residual);
   return residual;
 }
 
@@ -101,13 +116,20 @@ void Executor::write_lengths_and_settings(Batch batch) {
   memory_.settings.write(ctx_, settings);
 }
 
+void Executor::write_past(int64_t row, const Sequence& sequence, int64_t past) {
+  memory_.page_table.write(ctx_, sequence.pages, row);
+  if (!limits_.recurrent) return;
+  memory_.slots.write(ctx_, std::array{sequence.number}, row);
+  memory_.resumed.write(ctx_, std::array{past > 0 ? 1 : 0}, row);
+}
+
 void Executor::decode(Batch batch, std::span<const int32_t> ids) {
   const int64_t rows = std::ssize(batch);
   const Graph& graph =
       decode_graphs_.try_emplace(rows, ctx_, [this, rows] { decode_ops(rows); }).first->second;
   copy_bytes(ctx_, memory_.ids.data, ids.data(), ids.size_bytes());
   write_lengths_and_settings(batch);
-  for (int64_t row = 0; row < rows; ++row) memory_.page_table.write(ctx_, batch[row]->pages, row);
+  for (int64_t row = 0; row < rows; ++row) write_past(row, *batch[row], batch[row]->length - 1);
   graph.replay(ctx_);
   memory_.lengths.note_increment(rows);
 }
@@ -123,7 +145,7 @@ TensorView Executor::run_pass(std::span<const Piece> pieces) {
   std::vector<int32_t> lengths;
   std::vector<int32_t> row_starts = {0};
   for (const Piece& piece : pieces) {
-    memory_.page_table.write(ctx_, piece.sequence->pages, std::ssize(lengths));
+    write_past(std::ssize(lengths), *piece.sequence, piece.length - std::ssize(piece.tokens));
     ids.insert(ids.end(), piece.tokens.begin(), piece.tokens.end());
     lengths.push_back(piece.length);
     row_starts.push_back(static_cast<int32_t>(ids.size()));

@@ -22,6 +22,8 @@ struct StepMemory {
   Mirrored page_table;     ///< [sequences, pages_per_sequence].
   Mirrored row_starts;     ///< [sequences + 1].
   Mirrored last_rows;      ///< [sequences]: the rows of a pass that end an input.
+  Mirrored slots;          ///< [sequences]: each one's number, which finds its recurrent state.
+  Mirrored resumed;        ///< [sequences]: whether each one has such a state yet.
   Mirrored settings;       ///< [sequences, kSamplingWords].
   TensorView residual;     ///< f32 [pass_tokens, hidden].
   TensorView last_hidden;  ///< f32 [sequences, hidden]: the residual of each input's last token.
@@ -67,6 +69,8 @@ class Executor {
   };
 
   void write_lengths_and_settings(Batch batch);
+  /// Writes where the past of a batch's row lies, whose sequence has `past` tokens before the pass.
+  void write_past(int64_t row, const Sequence& sequence, int64_t past);
   /// Returns the rows of the residual that it fills.
   TensorView run_pass(std::span<const Piece> pieces);
   void stream_logits(const TensorView& hidden, float* out);
@@ -83,6 +87,7 @@ class Executor {
   models::Runner run_;
   StepMemory memory_;
   std::vector<KvCache> caches_;
+  std::vector<TensorView> states_;
   TensorView history_;
   std::map<int64_t, Graph> decode_graphs_;  ///< By the number of rows.
 };

@@ -26,13 +26,19 @@ std::string gigabytes(size_t bytes) {
   return concat(std::fixed, std::setprecision(2), static_cast<double>(bytes) * 1e-9, " GB");
 }
 
-Limits limits_for(const ModelOptions& options, int context) {
-  Limits limits{.context = context, .sequences = options.sequences};
-  int64_t pages = int64_t{limits.pages_per_sequence()} * options.sequences;
+Limits limits_for(const ModelOptions& options, const models::DecoderConfig& config, int context) {
+  Limits limits{
+      .context = context, .sequences = options.sequences, .recurrent = config.recurrent()};
+  limits.held_pages = limits.pages_per_sequence();
+  if (limits.recurrent) {  // A chunk and the window before it may both end inside a page.
+    const int ring = ceil_div(config.layers[0].window + options.chunk, kPageTokens) + 1;
+    limits.held_pages = std::min(limits.held_pages, ring);
+  }
+  int64_t pages = int64_t{limits.held_pages} * options.sequences;
   if (options.cache_tokens > 0)
-    pages = std::min(pages, (options.cache_tokens - 1) / kPageTokens + 1);
+    pages = std::min(pages, ceil_div(options.cache_tokens, kPageTokens));
   limits.pages = static_cast<int>(pages);
-  limits.context = static_cast<int>(std::min<int64_t>(context, pages * kPageTokens));
+  if (pages < limits.held_pages) limits.context = limits.pages * kPageTokens;
   limits.chunk = static_cast<int>(std::min<int64_t>(options.chunk, pages * kPageTokens));
   return limits;
 }
@@ -52,7 +58,7 @@ MemoryPlan plan_memory(Context& ctx, const io::Checkpoint& checkpoint, const Mod
   models::Loader loader(ctx, checkpoint, options.quant, models::Arena(device));
   const std::unique_ptr<models::Network> network = models::load_network(loader);
   const auto plan_for = [&](int context) {
-    const Limits limits = limits_for(options, context);
+    const Limits limits = limits_for(options, network->config(), context);
     models::Arena cache(device);
     const auto history =
         TensorView::contiguous(nullptr, DType::kI32, device, {1, limits.sequences});

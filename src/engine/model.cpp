@@ -60,6 +60,7 @@ class Model::Engine {
              .trained_context = network_->config().context,
              .chunk = plan_.limits.chunk,
              .sequences = plan_.limits.sequences,
+             .recurrent = plan_.limits.recurrent,
              .parameters = loader.parameters(),
              .weight_bytes = plan_.weight_bytes,
              .cache_bytes = plan_.cache_bytes};

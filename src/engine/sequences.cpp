@@ -1,17 +1,24 @@
 #include "engine/sequences.h"
 
+#include <algorithm>
+
 #include "base/require.h"
 #include "ops/sample.h"
 
 namespace qmill::engine {
 
 Sequences::Sequences(const Limits& limits) : limits_(limits), sequences_(limits.sequences) {
+  for (int32_t i = 0; i < limits.sequences; ++i) sequences_[i].number = i;
   for (int32_t page = 0; page < limits.pages; ++page) free_pages_.push(page);
 }
 
 void Sequences::require_exists(int sequence) const {
   require(sequence >= 0 && sequence < limits_.sequences, "there is no sequence ", sequence,
           ": the model was loaded with ", limits_.sequences);
+}
+
+int64_t Sequences::owned_pages(int64_t length) const {
+  return std::min<int64_t>(ceil_div(length, kPageTokens), limits_.held_pages);
 }
 
 const Sequence& Sequences::at(int sequence) const {
@@ -28,10 +35,14 @@ void Sequences::set_sampling(int sequence, const Sampling& sampling) {
 void Sequences::truncate(int sequence, int length) {
   require(length >= 0 && length <= at(sequence).length, "cannot truncate sequence ", sequence,
           " to ", length, " tokens: it has ", at(sequence).length);
+  require(!limits_.recurrent || length == 0 || length == at(sequence).length,
+          "cannot truncate sequence ", sequence, " to ", length,
+          " tokens: a recurrent model can only start again from 0");
   std::vector<int32_t>& pages = sequences_[sequence].pages;
-  for (; std::ssize(pages) > ceil_div(length, kPageTokens); pages.pop_back()) {
-    free_pages_.push(pages.back());
+  for (int64_t i = owned_pages(length); i < owned_pages(at(sequence).length); ++i) {
+    free_pages_.push(pages[i]);
   }
+  pages.resize(ceil_div(length, kPageTokens));
   sequences_[sequence].length = length;
 }
 
@@ -45,7 +56,7 @@ void Sequences::require_room(std::span<const Input> inputs) const {
     const int64_t length = sequence.length + token_count(input);
     require(length <= limits_.context, length, " tokens do not fit the context of ",
             limits_.context);
-    new_pages += ceil_div(length, kPageTokens) - std::ssize(sequence.pages);
+    new_pages += owned_pages(length) - owned_pages(sequence.length);
   }
   require(new_pages <= std::ssize(free_pages_), "the KV cache is full: this step needs ", new_pages,
           " more pages of ", kPageTokens, " tokens, and ", free_pages_.size(), " of ",
@@ -55,8 +66,12 @@ void Sequences::require_room(std::span<const Input> inputs) const {
 void Sequences::extend(int sequence, int tokens) {
   Sequence& extended = sequences_[sequence];
   extended.length += tokens;
-  for (; std::ssize(extended.pages) < ceil_div(extended.length, kPageTokens); free_pages_.pop()) {
-    extended.pages.push_back(free_pages_.top());
+  std::vector<int32_t>& pages = extended.pages;
+  for (; std::ssize(pages) < owned_pages(extended.length); free_pages_.pop()) {
+    pages.push_back(free_pages_.top());
+  }
+  while (std::ssize(pages) < ceil_div(extended.length, kPageTokens)) {
+    pages.push_back(pages[pages.size() - limits_.held_pages]);
   }
 }
 

@@ -12,8 +12,10 @@
 namespace qmill::engine {
 
 struct Sequence {
+  int32_t number = 0;
   int length = 0;
-  std::vector<int32_t> pages;  ///< Just enough for `length` tokens.
+  /// Just enough for `length` tokens. It owns the first `Limits::held_pages`, which then repeat.
+  std::vector<int32_t> pages;
   Sampling sampling;
 };
 
@@ -34,6 +36,8 @@ class Sequences {
 
  private:
   void require_exists(int sequence) const;
+  /// The pages that a sequence of `length` tokens owns.
+  int64_t owned_pages(int64_t length) const;
 
   Limits limits_;
   std::vector<Sequence> sequences_;

@@ -14,8 +14,9 @@
 namespace qmill::models {
 
 struct LayerConfig {
-  int window = 0;        ///< The tokens that attention sees, its own included. 0 is all.
-  bool experts = false;  ///< Whether the feed-forward is a mixture of experts.
+  int window = 0;          ///< The tokens that attention sees, its own included. 0 is all.
+  bool experts = false;    ///< Whether the feed-forward is a mixture of experts.
+  bool recurrent = false;  ///< Whether a recurrence takes the place of attention.
 };
 
 struct AttentionConfig {
@@ -51,6 +52,8 @@ struct DecoderConfig {
   int vocab = 0;
   int context = 0;
   AttentionConfig attention{};
+  int recurrent_width = 0;
+  int conv_width = 0;  ///< Of the convolution before a recurrence.
 
   int feed_forward = 0;
   bool feed_forward_bias = false;
@@ -65,6 +68,8 @@ struct DecoderConfig {
   float logit_cap = 0;
   /// Whether the embedding stands in for an output head that the checkpoint lacks.
   bool tied_head = false;
+
+  bool recurrent() const { return recurrent_width > 0; }
 };
 
 /// What transformers assumes for an architecture where its config.json is silent. A size without a

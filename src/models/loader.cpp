@@ -165,6 +165,17 @@ ExpertWeights Loader::experts(const Name& prefix, const std::vector<Name>& modul
   return experts;
 }
 
+ExpertWeights Loader::derived_experts(std::span<const float> values, Format format, int64_t count,
+                                      int64_t rows, int64_t cols) {
+  const io::StoredTensor stack{
+      "of gates", "F32", Format::kF32, {count, rows, cols}, std::as_bytes(values)};
+  ExpertWeights experts{{format, rows, cols, ctx_.device()}, count};
+  experts.first.data = arena_.take(packed_bytes(experts));
+  for (int64_t e = 0; e < count && !arena_.measuring(); ++e)
+    pack(std::array{entry_of(stack, e)}, experts[e]);
+  return experts;
+}
+
 std::vector<float> Loader::floats(const Name& name, std::initializer_list<int64_t> shape) {
   const io::StoredTensor& tensor = use(name, shape);
   std::vector<float> values(tensor.elements());

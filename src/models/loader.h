@@ -47,6 +47,9 @@ class Loader {
   /// One module of each expert under `prefix`, or two as the weight of a gated product.
   ExpertWeights experts(const Name& prefix, const std::vector<Name>& modules, int64_t count,
                         int64_t rows, int64_t cols);
+  /// Matrices [count, rows, cols] that the model has rearranged, in the dense format that they had.
+  ExpertWeights derived_experts(std::span<const float> values, Format format, int64_t count,
+                                int64_t rows, int64_t cols);
   /// A tensor's values on the host.
   std::vector<float> floats(const Name& name, std::initializer_list<int64_t> shape);
   /// Something that the model derives, put beside its weights.

@@ -21,7 +21,7 @@ constexpr Entry kArchitectures[] = {
     {{}, "mixtral", load_mixtral},     {"qwen2", "qwen2", load_qwen2},
     {"qwen3", "qwen3", load_qwen3},    {"qwen3moe", "qwen3_moe", load_qwen3_moe},
     {"gemma2", "gemma2", load_gemma2}, {"gemma3", "gemma3", load_gemma3},
-    {{}, "gemma3_text", load_gemma3},
+    {{}, "gemma3_text", load_gemma3},  {{}, "recurrent_gemma", load_recurrent_gemma},
 };
 
 Architecture* find_architecture(const Loader& loader, const std::string& name) {

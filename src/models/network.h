@@ -16,7 +16,10 @@ namespace qmill::models {
 struct Pass {
   TensorView ids;                   ///< i32 [tokens].
   SequenceBatch batch;              ///< Whose they are.
-  std::span<const KvCache> caches;  ///< One for each layer.
+  std::span<const KvCache> caches;  ///< One for each layer with attention.
+  RecurrentBatch recurrent_batch;   ///< The same sequences, if the network is recurrent.
+  /// f32 [sequences, conv_width, recurrent_width] for each recurrent layer.
+  std::span<const TensorView> states;
 };
 
 /// An architecture with its weights. It holds no state, and does nothing but call ops.

@@ -8,6 +8,7 @@
 #include "ops/self_attention.h"
 #include "qmill/experts.h"
 #include "qmill/matmul.h"
+#include "qmill/recurrence.h"
 
 namespace qmill::models {
 
@@ -34,6 +35,11 @@ class Runner {
   void expert_feed_forward(const ExpertFeedForwardArgs& args) {
     run(qmill::expert_feed_forward, expert_feed_forward_workspace_bytes, args);
   }
+  void expert_matmul(const ExpertMatmulArgs& args) {
+    run(qmill::expert_matmul, expert_matmul_workspace_bytes, args);
+  }
+  void causal_conv(const CausalConvArgs& args) { run(qmill::causal_conv, args); }
+  void rg_lru(const RgLruArgs& args) { run(qmill::rg_lru, rg_lru_workspace_bytes, args); }
   void sample(const SampleArgs& args) { run(qmill::sample, sample_workspace_bytes, args); }
   void select_rows(const SelectRowsArgs& args) { run(qmill::select_rows, args); }
   void apply_gate(const GateArgs& args) { run(qmill::apply_gate, args); }

@@ -22,7 +22,7 @@ def test_a_folder_matches_transformers(device, tmp_path, family):
     assert_matches(model, tmp_path, device)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "recurrent_gemma"])
 def test_a_gguf_file_matches_transformers(device, tmp_path, family):
     model = family_model(family)
     assert_matches(model, save_gguf(model, tmp_path / "model.gguf"), device)

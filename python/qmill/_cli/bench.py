@@ -66,13 +66,13 @@ def _speeds(engine: Engine, test: _Test, repetitions: int) -> list[float]:
         for sequence in range(test.n_parallel):
             engine.truncate(sequence, length)
 
-    if test.n_depth:
-        _seconds(engine, random_steps(1, test.n_depth))
     speeds = []
-    for _ in range(1 + repetitions):
+    for repetition in range(1 + repetitions):
+        if test.n_depth and (repetition == 0 or engine.recurrent):
+            _seconds(engine, random_steps(1, test.n_depth))
         steps = random_steps(1, test.n_prompt) if test.n_prompt else random_steps(test.n_gen, 1)
         speeds.append(test.n_parallel * (test.n_prompt + test.n_gen) / _seconds(engine, steps))
-        rewind(test.n_depth)
+        rewind(0 if engine.recurrent else test.n_depth)
     rewind(0)
     return speeds[1:]
 

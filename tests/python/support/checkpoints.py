@@ -59,7 +59,7 @@ def load_reference(folder):
 
 @torch.no_grad()
 def reference_logits(model, ids):
-    return model(torch.tensor([list(ids)])).logits[0].numpy()
+    return model(torch.tensor([list(ids)]), use_cache=False).logits[0].numpy()
 
 
 def save_tokenizer(folder):

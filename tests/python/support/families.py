@@ -27,6 +27,15 @@ FAMILIES = {
     "qwen3_moe": _EXPERTS | {"num_experts": 6, "moe_intermediate_size": 64, "norm_topk_prob": True},
     "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "gemma3_text": _GEMMA | {"sliding_window_pattern": 2},
+    "recurrent_gemma": {
+        "num_hidden_layers": 4,
+        "hidden_size": 192,  # Its square root is no bf16 number.
+        "lru_width": 160,
+        "num_key_value_heads": 1,
+        "attention_window_size": WINDOW,
+        "logits_soft_cap": 3.0,
+        "w_init_variance_scale": 1.0,
+    },
 }
 
 
