@@ -31,6 +31,7 @@ endif()
 include(cmake/cuda.cmake)
 include(cmake/json.cmake)
 add_subdirectory(src)
+include(cmake/install.cmake)
 
 if(QMILL_BUILD_PYTHON)
   add_subdirectory(src/bindings)

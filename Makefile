@@ -2,11 +2,13 @@
 # make run        also answers PROMPT with MODEL
 # make test       runs every test; those for the GPU are skipped without one
 # make gpu-test   runs the GPU tests of an existing build, offline; FILTER picks some by name
+# make dist       builds the sdist, and from it the wheel for every GPU in RELEASE_ARCHS
 # make lint       checks layout, types, layers and likely bugs;  make format  mends the layout
 #
 # CUDA_ARCHS is auto (this machine's GPU, if any), none, or a list such as "80;90a".
 
 CUDA_ARCHS ?= auto
+RELEASE_ARCHS ?= 80;90a;120;80-ptx
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct --quant Q8_0
 PROMPT ?= Explain in two sentences why the sky is blue.
 FILTER ?=
@@ -25,7 +27,7 @@ PIP_INSTALL := $(PYTHON) -m pip install --quiet --disable-pip-version-check \
 CONFIGURE := $(VENV)/bin/cmake --preset release -B $(BUILD) '-DQMILL_CUDA_ARCHS=$(CUDA_ARCHS)' \
 	-DQMILL_BUILD_PYTHON=ON '-DPython_EXECUTABLE=$(abspath $(VENV))/bin/python'
 
-.PHONY: all run test gpu-test lint format configure-tests clean
+.PHONY: all run test gpu-test dist lint format configure-tests clean
 .NOTPARALLEL:
 
 all: $(VENV)/.build
@@ -39,7 +41,7 @@ run: all
 test: $(VENV)/.test configure-tests all
 	$(VENV)/bin/cmake --build $(BUILD)
 	$(BUILD)/tests/cpp/qmill_tests --gtest_brief=1
-	$(PYTHON) -m pytest
+	QMILL_BUILD_DIR=$(BUILD) $(PYTHON) -m pytest
 
 # Uses .venv's Python if there is one, and else the system's. Both suites run whatever fails.
 gpu-test: export QMILL_REQUIRE_GPU = 1
@@ -53,6 +55,9 @@ gpu-test:
 		--gtest_filter='*$(FILTER)*cuda*:*cuda*$(FILTER)*'; cpp=$$?; \
 	python3 -m pytest -m gpu $(if $(FILTER),-k '$(FILTER)'); python=$$?; \
 	test $$cpp = 0 && { test $$python = 0 || test $$python = 5; } # 5: the filter chose nothing.
+
+dist: $(VENV)/.build
+	$(PYTHON) -m build '--config-setting=cmake.define.QMILL_CUDA_ARCHS=$(RELEASE_ARCHS)'
 
 lint: $(VENV)/.lint configure-tests
 	@command -v $(CLANG_FORMAT) >/dev/null || scripts/install_packages.sh $(CLANG_FORMAT)
