@@ -79,7 +79,9 @@ class Report:
         self._rows: list[Row] = []
         self._setting = {
             "gpu": torch.cuda.get_device_name(),
-            "driver": _output_of("nvidia-smi", "--query-gpu=driver_version", "--format=noheader,csv"),
+            "driver": _output_of(
+                "nvidia-smi", "--query-gpu=driver_version", "--format=noheader,csv"
+            ),
             "torch": str(torch.__version__),
             "commit": _output_of("git", "rev-parse", "--short", "HEAD"),
         }
