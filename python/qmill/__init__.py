@@ -1,6 +1,7 @@
 """Fast kernels and a small engine for quantized transformer inference."""
 
 from qmill._experts import expert_feed_forward, expert_matmul, route
+from qmill._gather import gather_rows
 from qmill._matmul import matmul
 from qmill._model import Model
 from qmill._native import OutOfMemoryError
@@ -14,6 +15,7 @@ __all__ = [
     "causal_conv",
     "expert_feed_forward",
     "expert_matmul",
+    "gather_rows",
     "matmul",
     "rg_lru",
     "route",

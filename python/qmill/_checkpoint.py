@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
+
 from qmill._native import library
 
 
@@ -15,7 +18,17 @@ class StoredTensor:
     name: str
     type: str
     shape: tuple[int, ...]
-    bytes: int
+    data: npt.NDArray[np.uint8]
+    """The stored bytes, in the mapped file."""
+
+    @property
+    def bytes(self) -> int:
+        return self.data.size
+
+    @property
+    def rows(self) -> npt.NDArray[np.uint8]:
+        """`data` as [..., row_bytes]."""
+        return self.data.reshape(*self.shape[:-1], -1)
 
     @property
     def elements(self) -> int:
@@ -31,10 +44,10 @@ class Checkpoint:
 
 def read_checkpoint(path: Path) -> Checkpoint:
     metadata, tensors = library().read_checkpoint(os.fsencode(path))
-    return Checkpoint(
-        json.loads(metadata),
-        [
-            StoredTensor(bytes(name).decode(errors="replace"), str(kind), tuple(shape), size)
-            for name, kind, shape, size in tensors
-        ],
-    )
+    return Checkpoint(json.loads(metadata), [_stored_tensor(*tensor) for tensor in tensors])
+
+
+def _stored_tensor(name: Any, kind: Any, shape: Any, mapped: Any) -> StoredTensor:
+    data = np.from_dlpack(mapped).view(np.uint8)
+    data.flags.writeable = False
+    return StoredTensor(bytes(name).decode(errors="replace"), str(kind), tuple(shape), data)

@@ -5,12 +5,14 @@ from typing import Any
 
 from qmill._frameworks import Tensor, framework_of
 from qmill._native import library
+from qmill._tracing import traceable
 from qmill._weight import Weight
 
 _SCORES = {"softmax": 0, "sigmoid": 1}
 _ACTIVATIONS = {"silu": 1, "gelu_tanh": 2}
 
 
+@traceable
 def route(
     logits: Tensor, top_k: int, *, score: str = "softmax", renormalize: bool = True
 ) -> tuple[Tensor, Tensor]:
@@ -31,6 +33,7 @@ def route(
     return framework.result(logits, weights), framework.result(logits, ids)
 
 
+@traceable
 def expert_matmul(x: Tensor, w: Weight, ids: Tensor, *, out_dtype: Any = None) -> Tensor:
     """`y[t, u] = x[t, u % inputs] @ w[ids[t, u]].T`: [T, inputs, K] -> [T, U, N].
 
@@ -45,6 +48,7 @@ def expert_matmul(x: Tensor, w: Weight, ids: Tensor, *, out_dtype: Any = None) -
     return framework.result(x, y)
 
 
+@traceable
 def expert_feed_forward(
     x: Tensor,
     gate_up: Weight,

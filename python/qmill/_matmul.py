@@ -4,9 +4,11 @@ from typing import Any
 
 from qmill._frameworks import Tensor, export, framework_of
 from qmill._native import library
+from qmill._tracing import traceable
 from qmill._weight import Weight
 
 
+@traceable
 def matmul(x: Tensor, w: Weight, *, bias: Tensor | None = None, out_dtype: Any = None) -> Tensor:
     """`x @ w.T + bias`: [..., K] -> [..., N], summed in float32.
 

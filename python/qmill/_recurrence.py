@@ -6,8 +6,10 @@ import numpy as np
 
 from qmill._frameworks import Tensor, export_output, export_strided, framework_of
 from qmill._native import library
+from qmill._tracing import traceable
 
 
+@traceable
 def rg_lru(
     x: Tensor,
     decay_param: Tensor,
@@ -59,6 +61,7 @@ def rg_lru(
     return framework.result(x, out)
 
 
+@traceable
 def causal_conv(
     x: Tensor,
     weight: Tensor,

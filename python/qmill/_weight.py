@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +43,21 @@ class Weight:
         self._device = device
         self._shape = shape
         self._arguments = (packed, format.id, *shape)
+        self._tensor = _torch_view(packed)
+
+    @classmethod
+    def _over(cls, packed: Any, descriptor: Sequence[int], rank: int, format: Any = None) -> Weight:
+        """A weight over a Torch tensor's bytes. `descriptor` is another's `_arguments[1:]`.
+
+        Ops need no `format`.
+        """
+        weight = cls.__new__(cls)
+        weight._format = format
+        weight._device = str(packed.device)
+        weight._shape = tuple(descriptor[1 : 1 + rank])
+        weight._arguments = (packed, *descriptor)
+        weight._tensor = packed
+        return weight
 
     @classmethod
     def from_gguf(cls, blocks: Tensor, format: str, device: str = "auto") -> Weight:
@@ -110,6 +127,14 @@ class Weight:
 
     def __repr__(self) -> str:
         return f"Weight({self.format}, shape={self.shape}, device={self.device!r})"
+
+
+def _torch_view(packed: Any) -> Any:
+    """What `torch.compile` takes for `packed`, where Torch can see that memory."""
+    torch = sys.modules.get("torch")
+    if torch is None or (packed.device.type != "cpu" and not torch.cuda.is_available()):
+        return None
+    return torch.from_dlpack(packed)
 
 
 def _host_matrix(name: str, tensor: Tensor) -> npt.NDArray[Any]:

@@ -3,22 +3,34 @@
 #include <tvm/ffi/container/array.h>
 #include <tvm/ffi/container/shape.h>
 
+#include <memory>
 #include <string>
 
-#include "bindings/export.h"
+#include "bindings/tensors.h"
 
 namespace qmill::bindings {
 namespace {
 
-/// The metadata as JSON, and the name, type, shape and stored bytes of each tensor.
+/// Lets an `ffi::Tensor` point into a checkpoint's files, and keep them mapped.
+struct MappedBytes {
+  std::shared_ptr<const io::Checkpoint> checkpoint;
+  const std::byte* data;
+
+  void AllocData(DLTensor* tensor) { tensor->data = const_cast<std::byte*>(data); }
+  void FreeData(DLTensor* /*tensor*/) { checkpoint.reset(); }
+};
+
+/// The metadata as JSON, and the name, type, shape and read-only bytes of each tensor.
 ffi::Array<ffi::Any> read_checkpoint(const ffi::Bytes& path) {
-  const io::Checkpoint checkpoint = io::open_checkpoint(std::string(path));
+  const auto checkpoint = std::make_shared<io::Checkpoint>(io::open_checkpoint(std::string(path)));
   ffi::Array<ffi::Array<ffi::Any>> tensors;
-  for (const io::StoredTensor& tensor : checkpoint.tensors) {
-    tensors.push_back({ffi::Bytes(tensor.name), ffi::String(tensor.type), ffi::Shape(tensor.shape),
-                       static_cast<int64_t>(tensor.data.size())});
+  for (const io::StoredTensor& tensor : checkpoint->tensors) {
+    tensors.push_back(
+        {ffi::Bytes(tensor.name), ffi::String(tensor.type), ffi::Shape(tensor.shape),
+         ffi::Tensor::FromNDAlloc(MappedBytes{checkpoint, tensor.data.data()},
+                                  ffi::Shape{std::ssize(tensor.data)}, kByte, {kDLCPU, 0})});
   }
-  return {ffi::String(io::to_json(checkpoint.metadata)), tensors};
+  return {ffi::String(io::to_json(checkpoint->metadata)), tensors};
 }
 
 }  // namespace

@@ -63,6 +63,16 @@ void decode(const ffi::Tensor& packed, int format, int64_t rows, int64_t cols,
   synchronize(ctx);
 }
 
+void gather(const ffi::Tensor& packed, int64_t format, int64_t rows, int64_t cols,
+            const ffi::Tensor& ids, const ffi::Tensor& out) {
+  const Weight weight = weight_of(packed, format, rows, cols);
+  Context& ctx = current_context(weight.device);
+  run_op(ctx, 0, [&](Workspace) {
+    gather_rows(ctx, weight, view_of("gather_rows: ids", ids),
+                view_of("gather_rows: the output", out));
+  });
+}
+
 void quantize_f32(const ffi::Tensor& values, int format, const ffi::Tensor& blocks) {
   quantize(current_context(Device::cpu()), Format::kF32, host_bytes("values", values),
            static_cast<Format>(format), host_bytes("blocks", blocks));
@@ -71,6 +81,7 @@ void quantize_f32(const ffi::Tensor& values, int format, const ffi::Tensor& bloc
 }  // namespace
 
 QMILL_EXPORT(describe_format, describe_format);
+QMILL_EXPORT(gather_rows, gather);
 QMILL_EXPORT(pack_weight, pack);
 QMILL_EXPORT(unpack_weight, unpack);
 QMILL_EXPORT(decode_weight, decode);

@@ -1,0 +1,104 @@
+"""Modules whose weights stay quantized."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qmill._frameworks import framework_of
+from qmill._native import library
+from qmill._weight import Weight
+from qmill.torch import _ops
+from qmill.torch._packed import PackedWeight, QuantizedModule
+from qmill.torch._registry import needs_dispatch
+
+_TORCH = framework_of("x", torch.empty(0, device="cpu"))
+
+
+class Linear(QuantizedModule):
+    """`nn.Linear` for inference, on a quantized weight. The output has the input's type."""
+
+    bias: Tensor | None
+
+    def __init__(self, weight: Weight | PackedWeight, bias: Any = None) -> None:
+        super().__init__()
+        self.weight = _held("weight", weight, "N", "K")
+        self.out_features, self.in_features = self.weight.shape
+        if bias is not None:
+            bias = torch.asarray(bias, copy=True, requires_grad=False)
+            if bias.shape != (self.out_features,):
+                raise ValueError(f"bias has shape {list(bias.shape)}, not [{self.out_features}]")
+            bias = bias.to(self.weight.device, torch.float32)
+        self.register_buffer("bias", bias)
+
+    @classmethod
+    def from_gguf(cls, blocks: Any, format: str, bias: Any = None, device: Any = None) -> Linear:
+        """From uint8 [out_features, row_bytes], by default on the device of `blocks`."""
+        return cls(Weight.from_gguf(blocks, format, _device(device, blocks)), bias)
+
+    @classmethod
+    def from_linear(cls, linear: nn.Linear, format: str = "Q8_0", device: Any = None) -> Linear:
+        """Quantizes `linear`, by default on its own device."""
+        weight = Weight.quantize(linear.weight, format, _device(device, linear.weight))
+        return cls(weight, linear.bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        packed, descriptor = self._modules["weight"].operands()
+        bias = self._buffers["bias"]
+        if needs_dispatch(x) or x.shape[-1:] != (self.in_features,):
+            return _ops._matmul(x, packed, descriptor, bias, None)
+        y = x.new_empty((*x.shape[:-1], self.out_features))
+        library().matmul(_TORCH.rows(x), packed, *descriptor, bias, y)
+        return y
+
+    def extra_repr(self) -> str:
+        return f"bias={self.bias is not None}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Linear:
+        bias = self.bias
+        super()._apply(fn, recurse)
+        if bias is not None and self.bias is not None and self.bias.dtype != torch.float32:
+            self.bias = bias.to(self.bias.device)  # It is added to float32 sums.
+        return self
+
+
+class Embedding(QuantizedModule):
+    """`nn.Embedding` on a quantized weight. An id outside it gives zeros."""
+
+    def __init__(self, weight: Weight | PackedWeight, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weight = _held("weight", weight, "N", "K")
+        self.num_embeddings, self.embedding_dim = self.weight.shape
+        # `to` converts this as it does any float tensor.
+        self.register_buffer("like", torch.empty(0, dtype=dtype), persistent=False)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return _ops._gather_rows(ids.int(), *self.weight.operands(), self.like.dtype)
+
+
+class Experts(QuantizedModule):
+    """`qmill.expert_feed_forward`, called as transformers calls a block's experts."""
+
+    def __init__(self, gate_up: Weight, down: Weight, activation: str = "silu") -> None:
+        super().__init__()
+        self.gate_up = _held("gate_up", gate_up, "E", "2 F", "K")
+        self.down = _held("down", down, "E", "K", "F")
+        self.activation = activation
+
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        operands = (*self.gate_up.operands(), *self.down.operands(), weights.float(), ids.int())
+        return _ops._expert_feed_forward(x, *operands, self.activation, None)
+
+
+def _held(name: str, weight: object, *axes: str) -> PackedWeight:
+    if not isinstance(weight, Weight | PackedWeight) or len(weight.shape) != len(axes):
+        found = repr(weight) if isinstance(weight, Weight) else f"a {type(weight).__name__}"
+        raise ValueError(f"{name} is {found}, and must be a qmill.Weight [{', '.join(axes)}]")
+    return weight if isinstance(weight, PackedWeight) else PackedWeight(weight)
+
+
+def _device(device: object, source: object) -> str:
+    return str(getattr(source, "device", "cpu") if device is None else device)

@@ -1,0 +1,140 @@
+"""How a module holds a `qmill.Weight`, and how that moves and is saved."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from qmill._weight import Weight
+
+
+class PackedWeight(nn.Module):
+    """A weight whose bytes are a buffer, so that whatever moves a module's tensors moves them.
+
+    The CPU and a GPU lay those bytes out differently. They are rearranged on their way to a GPU,
+    but on the CPU only once they are used there, so offloading costs a plain copy.
+    """
+
+    packed: Tensor
+
+    def __init__(self, weight: Weight) -> None:
+        super().__init__()
+        self.shape = torch.Size(weight.shape)
+        self.format = weight.format
+        self.register_buffer("packed", None, persistent=False)
+        self._take(weight)
+
+    @property
+    def device(self) -> torch.device:
+        return self.packed.device
+
+    def operands(self) -> tuple[Tensor, list[int]]:
+        """The weight as an op takes it."""
+        packed: Tensor = self._buffers["packed"]
+        if packed.is_cuda != self._for_cuda and not packed.is_meta:
+            self._repack()
+            packed = self.packed
+        return packed, self._descriptor
+
+    def stored(self) -> dict[str, Tensor]:
+        """The tensors of the weight's standard format, on the CPU."""
+        return {"weight": torch.from_numpy(self._weight().to_gguf())}
+
+    def stored_names(self) -> tuple[str, ...]:
+        return ("weight",)
+
+    def restore(self, tensors: dict[str, Tensor], device: torch.device) -> None:
+        """The inverse of `stored`."""
+        weight = Weight.from_gguf(tensors["weight"], self.format, str(device))
+        if weight.shape != self.shape:
+            raise ValueError(f"the file has {weight.shape}, and the module {tuple(self.shape)}")
+        self._take(weight)
+
+    def extra_repr(self) -> str:
+        return f"{self.format}, shape={tuple(self.shape)}"
+
+    def _take(self, weight: Weight) -> None:
+        packed = weight._tensor
+        with torch.inference_mode(False):
+            self.packed = packed.clone()  # Torch's allocator then accounts for it.
+        self._descriptor = list(weight._arguments[1:])
+        self._kind = weight._format
+        self._for_cuda = packed.is_cuda
+
+    def _weight(self) -> Weight:
+        """On a device of the kind that the bytes are laid out for."""
+        packed = self.packed
+        if packed.is_meta:
+            raise ValueError("a weight on the meta device has no values")
+        if packed.is_cuda != self._for_cuda:
+            packed = packed.cuda() if self._for_cuda else packed.cpu()
+        return Weight._over(packed, self._descriptor, len(self.shape), self._kind)
+
+    @torch.compiler.disable
+    def _repack(self) -> None:
+        self.restore(self.stored(), self.device)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> PackedWeight:
+        target = fn(self.packed[:0])
+        if target.dtype != torch.uint8:  # `Module.type` converts even integers.
+            self.packed = self.packed.to(target.device)
+        elif target.is_cuda and not self._for_cuda and not self.packed.is_meta:
+            self.restore(self.stored(), target.device)
+        else:
+            self.packed = fn(self.packed)
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle, too, holds the standard format: layouts may change between releases."""
+        state: dict[str, Any] = super().__getstate__()
+        return state | {"_buffers": {"packed": self.packed.new_empty(0)}, "_stored": self.stored()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({key: value for key, value in state.items() if key != "_stored"})
+        self.restore(state["_stored"], self.device)
+
+
+class QuantizedModule(nn.Module):
+    """Saves and loads its `PackedWeight` children in their standard formats.
+
+    The child `weight` has the format's own names. Any other child's name comes before them.
+    """
+
+    def _weights(self, prefix: str) -> Iterator[tuple[str, PackedWeight]]:
+        for name, child in self.named_children():
+            if isinstance(child, PackedWeight):
+                yield (prefix if name == "weight" else f"{prefix}{name}_"), child
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        for start, weight in self._weights(prefix):
+            destination.update({start + name: value for name, value in weight.stored().items()})
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Tensor],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        rest = dict(state_dict)
+        for start, weight in self._weights(prefix):
+            names = weight.stored_names()
+            missing_keys += [start + name for name in names if start + name not in rest]
+            found = {name: rest.pop(start + name) for name in names if start + name in rest}
+            if len(found) == len(names):
+                try:
+                    weight.restore(
+                        found, found[names[0]].device if weight.packed.is_meta else weight.device
+                    )
+                except ValueError as error:
+                    error_msgs.append(f"cannot load {start}{names[0]}: {error}")
+        super()._load_from_state_dict(
+            rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )

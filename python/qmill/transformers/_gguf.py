@@ -1,0 +1,144 @@
+"""Loads a GGUF file into a transformers model, without expanding its matrices."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+import transformers
+from torch import Tensor, nn
+
+from qmill._checkpoint import Checkpoint, StoredTensor, read_checkpoint
+from qmill._hub import locate
+from qmill._native import resolve_device
+from qmill._weight import Weight
+from qmill.torch._modules import Embedding, Experts, Linear
+from qmill.transformers._config import config_of
+
+# GGUF's name for each module, apart from the layer's number.
+_NAMES = {
+    "model.embed_tokens": "token_embd",
+    "model.norm": "output_norm",
+    "lm_head": "output",
+    "input_layernorm": "attn_norm",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.o_proj": "attn_output",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+    "mlp.gate": "ffn_gate_inp",
+    "mlp.experts": "ffn_{}_exps",
+}
+_MODULE = re.compile(r"(?:model\.layers\.(\d+)\.)?(.*)")
+
+
+def from_gguf(
+    path: str | os.PathLike[str],
+    device: Any = "auto",
+    dtype: torch.dtype | None = None,
+    **options: Any,
+) -> Any:
+    """A causal language model whose matrices, embeddings and experts stay quantized.
+
+    `path` is a GGUF file or a hub name such as `org/repo:Q4_K_M`. `dtype` is that of the
+    activations: by default bfloat16 on a GPU and float32 on the CPU. `options`, such as
+    `attn_implementation`, go to `AutoModelForCausalLM.from_config`.
+    """
+    file = locate(path)
+    if file.is_dir():
+        raise ValueError(f"{path} is not a GGUF file")
+    device = resolve_device(device)
+    dtype = dtype or (torch.float32 if device == "cpu" else torch.bfloat16)
+    checkpoint = read_checkpoint(file)
+    config = config_of(file, checkpoint)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **options)
+    _Loader(file, checkpoint, model, device, dtype).load()
+    return model.eval().requires_grad_(False)
+
+
+class _Loader:
+    def __init__(
+        self, path: Path, checkpoint: Checkpoint, model: Any, device: str, dtype: torch.dtype
+    ) -> None:
+        self._path, self._model, self._device, self._dtype = path, model, device, dtype
+        self._unused = {tensor.name: tensor for tensor in checkpoint.tensors}
+        self._pairs_neighbours = checkpoint.metadata["general.architecture"] == "llama"
+
+    def load(self) -> None:
+        for name, module in list(self._model.named_modules()):
+            layer, kind = _MODULE.findall(name)[0]
+            if kind in _NAMES:
+                stem = f"blk.{layer}.{_NAMES[kind]}" if layer else _NAMES[kind]
+                self._model.set_submodule(name, self._loaded(module, stem))
+
+        rope = type(self._model.model.rotary_emb)(self._model.config).to(self._device)
+        if "rope_freqs.weight" in self._unused:  # Llama 3's scaling, worked out.
+            rope.inv_freq = rope.inv_freq / self._floats("rope_freqs.weight", rope.inv_freq.shape)
+        self._model.model.rotary_emb = rope
+
+        for name in self._unused:
+            raise ValueError(f"{self._path} has the tensor {name}, which the model does not use")
+        for name, parameter in self._model.named_parameters():
+            if parameter.is_meta:
+                raise RuntimeError(f"this version of transformers has the unknown parameter {name}")
+
+    def _loaded(self, module: nn.Module, stem: str) -> nn.Module:
+        if stem == "output" and self._model.config.tie_word_embeddings:
+            return Linear(self._model.model.embed_tokens.weight)
+        if stem.endswith("_exps"):
+            return self._experts(module, stem)
+        name, shape = f"{stem}.weight", module.weight.shape
+        if isinstance(module, nn.Embedding):
+            return Embedding(self._weight(name, shape), self._dtype)
+        if isinstance(module, nn.Linear):
+            bias = None if module.bias is None else self._floats(f"{stem}.bias", shape[:1])
+            if self._pairs_neighbours and stem.endswith(("attn_q", "attn_k")):
+                # The file makes neighbours of the two rows that RoPE turns together.
+                pairs = np.arange(shape[0]).reshape(-1, self._model.config.head_dim // 2, 2)
+                order = pairs.transpose(0, 2, 1).ravel()
+                return Linear(
+                    self._weight(name, shape, order), None if bias is None else bias[order]
+                )
+            return Linear(self._weight(name, shape), bias)
+        module.weight = nn.Parameter(self._floats(name, shape).to(self._dtype))
+        return module
+
+    def _experts(self, module: nn.Module, stem: str) -> Experts:
+        experts, hidden, width = module.down_proj.shape
+        gate, up = (
+            self._take(f"{stem.format(part)}.weight", (experts, width, hidden))
+            for part in ("gate", "up")
+        )
+        if gate.type != up.type:
+            raise ValueError(f"{self._path}: {gate.name} and {up.name} must have one type")
+        blocks = np.stack([gate.rows, up.rows], axis=2).reshape(experts, 2 * width, -1)
+        down = self._weight(f"{stem.format('down')}.weight", module.down_proj.shape)
+        return Experts(Weight.from_gguf(blocks, gate.type, self._device), down)
+
+    def _weight(
+        self, name: str, shape: Any, order: npt.NDArray[Any] | slice = slice(None)
+    ) -> Weight:
+        tensor = self._take(name, shape)
+        return Weight.from_gguf(tensor.rows[order], tensor.type, self._device)
+
+    def _floats(self, name: str, shape: Any) -> Tensor:
+        tensor = self._take(name, shape)
+        values = Weight.from_gguf(np.atleast_2d(tensor.rows), tensor.type, "cpu").to_numpy()
+        return torch.from_numpy(values).reshape(shape).to(self._device)
+
+    def _take(self, name: str, shape: Any) -> StoredTensor:
+        if name not in self._unused:
+            raise OSError(f"{self._path} has no tensor {name}")
+        tensor = self._unused.pop(name)
+        if tensor.shape != tuple(shape):
+            raise OSError(f"{self._path}: {name} is {list(tensor.shape)}, not {list(shape)}")
+        return tensor

@@ -1,0 +1,221 @@
+"""The ops as `torch.ops`, and the modules of `qmill.torch`."""
+
+import copy
+import io
+
+import accelerate
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import qmill
+from qmill.torch import Linear, _ops
+from support.blocks import decode, random_blocks, row_error
+
+ROWS, COLS, EXPERTS = 96, 256, 4
+
+
+def blocks_of(rows=ROWS, cols=COLS, seed=0):
+    return random_blocks(np.random.default_rng(seed), "Q4_K", rows, cols)
+
+
+def linear(device, seed=0):
+    bias = torch.randn(ROWS, generator=torch.Generator().manual_seed(seed))
+    return Linear.from_gguf(blocks_of(seed=seed), "Q4_K", bias, device)
+
+
+def randn(*shape, device="cpu"):
+    return torch.randn(shape).to(device)
+
+
+@pytest.fixture(autouse=True)
+def _fresh():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+def calls(device):
+    """For each op, a function of x [tokens, COLS] that calls it through `ops`."""
+    w = qmill.Weight.from_gguf(blocks_of(), "Q4_K", device)
+    gate_up, down = (
+        qmill.Weight.from_gguf(blocks_of(EXPERTS * n).reshape(EXPERTS, n, -1), "Q4_K", device)
+        for n in (2 * COLS, ROWS)
+    )
+    vector, taps = randn(COLS, device=device), randn(COLS, 3, device=device)
+
+    def ids(x):
+        return x[:, :EXPERTS].argsort()[:, :2].int()
+
+    def rg_lru(ops, x):
+        state = x[None, 0].clone()
+        x = x[None]
+        return ops.rg_lru(x, vector, x, -x, state, x, vector, resume=True), state
+
+    def causal_conv(ops, x):
+        state, one = x[None, :2].clone(), x.new_ones(1, dtype=torch.int32)
+        return ops.causal_conv(x, taps, state, vector, one, ends=one * x.shape[0]), state
+
+    return {
+        "matmul": lambda ops, x: ops.matmul(x, w, bias=vector[:ROWS], out_dtype=torch.bfloat16),
+        "gather_rows": lambda ops, x: ops.gather_rows(w, ids(x)),
+        "route": lambda ops, x: ops.route(x, 3, score="sigmoid"),
+        "expert_matmul": lambda ops, x: ops.expert_matmul(x[:, None], down, ids(x)),
+        "expert_feed_forward": lambda ops, x: ops.expert_feed_forward(
+            x, gate_up, down, x[:, :2], ids(x)
+        ),
+        "rg_lru": rg_lru,
+        "causal_conv": causal_conv,
+    }
+
+
+OPS = [name for name in qmill.__all__ if hasattr(getattr(qmill, name), "__wrapped__")]
+
+
+class Recorder(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if getattr(function, "namespace", None) == "qmill":
+            self.call = function, copy.deepcopy(args)
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_an_op_passes_opcheck(device, name):
+    with Recorder() as recorder:
+        calls(device)[name](_ops, randn(5, COLS, device=device))
+    assert recorder.call[0] is getattr(torch.ops.qmill, name).default
+    torch.library.opcheck(*recorder.call)
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_an_op_compiles_into_one_graph_for_any_token_count(device, name):
+    call = calls(device)[name]
+    compiled = torch.compile(lambda x: call(qmill, x), fullgraph=True, backend="aot_eager")
+    for tokens in (5, 9, 70):
+        x = randn(tokens, COLS, device=device)
+        torch.testing.assert_close(compiled(x), call(qmill, x), rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", OPS)
+def test_an_op_replays_in_a_cuda_graph(name):
+    call, x, graph = calls("cuda")[name], randn(70, COLS, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = call(_ops, x)
+    x.normal_()
+    graph.replay()
+    torch.testing.assert_close(result, call(qmill, x), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["matmul", "rg_lru"])
+def test_asking_an_op_for_a_gradient_is_an_error(name):
+    def differentiate():
+        result = calls("cpu")[name](_ops, randn(5, COLS).requires_grad_())
+        result[0].sum().backward()
+
+    with pytest.raises((RuntimeError, ValueError), match="no gradient"):
+        differentiate()
+
+
+def test_gather_rows_decodes_exactly(device):
+    w = qmill.Weight.from_gguf(blocks_of(), "Q4_K", device)
+    ids = torch.tensor([[3, ROWS - 1], [ROWS, 3]], dtype=torch.int32, device=device)
+    table = np.concatenate([decode(blocks_of(), "Q4_K"), np.zeros((1, COLS))])
+    np.testing.assert_array_equal(qmill.gather_rows(w, ids).cpu(), table[ids.cpu()])
+
+
+def test_linear_matches_the_layer_that_it_quantizes(device):
+    dense = nn.Linear(COLS, ROWS).to(device)
+    x = randn(2, 3, COLS, device=device)
+    # Weights, and a CPU's activations, are rounded to 8 bits. Each errs by under 4 / 127 / 12^0.5.
+    assert row_error(Linear.from_linear(dense)(x).cpu(), dense(x).detach().cpu()) < 0.013
+
+
+def test_linear_runs_with_gradients_enabled_and_refuses_the_backward_pass():
+    layer, x = linear("cpu"), randn(3, COLS)
+    y = layer(x.clone().requires_grad_())
+    assert torch.equal(y, layer(x))
+    with pytest.raises(RuntimeError, match="no gradient"):
+        y.sum().backward()
+
+
+def test_linear_compiles(device):
+    model = nn.Sequential(linear(device))
+    x = randn(2, 3, COLS, device=device)
+    # On a CPU, Inductor would spend a minute on probing the C++ compiler.
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    assert torch.equal(torch.compile(model, fullgraph=True, backend=backend)(x), model(x))
+
+
+def test_a_change_of_type_rounds_neither_weight_nor_bias():
+    x = randn(3, COLS).bfloat16()
+    for convert in (nn.Module.half, lambda layer: layer.type(torch.bfloat16)):
+        assert torch.equal(convert(linear("cpu"))(x), linear("cpu")(x))
+
+
+def test_the_state_dict_holds_gguf_blocks_and_loads_again(device):
+    source = nn.Sequential(linear(device))
+    state = source.state_dict()
+    assert list(state) == ["0.weight", "0.bias"]
+    np.testing.assert_array_equal(state["0.weight"], blocks_of())
+
+    x = randn(3, COLS, device=device)
+    for target in (linear(device, seed=1), linear("cpu", seed=1).to("meta")):
+        model = nn.Sequential(target)
+        model.load_state_dict(state, assign=target.weight.packed.is_meta)
+        assert torch.equal(model.to(device)(x), source(x))
+
+
+def test_a_wrong_state_dict_is_named():
+    state = linear("cpu").state_dict()
+    with pytest.raises(RuntimeError, match=r"cannot load weight.*\(8, 256\)"):
+        linear("cpu").load_state_dict(state | {"weight": state["weight"][:8]})
+    with pytest.raises(RuntimeError, match=r'Missing key.*"weight"'):
+        linear("cpu").load_state_dict({"bias": state["bias"]})
+
+
+def test_a_pickle_holds_gguf_blocks_and_loads_again(device):
+    layer, file, x = linear(device), io.BytesIO(), randn(3, COLS, device=device)
+    torch.save(layer, file)
+    assert blocks_of().tobytes() in file.getvalue()
+    file.seek(0)
+    assert torch.equal(torch.load(file, weights_only=False)(x), layer(x))
+    assert torch.equal(copy.deepcopy(layer)(x), layer(x))
+
+
+@pytest.mark.gpu
+def test_linear_moves_between_devices_by_any_means():
+    x = randn(3, COLS)
+    on_cpu, on_gpu = linear("cpu")(x), linear("cuda")(x.cuda())
+    layer = linear("cpu").cuda()
+    assert torch.equal(layer(x.cuda()), on_gpu)
+    assert torch.equal(layer.cpu().cuda()(x.cuda()), on_gpu)
+    np.testing.assert_array_equal(layer.cpu().state_dict()["weight"], blocks_of())
+    assert torch.equal(layer(x), on_cpu)
+    for buffer in layer.buffers():  # As diffusers' group offloading does.
+        buffer.data = buffer.data.cuda()
+    assert torch.equal(layer(x.cuda()), on_gpu)
+
+
+def test_linear_runs_under_accelerates_offloading(device):
+    x = randn(3, COLS, device=device)
+    expected = nn.functional.layer_norm(linear(device)(x), [ROWS])
+    whole, by_layer = (nn.Sequential(linear("cpu"), nn.LayerNorm(ROWS)) for _ in range(2))
+    accelerate.cpu_offload_with_hook(whole, device)
+    accelerate.cpu_offload(by_layer, torch.device(device), offload_buffers=True)
+    for model in (whole, by_layer):
+        torch.testing.assert_close(model(x), expected)
+
+
+@pytest.mark.parametrize(
+    ("use", "message"),
+    [
+        (lambda: Linear(torch.zeros(2, 32)), "must be a qmill.Weight"),
+        (lambda: Linear.from_gguf(blocks_of(), "Q4_K", torch.zeros(3)), r"bias has shape \[3\]"),
+        (lambda: linear("cpu")(randn(2, 7)), "takes 256 columns"),
+        (lambda: linear("cpu")(randn(2, COLS).double()), "float64"),
+    ],
+)
+def test_bad_arguments_are_refused(use, message):
+    with pytest.raises(ValueError, match=message):
+        use()

@@ -1,0 +1,161 @@
+"""`qmill.transformers` against transformers' own paths."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import qmill.transformers
+from qmill.torch import Linear
+from support.blocks import row_error
+from support.checkpoints import convert_to_gguf, finish, llama_writer, load_reference
+
+IDS = torch.randint(320, (2, 40), generator=torch.Generator().manual_seed(0))
+SMALL = {
+    "vocab_size": 320,
+    "hidden_size": 128,
+    "intermediate_size": 192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "initializer_range": 0.08,
+}
+# As for the engine: some 16 independent roundings to 16 bits, four times over.
+TOLERANCE = 4 * 16**0.5 * 2.0**-11
+
+
+def random_model(model_type, **settings):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **SMALL | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias") or "norm" in name:
+            torch.nn.init.uniform_(parameter, 0.5, 1.5)
+    return model.eval().requires_grad_(False)
+
+
+def write_gguf(model, path, architecture, extra=lambda writer: None):
+    """With the `gguf` package's names for the tensors."""
+    config = model.config
+    writer = llama_writer(path, config, config.rope_parameters["rope_theta"], architecture)
+    extra(writer)
+    kind = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names = gguf.get_tensor_name_map(kind, config.num_hidden_layers)
+    for name, tensor in model.named_parameters():
+        parts = {name: tensor.numpy()}
+        if name.endswith("gate_up_proj"):
+            halves = zip(("gate", "up"), tensor.chunk(2, 1), strict=True)
+            parts = {name.replace("gate_up", half) + ".weight": t.numpy() for half, t in halves}
+            writer.add_expert_count(len(tensor))
+            writer.add_expert_used_count(config.num_experts_per_tok)
+        elif name.endswith("experts.down_proj"):
+            parts = {f"{name}.weight": tensor.numpy()}
+        elif architecture == "llama" and ("q_proj" in name or "k_proj" in name):
+            halves = np.arange(len(tensor)).reshape(-1, 2, config.head_dim // 2)
+            parts = {name: tensor.numpy()[halves.transpose(0, 2, 1).ravel()]}
+        for part, values in parts.items():
+            stored = names.get_name(part, try_suffixes=(".weight", ".bias"))
+            writer.add_tensor(stored, np.ascontiguousarray(values))
+    finish(writer)
+    return path
+
+
+def yarn(writer):
+    writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+    writer.add_rope_scaling_factor(4)
+    writer.add_rope_scaling_orig_ctx_len(32)
+
+
+def llama3_factors(writer):
+    config = transformers.LlamaConfig(**SMALL, rope_parameters=dict(LLAMA3))
+    scaled, _ = transformers.modeling_rope_utils.ROPE_INIT_FUNCTIONS["llama3"](config, "cpu")
+    writer.add_tensor("rope_freqs.weight", (1e4 ** -(torch.arange(16) / 16) / scaled).numpy())
+
+
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+# Every expert is used, so rounding cannot change which ones are.
+EXPERTS = {"num_experts": 3, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "architecture", "settings", "extra"),
+    [
+        ("llama", "llama", {"attention_bias": True}, None),
+        (
+            "llama",
+            "llama",
+            {"rope_parameters": LLAMA3, "tie_word_embeddings": True},
+            llama3_factors,
+        ),
+        ("mixtral", "llama", {"num_local_experts": 2}, None),
+        ("qwen2", "qwen2", {"rope_parameters": YARN, "max_position_embeddings": 128}, yarn),
+        ("qwen3", "qwen3", {"head_dim": 64}, None),
+        (
+            "qwen3_moe",
+            "qwen3moe",
+            EXPERTS | {"norm_topk_prob": True},
+            lambda writer: writer.add_expert_feed_forward_length(64),
+        ),
+    ],
+)
+def test_a_gguf_gives_its_sources_logits(
+    device, tmp_path, model_type, architecture, settings, extra
+):
+    source = random_model(model_type, **settings)
+    path = write_gguf(source, tmp_path / "m.gguf", architecture, extra or (lambda writer: None))
+    model = qmill.transformers.from_gguf(path, device, torch.float32)
+    assert type(model) is type(source)
+    assert row_error(model(IDS.to(device)).logits.cpu(), source(IDS).logits) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        (lambda writer: writer.add_sliding_window(8), "sliding_window is a setting"),
+        (lambda writer: writer.add_tensor("novel", np.ones(4, np.float32)), "tensor novel"),
+    ],
+)
+def test_what_a_gguf_holds_is_never_ignored(tmp_path, extra, message):
+    path = write_gguf(random_model("llama"), tmp_path / "m.gguf", "llama", extra)
+    with pytest.raises(ValueError, match=message):
+        qmill.transformers.from_gguf(path, "cpu")
+
+
+def test_a_real_model_stays_quantized_and_answers(device, smollm, tmp_path):
+    path = convert_to_gguf(smollm, tmp_path / "m.gguf", "Q8_0", pre="smollm")
+    model = qmill.transformers.from_gguf(path, device)
+    assert isinstance(model.lm_head, Linear)
+    assert model.get_memory_footprint() < 1.06 * path.stat().st_size
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(smollm)
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    inputs = tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, return_tensors="pt"
+    )
+    answer = load_reference(smollm).generate(**inputs, max_new_tokens=7, do_sample=False)
+    ours = model.generate(**inputs.to(device), max_new_tokens=7, do_sample=False)
+    assert tokenizer.decode(ours[0]) == tokenizer.decode(answer[0])
+    assert "Paris" in tokenizer.decode(ours[0])
+
+
+def test_recurrent_gemma_gives_the_same_logits_with_left_padding_and_in_steps(device):
+    stock = random_model("recurrent_gemma", num_hidden_layers=3, lru_width=128).to(device)
+    mask = (torch.arange(40) >= torch.tensor([[0], [7]])).long()
+
+    def logits(model):
+        inputs = {"input_ids": IDS.to(device), "attention_mask": mask.to(device)}
+        options = {"output_logits": True, "return_dict_in_generate": True, "do_sample": False}
+        return torch.stack(model.generate(**inputs, max_new_tokens=4, **options).logits).cpu()
+
+    expected = logits(stock)
+    assert row_error(logits(qmill.transformers.use_rg_lru(stock)), expected) < 1e-4
+    with pytest.raises(ValueError, match="no RG-LRU"):
+        qmill.transformers.use_rg_lru(torch.nn.ReLU())
