@@ -15,29 +15,32 @@ inline constexpr int kBlockChannels = 16;
 inline constexpr float kLargestE2M1 = 6;
 inline constexpr float kLargestE4M3 = 448;
 
-/// One head of 16 neighbouring slots, which a GPU's warp fetches as one run of bytes:
+/// One head of 16 neighbouring slots, in the order in which a GPU's lanes, one for each slot, read
+/// it without gaps:
 ///
-///     codes [16][channels]     block scales [16][channels / 16], in NVFP4     f32 scales [16]
+///     f32 scales [16], then for each block:  codes [16][16],  in NVFP4 block scales [16]
 ///
 /// Two NVFP4 codes share a byte, with the even channel in the low half.
 struct Group {
   static constexpr int kTokens = 16;
 
   KvType type;
-  int channels;
 
-  constexpr int code_bits() const { return type == KvType::kNvfp4 ? 4 : 8; }
-  constexpr int blocks() const { return type == KvType::kNvfp4 ? channels / kBlockChannels : 0; }
+  /// Of one block in one slot.
+  constexpr unsigned code_bytes() const {
+    return type == KvType::kNvfp4 ? kBlockChannels / 2 : kBlockChannels;
+  }
+  constexpr unsigned block_bytes() const {
+    return kTokens * (code_bytes() + (type == KvType::kNvfp4 ? 1 : 0));
+  }
 
   // Offsets in bytes.
-  constexpr unsigned codes(unsigned slot, unsigned channel) const {
-    return (slot * channels + channel) * code_bits() / 8;
+  static constexpr unsigned scale(unsigned slot) { return slot * unsigned{sizeof(float)}; }
+  constexpr unsigned codes(unsigned slot, unsigned block) const {
+    return scale(kTokens) + block * block_bytes() + slot * code_bytes();
   }
   constexpr unsigned block_scale(unsigned slot, unsigned block) const {
-    return codes(kTokens, 0) + slot * blocks() + block;
-  }
-  constexpr unsigned scale(unsigned slot) const {
-    return block_scale(kTokens, 0) + slot * unsigned{sizeof(float)};
+    return codes(kTokens, block) + slot;
   }
 };
 

@@ -111,6 +111,15 @@ TEST_P(ModelTest, ABf16CacheMatchesReference) {
   expect_prefill_and_decode_match({.kv_type = KvType::kBF16});
 }
 
+TEST_P(ModelTest, QuantizedCachesMatchReference) {
+  // Five times the root mean square error of a stored channel.
+  for (const auto& [type, tolerance] :
+       {std::pair{KvType::kInt8, 0.03}, {KvType::kFp8, 0.13}, {KvType::kNvfp4, 0.47}}) {
+    tolerance_ = tolerance;
+    expect_prefill_and_decode_match({.kv_type = type});
+  }
+}
+
 TEST_P(ModelTest, QuantizingAtLoadShrinksTheWeightsAndKeepsTheLogits) {
   EXPECT_LT(load({.quant = Format::kQ8_0}).info().weight_bytes, 0.6 * load().info().weight_bytes);
   tolerance_ = 0.05;  // Nine products, with 8-bit weights and on the CPU 8-bit inputs.

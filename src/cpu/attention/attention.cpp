@@ -53,10 +53,12 @@ class TileTask {
       load_head(p_.queries, outer, query.token, query.head,
                 queries_.subspan(r * width_of(p_.keys)));
     }
-    const attn::KeyChunks chunks = tile_.chunks<kChunkKeys>(p_.visibility);
-    for (int chunk = 0; (chunk = tile_.skip_hidden(p_.visibility, chunks, chunk)) < chunks.count();
-         ++chunk) {
-      attend(chunks.start(chunk));
+    const attn::KeyWalk<kChunkKeys> walk(p_.visibility, tile_);
+    for (int chunk = 0;; ++chunk) {
+      chunk = walk.skip_hidden(p_.visibility, tile_, chunk);
+      const int start = walk.start(chunk);
+      if (start < 0) break;
+      attend(start, walk.sees_all(p_.visibility, tile_, start));
     }
     for (int r = 0; r < tiling_.rows(tile_); ++r) {
       const attn::Query query = tiling_.query(tile_, r);
@@ -69,13 +71,12 @@ class TileTask {
   }
 
  private:
-  void attend(int start) {
+  void attend(int start, bool sees_all) {
     const int end = p_.visibility.end(tile_.last_position(), tile_.sequence.keys.tokens);
     const int count = std::min(kChunkKeys, end - start);
     const Chunk keys = fetch(p_.keys, start, count);
     kernels_.of(keys.type).score(keys, p_.scoring.plain ? p_.scoring.log2_scale : 1, rows_);
-    if (!p_.scoring.plain || !tile_.sees_all(p_.visibility, start, start + count))
-      adjust(start, count);
+    if (!p_.scoring.plain || !sees_all) adjust(start, count);
     const Chunk values = fetch(p_.values, start, count);
     kernels_.of(values.type).accumulate(values, rows_);
   }

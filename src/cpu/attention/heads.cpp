@@ -33,39 +33,41 @@ float largest_magnitude(std::span<const float> values) {
 
 void dequantize(const uint8_t* group, kv::Group layout, int slot, std::span<float> to) {
   float scale = 0;
-  std::memcpy(&scale, group + layout.scale(slot), sizeof(scale));
-  const uint8_t* codes = group + layout.codes(slot, 0);
-  if (layout.type != KvType::kNvfp4) {
-    const auto& values =
-        layout.type == KvType::kFp8 ? kCodeValues<KvType::kFp8> : kCodeValues<KvType::kInt8>;
-    for (size_t i = 0; i < to.size(); ++i) to[i] = values[codes[i]] * scale;
-    return;
-  }
-  for (size_t i = 0; i < to.size(); i += 2) {
-    const float unit =
-        kCodeValues<KvType::kFp8>[group[layout.block_scale(slot, i / kBlockChannels)]] * scale;
-    to[i] = kCodeValues<KvType::kNvfp4>[codes[i / 2] & 15] * unit;
-    to[i + 1] = kCodeValues<KvType::kNvfp4>[codes[i / 2] >> 4] * unit;
+  std::memcpy(&scale, group + kv::Group::scale(slot), sizeof(scale));
+  const auto& bytes =
+      layout.type == KvType::kInt8 ? kCodeValues<KvType::kInt8> : kCodeValues<KvType::kFp8>;
+  for (size_t block = 0; block < to.size() / kBlockChannels; ++block) {
+    const uint8_t* codes = group + layout.codes(slot, block);
+    float* out = &to[block * kBlockChannels];
+    if (layout.type != KvType::kNvfp4) {
+      for (int i = 0; i < kBlockChannels; ++i) out[i] = bytes[codes[i]] * scale;
+      continue;
+    }
+    const float unit = bytes[group[layout.block_scale(slot, block)]] * scale;
+    for (int i = 0; i < kBlockChannels; i += 2) {
+      out[i] = kCodeValues<KvType::kNvfp4>[codes[i / 2] & 15] * unit;
+      out[i + 1] = kCodeValues<KvType::kNvfp4>[codes[i / 2] >> 4] * unit;
+    }
   }
 }
 
 void quantize(std::span<const float> from, float fixed_scale, uint8_t* group, kv::Group layout,
               int slot) {
-  const float scale = kv::head_scale(layout.type, largest_magnitude(from), fixed_scale);
-  std::memcpy(group + layout.scale(slot), &scale, sizeof(scale));
-  uint8_t* codes = group + layout.codes(slot, 0);
-  if (layout.type != KvType::kNvfp4) {
-    for (size_t i = 0; i < from.size(); ++i) codes[i] = kv::encode(layout.type, from[i], scale);
-    return;
-  }
-  for (size_t first = 0; first < from.size(); first += kBlockChannels) {
-    const uint32_t code =
-        kv::encode_block_scale(largest_magnitude(from.subspan(first, kBlockChannels)), scale);
-    group[layout.block_scale(slot, first / kBlockChannels)] = code;
+  const KvType type = layout.type;
+  const float scale = kv::head_scale(type, largest_magnitude(from), fixed_scale);
+  std::memcpy(group + kv::Group::scale(slot), &scale, sizeof(scale));
+  for (size_t block = 0; block < from.size() / kBlockChannels; ++block) {
+    uint8_t* codes = group + layout.codes(slot, block);
+    const std::span x = from.subspan(block * kBlockChannels, kBlockChannels);
+    if (type != KvType::kNvfp4) {
+      for (int i = 0; i < kBlockChannels; ++i) codes[i] = kv::encode(type, x[i], scale);
+      continue;
+    }
+    const uint32_t code = kv::encode_block_scale(largest_magnitude(x), scale);
+    group[layout.block_scale(slot, block)] = code;
     const float unit = scale * kv::E4M3::decode(code);
-    for (size_t i = first; i < first + kBlockChannels; i += 2) {
-      codes[i / 2] =
-          kv::encode(layout.type, from[i], unit) | kv::encode(layout.type, from[i + 1], unit) << 4;
+    for (int i = 0; i < kBlockChannels; i += 2) {
+      codes[i / 2] = kv::encode(type, x[i], unit) | kv::encode(type, x[i + 1], unit) << 4;
     }
   }
 }
@@ -75,7 +77,7 @@ void quantize(std::span<const float> from, float fixed_scale, uint8_t* group, kv
 void load_head(const attn::HeadRows& rows, int outer, int token, int head, std::span<float> to) {
   if (!rows.quantized())
     return load_floats(view_of(rows, outer, token, head), 0, to.first(rows.dim));
-  dequantize(reinterpret_cast<const uint8_t*>(rows.group(outer, token, head)), rows.group_layout(),
+  dequantize(reinterpret_cast<const uint8_t*>(rows.group(outer, token, head)), {rows.encoding},
              token % kv::Group::kTokens, to.first(rows.dim));
 }
 
@@ -84,7 +86,7 @@ void store_head(std::span<const float> from, const attn::HeadRows& rows, int out
   if (!rows.quantized())
     return store_floats(from.first(rows.dim), view_of(rows, outer, token, head), 0);
   quantize(from.first(rows.dim), fixed_scale,
-           reinterpret_cast<uint8_t*>(rows.group(outer, token, head)), rows.group_layout(),
+           reinterpret_cast<uint8_t*>(rows.group(outer, token, head)), {rows.encoding},
            token % kv::Group::kTokens);
 }
 

@@ -15,9 +15,6 @@
 #include "cuda/attention/head_preparer.cuh"
 #include "cuda/launch.cuh"
 
-#ifndef PREFETCH_PLAIN
-#define PREFETCH_PLAIN 0
-#endif
 namespace qmill::attn {
 namespace {
 
@@ -26,6 +23,8 @@ template <int Dim>
 constexpr int kWarps = Dim <= 128 ? 8 : 4;
 template <int Dim>
 constexpr int kTileKeys = Dim <= 64 ? 32 : 16;
+
+constexpr int kBriefRounds = 4;
 
 /// The new token: its queries, then its key and value.
 template <int Dim>
@@ -209,7 +208,7 @@ class TileWalk {
       TilePlace later;
       if (more) {
         later = share_.tile(p_, round + 3);
-        if (Quantized || PREFETCH_PLAIN) prefetch(after_next_);
+        if (Quantized) prefetch(after_next_);
         __syncwarp();
         fetch(keys, p_.keys, next_);
       } else {
@@ -386,10 +385,12 @@ __global__ void __launch_bounds__(32 * kWarps<Dim>, 2)
     decode_kernel(const __grid_constant__ DecodeParams p) {
   extern __shared__ uint4 memory[];
   auto& shared = *reinterpret_cast<Shared<Dim>*>(memory);
-  if (p.spread) ptx::griddep_launch_dependents();
   if (!p.batch.settled) ptx::griddep_wait();
 
   const auto share = Share<Dim>::of(p);
+  // The next kernel prefetches as soon as it starts, which would hold up a long walk.
+  const bool brief = share.tiles.count() <= kBriefRounds * share.splits * kWarps<Dim>;
+  if (p.spread && brief) ptx::griddep_launch_dependents();
   if (share.split >= share.splits || (p.batch.ragged && share.sequence.queries.tokens != 1)) {
     return ptx::griddep_wait();
   }
@@ -400,6 +401,7 @@ __global__ void __launch_bounds__(32 * kWarps<Dim>, 2)
   token.prepare(shared);
   __syncthreads();  // The new token is complete.
   walk.attend();
+  if (p.spread) ptx::griddep_launch_dependents();
   __syncthreads();  // So are the warps' results.
   reduce<T>(p, share, shared);
 }

@@ -96,7 +96,7 @@ class HeadPreparer {
     __syncwarp();
     const HeadRows& cache = member == kKeyMember ? p_.keys : p_.values;
     const int token = p_.batch.key_token(position);
-    quantize_head<Dim>(staging, cache.group_layout(), steps_.fixed_scales[member],
+    quantize_head<Dim>(staging, {cache.encoding}, cache.dim, steps_.fixed_scales[member],
                        cache.has(page) ? cache.group(page, token, kv_head) : nullptr,
                        token % kv::Group::kTokens, echo);
   }

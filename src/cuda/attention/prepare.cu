@@ -10,6 +10,7 @@ namespace qmill::attn {
 namespace {
 
 constexpr int kMaxWarps = 4;
+constexpr int kLineBytes = 128;
 /// The heads that a warp reads before it waits for the first.
 constexpr int kHeadsInFlight = 6;
 
@@ -23,6 +24,13 @@ __global__ void __launch_bounds__(32 * kMaxWarps)
 
   const int row = blockIdx.x;
   const int warp = threadIdx.x / 32;
+  // The row is on its way while its place is looked up.
+  const std::byte* source = p.queries.row(row, 0, 0);
+  const int64_t row_bytes = (p.queries.heads + 2 * p.keys.heads) * p.queries.head_stride;
+  for (int64_t offset = kLineBytes * threadIdx.x; offset < row_bytes;
+       offset += kLineBytes * blockDim.x) {
+    ptx::prefetch_l2(source + offset);
+  }
   const auto [sequence, position] = place_of_row(p.batch, row);
   if (position < 0) {
     for (int col = threadIdx.x; col < p.out.heads * p.out.dim; col += blockDim.x) {

@@ -1,8 +1,6 @@
 // Writing heads into a quantized cache, and reading them back as bf16.
 #pragma once
 
-#include <cuda_fp8.h>
-
 #include "cuda/attention/elements.cuh"
 #include "cuda/ptx/math.cuh"
 #include "cuda/tile/swizzled_tile.cuh"
@@ -12,7 +10,7 @@ namespace qmill::attn {
 /// A warp quantizes `head`, in shared memory, into `slot` of the `kv::Group` at `group`, unless
 /// that is null. It calls `echo(channel, pair)` with each two channels as they will be read back.
 template <int Dim, class Echo>
-__device__ void quantize_head(const float* head, kv::Group layout, float fixed_scale,
+__device__ void quantize_head(const float* head, kv::Group layout, int channels, float fixed_scale,
                               std::byte* group, int slot, Echo echo) {
   const int lane = threadIdx.x % 32;
   const auto pair_at = [&](int channel) { return reinterpret_cast<const float2&>(head[channel]); };
@@ -30,134 +28,137 @@ __device__ void quantize_head(const float* head, kv::Group layout, float fixed_s
 #pragma unroll 1
   for (int channel = 2 * lane; channel < Dim; channel += 64) {
     const float2 x = pair_at(channel);
-    const bool writes = bytes != nullptr && channel < layout.channels;
+    const bool writes = bytes != nullptr && channel < channels;
+    const unsigned block = channel / kv::kBlockChannels;
     float unit = scale;
     if (layout.type == KvType::kNvfp4) {
-      uint32_t block = larger(x);
+      uint32_t top = larger(x);
 #pragma unroll
       for (int step = 1; step < kv::kBlockChannels / 2; step *= 2) {
-        block = max(block, __shfl_xor_sync(kAllLanes, block, step));
+        top = max(top, __shfl_xor_sync(kAllLanes, top, step));
       }
-      const uint32_t code = kv::encode_block_scale(__uint_as_float(block), scale);
-      if (writes) bytes[layout.block_scale(slot, channel / kv::kBlockChannels)] = code;
+      const uint32_t code = kv::encode_block_scale(__uint_as_float(top), scale);
+      if (writes) bytes[layout.block_scale(slot, block)] = code;
       unit *= kv::E4M3::decode(code);
     }
     const uint32_t first = kv::encode(layout.type, x.x, unit);
     const uint32_t second = kv::encode(layout.type, x.y, unit);
     if (writes && layout.type == KvType::kNvfp4) {
-      bytes[layout.codes(slot, channel)] = first | second << 4;
+      bytes[layout.codes(slot, block) + lane % 8] = first | second << 4;
     } else if (writes) {
-      reinterpret_cast<uint16_t&>(bytes[layout.codes(slot, channel)]) = first | second << 8;
+      reinterpret_cast<uint16_t&>(bytes[layout.codes(slot, block) + lane % 8 * 2]) =
+          first | second << 8;
     }
     echo(channel, pack<nv_bfloat16>(kv::decode(layout.type, first) * unit,
                                     kv::decode(layout.type, second) * unit));
   }
 }
 
-/// 16 channels of a quantized head on their way from the cache to a tile.
+/// 16 channels of a quantized head on their way from the cache to a tile. Until loaded, they are
+/// zeros.
+template <KvType Type>
 class QuantizedBlock {
  public:
-  /// Starts reading. Unless `valid`, nothing is read and the channels are zeros.
-  template <KvType Type>
-  __device__ void load(const std::byte* group, int channels, unsigned slot, unsigned block,
-                       bool valid) {
-    const kv::Group layout{Type, channels};
-    *this = {};
-    if (!valid) return;
-    const std::byte* codes =
-        group + layout.codes(slot, 0) + layout.codes(0, kv::kBlockChannels) * block;
-    scale_ = __ldcg(reinterpret_cast<const float*>(group + layout.scale(slot)));
+  __device__ void load(const std::byte* codes, const std::byte* block_scale) {
     if constexpr (Type == KvType::kNvfp4) {
       reinterpret_cast<uint2&>(words_) = __ldcg(reinterpret_cast<const uint2*>(codes));
-      words_[2] = __ldcg(reinterpret_cast<const uint8_t*>(group + layout.block_scale(slot, block)));
+      words_[2] = __ldcg(reinterpret_cast<const uint8_t*>(block_scale));
     } else {
       reinterpret_cast<uint4&>(words_) = __ldcg(reinterpret_cast<const uint4*>(codes));
     }
   }
 
-  template <KvType Type, int Rows, int Dim>
-  __device__ void store(cuda::SwizzledTile<Rows, Dim>& tile, unsigned row, unsigned block) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      uint2 low, high;
-      if constexpr (Type == KvType::kNvfp4) {
-        const uint32_t word = words_[half];
-        const auto unit = __float2bfloat162_rn(from_e4m3(words_[2]).x * scale_);
-        low = from_e2m1(word & 0x77777777, __byte_perm(word << 4, word, 0x5140), unit);
-        high = from_e2m1((word & 0x77777777) >> 16, __byte_perm(word << 4, word, 0x7362), unit);
-      } else {
-        low = from_bytes<Type>(words_[2 * half]);
-        high = from_bytes<Type>(words_[2 * half + 1]);
-      }
-      tile.chunk(row, 2 * block + half) = {low.x, low.y, high.x, high.y};
+  /// The first or the second eight channels.
+  __device__ uint4 decode(int half, float scale) const {
+    if constexpr (Type == KvType::kNvfp4)
+      scale *= __uint_as_float(words_[2] << 20 & 0x07F00000) * kE4M3Rebias;
+    const uint32_t unit = pack<nv_bfloat16>(scale, scale);
+    uint2 low, high;
+    if constexpr (Type == KvType::kNvfp4) {
+      const uint32_t word = words_[half];
+      low = from_e2m1(word & 0x77777777, ptx::prmt(word << 4, word, 0x5140));
+      high = from_e2m1((word & 0x77777777) >> 16, ptx::prmt(word << 4, word, 0x7362));
+    } else {
+      low = from_bytes(words_[2 * half]);
+      high = from_bytes(words_[2 * half + 1]);
     }
+    return {multiply(low.x, unit), multiply(low.y, unit), multiply(high.x, unit),
+            multiply(high.y, unit)};
   }
 
  private:
-  /// The two codes in the low half of `word`.
-  __device__ static float2 from_e4m3(uint32_t word) {
-    return __half22float2(__nv_cvt_fp8x2_to_halfraw2(static_cast<uint16_t>(word), __NV_E4M3));
+  /// Corrects an E4M3 exponent that has been put in the place of an fp32 or bf16 one.
+  static constexpr float kE4M3Rebias = 0x1p120F;
+
+  __device__ static uint32_t multiply(uint32_t a, uint32_t b) {
+    const auto product =
+        __hmul2(reinterpret_cast<const nv_bfloat162&>(a), reinterpret_cast<const nv_bfloat162&>(b));
+    return reinterpret_cast<const uint32_t&>(product);
   }
 
-  template <KvType Type>
-  __device__ uint2 from_bytes(uint32_t word) const {
-    float2 low, high;
+  /// Two codes, each extended by its sign to 16 bits.
+  __device__ static uint32_t from_extended(uint32_t codes) {
     if constexpr (Type == KvType::kFp8) {
-      low = from_e4m3(word);
-      high = from_e4m3(word >> 16);
+      return multiply(codes << 4 & 0x87F087F0, pack<nv_bfloat16>(kE4M3Rebias, kE4M3Rebias));
     } else {
-      // A byte in the last place of 2^23 adds its unsigned value.
-      const auto value = [biased = word ^ 0x80808080](int byte) {
-        return __uint_as_float(__byte_perm(biased, 0x4B000000, 0x7440 + byte)) - (0x1p23F + 128);
-      };
-      low = {value(0), value(1)};
-      high = {value(2), value(3)};
+      // 128 plus the low seven bits, less 128, or less 256 if the top bit is set.
+      const uint32_t sum = ptx::lop3_and_or(codes, 0x007F007F, 0x43004300);
+      const uint32_t bias = ptx::lop3_and_or(codes, 0x00800080, 0x43004300);
+      const auto value = __hsub2(reinterpret_cast<const nv_bfloat162&>(sum),
+                                 reinterpret_cast<const nv_bfloat162&>(bias));
+      return reinterpret_cast<const uint32_t&>(value);
     }
-    return {pack<nv_bfloat16>(low.x * scale_, low.y * scale_),
-            pack<nv_bfloat16>(high.x * scale_, high.y * scale_)};
+  }
+
+  __device__ static uint2 from_bytes(uint32_t word) {
+    return {from_extended(ptx::prmt(word, 0, 0x9180)), from_extended(ptx::prmt(word, 0, 0xB3A2))};
   }
 
   /// Four codes, whose magnitudes are the low nibbles of `magnitudes` and whose signs are the top
   /// bits of the bytes of `signs`. The tables hold the bytes of the eight magnitudes as bf16.
-  __device__ static uint2 from_e2m1(uint32_t magnitudes, uint32_t signs, nv_bfloat162 unit) {
+  __device__ static uint2 from_e2m1(uint32_t magnitudes, uint32_t signs) {
     const uint32_t low = ptx::prmt(0xC0800000, 0xC0804000, magnitudes);
     const uint32_t high = ptx::prmt(0x3F3F3F00, 0x40404040, magnitudes) | (signs & 0x80808080);
-    const auto scaled = [&](uint32_t bits) {
-      const nv_bfloat162 product = __hmul2(reinterpret_cast<const nv_bfloat162&>(bits), unit);
-      return reinterpret_cast<const uint32_t&>(product);
-    };
-    return {scaled(__byte_perm(low, high, 0x5140)), scaled(__byte_perm(low, high, 0x7362))};
+    return {ptx::prmt(low, high, 0x5140), ptx::prmt(low, high, 0x7362)};
   }
 
   alignas(16) uint32_t words_[4] = {};  ///< The codes. NVFP4 has its block scale in the third.
-  float scale_ = 0;
 };
 
 /// `Threads` threads fill `tile` from the first `rows` slots at `first`, which starts a
-/// `kv::Group`, and the rest with zeros. Each has `Batch` blocks in flight.
+/// `kv::Group`, and the rest with zeros. Each takes one row, and has `Batch` blocks in flight.
 template <int Threads, int Batch, int Rows, int Dim>
 __device__ void dequantize(cuda::SwizzledTile<Rows, Dim>& tile, const HeadRows& source,
                            const std::byte* first, int rows, unsigned thread) {
-  // Eight neighbours cover two rows of one panel, so that their stores meet in no bank.
-  constexpr int kRowStep = Threads * kv::kBlockChannels / Dim;
-  const unsigned block = thread / 8 % (Dim / 64) * 4 + thread % 4;
-  const unsigned top = thread / (Dim / 8) * 2 + thread / 4 % 2;
-  if (block * kv::kBlockChannels >= source.dim) rows = 0;
+  constexpr int kStep = Threads / Rows;
+  const unsigned row = thread % Rows;
+  const unsigned slot = thread % kv::Group::kTokens;
+  const unsigned first_block = thread / Rows;
+  const std::byte* group = first + (row - slot) * static_cast<unsigned>(source.token_stride);
+  const bool valid = static_cast<int>(row) < rows;
+  const int blocks_left =
+      valid ? source.dim / kv::kBlockChannels - static_cast<int>(first_block) : 0;
+  const float scale =
+      valid ? __ldcg(reinterpret_cast<const float*>(group + kv::Group::scale(slot))) : 0;
+
   const auto fill = [&]<KvType Type>() {
+    constexpr kv::Group kLayout{Type};
+    const std::byte* codes = group + kLayout.codes(slot, first_block);
+    const std::byte* block_scales = group + kLayout.block_scale(slot, first_block);
 #pragma unroll 1
-    for (unsigned done = 0; done < Rows; done += Batch * kRowStep) {
-      QuantizedBlock blocks[Batch];
+    for (int done = 0; done < Dim / kv::kBlockChannels; done += Batch * kStep) {
+      QuantizedBlock<Type> blocks[Batch];
 #pragma unroll
       for (int i = 0; i < Batch; ++i) {
-        const unsigned row = done + i * kRowStep + top;
-        const unsigned slot = row % kv::Group::kTokens;
-        blocks[i].template load<Type>(
-            first + (row - slot) * static_cast<unsigned>(source.token_stride), source.dim, slot,
-            block, static_cast<int>(row) < rows);
+        const int block = done + i * kStep;
+        const int offset = block * static_cast<int>(kLayout.block_bytes());
+        if (block < blocks_left) blocks[i].load(codes + offset, block_scales + offset);
       }
 #pragma unroll
-      for (int i = 0; i < Batch; ++i)
-        blocks[i].template store<Type>(tile, done + i * kRowStep + top, block);
+      for (int i = 0; i < 2 * Batch; ++i) {
+        const unsigned chunk = 2 * (first_block + done + i / 2 * kStep) + i % 2;
+        tile.chunk(row, chunk) = blocks[i / 2].decode(i % 2, scale);
+      }
     }
   };
   if (source.encoding == KvType::kInt8) {

@@ -25,7 +25,9 @@ struct Shared {
 
   SwizzledTile<kRows, Dim> queries;
   SwizzledTile<kKeys, Dim> keys, values;
-  QueryTile tile;  ///< Here because the accumulators leave no registers for it.
+  // Here because the accumulators leave no registers for them.
+  QueryTile tile;
+  KeyWalk<kKeys> walk;
 };
 
 /// Fills `tile` from rows of `channels` 16-bit values at `row(r)`, with zeros where that is null.
@@ -114,7 +116,8 @@ class WarpRows {
     }
   }
 
-  __device__ void weigh(const TileParams& p, const QueryTile& tile, int start) {
+  __device__ void weigh(const TileParams& p, const Shared<Dim>& shared, int start) {
+    const QueryTile& tile = shared.tile;
     const auto for_rows = [&](auto body) {
 #pragma unroll
       for (int i = 0; i < 2 * kStrips; ++i) {
@@ -127,7 +130,7 @@ class WarpRows {
         adjust(p.scoring, query, start, scores, half);
       });
     }
-    if (!tile.sees_all(p.visibility, start, start + kKeys)) {
+    if (!shared.walk.sees_all(p.visibility, tile, start)) {
       for_rows([&](const Query& query, auto& scores, int half) {
         mask(scores, half, p.visibility.bits<uint64_t>(query, start));
       });
@@ -192,7 +195,10 @@ __global__ void __launch_bounds__(kThreads, 2) mma_kernel(const __grid_constant_
   ptx::griddep_launch_dependents();
   ptx::griddep_wait();
 
-  if (threadIdx.x == 0) shared.tile = p.tiling.tile(p, blockIdx.x);
+  if (threadIdx.x == 0) {
+    shared.tile = p.tiling.tile(p, blockIdx.x);
+    shared.walk = {p.visibility, shared.tile};
+  }
   __syncthreads();
   const QueryTile& tile = shared.tile;
   if (tile.tokens == 0) return;
@@ -201,9 +207,8 @@ __global__ void __launch_bounds__(kThreads, 2) mma_kernel(const __grid_constant_
 
   int chunk = -1, start, outer;
   const auto advance = [&] {
-    const KeyChunks chunks = tile.chunks<kKeys>(p.visibility);
-    chunk = tile.skip_hidden(p.visibility, chunks, chunk + 1);
-    start = chunks.start(chunk);
+    chunk = shared.walk.skip_hidden(p.visibility, tile, chunk + 1);
+    start = shared.walk.start(chunk);
     if (start >= 0) outer = p.batch.key_outer(tile.sequence, start);
   };
   advance();
@@ -229,7 +234,7 @@ __global__ void __launch_bounds__(kThreads, 2) mma_kernel(const __grid_constant_
       if (complete) break;
       await_tiles();
     }
-    rows.weigh(p, tile, current);
+    rows.weigh(p, shared, current);
     rows.accumulate(shared);
   }
   rows.store(p, tile);

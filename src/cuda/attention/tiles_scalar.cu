@@ -25,7 +25,7 @@ __device__ float across_lanes(float value, Combine combine) {
   return value;
 }
 
-__global__ void __launch_bounds__(32 * kScalarRows)
+__global__ void __launch_bounds__(32 * kScalarRows, 4)
     scalar_kernel(const __grid_constant__ TileParams p) {
   ptx::griddep_launch_dependents();
   ptx::griddep_wait();

@@ -1,10 +1,10 @@
 // Flash attention with wgmma and TMA, for Hopper. Bound by the tensor cores.
 //
-// A block stays resident and takes query tiles from a shared counter. One thread finds each tile,
-// picks the chunks of keys that it sees, from the newest, and fetches them a step at a time. Two
-// warpgroups own 64 rows each, and take turns to issue their products, so that one's softmax runs
-// under the other's. A turn multiplies the keys of one step and the values of the step before, also
-// across the border between two tiles.
+// A block stays resident and takes one query tile after another. Three threads feed it: one finds
+// the tiles and fetches their queries, one their keys and one their values, a step at a time from
+// the newest. Two warpgroups own 64 rows each, and take turns to issue their products, so that
+// one's softmax runs under the other's. A turn multiplies the keys of one step and the values of
+// the step before, also across the border between two tiles.
 
 #include "cuda/attention/output_rows.cuh"
 #include "cuda/launch.cuh"
@@ -29,11 +29,9 @@ struct Config {
   static constexpr int kStepKeys = Dim <= 128 ? 128 : Dim == 256 ? 64 : 32;
   static constexpr int kChunkKeys = std::min(kStepKeys, kPageTokens);  ///< Those of one copy.
   static constexpr int kChunks = kStepKeys / kChunkKeys;
-  static constexpr int kQueryStages = Dim <= 128 ? 2 : 1;
+  static constexpr int kQueryStages = 256 / std::min(Dim, 256);
   static constexpr int kKeyStages = Dim == 64 ? 4 : Dim <= 256 ? 3 : 2;
   static constexpr int kValueStages = Dim == 64 ? 4 : 2;
-  static constexpr int kProducerRegisters = kChunks > 1 ? 56 : 40;
-  static constexpr int kConsumerRegisters = (504 - kProducerRegisters) / 2;
 };
 
 struct WgmmaParams : TileParams {
@@ -58,7 +56,7 @@ struct Step {
   }
 };
 
-/// Buffers that the producer fills and the consumers empty, both in turn.
+/// Buffers that a producer fills and the consumers empty, both in turn.
 template <int Stages>
 struct Ring {
   ptx::Mbarrier full[Stages], free[Stages];
@@ -75,10 +73,10 @@ struct Ring {
     }
   };
 
-  __device__ void init() {
+  __device__ void init(int readers = kConsumerWarps) {
     for (int stage = 0; stage < Stages; ++stage) {
       ptx::mbarrier_init(&full[stage], 1);
-      ptx::mbarrier_init(&free[stage], kConsumerWarps);
+      ptx::mbarrier_init(&free[stage], readers);
     }
   }
   __device__ int await_free(Cursor& cursor) {
@@ -106,118 +104,96 @@ struct Shared {
   Ring<C::kQueryStages> query_ring;
   Ring<C::kKeyStages> key_ring;
   Ring<C::kValueStages> value_ring;
+  ptx::Mbarrier tile_known[C::kQueryStages];  ///< Spares the streams the wait for the queries.
+  ptx::Mbarrier keys_requested;               ///< All those of a tile.
 };
 
+/// Finds the block's tiles and fetches their queries. Tiles of equal length are dealt out in turn.
+/// Others are drawn from a counter, as late as the stream of keys allows.
 template <int Dim>
-struct Cursors {
-  typename Ring<Config<Dim>::kQueryStages>::Cursor queries;
-  typename Ring<Config<Dim>::kKeyStages>::Cursor keys;
-  typename Ring<Config<Dim>::kValueStages>::Cursor values;
-};
-
-template <int Dim>
-class Producer {
- public:
-  __device__ Producer(const WgmmaParams& p, Shared<Dim>& shared) : p_(p), shared_(shared) {}
-
-  __device__ void run() {
-    const uint32_t slots = p_.tiling.slots();
-    // Each slot leads to one ticket, so the last of them returns the counter to 0.
-    const auto draw = [&] { return gridDim.x + atomicInc(p_.counter, slots - 1); };
-    for (uint32_t slot = blockIdx.x; slot<slots; slot = slots> gridDim.x ? draw() : slots) {
-      const QueryTile tile = p_.tiling.tile(p_, slot);
-      if (tile.tokens == 0) continue;
-      fetch_queries(tile);
-      fetch_steps(tile);
-    }
-    fetch_values();
-    const int stage = shared_.query_ring.await_free(cursors_.queries);
-    shared_.tiles[stage] = {};
-    ptx::mbarrier_arrive(&shared_.query_ring.full[stage]);
-  }
-
- private:
-  using C = Config<Dim>;
-
-  /// A step as places in the tensor maps. What lies outside them comes as zeros.
-  struct Source {
-    int outers[C::kChunks];
-    int tokens[C::kChunks];
-    int kv_head = -1;
-    int first_channel;
+__device__ void schedule_tiles(const WgmmaParams& p, Shared<Dim>& shared) {
+  typename decltype(shared.query_ring)::Cursor cursor;
+  const auto publish = [&](const QueryTile& tile) {
+    const int stage = shared.query_ring.await_free(cursor);
+    shared.tiles[stage] = tile;
+    ptx::mbarrier_arrive(&shared.tile_known[stage]);
+    return stage;
   };
-
-  __device__ void fetch_queries(const QueryTile& tile) {
-    const int stage = shared_.query_ring.await_free(cursors_.queries);
-    ptx::Mbarrier* full = &shared_.query_ring.full[stage];
-    shared_.tiles[stage] = tile;
-    ptx::mbarrier_arrive_expect_tx(full, p_.tiling.tile_tokens * p_.tiling.tile_heads * Dim * 2);
+  const uint32_t slots = p.tiling.slots();
+  const bool draws = !p.tiling.uniform && slots > gridDim.x;
+  // Each slot leads to one ticket, so the last of them returns the counter to 0.
+  const auto after = [&](uint32_t slot) {
+    return gridDim.x + (draws ? atomicInc(p.counter, slots - 1) : slot);
+  };
+  uint32_t parity = 1;
+  for (uint32_t slot = blockIdx.x; slot < slots; slot = after(slot)) {
+    const QueryTile tile = p.tiling.tile(p, slot);
+    if (tile.tokens == 0) continue;
+    const int stage = publish(tile);
+    ptx::Mbarrier* full = &shared.query_ring.full[stage];
+    ptx::mbarrier_arrive_expect_tx(full, p.tiling.tile_tokens * p.tiling.tile_heads * Dim * 2);
     // In a ragged batch, only the axis of tokens knows where the tensor ends.
     const int outer = tile.sequence.queries.outer;
-    const int skipped = p_.batch.ragged ? outer : 0;
+    const int skipped = p.batch.ragged ? outer : 0;
 #pragma unroll
     for (int panel = 0; panel < Dim / 64; ++panel) {
       ptx::cp_async_bulk_tensor(
-          shared_.queries[stage].panels[panel], &p_.query_map,
+          shared.queries[stage].panels[panel], &p.query_map,
           {64 * panel, tile.first_head, tile.first_token + skipped, outer - skipped}, full);
     }
+    if (draws) ptx::mbarrier_wait(&shared.keys_requested, parity ^= 1);
   }
+  ptx::mbarrier_arrive(&shared.query_ring.full[publish({})]);
+}
 
-  /// A tile that sees no key still gets one step, so that it is written like any other.
-  __device__ void fetch_steps(const QueryTile& tile) {
-    const KeyChunks chunks = tile.chunks<C::kChunkKeys>(p_.visibility);
-    int chunk = tile.skip_hidden(p_.visibility, chunks, 0);
-    do {
-      Step<Dim> step{};
-      Source source{.kv_head = tile.kv_head, .first_channel = tile.first_channel};
+/// Fetches the keys of each tile, with their `Step`s, or else the values. A tile that sees no key
+/// still gets one step, so that it is written like any other.
+template <bool OfKeys, int Dim, class Tile, int Stages>
+__device__ void stream_steps(const WgmmaParams& p, Shared<Dim>& shared, Tile (&buffers)[Stages],
+                             Ring<Stages>& ring) {
+  using C = Config<Dim>;
+  typename Ring<Stages>::Cursor cursor;
+  typename decltype(shared.query_ring)::Cursor tiles;
+  while (true) {
+    ptx::mbarrier_wait(&shared.tile_known[tiles.stage], tiles.parity);
+    const QueryTile tile = shared.tiles[tiles.stage];
+    if (tile.tokens == 0) return;
+    ptx::mbarrier_arrive(&shared.query_ring.free[tiles.take()]);
+
+    const KeyWalk<C::kChunkKeys> walk(p.visibility, tile);
+    int chunk = walk.skip_hidden(p.visibility, tile, 0);
+    for (Step<Dim> step{}; !step.last;) {
+      int outers[C::kChunks];  // What lies outside the tensor maps comes as zeros.
+      step.masked = false;
 #pragma unroll
       for (int i = 0; i < C::kChunks; ++i) {
-        const bool exists = chunk < chunks.count();
-        const int start = exists ? chunks.start(chunk) : tile.sequence.keys.tokens;
-        step.starts[i] = start;
-        step.masked |= !tile.sees_all(p_.visibility, start, start + C::kChunkKeys);
-        source.outers[i] = exists ? p_.batch.key_outer(tile.sequence, start) : -1;
-        source.tokens[i] = p_.batch.key_token(start) - (start - step.origin(i, tile));
-        chunk = tile.skip_hidden(p_.visibility, chunks, chunk + 1);
+        const int start = walk.start(chunk);
+        step.starts[i] = start >= 0 ? start : tile.sequence.keys.tokens;
+        outers[i] = start >= 0 ? p.batch.key_outer(tile.sequence, start) : -1;
+        if (OfKeys) step.masked |= !walk.sees_all(p.visibility, tile, step.starts[i]);
+        chunk = walk.skip_hidden(p.visibility, tile, chunk + 1);
       }
-      step.last = chunk >= chunks.count();
+      step.last = walk.start(chunk) < 0;
 
-      const int stage = shared_.key_ring.await_free(cursors_.keys);
-      shared_.steps[stage] = step;
-      copy(shared_.keys[stage], p_.key_map, source, 0, shared_.key_ring.full[stage]);
-      fetch_values();
-      previous_ = source;
-    } while (chunk < chunks.count());
-  }
-
-  __device__ void fetch_values() {
-    if (previous_.kv_head < 0) return;
-    const int stage = shared_.value_ring.await_free(cursors_.values);
-    copy(shared_.values[stage], p_.value_map, previous_, previous_.first_channel,
-         shared_.value_ring.full[stage]);
-  }
-
-  template <class Tile>
-  __device__ static void copy(Tile& tile, const CUtensorMap& map, const Source& source,
-                              int first_channel, ptx::Mbarrier& full) {
-    ptx::mbarrier_arrive_expect_tx(&full, sizeof(tile));
+      const int stage = ring.await_free(cursor);
+      if (OfKeys) shared.steps[stage] = step;
+      ptx::mbarrier_arrive_expect_tx(&ring.full[stage], sizeof(Tile));
 #pragma unroll
-    for (int i = 0; i < C::kChunks; ++i) {
+      for (int i = 0; i < C::kChunks; ++i) {
+        const int token =
+            p.batch.key_token(step.starts[i]) - (step.starts[i] - step.origin(i, tile));
 #pragma unroll
-      for (int panel = 0; panel < Tile::kPanels; ++panel) {
-        ptx::cp_async_bulk_tensor(
-            tile.panels[panel][i * C::kChunkKeys], &map,
-            {first_channel + 64 * panel, source.kv_head, source.tokens[i], source.outers[i]},
-            &full);
+        for (int panel = 0; panel < Tile::kPanels; ++panel) {
+          ptx::cp_async_bulk_tensor(
+              buffers[stage].panels[panel][i * C::kChunkKeys], OfKeys ? &p.key_map : &p.value_map,
+              {(OfKeys ? 0 : tile.first_channel) + 64 * panel, tile.kv_head, token, outers[i]},
+              &ring.full[stage]);
+        }
       }
     }
+    if (OfKeys) ptx::mbarrier_arrive(&shared.keys_requested);
   }
-
-  const WgmmaParams& p_;
-  Shared<Dim>& shared_;
-  Cursors<Dim> cursors_;
-  Source previous_{};  ///< The step whose values are still to be fetched.
-};
+}
 
 /// A warpgroup's 64 rows of one tile after another.
 template <class T, int Dim>
@@ -279,14 +255,14 @@ class Consumer {
   __device__ bool begin_tile() {
     __syncwarp();
     if (query_stage_ >= 0) shared_.query_ring.release(query_stage_);
-    query_stage_ = shared_.query_ring.await_full(cursors_.queries);
+    query_stage_ = shared_.query_ring.await_full(query_cursor_);
     softmax_[0] = softmax_[1] = {};
     return tile().tokens > 0;
   }
 
   /// Starts scores = Q K^T, and returns the keys' stage.
   __device__ int issue_scores() {
-    const int stage = shared_.key_ring.await_full(cursors_.keys);
+    const int stage = shared_.key_ring.await_full(key_cursor_);
     auto queries =
         ptx::MatrixDescriptor::swizzle128(shared_.queries[query_stage_].panels[0][64 * group()]);
     // A constant one would have the descriptors of all its steps kept in registers.
@@ -305,7 +281,7 @@ class Consumer {
 
   /// Starts out += P V, and returns the values' stage.
   __device__ int issue_values() {
-    const int stage = shared_.value_ring.await_full(cursors_.values);
+    const int stage = value_stage_;
     const auto values =
         ptx::MatrixDescriptor::swizzle128(&shared_.values[stage], C::kStepKeys * kPanelRowBytes);
     ptx::pin(out_);
@@ -355,6 +331,8 @@ class Consumer {
       shrink_[half] = softmax_[half].update(scores_, half, exponent_factor(p_.scoring));
     }
     ptx::pin(scores_);
+    // This wait is a loop, and so keeps ptxas from lifting that for the products above the softmax.
+    value_stage_ = shared_.value_ring.await_full(value_cursor_);
   }
 
   __device__ void finish_values(int stage) {
@@ -374,8 +352,11 @@ class Consumer {
   const TileParams& p_;
   Shared<Dim>& shared_;
   const int warp_;
-  Cursors<Dim> cursors_;
+  typename Ring<C::kQueryStages>::Cursor query_cursor_;
+  typename Ring<C::kKeyStages>::Cursor key_cursor_;
+  typename Ring<C::kValueStages>::Cursor value_cursor_;
   int query_stage_ = -1;
+  int value_stage_;  ///< Of the values that go with the latest weights.
   bool last_step_;
   float scores_[C::kStepKeys / 2];
   uint32_t weights_[C::kStepKeys / 16][4];
@@ -392,7 +373,9 @@ __global__ void __launch_bounds__(kConsumerThreads + kGroupThreads, 1)
     auto& shared = *reinterpret_cast<Shared<Dim>*>(memory);
     ptx::griddep_launch_dependents();
     if (threadIdx.x == 0) {
-      shared.query_ring.init();
+      shared.query_ring.init(kConsumerWarps + 2);
+      for (ptx::Mbarrier& known : shared.tile_known) ptx::mbarrier_init(&known, 1);
+      ptx::mbarrier_init(&shared.keys_requested, 1);
       shared.key_ring.init();
       shared.value_ring.init();
       ptx::fence_mbarrier_init();
@@ -405,10 +388,14 @@ __global__ void __launch_bounds__(kConsumerThreads + kGroupThreads, 1)
 
     const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
     if (warp >= kConsumerWarps) {
-      ptx::setmaxnreg_dec<Config<Dim>::kProducerRegisters>();
-      if (warp == kConsumerWarps && ptx::elect_one()) Producer<Dim>(p, shared).run();
+      ptx::setmaxnreg_dec<40>();
+      if (!ptx::elect_one()) return;
+      if (warp == kConsumerWarps) schedule_tiles(p, shared);
+      if (warp == kConsumerWarps + 1) stream_steps<true>(p, shared, shared.keys, shared.key_ring);
+      if (warp == kConsumerWarps + 2)
+        stream_steps<false>(p, shared, shared.values, shared.value_ring);
     } else {
-      ptx::setmaxnreg_inc<Config<Dim>::kConsumerRegisters>();
+      ptx::setmaxnreg_inc<232>();
       Consumer<T, Dim>(p, shared, warp).run();
     }
   }

@@ -18,11 +18,18 @@ __device__ inline float tanh_approx(float x) {
   return y;
 }
 
-/// Byte i of the result is the byte of `high`:`low` that nibble i of `selector` names. Unlike
-/// `__byte_perm`, it spends no instruction on clearing the nibbles' top bits.
+/// Byte i of the result is the byte of `high`:`low` that nibble i of `selector` names, or that
+/// byte's sign in every bit if the nibble's top bit is set.
 __device__ inline uint32_t prmt(uint32_t low, uint32_t high, uint32_t selector) {
   uint32_t result;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
+}
+
+/// (`value` & `mask`) | `bits` in one instruction, where two constants would else take two.
+__device__ inline uint32_t lop3_and_or(uint32_t value, uint32_t mask, uint32_t bits) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(value), "r"(mask), "r"(bits));
   return result;
 }
 

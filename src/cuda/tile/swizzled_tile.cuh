@@ -21,12 +21,12 @@ struct SwizzledTile {
 
   uint4 panels[kPanels][Rows][8];
 
-  __device__ uint4& chunk(int row, int index) {
+  __device__ uint4& chunk(unsigned row, unsigned index) {
     return panels[index / 8][row][(index % 8) ^ (row % 8)];
   }
 
   template <class T>
-  __device__ T& at(int row, int col) {
+  __device__ T& at(unsigned row, unsigned col) {
     return reinterpret_cast<T*>(&chunk(row, col / 8))[col % 8 * 2 / sizeof(T)];
   }
 

@@ -47,7 +47,6 @@ struct HeadRows {
   constexpr std::byte* group(int outer, int token, int head) const {
     return row(outer, token & -kv::Group::kTokens, head);
   }
-  constexpr kv::Group group_layout() const { return {encoding, dim}; }
 };
 
 /// A sequence's part of a `HeadRows`.

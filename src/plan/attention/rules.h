@@ -46,14 +46,12 @@ struct BlockPattern {
 
   /// Whether a query at `position` or later may see a key from `first` to `last`.
   constexpr bool touches(int head, int position, int first, int last) const {
-    if (size == 0) return true;
     return static_cast<int>(std::max(position, 0) / size - last / size) < local ||
            verticals_before(head, last / size + 1) != verticals_before(head, first / size);
   }
 
   /// Whether every query up to `position` may see all of them.
   constexpr bool covers(int head, int position, int first, int last) const {
-    if (size == 0) return true;
     return static_cast<int>(std::max(position, 0) / size - first / size) < local ||
            verticals_before(head, last / size + 1) - verticals_before(head, first / size) ==
                last / size + 1 - first / size;

@@ -28,6 +28,9 @@ QueryTiling QueryTiling::of(const Problem& problem, int rows, int slice_channels
   tiling.slice_channels = slice_channels;
   tiling.slices = ceil_div(problem.out.dim, slice_channels);
   tiling.min_tokens = 1;
+  tiling.uniform = problem.visibility.ahead == kMaxCount && !batch.ragged &&
+                   batch.queries.lengths == nullptr && batch.keys.lengths == nullptr &&
+                   batch.keys.starts == nullptr;
 
   const int64_t ranks =
       batch.ragged ? tiling.ranks_before(batch.sequences, batch.queries.limit)

@@ -45,31 +45,47 @@ struct QueryTile {
 
   constexpr int first_position() const { return sequence.position(first_token); }
   constexpr int last_position() const { return first_position() + tokens - 1; }
+};
 
-  template <unsigned Keys>
-  constexpr KeyChunks<Keys> chunks(const Visibility& visibility) const {
-    const int keys = first_token < sequence.queries.tokens ? sequence.keys.tokens : 0;
-    return {visibility, first_position(), last_position(), keys};
-  }
+/// A tile's way through the chunks of keys in which it may see any, from the newest.
+template <unsigned Keys>
+class KeyWalk {
+ public:
+  constexpr KeyWalk(const Visibility& visibility, const QueryTile& tile)
+      : chunks_(visibility, tile.first_position(), tile.last_position(),
+                tile.first_token < tile.sequence.queries.tokens ? tile.sequence.keys.tokens : 0),
+        common_begin_(visibility.begin(tile.last_position())),
+        common_end_(tile.first_token + tile.tokens <= tile.sequence.queries.tokens
+                        ? visibility.end(tile.first_position(), tile.sequence.keys.tokens)
+                        : 0) {}
 
-  /// The first of `chunks` from `chunk` on that a sparse pattern does not hide.
-  template <unsigned Keys>
-  constexpr int skip_hidden(const Visibility& visibility, const KeyChunks<Keys>& chunks,
-                            int chunk) const {
-    for (; chunk < chunks.count(); ++chunk) {
-      const int start = chunks.start(chunk);
-      if (visibility.blocks.touches(first_head, first_position(), start, start + Keys - 1)) break;
+  /// The first chunk from `chunk` on that a sparse pattern does not hide.
+  constexpr int skip_hidden(const Visibility& visibility, const QueryTile& tile, int chunk) const {
+    if (visibility.blocks.size == 0) return chunk;
+    for (; chunk < chunks_.count(); ++chunk) {
+      const int first = start(chunk);
+      if (visibility.blocks.touches(tile.first_head, tile.first_position(), first,
+                                    first + Keys - 1))
+        break;
     }
     return chunk;
   }
 
-  /// Whether each row sees each of the keys from `start` up to `end`.
-  constexpr bool sees_all(const Visibility& visibility, int start, int end) const {
-    return first_token + tokens <= sequence.queries.tokens &&
-           end <= visibility.end(first_position(), sequence.keys.tokens) &&
-           (start >= visibility.begin(last_position()) || end <= visibility.sink_tokens) &&
-           visibility.blocks.covers(first_head, last_position(), start, end - 1);
+  /// The first key of a chunk. Negative after the last one.
+  constexpr int start(int chunk) const { return chunks_.start(chunk); }
+
+  /// Whether each row sees each key of the chunk that starts at `first`.
+  constexpr bool sees_all(const Visibility& visibility, const QueryTile& tile, int first) const {
+    const int end = first + static_cast<int>(Keys);
+    return end <= common_end_ && (first >= common_begin_ || end <= visibility.sink_tokens) &&
+           (visibility.blocks.size == 0 ||
+            visibility.blocks.covers(tile.first_head, tile.last_position(), first, end - 1));
   }
+
+ private:
+  KeyChunks<Keys> chunks_;
+  int common_begin_;
+  int common_end_;
 };
 
 /// Numbers the tiles of a batch without a pass over its sequences. A tile lies in a rank, which
@@ -86,6 +102,7 @@ struct QueryTiling {
   int ranks;
   int columns;
   int section;
+  bool uniform;    ///< Whether all tiles take equally long.
   int min_tokens;  ///< A sequence with fewer queries gets no tile.
 
   /// For tiles of at most `rows` rows, up to 256, and `slice_channels` channels of the values.

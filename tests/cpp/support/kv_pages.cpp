@@ -47,18 +47,18 @@ TestPages::TestPages(Context& ctx, const PagesSpec& spec, std::span<const int64_
   tensor_.upload(host);
 }
 
-TestPages::Place TestPages::place(int64_t head) const {
-  const bool nvfp4 = spec_.type == KvType::kNvfp4;
-  const int64_t code_bytes = nvfp4 ? channels() / 2 : channels();
-  const int64_t blocks = nvfp4 ? channels() / 16 : 0;
-  const int64_t group = head / 16 * 16 * (code_bytes + blocks + 4);
+TestPages::Place TestPages::place(int64_t head, int channel) const {
+  const int64_t group = head / 16 * 16 * tensor_.view().shape[3];
   const int64_t slot = head % 16;
-  return {group + slot * code_bytes, group + 16 * code_bytes + slot * blocks,
-          group + 16 * (code_bytes + blocks) + 4 * slot};
+  const int64_t scale = group + 4 * slot;
+  if (spec_.type != KvType::kNvfp4)
+    return {group + 64 + channel / 16 * 256 + slot * 16 + channel % 16, 0, scale};
+  const int64_t block = group + 64 + channel / 16 * 144;
+  return {block + slot * 8 + channel % 16 / 2, block + 128 + slot, scale};
 }
 
 void TestPages::randomize_quantized(std::span<double> bytes, int64_t head, Random& random) const {
-  const Place at = place(head);
+  const int64_t scale_at = place(head, 0).scale;
   const bool nvfp4 = spec_.type == KvType::kNvfp4;
   const auto code = [&](int channel) -> int64_t {
     if (channel >= spec_.head_dim) return 0;
@@ -67,15 +67,15 @@ void TestPages::randomize_quantized(std::span<double> bytes, int64_t head, Rando
   };
   for (int i = 0; i < channels(); ++i) {
     if (!nvfp4) {
-      bytes[at.codes + i] = static_cast<double>(code(i));
+      bytes[place(head, i).code] = static_cast<double>(code(i));
     } else if (i % 2 == 0) {
-      bytes[at.codes + i / 2] = static_cast<double>(code(i) + 16 * code(i + 1));
-      bytes[at.block_scales + i / 16] = static_cast<double>(random.integer(100, 126));
+      bytes[place(head, i).code] = static_cast<double>(code(i) + 16 * code(i + 1));
+      bytes[place(head, i).block_scale] = static_cast<double>(random.integer(100, 126));
     }
   }
   const auto scale =
       std::bit_cast<uint32_t>(static_cast<float>(random.uniform(0.5, 1.5) / (nvfp4 ? 600 : 90)));
-  for (int i = 0; i < 4; ++i) bytes[at.scale + i] = scale >> 8 * i & 0xFF;
+  for (int i = 0; i < 4; ++i) bytes[scale_at + i] = scale >> 8 * i & 0xFF;
 }
 
 std::vector<double> TestPages::download() const {
@@ -84,16 +84,16 @@ std::vector<double> TestPages::download() const {
   const auto byte = [&](int64_t index) { return static_cast<int>(stored[index]); };
   std::vector<double> values;
   for (int64_t head = 0; head < int64_t{spec_.pages} * spec_.kv_heads * kPageTokens; ++head) {
-    const Place at = place(head);
+    const int64_t scale_at = place(head, 0).scale;
     uint32_t scale = 0;
-    for (int i = 0; i < 4; ++i) scale |= static_cast<uint32_t>(byte(at.scale + i)) << 8 * i;
+    for (int i = 0; i < 4; ++i) scale |= static_cast<uint32_t>(byte(scale_at + i)) << 8 * i;
     for (int i = 0; i < channels(); ++i) {
       double value = 0;
       if (spec_.type == KvType::kNvfp4) {
-        value = e2m1_value(byte(at.codes + i / 2) >> i % 2 * 4 & 15) *
-                e4m3_value(byte(at.block_scales + i / 16));
+        value = e2m1_value(byte(place(head, i).code) >> i % 2 * 4 & 15) *
+                e4m3_value(byte(place(head, i).block_scale));
       } else {
-        const int code = byte(at.codes + i);
+        const int code = byte(place(head, i).code);
         value = spec_.type == KvType::kFp8 ? e4m3_value(code) : static_cast<int8_t>(code);
       }
       values.push_back(value * std::bit_cast<float>(scale));

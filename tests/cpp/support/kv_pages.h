@@ -35,11 +35,11 @@ class TestPages {
   std::vector<double> error_bounds(std::span<const double> head) const;
 
  private:
-  /// Where a quantized head has its codes, its block scales and its scale.
+  /// Where a quantized channel has its code, its block scale and its scale.
   struct Place {
-    int64_t codes, block_scales, scale;
+    int64_t code, block_scale, scale;
   };
-  Place place(int64_t head) const;
+  Place place(int64_t head, int channel) const;
   void randomize_quantized(std::span<double> bytes, int64_t head, Random& random) const;
 
   PagesSpec spec_;
