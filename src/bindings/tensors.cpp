@@ -16,7 +16,7 @@ DType dtype_of(std::string_view name, DLDataType type) {
   if (type == DLDataType{kDLFloat, 16, 1}) return DType::kF16;
   if (type == DLDataType{kDLBfloat, 16, 1}) return DType::kBF16;
   if (type == DLDataType{kDLInt, 32, 1}) return DType::kI32;
-  if (type == kByte) return DType::kU8;
+  if (type == kByte || type == DLDataType{kDLBool, 8, 1}) return DType::kU8;
   fail(name, " is ", ffi::DLDataTypeToString(type),
        ", and qmill computes with float32, float16 and bfloat16");
 }
