@@ -5,19 +5,25 @@
 #include <span>
 #include <string>
 
+#include "qmill/activation.h"
 #include "qmill/context.h"
 #include "qmill/tensor.h"
 #include "qmill/weight.h"
 
 namespace qmill {
 
-enum class Activation : uint8_t { kNone, kSilu, kGeluTanh };
-
 /// The GPU kernel that computes a product. The CPU takes `kAuto` alone.
 enum class MatmulPath : uint8_t {
   kAuto,
   kStream,  ///< For few tokens. Any GPU.
   kWgmma,   ///< For many tokens. Hopper.
+};
+
+/// A low-rank adapter: the product's W becomes W + b * a. The matrices lie as PEFT stores them,
+/// with its alpha / rank folded into either. They may have any format.
+struct Lora {
+  Weight a;  ///< [rank, cols].
+  Weight b;  ///< [rows, rank], in the order of W's rows.
 };
 
 /// A product with its neighbours fused in. In order:
@@ -40,10 +46,14 @@ struct MatmulArgs {
   TensorView y{};                     ///< [tokens, rows], or [tokens, rows / 2] with `gate`.
   TensorView norm_weight{};           ///< Optional f32 [cols], contiguous.
   float norm_eps = 1e-5F;
-  TensorView bias{};                    ///< Optional f32 [rows], contiguous.
+  TensorView bias{};           ///< Optional f32 [rows], or [tokens, rows] with any row stride.
+  const Lora* lora = nullptr;  ///< Optional.
   Activation gate = Activation::kNone;  ///< Takes one weight, from `pack_gated_weight`.
   bool accumulate = false;
   MatmulPath path = MatmulPath::kAuto;
+  /// Optional: the weight of the next product. With few tokens, a Hopper GPU brings the start of it
+  /// into L2 as this product ends, while memory would otherwise be idle.
+  const Weight* prefetch = nullptr;
 };
 
 /// The size of the workspace that `matmul` needs. It also serves the same call with fewer tokens,

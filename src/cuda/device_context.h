@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
 #include "plan/device_info.h"
 
@@ -42,11 +43,15 @@ class DeviceContext {
   /// A kernel finds them zero once its predecessor has ended, and leaves them zero.
   uint32_t* counters() const { return counters_; }
 
+  /// Notes whether a kernel takes half of each multiprocessor, and returns whether the last did.
+  bool exchange_takes_halves(bool halves) const { return std::exchange(last_took_halves_, halves); }
+
  private:
   int index_;
   DeviceInfo info_;
   void* stream_ = nullptr;
   uint32_t* counters_ = nullptr;
+  mutable bool last_took_halves_ = true;
 };
 
 }  // namespace qmill::cuda

@@ -54,7 +54,7 @@ Attention::Attention(Loader& loader, const DecoderConfig& config, const BlockNam
 }
 
 void Attention::operator()(Runner& run, const SequenceBatch& batch, const KvCache& cache,
-                           const TensorView& residual) const {
+                           const TensorView& residual, const Projection* next) const {
   const Arena::Scope scope(run.scratch());
   const auto activations = [&](int64_t width) {
     return run.scratch().tensor(run.attention_type(), {residual.shape[0], width});
@@ -72,7 +72,7 @@ void Attention::operator()(Runner& run, const SequenceBatch& batch, const KvCach
                       .norm = {query_norm_.weight, key_norm_.weight, query_norm_.eps},
                       .mask = {.window = window_},
                       .scores = {.scale = config_.scale, .soft_cap = config_.soft_cap}});
-  output_.add_to(run, attended, residual, output_norm_);
+  output_.add_to(run, attended, residual, output_norm_, next);
 }
 
 FeedForward::FeedForward(Loader& loader, const DecoderConfig& config, const BlockNames& names)
@@ -91,7 +91,7 @@ FeedForward::FeedForward(Loader& loader, const DecoderConfig& config, const Bloc
 void FeedForward::operator()(Runner& run, const TensorView& residual) const {
   const Arena::Scope scope(run.scratch());
   const TensorView gated = run.scratch().tensor(run.gated_type(), {residual.shape[0], width_});
-  gate_up_(run, residual, gated);
+  gate_up_(run, residual, gated, &down_);
   down_.add_to(run, gated, residual, output_norm_);
 }
 

@@ -24,8 +24,9 @@ class Attention {
   Attention(Loader& loader, const DecoderConfig& config, const BlockNames& names, int window,
             const Rope& rope);
 
+  /// `next`, if given, is the projection that follows this block.
   void operator()(Runner& run, const SequenceBatch& batch, const KvCache& cache,
-                  const TensorView& residual) const;
+                  const TensorView& residual, const Projection* next = nullptr) const;
 
  private:
   const AttentionConfig& config_;
@@ -44,6 +45,7 @@ class FeedForward {
   FeedForward(Loader& loader, const DecoderConfig& config, const BlockNames& names);
 
   void operator()(Runner& run, const TensorView& residual) const;
+  const Projection& first() const { return gate_up_; }
 
  private:
   int64_t width_;

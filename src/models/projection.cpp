@@ -32,8 +32,8 @@ Projection::Projection(Loader& loader, const Spec& spec) : norm_(spec.norm), gat
   bias_ = loader.constant(bias);
 }
 
-void Projection::multiply(Runner& run, const TensorView& x, const TensorView& y,
-                          bool accumulate) const {
+void Projection::multiply(Runner& run, const TensorView& x, const TensorView& y, bool accumulate,
+                          const Projection* next) const {
   run.matmul({.x = x,
               .weights = weights_,
               .y = y,
@@ -41,24 +41,26 @@ void Projection::multiply(Runner& run, const TensorView& x, const TensorView& y,
               .norm_eps = norm_.eps,
               .bias = bias_,
               .gate = interleaved() ? gate_ : Activation::kNone,
-              .accumulate = accumulate});
+              .accumulate = accumulate,
+              .prefetch = next != nullptr ? next->weights_.data() : nullptr});
 }
 
-void Projection::operator()(Runner& run, const TensorView& x, const TensorView& y) const {
-  if (gate_ == Activation::kNone || interleaved()) return multiply(run, x, y, false);
+void Projection::operator()(Runner& run, const TensorView& x, const TensorView& y,
+                            const Projection* next) const {
+  if (gate_ == Activation::kNone || interleaved()) return multiply(run, x, y, false, next);
   const Arena::Scope scope(run.scratch());
   const int64_t width = y.shape[1];
   const TensorView both = run.scratch().tensor(DType::kF32, {y.shape[0], 2 * width});
-  multiply(run, x, both, false);
+  multiply(run, x, both, false, next);
   run.apply_gate({both.slice(1, 0, width), both.slice(1, width, width), y, gate_});
 }
 
 void Projection::add_to(Runner& run, const TensorView& x, const TensorView& residual,
-                        const Norm& norm) const {
-  if (!norm.weight.present()) return multiply(run, x, residual, true);
+                        const Norm& norm, const Projection* next) const {
+  if (!norm.weight.present()) return multiply(run, x, residual, true, next);
   const Arena::Scope scope(run.scratch());
   const TensorView output = run.scratch().tensor(DType::kF32, {x.shape[0], residual.shape[1]});
-  multiply(run, x, output, false);
+  multiply(run, x, output, false, next);
   run.add_norm({output, norm.weight, norm.eps, residual});
 }
 

@@ -38,14 +38,16 @@ class Projection {
 
   Projection(Loader& loader, const Spec& spec);
 
-  /// y = the projection of x.
-  void operator()(Runner& run, const TensorView& x, const TensorView& y) const;
+  /// y = the projection of x. `next`, if given, is the projection that follows at once.
+  void operator()(Runner& run, const TensorView& x, const TensorView& y,
+                  const Projection* next = nullptr) const;
   /// residual += norm(the projection of x). Without a norm, that is still one op.
-  void add_to(Runner& run, const TensorView& x, const TensorView& residual,
-              const Norm& norm = {}) const;
+  void add_to(Runner& run, const TensorView& x, const TensorView& residual, const Norm& norm = {},
+              const Projection* next = nullptr) const;
 
  private:
-  void multiply(Runner& run, const TensorView& x, const TensorView& y, bool accumulate) const;
+  void multiply(Runner& run, const TensorView& x, const TensorView& y, bool accumulate,
+                const Projection* next) const;
   /// Whether the rows of a gate's two parts alternate in one weight.
   bool interleaved() const { return gate_ != Activation::kNone && weights_.size() == 1; }
 

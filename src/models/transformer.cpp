@@ -25,7 +25,9 @@ class Transformer final : public Network {
   void forward(Runner& run, const Pass& pass, const TensorView& residual) const override {
     vocabulary_.embed(run, pass.ids, residual);
     for (size_t i = 0; i < layers_.size(); ++i) {
-      layers_[i].attention(run, pass.batch, pass.caches[i], residual);
+      const auto* dense = std::get_if<FeedForward>(&layers_[i].feed_forward);
+      layers_[i].attention(run, pass.batch, pass.caches[i], residual,
+                           dense != nullptr ? &dense->first() : nullptr);
       std::visit([&](const auto& block) { block(run, residual); }, layers_[i].feed_forward);
     }
   }

@@ -56,12 +56,13 @@ size_t workspace_bytes(const Context& ctx, const ExpertMatmulArgs& args) {
   return cpu::expert_matmul_workspace_bytes(args);
 }
 
-void launch(Context& ctx, const ExpertMatmulArgs& args, Workspace workspace) {
+void launch(Context& ctx, const ExpertMatmulArgs& args, Workspace workspace,
+            bool same_ids = false) {
   if (args.y.elements() == 0) return;
   if (!ctx.device().is_cuda()) {
     cpu::expert_matmul(*ctx.state().pool, args, workspace);
   } else if constexpr (kHasCuda) {
-    cuda::expert_matmul(*ctx.state().cuda, args, workspace);
+    cuda::expert_matmul(*ctx.state().cuda, args, workspace, same_ids);
   }
 }
 
@@ -189,7 +190,7 @@ void expert_feed_forward(Context& ctx, const ExpertFeedForwardArgs& args, Worksp
   checks.workspace(workspace, products.bytes);
   workspace = products.place(workspace);
   launch(ctx, products.up, workspace);
-  launch(ctx, products.down, workspace);
+  launch(ctx, products.down, workspace, /*same_ids=*/true);
   const ExpertSumArgs sum{static_cast<const float*>(products.down.y.data), args.weights, args.y,
                           args.accumulate};
   if (!ctx.device().is_cuda()) {

@@ -10,6 +10,7 @@
 #include "cuda/matmul/matmul.h"
 #include "ops/checks.h"
 #include "ops/context_state.h"
+#include "ops/lora.h"
 
 namespace qmill {
 namespace {
@@ -50,7 +51,19 @@ void check(const Context& ctx, const MatmulArgs& args, const Checks& checks) {
                 {args.x.shape[0], args.gate == Activation::kNone ? rows : rows / 2});
   if (args.norm_weight.present())
     checks.tensor("norm_weight", args.norm_weight, {DType::kF32}, {cols});
-  if (args.bias.present()) checks.tensor("bias", args.bias, {DType::kF32}, {rows});
+  if (args.bias.rank == 2) {
+    checks.tensor("bias", args.bias, {DType::kF32}, {args.x.shape[0], rows});
+  } else if (args.bias.present()) {
+    checks.tensor("bias", args.bias, {DType::kF32}, {rows});
+  }
+  if (args.prefetch != nullptr) checks.weight(*args.prefetch);
+  if (args.lora == nullptr) return;
+  const auto& [a, b] = *args.lora;
+  checks.weight(a);
+  checks.weight(b);
+  require(a.cols == cols && b.cols == a.rows && b.rows == rows, "matmul: lora has a [", a.rows,
+          ", ", a.cols, "] and b [", b.rows, ", ", b.cols, "], which must be [rank, ", cols,
+          "] and [", rows, ", rank]");
 }
 
 /// The bytes of a matrix that is not empty.
@@ -90,6 +103,13 @@ auto dispatch(const Context& ctx, MatmulArgs args, const OnCpu& on_cpu, const On
 
 size_t workspace_bytes(const Context& ctx, const MatmulArgs& args) {
   if (args.y.elements() == 0) return 0;
+  if (args.lora != nullptr) {
+    const LoraProducts lora(args);
+    size_t most = 0;
+    for (const MatmulArgs& product : lora.products)
+      most = std::max(most, workspace_bytes(ctx, product));
+    return lora.bytes + most;
+  }
   return dispatch(
       ctx, args, [](auto&, auto& call) { return cpu::matmul_workspace_bytes(call); },
       [](auto& gpu, auto& call) { return cuda::matmul_workspace_bytes(gpu, call); });
@@ -105,6 +125,8 @@ size_t matmul_workspace_bytes(const Context& ctx, const MatmulArgs& args) {
 std::string describe_matmul(const Context& ctx, const MatmulArgs& args) {
   check(ctx, args, Checks("matmul", ctx, Checks::Scope::kShapes));
   if (args.y.elements() == 0) return "nothing to compute";
+  if (args.lora != nullptr)
+    return "the adapter; then " + describe_matmul(ctx, LoraProducts(args).products.back());
   return dispatch(
       ctx, args, [](auto& pool, auto& call) { return cpu::describe_matmul(pool, call); },
       [](auto& gpu, auto& call) { return cuda::describe_matmul(gpu, call); });
@@ -116,6 +138,13 @@ void matmul(Context& ctx, const MatmulArgs& args, Workspace workspace) {
   if (args.y.elements() == 0) return;
   require(!Footprint(args.x).overlaps(Footprint(args.y)), "matmul: y overlaps x");
   checks.workspace(workspace, workspace_bytes(ctx, args));
+  if (args.lora != nullptr) {
+    const LoraProducts lora(args, workspace.data);
+    const Workspace rest{static_cast<std::byte*>(workspace.data) + lora.bytes,
+                         workspace.bytes - lora.bytes};
+    for (const MatmulArgs& product : lora.products) matmul(ctx, product, rest);
+    return;
+  }
   dispatch(
       ctx, args, [&](auto& pool, auto& call) { cpu::matmul(pool, call, workspace); },
       [&](auto& gpu, auto& call) { cuda::matmul(gpu, call, workspace); });

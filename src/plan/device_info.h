@@ -10,6 +10,9 @@ struct DeviceInfo {
   bool hopper = false;
   /// Whether a kernel may start before the one before it ends (programmatic dependent launch).
   bool dependent_launch = false;
+
+  /// The shared memory of a block that leaves room for exactly one more. Each pays 1 KB besides.
+  constexpr int half_shared_bytes() const { return (shared_bytes - 1024) / 2; }
 };
 
 }  // namespace qmill

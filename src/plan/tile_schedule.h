@@ -2,22 +2,18 @@
 
 #include <algorithm>
 
+#include "base/divisor.h"
+
 namespace qmill {
 
 /// Deals the output tiles of a product to a fixed set of workers (stream-k).
 ///
-/// Workers first take whole tiles in turn. The tiles that would leave the last wave part empty are
-/// instead cut along the summed axis into equal runs of units, one run for each worker. The worker
-/// that holds a tile's last unit finishes it, with the partial sums of the workers before it.
-struct TileSchedule {
-  int row_tiles;
-  int token_tiles;
-  int units;  ///< In each tile.
-  int workers;
-  int whole_tiles;
-  /// The workers that share the other tiles: at least one for each, and at most one for each unit.
-  int split_workers;
-
+/// Workers take whole tiles in turn. The tiles that would leave the last wave part empty may
+/// instead be cut along the summed axis into equal runs of units, one run for each worker. The
+/// worker that holds a tile's last unit finishes it, with the partial sums of the workers before
+/// it.
+class TileSchedule {
+ public:
   /// Units [begin, end) of one tile.
   struct Piece {
     int row_tile;
@@ -28,26 +24,62 @@ struct TileSchedule {
     int contributors;
   };
 
+  TileSchedule() = default;
+
+  /// The first `split_workers` share the last `split_tiles`: at least one of them for each such
+  /// tile, and at most one for each of its `units`.
+  constexpr TileSchedule(int row_tiles, int token_tiles, int units, int workers,
+                         int split_tiles = 0, int split_workers = 0)
+      : row_tiles_(row_tiles),
+        token_tiles_(token_tiles),
+        split_tiles_(split_tiles),
+        units_(units),
+        workers_(workers),
+        split_workers_(std::max(split_workers, 1)),
+        band_tiles_(kBand * row_tiles),
+        run_units_(split_tiles * units / split_workers_),
+        spare_units_(split_tiles * units % split_workers_.value()) {}
+
+  constexpr int tiles() const { return row_tiles_ * token_tiles_; }
+  constexpr int token_tiles() const { return token_tiles_; }
+  constexpr int workers() const { return workers_.value(); }
+  constexpr int split_tiles() const { return split_tiles_; }
+  constexpr int split_workers() const { return split_tiles_ > 0 ? split_workers_.value() : 0; }
+
+  /// For a schedule that splits no tile.
+  constexpr void set_token_tiles(int token_tiles) { token_tiles_ = token_tiles; }
+
   constexpr int pieces(int worker) const {
-    if (worker >= split_workers) return whole_pieces(worker);
-    const int tiles = (run_start(worker + 1) - 1) / units - run_start(worker) / units + 1;
-    return whole_pieces(worker) + tiles;
+    if (worker >= split_workers()) return whole_pieces(worker);
+    return whole_pieces(worker) + (run_start(worker + 1) - 1) / units_ -
+           run_start(worker) / units_ + 1;
   }
 
-  /// A run is taken from its end, so a worker passes on its partial sums before it waits for any,
-  /// and it only ever waits for workers that started earlier.
+  /// A worker starts with the piece whose sums it passes on, so nobody waits long for those, and
+  /// only ever for workers that started earlier. As those pieces differ in length, the workers
+  /// then finish their whole tiles at different times, and do not all store at once.
   constexpr Piece piece(int worker, int index) const {
+    const int units = units_.value();
     const int whole = whole_pieces(worker);
-    if (index < whole) return make_piece(worker + index * workers, 0, units, 0);
-    const int tile = (run_start(worker + 1) - 1) / units - (index - whole);
-    const int first = tile * units;
-    int contributors = 0;
-    while (run_start(worker - contributors) > first) ++contributors;
-    return make_piece(whole_tiles + tile, std::max(run_start(worker) - first, 0),
-                      std::min(run_start(worker + 1) - first, units), contributors);
+    const int run_end = run_start(worker + 1);
+    const int passed_on = worker < split_workers() && run_end / units_ * units != run_end ? 1 : 0;
+    int tile = worker + (index - passed_on) * workers();
+    Piece piece{0, 0, 0, units, 0};
+    if (index < passed_on || index - passed_on >= whole) {
+      tile = (run_end - 1) / units_ - (index < passed_on ? 0 : index - whole);
+      const int first = tile * units;
+      piece.begin = std::max(run_start(worker) - first, 0);
+      piece.end = std::min(run_end - first, units);
+      while (run_start(worker - piece.contributors) > first) ++piece.contributors;
+      tile += tiles() - split_tiles_;
+    }
+    const int band = tile / band_tiles_;
+    const unsigned in_band = tile - band * band_tiles_.value();
+    const unsigned width = std::min(token_tiles_ - band * kBand, int{kBand});
+    piece.row_tile = static_cast<int>(in_band / width);
+    piece.token_tile = band * kBand + static_cast<int>(in_band % width);
+    return piece;
   }
-
-  constexpr int tiles() const { return row_tiles * token_tiles; }
 
  private:
   /// Tiles that run at the same time lie in a band this many token tiles wide, whose activations
@@ -55,20 +87,22 @@ struct TileSchedule {
   static constexpr int kBand = 8;
 
   constexpr int whole_pieces(int worker) const {
-    return (whole_tiles - worker + workers - 1) / workers;
+    return (tiles() - split_tiles_ - worker + workers() - 1) / workers_;
   }
 
   constexpr int run_start(int worker) const {
-    const int total = (tiles() - whole_tiles) * units;
-    return worker * (total / split_workers) + worker * (total % split_workers) / split_workers;
+    return worker * run_units_ + worker * spare_units_ / split_workers_;
   }
 
-  constexpr Piece make_piece(int tile, int begin, int end, int contributors) const {
-    const int band_start = tile / (kBand * row_tiles) * kBand;
-    const int width = std::min(token_tiles - band_start, int{kBand});
-    const int in_band = tile - band_start * row_tiles;
-    return {in_band / width, band_start + in_band % width, begin, end, contributors};
-  }
+  int row_tiles_ = 0;
+  int token_tiles_ = 0;
+  int split_tiles_ = 0;
+  Divisor units_;
+  Divisor workers_;
+  Divisor split_workers_;
+  Divisor band_tiles_;
+  int run_units_ = 0;
+  int spare_units_ = 0;
 };
 
 }  // namespace qmill

@@ -125,6 +125,7 @@ void normalize(std::span<float> row, const float* weight, float eps) {
 void store_outputs(const MatmulArgs& args, int64_t token, int64_t first_row, std::span<float> z) {
   if (args.bias.present()) {
     const float* bias = static_cast<const float*>(args.bias.data) + first_row;
+    if (args.bias.rank == 2) bias += token * args.bias.strides[0];
     for (size_t i = 0; i < z.size(); ++i) z[i] += bias[i];
   }
   int64_t column = first_row;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/attention/elements.cuh"
+#include "cuda/ptx/bits.cuh"
 #include "cuda/ptx/math.cuh"
 #include "cuda/tile/swizzled_tile.cuh"
 

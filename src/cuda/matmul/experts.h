@@ -7,6 +7,10 @@
 namespace qmill::cuda {
 
 size_t expert_matmul_workspace_bytes(const DeviceContext& ctx, const ExpertMatmulArgs& args);
-void expert_matmul(const DeviceContext& ctx, const ExpertMatmulArgs& args, Workspace workspace);
+
+/// `same_ids` promises that the op just before was an expert product with these ids. Its kernels
+/// let this one start only once the ids are complete, so the weights can be fetched early.
+void expert_matmul(const DeviceContext& ctx, const ExpertMatmulArgs& args, Workspace workspace,
+                   bool same_ids);
 
 }  // namespace qmill::cuda

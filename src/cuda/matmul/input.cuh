@@ -6,6 +6,7 @@
 #include <type_traits>
 
 #include "cuda/matmul/operands.h"
+#include "cuda/ptx/copy.cuh"
 #include "cuda/tile/floats.cuh"
 #include "cuda/tile/half2.cuh"
 
@@ -16,6 +17,11 @@ struct Run {
   static constexpr int kCols = 8;
 
   float value[kCols];
+
+  __device__ void multiply(const Run& other) {
+#pragma unroll
+    for (int i = 0; i < kCols; ++i) value[i] *= other.value[i];
+  }
 };
 
 /// A run as it is stored. It stays in whole words until it is used, so that nothing waits for one
@@ -53,30 +59,16 @@ struct alignas(16) StoredRun {
   }
 };
 
-template <class T>
-__device__ inline StoredRun<T> load_activations(const Input& in, int64_t token, int column) {
-  const T* const row = static_cast<const T*>(in.x) + token * in.stride;
-  return StoredRun<T>::load(row, column, in.cols, in.aligned);
-}
-
-__device__ inline Run load_norm_weights(const Input& in, int column) {
-  return StoredRun<float>::load(in.norm_weight, column, in.cols, in.norm_aligned).widened();
-}
-
-/// Multiplies `run` by `weights`, and returns the sum of its squares before that: a double, because
-/// the square of a float can leave float's range on either side.
-__device__ inline double apply_norm_weights(Run& run, const Run& weights) {
-  double squares = 0;
-#pragma unroll
-  for (int i = 0; i < Run::kCols; ++i) {
-    squares = fma(double{run.value[i]}, double{run.value[i]}, squares);
-    run.value[i] *= weights.value[i];
-  }
-  return squares;
+__device__ inline void prefetch_norm_weights(const Input& in) {
+  if (in.norm_weight == nullptr) return;
+#pragma unroll 1
+  for (int i = 32 * threadIdx.x; i < in.cols; i += 32 * blockDim.x)
+    ptx::prefetch_l2(in.norm_weight + i);
 }
 
 __device__ inline float norm_factor(const Input& in, double squares) {
-  return static_cast<float>(rsqrt(fma(squares, in.inverse_cols, double{in.norm_eps})));
+  const double variance = fma(squares, in.inverse_cols, double{in.norm_eps});
+  return variance == 0 ? 0 : static_cast<float>(rsqrt(variance));
 }
 
 /// The largest magnitude among some values, and the scaling that follows from it.
@@ -96,10 +88,11 @@ struct Peak {
   __device__ float scale() const { return __uint_as_float((exponent() - 14) << 23); }
 
   /// Takes the peak into [2^14, 2^15).
+  __device__ float gain() const { return __uint_as_float((2 * 127 + 14 - exponent()) << 23); }
+
   __device__ uint4 to_fp16(const Run& run) const {
-    const float gain = __uint_as_float((2 * 127 + 14 - exponent()) << 23);
     const auto pair = [&](int i) {
-      return as_word(__floats2half2_rn(run.value[2 * i] * gain, run.value[2 * i + 1] * gain));
+      return as_word(__floats2half2_rn(run.value[2 * i] * gain(), run.value[2 * i + 1] * gain()));
     };
     return {pair(0), pair(1), pair(2), pair(3)};
   }
@@ -108,5 +101,23 @@ struct Peak {
   /// Biased, and no smaller than keeps both factors normal.
   __device__ uint32_t exponent() const { return max(bits >> 23, 15U); }
 };
+
+/// The square of a float can leave float's range on either side, so the values are scaled by their
+/// peak and the result is a double. Scaled, the sum fits an integer to 17 bits or better, and one
+/// instruction adds those over a warp.
+__device__ inline double warp_sum_of_squares(const Run& run) {
+  constexpr float kUnit = 128;
+  Peak peak;
+  peak.add(run);
+  peak.reduce_over_warp();
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < Run::kCols; ++i) {
+    const float scaled = run.value[i] * peak.gain();
+    squares = fmaf(scaled, scaled, squares);
+  }
+  const double units = __reduce_add_sync(0xFFFFFFFF, __float2uint_rn(squares / kUnit));
+  return units * kUnit * peak.scale() * peak.scale();
+}
 
 }  // namespace qmill::cuda

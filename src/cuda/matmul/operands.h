@@ -6,24 +6,36 @@
 #include <cstdint>
 
 #include "formats/tiled/shape.h"
-#include "qmill/matmul.h"
+#include "qmill/activation.h"
+#include "qmill/weight.h"
+
+namespace qmill {
+struct ExpertMatmulArgs;
+struct MatmulArgs;
+}  // namespace qmill
 
 namespace qmill::cuda {
 
 /// The activations, and the norm to apply to them.
 struct Input {
   explicit Input(const MatmulArgs& args);
+  explicit Input(const ExpertMatmulArgs& args);
 
   const void* x;
   int64_t stride;
   int64_t tokens;
   int cols;
   DType dtype;
-  bool aligned;  ///< Whether every run of eight columns is whole and starts on 16 bytes.
+  bool aligned;  ///< Whether each run of 8 values or norm weights is whole and starts on 16 bytes.
   const float* norm_weight;
-  bool norm_aligned;
+
   float norm_eps;
   double inverse_cols;
+
+  /// Whether the tensor cores can take the values as they are.
+  constexpr bool is_plain() const {
+    return dtype == DType::kF16 && aligned && norm_weight == nullptr;
+  }
 };
 
 /// The weights, with their rows numbered through in groups: slabs or panels.
@@ -42,12 +54,12 @@ struct WeightList {
     int first_group;
   };
 
-  constexpr const Part& part_of(int group) const {
-    static_assert(MatmulArgs::kMaxWeights == 3);
-    return parts[(group >= parts[1].first_group ? 1 : 0) + (group >= parts[2].first_group ? 1 : 0)];
+  constexpr int part_index(int group) const {
+    return (group >= parts[1].first_group ? 1 : 0) + (group >= parts[2].first_group ? 1 : 0);
   }
+  constexpr const Part& part_of(int group) const { return parts[part_index(group)]; }
 
-  std::array<Part, MatmulArgs::kMaxWeights> parts{};
+  std::array<Part, 3> parts{};
   int groups = 0;
   int steps = 0;  ///< In a slab.
   int tiles = 0;
@@ -56,14 +68,44 @@ struct WeightList {
 /// Where the sums go, and what happens to them on the way.
 struct Output {
   explicit Output(const MatmulArgs& args);
+  explicit Output(const ExpertMatmulArgs& args);
 
-  void* y;
-  int64_t stride;
+  /// Where, among a token's results, that of `row` lies.
+  constexpr int64_t column_offset(int row) const { return int64_t{row} * row_bytes; }
+
+  std::byte* y;
+  int64_t stride;  ///< In bytes.
+  int row_bytes;   ///< With a gate, half an element.
   const float* bias;
+  int64_t bias_stride;  ///< 0 if all tokens share one.
   DType dtype;
   Activation gate;
   bool accumulate;
   bool paired;  ///< Whether each row pair's two results can be stored as one aligned vector.
+};
+
+/// The experts of a product that has them. A slot is one use of an expert by one token, and `Input`
+/// and `Output` describe each token's first.
+struct Routing {
+  Routing() = default;
+  explicit Routing(const ExpertMatmulArgs& args);
+
+  constexpr bool present() const { return ids != nullptr; }
+
+  /// Negative if the id names none.
+  constexpr int expert(int64_t token, int use) const {
+    const int id = ids[token * ids_stride + use];
+    return id < experts ? id : -1;
+  }
+
+  const int32_t* ids = nullptr;
+  int64_t ids_stride = 0;
+  int experts = 0;
+  int used = 0;
+  int inputs = 0;
+  int64_t expert_bytes = 0;
+  int64_t input_stride = 0;  ///< Between the inputs of a token.
+  int64_t use_stride = 0;    ///< Between its outputs, in bytes.
 };
 
 }  // namespace qmill::cuda

@@ -30,66 +30,67 @@ __device__ inline auto stored(float2 pair) {
   }
 }
 
-/// Applies bias and gate to the scaled sums of rows `row` and `row + 1` of `part`, and stores them.
-///
-/// As in an accumulator, `sums` has two neighbouring tokens of each eight, from `first_token` on.
-/// Only the first `tokens` from there exist. Every choice is made outside the loops over them.
+/// One token's scaled sums for a pair of rows, and the place of the first in y.
+struct PairResult {
+  float2 sums;
+  std::byte* place;
+};
+
+/// As in an accumulator, a thread's results are for two neighbouring tokens of each eight.
+constexpr int token_of_result(int i) { return i / 2 * 8 + i % 2; }
+
+/// Applies bias and gate to `results`, and stores them. The pair starts at `row` of the product,
+/// from where its weight has `rows` more; `tokens` exist from `first_token` on. Every choice is
+/// made outside the loops over them.
 template <int N>
-__device__ __forceinline__ void store_row_pair(const Output& out, const WeightList::Part& part,
-                                               int row, int64_t first_token, int tokens,
-                                               float2 (&sums)[N]) {
-  int column = part.first_row + row;
-  const int rows = part.rows - row;
-  if (out.bias != nullptr) {
-    const float2 bias{rows > 0 ? out.bias[column] : 0, rows > 1 ? out.bias[column + 1] : 0};
+__device__ __forceinline__ void store_row_pair(const Output& out, int row, int rows,
+                                               int first_token, int tokens,
+                                               PairResult (&results)[N]) {
+  if (rows <= 0) tokens = 0;
+  const auto for_each = [&](auto f) {
 #pragma unroll
-    for (float2& sum : sums) sum = {sum.x + bias.x, sum.y + bias.y};
+    for (int i = 0; i < N; ++i) f(token_of_result(i) < tokens, results[i]);
+  };
+  if (out.bias != nullptr) {
+    const float* bias = out.bias + first_token * out.bias_stride + row;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const bool exists = token_of_result(i) < tokens;
+      results[i].sums.x += exists ? bias[0] : 0;
+      results[i].sums.y += exists && rows > 1 ? bias[1] : 0;
+      bias += i % 2 == 0 ? out.bias_stride : 7 * out.bias_stride;
+    }
   }
   if (out.gate != Activation::kNone) {
     const Gate gate(out.gate);
-#pragma unroll
-    for (float2& sum : sums) sum.x = gate(sum.x, sum.y);
-    column /= 2;
+    for_each([&](bool, PairResult& r) { r.sums.x = gate(r.sums.x, r.sums.y); });
+    rows = 1;
   }
 
   visit_float(out.dtype, [&]<class T>(T) {
-    // Calls `f(exists, place, sum)` for each token, in the pair's first or second column.
-    const auto for_each_token = [&](int second, auto f) {
-      const int64_t stride = ptx::opaque(out.stride);
-      const int count = ptx::opaque(second < rows ? tokens : 0);
-      T* place = static_cast<T*>(out.y) + first_token * stride + column + second;
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        f(i / 2 * 8 + i % 2 < count, place, sums[i]);
-        place += i % 2 == 0 ? stride : 7 * stride;
-      }
-    };
-
     if (out.paired && !out.accumulate) {
-      for_each_token(
-          0, [](bool exists, T* place, float2 sum) { ptx::st_if(exists, place, stored<T>(sum)); });
-      return;
+      return for_each(
+          [](bool exists, PairResult& r) { ptx::st_if(exists, r.place, stored<T>(r.sums)); });
     }
-    if constexpr (std::is_same_v<T, float>) {
+    if (std::is_same_v<T, float> && out.paired) {
       // A residual is added to where it lies. Each element gets one addend, so timing cannot
       // matter.
-      if (out.paired) {
-        for_each_token(
-            0, [](bool exists, T* place, float2 sum) { ptx::red_add_if(exists, place, sum); });
-        return;
-      }
+      return for_each([](bool exists, PairResult& r) {
+        ptx::red_add_if(exists, reinterpret_cast<float*>(r.place), r.sums);
+      });
     }
 #pragma unroll 1
-    for (int second = 0; second < (out.gate == Activation::kNone ? 2 : 1); ++second) {
+    while (true) {
       if (out.accumulate) {
-        for_each_token(second, [](bool exists, const T* place, float2& sum) {
-          sum.x += static_cast<float>(exists ? *place : T{});
+        for_each([](bool exists, PairResult& r) {
+          r.sums.x += static_cast<float>(exists ? *reinterpret_cast<const T*>(r.place) : T{});
         });
       }
-      for_each_token(second, [](bool exists, T* place, float2& sum) {
-        ptx::st_if(exists, place, stored<T>(sum.x));
-        sum.x = sum.y;
-      });
+      for_each(
+          [](bool exists, PairResult& r) { ptx::st_if(exists, r.place, stored<T>(r.sums.x)); });
+      if (rows <= 1) break;
+      rows = 1;
+      for_each([](bool, PairResult& r) { r = {{r.sums.y, 0}, r.place + sizeof(T)}; });
     }
   });
 }

@@ -1,26 +1,29 @@
 // Converts activations to the fp16 rows that the wgmma kernel reads, with their norm weights
 // applied and one scale for each token. A block takes a token and reads it once, if it fits the
-// registers.
+// registers. With experts it takes one input of a token, and writes a row for each slot that uses
+// it.
 
 #include "cuda/launch.cuh"
 #include "cuda/matmul/input.cuh"
-#include "cuda/matmul/kernels.h"
+#include "cuda/matmul/prepare.h"
 #include "cuda/ptx/sync.cuh"
+#include "cuda/ptx/wgmma.cuh"
 
 namespace qmill::cuda {
 namespace {
 
 constexpr int kMaxThreads = 512;
-constexpr int kHeldRuns = 4;  // By each thread.
+/// A block of this size fits beside a narrow wgmma block.
+constexpr int kGuestThreads = 256;
+constexpr int kMaxHeldRuns = 4;  // By each thread.
 constexpr int kRunCols = Run::kCols;
 
-/// Leaves the whole block's peak and sum of squares in every thread.
+/// From each thread's peak and each warp's sum of squares, leaves the block's in every thread.
 __device__ void reduce_over_block(Peak& peak, double& squares) {
   __shared__ uint32_t warp_peaks[kMaxThreads / 32];
   __shared__ double warp_squares[kMaxThreads / 32];
   const unsigned lane = threadIdx.x % 32;
   peak.reduce_over_warp();
-  squares = warp_sum(squares);
   if (lane == 0) {
     warp_peaks[threadIdx.x / 32] = peak.bits;
     warp_squares[threadIdx.x / 32] = squares;
@@ -32,67 +35,130 @@ __device__ void reduce_over_block(Peak& peak, double& squares) {
   squares = warp_sum(is_warp ? warp_squares[lane] : 0);
 }
 
-template <class T>
-__device__ void prepare_token(const PrepareParams& p, int64_t token) {
-  const Input& in = p.in;
-  const auto column = [](int run) {
-    return static_cast<int>(run * blockDim.x + threadIdx.x) * kRunCols;
-  };
-  const auto load = [&](int run) { return load_activations<T>(in, token, column(run)); };
-  const auto weighted = [&](const StoredRun<T>& stored, int run, double& squares) {
-    Run values = stored.widened();
-    if (in.norm_weight != nullptr)
-      squares += apply_norm_weights(values, load_norm_weights(in, column(run)));
-    return values;
-  };
-
-  StoredRun<T> stored[kHeldRuns];
-  Run held[kHeldRuns];
-  Peak peak;
-  double squares = 0;
-#pragma unroll
-  for (int run = 0; run < kHeldRuns; ++run) stored[run] = load(run);
-#pragma unroll
-  for (int run = 0; run < kHeldRuns; ++run) {
-    held[run] = weighted(stored[run], run, squares);
-    peak.add(held[run]);
-  }
+/// Calls `write(row)` for each row that holds this input of this token.
+template <class Write>
+__device__ void for_each_row(const PrepareParams& p, int64_t token, int input, Write write) {
+  const Routing& routing = p.routing;
+  if (!routing.present()) return write(token);
+  // Each lane looks one slot up, so that their loads overlap.
+  for (int first = input; first < routing.used; first += 32 * routing.inputs) {
+    const int use = first + threadIdx.x % 32 * routing.inputs;
+    int row = -1;
+    if (use < routing.used) {
+      const int rank = p.groups.ranks[token * routing.used + use];
+      if (const int expert = routing.expert(token, use); expert >= 0)
+        row = p.groups.starts[expert] + rank;
+    }
+    if (row >= 0 && threadIdx.x < 32)
+      p.groups.output_offsets[row] = token * p.y_stride + use * routing.use_stride;
 #pragma unroll 1
-  for (int run = kHeldRuns; column(run) < in.cols; ++run)
-    peak.add(weighted(load(run), run, squares));
-  reduce_over_block(peak, squares);
-  if (threadIdx.x == 0) {
-    p.token_scales[token] =
-        peak.scale() * (in.norm_weight != nullptr ? norm_factor(in, squares) : 1);
-  }
-
-  half* const row = static_cast<half*>(p.activations) + token * p.stride;
-  const auto store = [&](int run, const Run& values) {
-    *reinterpret_cast<uint4*>(row + column(run)) = peak.to_fp16(values);
-  };
-#pragma unroll
-  for (int run = 0; run < kHeldRuns; ++run) {
-    if (column(run) < in.cols) store(run, held[run]);
-  }
+    for (int lane = 0; lane < 32 && first + lane * routing.inputs < routing.used; ++lane) {
+      if (const int found = __shfl_sync(0xFFFFFFFF, row, lane); found >= 0) {
+        write(found);
+        continue;
+      }
+      std::byte* const y =
+          p.y + token * p.y_stride + (first + lane * routing.inputs) * routing.use_stride;
 #pragma unroll 1
-  for (int run = kHeldRuns; column(run) < in.cols; ++run)
-    store(run, weighted(load(run), run, squares));
+      for (int64_t i = threadIdx.x; i < p.y_row_bytes / 2; i += blockDim.x)
+        reinterpret_cast<uint16_t*>(y)[i] = 0;
+    }
+  }
 }
 
+template <class T, bool Aligned>
+__device__ void prepare_token(const PrepareParams& p, int64_t token, int input) {
+  constexpr int kHeldRuns = Aligned ? kMaxHeldRuns : 1;
+  const Input& in = p.in;
+  const T* const x =
+      static_cast<const T*>(in.x) + token * in.stride + input * p.routing.input_stride;
+  const int block_cols = kRunCols * blockDim.x;
+  StoredRun<T> held[kHeldRuns];
+  const auto column = [&](int run) {
+    return run * block_cols + kRunCols * static_cast<int>(threadIdx.x);
+  };
+  const auto load = [&](int run) { return StoredRun<T>::load(x, column(run), in.cols, Aligned); };
+  const auto weighted = [&](const StoredRun<T>& stored, int run) {
+    Run values = stored.widened();
+    if (in.norm_weight != nullptr) {
+      values.multiply(
+          StoredRun<float>::load(in.norm_weight, column(run), in.cols, Aligned).widened());
+    }
+    return values;
+  };
+  const auto for_each_held = [&](auto f) {
+#pragma unroll
+    for (int run = 0; run < kHeldRuns; ++run) {
+      if (run * block_cols < in.cols) f(run);
+    }
+  };
+  const auto for_each_other = [&](auto f) {
+#pragma unroll 1
+    for (int run = kHeldRuns; run * block_cols < in.cols; ++run) f(run);
+  };
+
+  Peak peak;
+  double squares = 0;
+  const auto measure = [&](const StoredRun<T>& stored, int run) {
+    peak.add(weighted(stored, run));
+    if (in.norm_weight != nullptr) squares += warp_sum_of_squares(stored.widened());
+  };
+#pragma unroll
+  for (int run = 0; run < kHeldRuns; ++run) held[run] = load(run);
+  for_each_other([&](int run) { ptx::prefetch_l1(x + min(column(run), in.cols - 1)); });
+  for_each_held([&](int run) { measure(held[run], run); });
+  for_each_other([&](int run) { measure(load(run), run); });
+  reduce_over_block(peak, squares);
+  const float scale = peak.scale() * (in.norm_weight != nullptr ? norm_factor(in, squares) : 1);
+
+  for_each_row(p, token, input, [&](int64_t row) {
+    if (threadIdx.x == 0) p.token_scales[row] = scale;
+    half* const activations = static_cast<half*>(p.activations) + row * p.stride;
+    const auto store = [&](const StoredRun<T>& stored, int run) {
+      const uint4 values = peak.to_fp16(weighted(stored, run));
+      if (column(run) < in.cols) *reinterpret_cast<uint4*>(activations + column(run)) = values;
+    };
+    for_each_held([&](int run) {
+      ptx::pin(held[run].word);  // Widened ahead of time, the runs would not fit the registers.
+      store(held[run], run);
+    });
+    for_each_other([&](int run) { store(load(run), run); });
+  });
+}
+
+template <class T, bool Aligned>
 __global__ void __launch_bounds__(kMaxThreads, 2)
     prepare_activations(const __grid_constant__ PrepareParams p) {
+  // The product reads the list of tiles without waiting, so it may start only once that is
+  // complete.
+  if (p.routing.present()) ptx::griddep_wait();
   ptx::griddep_launch_dependents();
+  prefetch_norm_weights(p.in);
   ptx::griddep_wait();
-  visit_float(p.in.dtype, [&]<class T>(T) { prepare_token<T>(p, blockIdx.x); });
+  const unsigned inputs = max(p.routing.inputs, 1);
+  prepare_token<T, Aligned>(p, blockIdx.x / inputs, blockIdx.x % inputs);
+}
+
+template <class T>
+auto kernel_for(bool aligned) {
+  return aligned ? prepare_activations<T, true> : prepare_activations<T, false>;
+}
+
+auto kernel_for(const Input& in) {
+  if (in.dtype == DType::kF32) return kernel_for<float>(in.aligned);
+  return in.dtype == DType::kF16 ? kernel_for<half>(in.aligned)
+                                 : kernel_for<nv_bfloat16>(in.aligned);
 }
 
 }  // namespace
 
 void launch_prepare_activations(const DeviceContext& ctx, const PrepareParams& params) {
-  const int threads = round_up(ceil_div(params.in.cols, kHeldRuns * kRunCols), 32);
-  launch(ctx, prepare_activations,
-         {dim3(static_cast<unsigned>(params.in.tokens)), dim3(std::min(threads, kMaxThreads))},
-         params);
+  const auto blocks = static_cast<unsigned>(params.in.tokens * std::max(params.routing.inputs, 1));
+  // Few tokens are bound by latency, and many by how much each thread has in flight.
+  const bool few = static_cast<int>(blocks) <= ctx.info().multiprocessors;
+  const int wanted = round_up(ceil_div(params.in.cols, (few ? 1 : kMaxHeldRuns) * kRunCols), 32);
+  const int threads = std::min(wanted, few ? kGuestThreads : kMaxThreads);
+  launch(ctx, kernel_for(params.in), {dim3(blocks), dim3(threads)}, params);
 }
 
 }  // namespace qmill::cuda

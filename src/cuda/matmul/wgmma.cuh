@@ -9,170 +9,23 @@
 
 #include "cuda/launch.cuh"
 #include "cuda/layouts/unpack.cuh"
-#include "cuda/matmul/kernels.h"
 #include "cuda/matmul/output.cuh"
-#include "cuda/ptx/copy.cuh"
+#include "cuda/matmul/wgmma_block.cuh"
 #include "cuda/ptx/wgmma.cuh"
-#include "cuda/tile/ring.cuh"
+#include "cuda/tile/params.cuh"
 
 namespace qmill::cuda {
 namespace wgmma_matmul {
 
-using tiled::kLanes;
-using tiled::kSlabRows;
-using tiled::kTileSteps;
-using Piece = TileSchedule::Piece;
-
-constexpr int kConsumerWarps = WgmmaPlan::kPanelSlabs;
-
-template <class Encoding, int TileTokens>
-struct Config {
-  /// The widest tile needs the registers of its producers, which only a whole warpgroup can give.
-  static constexpr bool kMovesRegisters = TileTokens == 256;
-  static constexpr int kProducerRegisters = 40;
-  static constexpr int kConsumerRegisters = 232;
-  static constexpr int kThreads = (kConsumerWarps + (kMovesRegisters ? 4 : 2)) * kLanes;
-  static constexpr int kBlocksPerMultiprocessor =
-      WgmmaPlan::shares_multiprocessor(tiled::Layout<Encoding>::kShape, TileTokens) ? 2 : 1;
-};
-
-/// A stage is full once its bytes have landed, and empty once each warp that reads it is done: for
-/// activations, in every block of the cluster.
-struct Barriers {
-  ptx::Mbarrier full[WgmmaPlan::kMaxStages];
-  ptx::Mbarrier empty[WgmmaPlan::kMaxStages];
-};
-
-/// This block's place in the schedule, and its shared memory.
-struct Block {
-  __device__ Block(const WgmmaParams& params, std::byte* shared)
-      : p(params),
-        worker(blockIdx.x / p.plan.cluster),
-        rank(blockIdx.x % p.plan.cluster),
-        activations(shared + (-ptx::shared_address(shared) & 1023)),
-        weights(activations + p.plan.activation_stages * p.plan.activation_stage_bytes()),
-        activation_barriers(*reinterpret_cast<Barriers*>(weights + p.plan.weight_stages *
-                                                                       p.plan.weight_stage_bytes)),
-        weight_barriers(*(&activation_barriers + 1)) {}
-
-  struct Panel {
-    const WeightList::Part& part;
-    int first_row;  ///< Within the part.
-  };
-
-  __device__ Panel panel(const Piece& piece) const {
-    const int group = piece.row_tile * p.plan.cluster + rank;
-    const WeightList::Part& part = p.weights.part_of(group);
-    return {part, (group - part.first_group) * WgmmaPlan::kPanelRows};
-  }
-
-  template <class Body>
-  __device__ __forceinline__ void for_each_piece(Body body) const {
-    const int pieces = p.plan.schedule.pieces(worker);
-#pragma unroll 1
-    for (int i = 0; i < pieces; ++i) body(p.plan.schedule.piece(worker, i));
-  }
-
-  __device__ void init_barriers() const {
-    if (const unsigned stage = threadIdx.x; stage < WgmmaPlan::kMaxStages) {
-      ptx::mbarrier_init(&activation_barriers.full[stage], 1);
-      ptx::mbarrier_init(&activation_barriers.empty[stage], kConsumerWarps * p.plan.cluster);
-      ptx::mbarrier_init(&weight_barriers.full[stage], 1);
-      ptx::mbarrier_init(&weight_barriers.empty[stage], kConsumerWarps);
-      ptx::fence_mbarrier_init();
-    }
-    if (p.plan.cluster > 1) {
-      ptx::cluster_sync();
-    } else {
-      __syncthreads();
-    }
-  }
-
-  const WgmmaParams& p;
-  int worker;
-  int rank;
-  std::byte* activations;
-  std::byte* weights;
-  Barriers& activation_barriers;
-  Barriers& weight_barriers;
-};
-
-/// Run by one thread. Slabs beyond the weight's end are not fetched; their sums are not stored.
-///
-/// Consumers take whole tiles, since a branch among wgmmas would serialize them. The steps that a
-/// short tile lacks meet activations of zero, so any finite weights do: they repeat the slab's
-/// first.
-__device__ inline void produce_weights(const Block& block) {
-  const WgmmaPlan& plan = block.p.plan;
-  const ptx::CachePolicy policy = plan.schedule.token_tiles == 1 ? ptx::createpolicy_evict_first()
-                                                                 : ptx::createpolicy_evict_normal();
-  RingPosition ring;
-  block.for_each_piece([&](const Piece& piece) {
-    const Block::Panel panel = block.panel(piece);
-    const WeightList::Part& part = panel.part;
-    const int slabs = min(ceil_div(part.rows - panel.first_row, kSlabRows), kConsumerWarps);
-    const int stage_steps = WgmmaPlan::stage_steps(part.shape);
-    const int slab_pitch = part.shape.tile_bytes(stage_steps);
-    const std::byte* const first_slab = part.slabs + panel.first_row / kSlabRows * part.slab_bytes;
-    int64_t offset = int64_t{piece.begin} * part.shape.tile_bytes();
-    for (int step = piece.begin * kTileSteps; step < piece.end * kTileSteps; step += stage_steps) {
-      std::byte* const stage = block.weights + ring.stage * plan.weight_stage_bytes;
-      ptx::Mbarrier* const full = &block.weight_barriers.full[ring.stage];
-      const auto fetch = [&](int to, int64_t from, int bytes) {
-#pragma unroll 1
-        for (int slab = 0; slab < slabs; ++slab) {
-          ptx::cp_async_bulk(stage + slab * slab_pitch + to,
-                             first_slab + slab * part.slab_bytes + from, bytes, full, policy);
-        }
-      };
-      ptx::mbarrier_wait(&block.weight_barriers.empty[ring.stage], ring.parity ^ 1);
-      ptx::mbarrier_arrive_expect_tx(full, slabs * slab_pitch);
-      int filled = part.shape.tile_bytes(min(max(block.p.weights.steps - step, 0), stage_steps));
-      if (filled > 0) fetch(0, offset, filled);
-#pragma unroll 1
-      for (; filled < slab_pitch; filled += part.shape.step_bytes)
-        fetch(filled, 0, part.shape.step_bytes);
-      offset += slab_pitch;
-      ring.advance(plan.weight_stages);
-    }
-  });
-}
-
-/// Run by one thread. Each block of a cluster fetches its share of the tokens for all of them.
-__device__ inline void produce_activations(const Block& block) {
-  const WgmmaPlan& plan = block.p.plan;
-  const int stage_bytes = plan.activation_stage_bytes();
-  const int share_offset = block.rank * stage_bytes / plan.cluster;
-  RingPosition ring;
-  const auto wait_until_empty = [&] {
-    ptx::mbarrier_wait(&block.activation_barriers.empty[ring.stage], ring.parity ^ 1);
-  };
-  ptx::prefetch_tensormap(&block.p.activations);
-  ptx::griddep_wait();
-  block.for_each_piece([&](const Piece& piece) {
-    const int token =
-        piece.token_tile * plan.tile_tokens + block.rank * plan.tile_tokens / plan.cluster;
-    for (int step = piece.begin * kTileSteps; step < piece.end * kTileSteps; ++step) {
-      std::byte* const share = block.activations + ring.stage * stage_bytes + share_offset;
-      ptx::Mbarrier* const full = &block.activation_barriers.full[ring.stage];
-      const int column = step * tiled::kStepCols;
-      wait_until_empty();
-      ptx::mbarrier_arrive_expect_tx(full, stage_bytes);
-      if (plan.cluster > 1) {
-        ptx::cp_async_bulk_tensor_multicast(share, &block.p.activations, column, token, full,
-                                            (1 << plan.cluster) - 1);
-      } else {
-        ptx::cp_async_bulk_tensor(share, &block.p.activations, column, token, full);
-      }
-      ring.advance(plan.activation_stages);
-    }
-  });
-  if (plan.cluster == 1) return;
-  // The block must outlive the last arrivals of its neighbour's warps at these barriers.
-  for (int i = 0; i < plan.activation_stages; ++i, ring.advance(plan.activation_stages)) {
-    wait_until_empty();
-  }
-}
+/// The producers' warpgroup gives most of its registers to the consumers.
+constexpr int kThreads = (kConsumerWarps + 4) * kLanes;
+constexpr int kProducerRegisters = 40;
+/// Narrow tiles leave a quarter of the registers free, for the kernel that prepares the next
+/// activations. Otherwise all of its blocks would wait for the first multiprocessor to finish.
+template <int TileTokens>
+constexpr int kLaunchRegisters = TileTokens <= 64 ? 128 : 168;
+template <int TileTokens>
+constexpr int kConsumerRegisters = (3 * kLaunchRegisters<TileTokens> - kProducerRegisters) / 16 * 8;
 
 template <class Encoding, int TileTokens>
 class Consumer {
@@ -181,49 +34,63 @@ class Consumer {
       : block_(block), p_(block.p), warp_(warp), lane_(threadIdx.x % kLanes) {}
 
   __device__ __forceinline__ void run(const Piece& piece) {
-    const Block::Panel panel = block_.panel(piece);
-    const int row = panel.first_row + warp_ * kSlabRows + 2 * (lane_ / 4);
+    const WeightList::Part& part = p_.weights.parts[piece.part];
     float2 row_scales{};
-    if (row < panel.part.rows)
-      row_scales = *reinterpret_cast<const float2*>(panel.part.row_scales + row);
+    if (first_row(piece) < part.rows) {
+      row_scales = *reinterpret_cast<const float2*>(
+          part.row_scales + piece.tokens.expert * p_.expert_bytes / 4 + first_row(piece));
+    }
+    block_.wait_for_input();
+    prefetch_token_data(piece.tokens);
 
     float sums[kSums] = {};
     multiply(piece, sums);
-    if (piece.end < p_.weights.tiles) {
+    if (uniform(piece.end) < p_.weights.tiles) {
       publish(sums);
     } else {
-      if (piece.contributors > 0) collect(piece.contributors, sums);
-      store(panel.part, row, row_scales, piece.token_tile * TileTokens, sums);
+      if (const int others = uniform(piece.contributors); others > 0) collect(others, sums);
+      store(piece, row_scales, sums);
     }
     __syncwarp();
   }
 
  private:
   static constexpr int kSums = TileTokens / 2;
-  static constexpr int kActivationStageBytes = TileTokens * tiled::kStepCols * 2;
+  static constexpr int kStageSteps = WgmmaPlan::activation_steps(TileTokens);
+  static constexpr int kStepBytes = TileTokens * tiled::kStepCols * 2;
+  using StageFragments = StepFragments[kStageSteps];
+
+  /// Of this lane's pair, within the part.
+  __device__ int first_row(const Piece& piece) const {
+    return piece.first_row + warp_ * kSlabRows + 2 * (lane_ / 4);
+  }
 
   __device__ __forceinline__ void multiply(const Piece& piece, float (&sums)[kSums]) {
     using Reader = TileReader<Encoding>;
     constexpr tiled::Shape kShape = Reader::kShape;
-    constexpr int kStageSteps = WgmmaPlan::stage_steps(kShape);
-    StepFragments fragments[2];
+    constexpr int kWeightSteps = WgmmaPlan::weight_steps(kShape);
+    constexpr int kSlabPitch = kShape.tile_bytes(kWeightSteps);
+    StageFragments fragments[2];
     int in_flight = -1;  // The stage of activations that unfinished wgmmas read.
 
-    int tiles = piece.end - piece.begin;
+    int tiles = uniform(piece.end - piece.begin);
     ptx::pin(sums);
     do {
-      const std::byte* data = wait_for_weights(kShape.tile_bytes(kStageSteps));
+      const std::byte* data = wait_for_weights(kSlabPitch);
       const Reader reader(data, lane_);
 #pragma unroll
-      for (int step = 0; step < kTileSteps; ++step) {
-        if (step > 0 && step % kStageSteps == 0)
-          data = wait_for_weights(kShape.tile_bytes(kStageSteps));
-        reader.unpack(data + kShape.tile_bytes(step % kStageSteps), step, fragments[step % 2]);
-        start_step(fragments[step % 2], sums);
-
-        if ((step + 1) % kStageSteps == 0) release_weights();
-        ptx::wgmma_wait<1>();  // Frees the previous step's fragments and activations.
-        if (step > 0 || in_flight >= 0) release_activations(in_flight);
+      for (int stage = 0; stage < kTileSteps / kStageSteps; ++stage) {
+#pragma unroll
+        for (int i = 0; i < kStageSteps; ++i) {
+          const int step = stage * kStageSteps + i;
+          if (step > 0 && step % kWeightSteps == 0) data = wait_for_weights(kSlabPitch);
+          reader.unpack(data + kShape.tile_bytes(step % kWeightSteps), step,
+                        fragments[stage % 2][i]);
+          if ((step + 1) % kWeightSteps == 0) release_weights(fragments[stage % 2][i]);
+        }
+        start_stage(fragments[stage % 2], sums);
+        ptx::wgmma_wait<1>();  // Frees the previous stage's fragments and activations.
+        if (stage > 0 || in_flight >= 0) release_activations(in_flight);
         in_flight = activations_.stage;
         activations_.advance(p_.plan.activation_stages);
       }
@@ -233,32 +100,41 @@ class Consumer {
     release_activations(in_flight);
   }
 
-  __device__ __forceinline__ void start_step(StepFragments& a, float (&sums)[kSums]) const {
-    const auto b = ptx::MatrixDescriptor::swizzle128(block_.activations +
-                                                     activations_.stage * kActivationStageBytes);
-    ptx::mbarrier_wait(&block_.activation_barriers.full[activations_.stage], activations_.parity);
+  __device__ __forceinline__ void start_stage(StageFragments& a, float (&sums)[kSums]) const {
+    const auto b = first_stage_.advanced(activations_.stage * kStageSteps * kStepBytes);
+    ptx::mbarrier_wait(&block_.control.activations.full[activations_.stage], activations_.parity);
 #pragma unroll
-    for (auto& fragment : a) ptx::pin(fragment);
+    for (StepFragments& step : a) pin(step);
     ptx::wgmma_fence();
 #pragma unroll
-    for (int i = 0; i < tiled::kStepFragments; ++i) {
-      ptx::wgmma<half, TileTokens>(sums, a[i], b.advanced(16 * sizeof(half) * i));
+    for (int i = 0; i < kStageSteps * tiled::kStepFragments; ++i) {
+      const int step = i / tiled::kStepFragments;
+      const int fragment = i % tiled::kStepFragments;
+      ptx::wgmma<half, TileTokens>(sums, a[step][fragment],
+                                   b.advanced(step * kStepBytes + fragment * 16 * sizeof(half)));
     }
     ptx::wgmma_commit();
   }
 
-  __device__ const std::byte* wait_for_weights(int slab_pitch) const {
-    ptx::mbarrier_wait(&block_.weight_barriers.full[weights_.stage], weights_.parity);
-    return block_.weights + weights_.stage * p_.plan.weight_stage_bytes + warp_ * slab_pitch;
+  __device__ __forceinline__ static void pin(StepFragments& step) {
+#pragma unroll
+    for (auto& fragment : step) ptx::pin(fragment);
   }
 
-  __device__ void release_weights() {
-    if (lane_ == 0) ptx::mbarrier_arrive(&block_.weight_barriers.empty[weights_.stage]);
+  __device__ const std::byte* wait_for_weights(int slab_pitch) const {
+    ptx::mbarrier_wait(&block_.control.weights.full[weights_.stage], weights_.parity);
+    return block_.weights + (weights_.stage * kConsumerWarps + warp_) * slab_pitch;
+  }
+
+  __device__ __forceinline__ void release_weights(StepFragments& last_read) {
+    pin(last_read);
+    __syncwarp();
+    if (lane_ == 0) ptx::mbarrier_arrive(&block_.control.weights.empty[weights_.stage]);
     weights_.advance(p_.plan.weight_stages);
   }
 
   __device__ void release_activations(int stage) const {
-    ptx::Mbarrier* const empty = &block_.activation_barriers.empty[stage];
+    ptx::Mbarrier* const empty = &block_.control.activations.empty[stage];
     if (lane_ < p_.plan.cluster) ptx::mbarrier_arrive_cluster(empty, lane_);
   }
 
@@ -304,36 +180,62 @@ class Consumer {
     }
   }
 
+  /// Asks L1 for what `store` reads for each token.
+  __device__ void prefetch_token_data(const TokenTile& tile) const {
+    const int token = tile.first + min(warp_ * kLanes + lane_, TileTokens - 1);
+    if (p_.token_scales != nullptr) ptx::prefetch_l1(p_.token_scales + token);
+    if (p_.groups.tiles != nullptr) ptx::prefetch_l1(p_.groups.output_offsets + token);
+  }
+
   /// Of each eight tokens a lane has two neighbours, and for those the even row's sums come first.
-  __device__ __forceinline__ void store(const WeightList::Part& part, int row, float2 row_scales,
-                                        int tile_token, float (&sums)[kSums]) const {
-    const int first_token = tile_token + 2 * (lane_ % 4);
-    if (p_.token_scales != nullptr) {
-      const auto* const scales = reinterpret_cast<const float2*>(p_.token_scales + first_token);
-#pragma unroll
-      for (int i = 0; i < kSums; ++i)
-        sums[i] *= i % 2 == 0 ? scales[i / 4 * 4].x : scales[i / 4 * 4].y;
-    }
-    // A loop over chunks keeps the code small. Registers have no run-time index, hence the inner
-    // one.
+  __device__ __forceinline__ void store(const Piece& piece, float2 row_scales,
+                                        float (&sums)[kSums]) const {
+    // A loop over chunks keeps the code small. Registers have no run-time index, so after each
+    // chunk the others move up.
     constexpr int kChunkTokens = TileTokens < 64 ? TileTokens : 64;
-    constexpr int kChunkPairs = kChunkTokens / 4;
+    constexpr int kResults = kChunkTokens / 4;
+    const WeightList::Part& part = p_.weights.parts[piece.part];
+    const int row = part.first_row + first_row(piece);
+    const int rows = part.rows - first_row(piece);
+    std::byte* const column = p_.out.y + p_.out.column_offset(row);
+    const int count = uniform(piece.tokens.count);
 #pragma unroll 1
-    for (int chunk = 0; chunk < TileTokens / kChunkTokens; ++chunk) {
-      float2 pairs[kChunkPairs];
+    for (int chunk = 0; chunk < TileTokens && chunk < count; chunk += kChunkTokens) {
+      const int in_tile = chunk + 2 * (lane_ % 4);
+      const int first = piece.tokens.first + in_tile;
+      PairResult results[kResults];
+      find_places(results, column, first);
 #pragma unroll
-      for (int c = 0; c < TileTokens / kChunkTokens; ++c) {
-        if (c > 0 && c != chunk) continue;
-#pragma unroll
-        for (int i = 0; i < kChunkPairs; ++i) {
-          const int even = 2 * c * kChunkPairs + i / 2 * 4 + i % 2;
-          pairs[i] = {sums[even], sums[even + 2]};
-        }
+      for (int i = 0; i < kResults; i += 2) {
+        float2 scales{1, 1};
+        if (p_.token_scales != nullptr)
+          scales = reinterpret_cast<const float2*>(p_.token_scales + first)[2 * i];
+        results[i].sums = {sums[2 * i] * scales.x * row_scales.x,
+                           sums[2 * i + 2] * scales.x * row_scales.y};
+        results[i + 1].sums = {sums[2 * i + 1] * scales.y * row_scales.x,
+                               sums[2 * i + 3] * scales.y * row_scales.y};
       }
+      store_row_pair(p_.out, row, rows, first, count - in_tile, results);
+
 #pragma unroll
-      for (float2& pair : pairs) pair = {pair.x * row_scales.x, pair.y * row_scales.y};
-      const int token = first_token + chunk * kChunkTokens;
-      store_row_pair(p_.out, part, row, token, p_.tokens - token, pairs);
+      for (int i = 2 * kResults; i < kSums; ++i) sums[i - 2 * kResults] = sums[i];
+    }
+  }
+
+  template <int N>
+  __device__ __forceinline__ void find_places(PairResult (&results)[N], std::byte* column,
+                                              int first_token) const {
+    if (p_.groups.tiles != nullptr) {
+#pragma unroll
+      for (int i = 0; i < N; ++i)
+        results[i].place = column + p_.groups.output_offsets[first_token + token_of_result(i)];
+    } else {
+      std::byte* place = column + first_token * p_.out.stride;
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        results[i].place = place;
+        place += i % 2 == 0 ? p_.out.stride : 7 * p_.out.stride;
+      }
     }
   }
 
@@ -341,30 +243,29 @@ class Consumer {
   const WgmmaParams& p_;
   int warp_;
   int lane_;
+  ptx::MatrixDescriptor first_stage_ = ptx::MatrixDescriptor::swizzle128(block_.activations);
   RingPosition weights_;
   RingPosition activations_;
 };
 
 template <class Encoding, int TileTokens>
-__global__ void __launch_bounds__(Config<Encoding, TileTokens>::kThreads,
-                                  Config<Encoding, TileTokens>::kBlocksPerMultiprocessor)
+__global__ void __maxnreg__(kLaunchRegisters<TileTokens>)
     kernel(const __grid_constant__ WgmmaParams p) {
   if constexpr (ptx::kHopper) {
-    using C = Config<Encoding, TileTokens>;
     extern __shared__ __align__(128) std::byte shared[];
-    ptx::griddep_launch_dependents();
-    const Block block(p, shared);
-    block.init_barriers();
     const int warp = warp_index();
+    prefetch_params(p, warp);
+    const Block block(p, shared);
+    block.initialize();
     if (warp >= kConsumerWarps) {
-      if constexpr (C::kMovesRegisters) ptx::setmaxnreg_dec<C::kProducerRegisters>();
+      ptx::setmaxnreg_dec<kProducerRegisters>();
       if (warp == kConsumerWarps && ptx::elect_one()) produce_weights(block);
-      if (warp == kConsumerWarps + 1 && ptx::elect_one()) produce_activations(block);
+      if (warp == kConsumerWarps + 1 && ptx::elect_one()) produce_activations<TileTokens>(block);
+      if (warp == kConsumerWarps + 2 && ptx::elect_one()) produce_pieces(block);
     } else {
-      if constexpr (C::kMovesRegisters) ptx::setmaxnreg_inc<C::kConsumerRegisters>();
+      ptx::setmaxnreg_inc<kConsumerRegisters<TileTokens>>();
       Consumer<Encoding, TileTokens> consumer(block, warp);
-      ptx::griddep_wait();
-      block.for_each_piece([&](const Piece& piece) { consumer.run(piece); });
+      block.for_each_piece<true>([&](const Piece& piece) { consumer.run(piece); });
     }
   }
 }
@@ -375,11 +276,8 @@ template <int TileTokens>
 void launch_wgmma_matmul(const DeviceContext& ctx, const WgmmaParams& params) {
   const WgmmaPlan& plan = params.plan;
   visit_format(params.weights.parts[0].format, [&]<class F>(F) {
-    using Encoding = typename F::Encoding;
-    launch(ctx, wgmma_matmul::kernel<Encoding, TileTokens>,
-           {dim3(plan.schedule.workers * plan.cluster),
-            dim3(wgmma_matmul::Config<Encoding, TileTokens>::kThreads), plan.shared_bytes(),
-            plan.cluster},
+    launch(ctx, wgmma_matmul::kernel<typename F::Encoding, TileTokens>,
+           {dim3(plan.blocks()), dim3(wgmma_matmul::kThreads), plan.shared_bytes(), plan.cluster},
            params);
   });
 }

@@ -22,16 +22,4 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-/// `value`, as if it were first known here. What follows from it is then computed where it is used,
-/// and not ahead of an enclosing loop, in registers that the loop cannot spare.
-__device__ inline int opaque(int value) {
-  asm volatile("" : "+r"(value));
-  return value;
-}
-
-__device__ inline int64_t opaque(int64_t value) {
-  asm volatile("" : "+l"(value));
-  return value;
-}
-
 }  // namespace qmill::ptx

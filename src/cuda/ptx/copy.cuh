@@ -22,6 +22,9 @@ __device__ inline void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
+/// Waits for all of this thread's copies, committed or not.
+__device__ inline void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 /// Arrives at `barrier` once this thread's `cp_async` copies have landed.
 __device__ inline void cp_async_mbarrier_arrive(Mbarrier* barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(barrier))
@@ -99,7 +102,11 @@ __device__ inline void prefetch_tensormap(const CUtensorMap* map) {
   if constexpr (kSm90) asm volatile("prefetch.tensormap [%0];" ::"l"(map));
 }
 
-/// Asks L2 for the line that holds `address`.
+/// These ask a cache for the line that holds `address`.
+__device__ inline void prefetch_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 __device__ inline void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

@@ -26,13 +26,6 @@ __device__ inline uint32_t prmt(uint32_t low, uint32_t high, uint32_t selector) 
   return result;
 }
 
-/// (`value` & `mask`) | `bits` in one instruction, where two constants would else take two.
-__device__ inline uint32_t lop3_and_or(uint32_t value, uint32_t mask, uint32_t bits) {
-  uint32_t result;
-  asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(value), "r"(mask), "r"(bits));
-  return result;
-}
-
 /// Makes the compiler have a 64-bit `value` ready at this point, and know nothing more of it after.
 template <class T>
 __device__ inline void materialize(T& value) {

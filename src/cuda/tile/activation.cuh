@@ -1,6 +1,7 @@
 #pragma once
 
-#include "qmill/matmul.h"
+#include "cuda/ptx/math.cuh"
+#include "qmill/activation.h"
 
 namespace qmill::cuda {
 
@@ -8,17 +9,18 @@ namespace qmill::cuda {
 class Gate {
  public:
   __device__ explicit Gate(Activation activation)
-      : a_(activation == Activation::kSilu ? -1.0F : -kGeluSlope),
-        b_(activation == Activation::kSilu ? 0.0F : -kGeluSlope * 0.044715F) {}
+      : a_(-kLog2E * (activation == Activation::kSilu ? 1 : kGeluSlope)),
+        b_(activation == Activation::kSilu ? 0 : -kLog2E * kGeluSlope * 0.044715F) {}
 
   __device__ float operator()(float gate, float up) const {
-    return __fdividef(gate, 1 + __expf(gate * fmaf(b_ * gate, gate, a_))) * up;
+    return gate * ptx::rcp_approx(1 + ptx::ex2_approx(gate * fmaf(b_ * gate, gate, a_))) * up;
   }
 
  private:
   static constexpr float kGeluSlope = 1.5957691216057308F;  // 2 sqrt(2 / pi).
+  static constexpr float kLog2E = 1.4426950408889634F;
 
-  float a_;  // Negated, as the sigmoid's exponent takes them.
+  float a_;  // As the sigmoid's power of two takes them.
   float b_;
 };
 

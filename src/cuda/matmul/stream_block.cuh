@@ -1,0 +1,229 @@
+// A streaming block's share of the product, and the ring through which each warp reads its weights.
+#pragma once
+
+#include "cuda/matmul/stream.h"
+#include "cuda/ptx/copy.cuh"
+#include "cuda/tile/half2.cuh"
+#include "cuda/tile/ring.cuh"
+
+namespace qmill::cuda::stream {
+
+using tiled::kLanes;
+using tiled::kSlabRows;
+using tiled::kTileCols;
+using tiled::kTileSteps;
+
+/// What the end of the kernel needs to know of a slab, worked out while the block waits.
+struct alignas(16) SlabOutput {
+  /// The warps whose runs end inside the slab.
+  int first_warp;
+  int end_warp;
+  int row;   ///< Its first, in the whole product.
+  int rows;  ///< What its weight has from there on.
+};
+
+struct Block {
+  __device__ Block(const StreamParams& params, std::byte* shared_memory)
+      : p(params), shared(shared_memory), first_slab(blockIdx.x), tokens(p.plan.group_tokens) {
+    if (first_slab >= p.plan.blocks || p.routing.present()) find_group();
+
+    slabs = p.plan.block_slabs - (first_slab < p.plan.full_blocks ? 0 : 1);
+  }
+
+  struct Slab {
+    const WeightList::Part& part;
+    int index;  ///< Within the part.
+  };
+
+  __device__ Slab slab(int i) const {
+    const int group = first_slab + i * p.plan.blocks;
+    const WeightList::Part& part = p.weights.part_of(group);
+    return {part, group - part.first_group};
+  }
+
+  /// One token's row, each tile of it scaled on its own.
+  __device__ half* activations(int token) const {
+    const int pitch = p.weights.tiles * kTileCols + StreamPlan::kRowPadding;
+    return at<half>(p.plan.shared.activations) + token * pitch;
+  }
+
+  /// These have an entry for each token.
+  __device__ float* tile_scales(int tile) const {
+    return at<float>(p.plan.shared.tile_scales) + tile * StreamPlan::kMaxTokens;
+  }
+  __device__ double* tile_squares(int tile) const {
+    return at<double>(p.plan.shared.tile_squares) + tile * StreamPlan::kMaxTokens;
+  }
+  __device__ float* norm_factors() const { return tile_scales(p.weights.tiles); }
+
+  __device__ std::byte* slots(int warp) const {
+    return shared + warp * p.plan.slots * p.plan.slot_bytes;
+  }
+
+  /// Partial sums, [token, row pair]. The piece of a run that reaches a slab's end leaves them with
+  /// the slab. A piece that does not is its warp's last, and leaves them in the warp's slots.
+  __device__ float2* slab_sums(int slab) const {
+    return at<float2>(p.plan.shared.slab_sums) + slab * p.plan.group_tokens * tiled::kRowPairs;
+  }
+  __device__ float2* warp_sums(int warp) const { return reinterpret_cast<float2*>(slots(warp)); }
+
+  __device__ float* row_scales(int slab) const {
+    return at<float>(p.plan.shared.row_scales) + slab * kSlabRows;
+  }
+  __device__ SlabOutput& output(int slab) const {
+    return at<SlabOutput>(p.plan.shared.slab_outputs)[slab];
+  }
+
+  template <class T>
+  __device__ T* at(int offset) const {
+    return reinterpret_cast<T*>(shared + offset);
+  }
+
+  const StreamParams& p;
+  std::byte* shared;
+  int first_slab;
+  int slabs;
+  int tokens;
+  int first_token = 0;
+  int use = 0;
+  int input = 0;
+  int expert = 0;  ///< Negative if the slot's id names none.
+  /// A block that only pads the grid repeats another's work, and so stays as long as the others.
+  bool is_spare = false;
+
+ private:
+  __device__ void find_group() {
+    unsigned group = blockIdx.x / p.plan.blocks;
+    first_slab = blockIdx.x % p.plan.blocks;
+    is_spare = group >= p.plan.token_groups;
+    group %= p.plan.token_groups;
+    if (p.routing.present()) {
+      first_token = group / p.routing.used;
+      use = group % p.routing.used;
+      input = use % static_cast<unsigned>(p.routing.inputs);
+
+    } else {
+      first_token = group * p.plan.group_tokens;
+      tokens = min(static_cast<int>(p.in.tokens) - first_token, tokens);
+    }
+  }
+};
+
+/// Tiles [begin, begin + count) of a block's slabs, counted from the start of `slab`.
+struct TileRun {
+  TileRun() = default;
+  __device__ TileRun(const Block& block, int warp) {
+    const int first = warp * block.p.plan.warp_tiles.value();
+    slab = first / block.p.plan.slab_tiles;
+    begin = first - slab * block.p.weights.tiles;
+    count = min(block.slabs * block.p.weights.tiles - first, block.p.plan.warp_tiles.value());
+  }
+
+  /// Where the piece that lies in `slab` ends.
+  __device__ int end(int slab_tiles) const { return min(begin + count, slab_tiles); }
+
+  __device__ void next_piece(int slab_tiles) {
+    count -= slab_tiles - begin;
+    begin = 0;
+    ++slab;
+  }
+
+  int slab;
+  int begin;
+  int count;
+};
+
+/// One warp's run, on its way from global memory.
+class WeightRing {
+ public:
+  __device__ WeightRing(const Block& block, int warp, int lane)
+      : block_(block),
+        slots_(block.slots(warp)),
+        barriers_(block.at<ptx::Mbarrier>(block.p.plan.shared.barriers) +
+                  warp * block.p.plan.slots),
+        lane_(lane),
+        next_slab_(warp * gridDim.x + blockIdx.x) {
+    if (lane < block.p.plan.slots) ptx::mbarrier_init(&barriers_[lane], ptx::kSm90 ? 1 : kLanes);
+    ptx::fence_mbarrier_init();
+    __syncwarp();
+  }
+
+  /// Starts the first copies.
+  __device__ void fill(const TileRun& run) {
+    unfetched_ = run;
+#pragma unroll 1
+    for (int slot = 0; slot < block_.p.plan.slots; ++slot) fetch(slot);
+  }
+
+  /// Waits for the next tile.
+  __device__ const std::byte* front() {
+    ptx::mbarrier_wait(&barriers_[position_.stage], position_.parity);
+    return slots_ + position_.stage * block_.p.plan.slot_bytes;
+  }
+
+  /// Reuses its slot.
+  __device__ void pop() {
+    __syncwarp();
+    fetch(position_.stage);
+    position_.advance(block_.p.plan.slots);
+  }
+
+ private:
+  /// Once a warp's own run is on its way, it keeps memory busy with the next kernel's weights.
+  __device__ void prefetch_next() {
+    const Prefetch& next = block_.p.next;
+#pragma unroll 1
+    for (; next_slab_ < next.count; next_slab_ += block_.p.plan.warps * gridDim.x) {
+      if (ptx::elect_one())
+        ptx::cp_async_bulk_prefetch_l2(next.slabs + next_slab_ * next.slab_bytes, next.bytes);
+    }
+  }
+
+  __device__ void open_piece() {
+    const int tiles = block_.p.weights.tiles;
+    const auto [part, index] = block_.slab(unfetched_.slab);
+    tile_bytes_ = part.shape.tile_bytes();
+    const int offset = unfetched_.begin * tile_bytes_;
+    source_ = part.slabs + block_.expert * block_.p.routing.expert_bytes + index * part.slab_bytes +
+              offset;
+    left_ = min(unfetched_.end(tiles) * tile_bytes_, static_cast<int>(part.slab_bytes)) - offset;
+    unfetched_.next_piece(tiles);
+  }
+
+  __device__ void fetch(int slot) {
+    if (left_ <= 0) {
+      if (unfetched_.count <= 0) return prefetch_next();
+      open_piece();
+    }
+    const int bytes = min(left_, tile_bytes_);
+
+    std::byte* const destination = slots_ + slot * block_.p.plan.slot_bytes;
+    if constexpr (ptx::kSm90) {
+      if (ptx::elect_one()) {
+        ptx::mbarrier_arrive_expect_tx(&barriers_[slot], bytes);
+        ptx::cp_async_bulk(destination, source_, bytes, &barriers_[slot],
+                           ptx::createpolicy_evict_first());
+      }
+    } else {
+      for (int i = 16 * lane_; i < bytes; i += 16 * kLanes)
+        ptx::cp_async(destination + i, source_ + i);
+      ptx::cp_async_mbarrier_arrive(&barriers_[slot]);
+    }
+    source_ += bytes;
+    left_ -= bytes;
+  }
+
+  const Block& block_;
+  std::byte* slots_;
+  ptx::Mbarrier* barriers_;
+  int lane_;
+  int next_slab_;
+  RingPosition position_;
+  TileRun unfetched_;                  // After the open piece,
+  const std::byte* source_ = nullptr;  // of which these bytes are left.
+  int left_ = 0;
+
+  int tile_bytes_ = 0;
+};
+
+}  // namespace qmill::cuda::stream

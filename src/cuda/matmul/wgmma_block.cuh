@@ -1,0 +1,216 @@
+// A wgmma block's place in the schedule, its shared memory, and the three threads that fill it.
+#pragma once
+
+#include "cuda/matmul/wgmma.h"
+#include "cuda/ptx/copy.cuh"
+#include "cuda/tile/ring.cuh"
+
+namespace qmill::cuda::wgmma_matmul {
+
+using tiled::kLanes;
+using tiled::kSlabRows;
+using tiled::kTileSteps;
+
+constexpr int kConsumerWarps = WgmmaPlan::kPanelSlabs;
+
+/// A stage is full once its bytes have landed, and empty once each warp that reads it is done: for
+/// activations, in every block of the cluster.
+struct Barriers {
+  ptx::Mbarrier full[WgmmaPlan::kMaxStages];
+  ptx::Mbarrier empty[WgmmaPlan::kMaxStages];
+};
+
+/// A piece of the schedule, as one block sees it. An empty one ends the list.
+struct Piece {
+  int begin;  ///< In tiles of the weights.
+  int end;
+  int contributors;
+  int part;
+  int first_row;  ///< Within the part.
+  TokenTile tokens;
+};
+
+/// What follows the stages in shared memory.
+struct Control {
+  Barriers activations;
+  Barriers weights;
+  Barriers pieces;
+  Piece queue[WgmmaPlan::kMaxStages];
+};
+static_assert(sizeof(Control) + 1024 <= WgmmaPlan::kExtraSharedBytes);
+
+struct Block {
+  __device__ Block(const WgmmaParams& params, std::byte* shared)
+      : p(params),
+        rank(blockIdx.x & (p.plan.cluster - 1)),
+        activations(shared + (-ptx::shared_address(shared) & 1023)),
+        weights(activations + p.plan.activation_stages * p.plan.activation_stage_bytes()),
+        control(*reinterpret_cast<Control*>(weights +
+                                            p.plan.weight_stages * p.plan.weight_stage_bytes)) {}
+
+  /// Run by each whole consumer warp, and by the two single threads that produce for them.
+  template <bool WholeWarp = false, class Body>
+  __device__ __forceinline__ void for_each_piece(Body body) const {
+#pragma unroll 1
+    for (RingPosition ring;; ring.advance(WgmmaPlan::kMaxStages)) {
+      ptx::mbarrier_wait(&control.pieces.full[ring.stage], ring.parity);
+      const Piece& piece = control.queue[ring.stage];
+      if ((WholeWarp ? uniform(piece.end) : piece.end) == 0) return;
+      body(piece);
+      ptx::mbarrier_arrive(&control.pieces.empty[ring.stage]);
+    }
+  }
+
+  /// Waits until the activations are complete, and then lets the next kernel start. If that is
+  /// another part of the product, it therefore need not wait. Every warp calls this before it
+  /// blocks or works for long.
+  __device__ void wait_for_input() const {
+    if (!p.joins_previous) ptx::griddep_wait();
+    ptx::griddep_launch_dependents();
+  }
+
+  __device__ void initialize() const {
+    if (const unsigned stage = threadIdx.x; stage < WgmmaPlan::kMaxStages) {
+      ptx::mbarrier_init(&control.activations.full[stage], 1);
+      ptx::mbarrier_init(&control.activations.empty[stage], kConsumerWarps * p.plan.cluster);
+      ptx::mbarrier_init(&control.weights.full[stage], 1);
+      ptx::mbarrier_init(&control.weights.empty[stage], kConsumerWarps);
+      ptx::mbarrier_init(&control.pieces.full[stage], 1);
+      ptx::mbarrier_init(&control.pieces.empty[stage], kConsumerWarps * kLanes + 2);
+      ptx::fence_mbarrier_init();
+      // These read what an earlier kernel wrote without a wait, which would have emptied L1.
+      if (p.joins_previous || p.groups.tiles != nullptr) __threadfence();
+    }
+    if (p.plan.cluster > 1) {
+      ptx::cluster_sync();
+    } else {
+      __syncthreads();
+    }
+  }
+
+  const WgmmaParams& p;
+  int rank;
+  std::byte* activations;
+  std::byte* weights;
+  Control& control;
+};
+
+/// Works the schedule out ahead of the others, which its divisions would hold up.
+__device__ inline void produce_pieces(const Block& block) {
+  const WgmmaParams& p = block.p;
+  TileSchedule schedule = p.plan.schedule;
+  if (p.groups.tiles != nullptr) schedule.set_token_tiles(*p.groups.tile_count);
+  const int worker = blockIdx.x >> (p.plan.cluster - 1);
+  const int count = schedule.pieces(worker);
+  RingPosition ring;
+#pragma unroll 1
+  for (int i = 0; i <= count; ++i, ring.advance(WgmmaPlan::kMaxStages)) {
+    Piece piece{};
+    if (i < count) {
+      const TileSchedule::Piece planned = schedule.piece(worker, i);
+      const int group = planned.row_tile * p.plan.cluster + block.rank;
+      const int part = p.weights.part_index(group);
+      const int first = planned.token_tile * p.plan.tile_tokens;
+      piece = {planned.begin,
+               planned.end,
+               planned.contributors,
+               part,
+               (group - p.weights.parts[part].first_group) * WgmmaPlan::kPanelRows,
+               {first, p.tokens - first, 0}};
+      if (p.groups.tiles != nullptr) piece.tokens = p.groups.tiles[planned.token_tile];
+    }
+    if (ring.stage == 0 && ring.parity == 1) block.wait_for_input();
+    ptx::mbarrier_wait(&block.control.pieces.empty[ring.stage], ring.parity ^ 1);
+    block.control.queue[ring.stage] = piece;
+    ptx::mbarrier_arrive(&block.control.pieces.full[ring.stage]);
+  }
+}
+
+/// Slabs beyond the weight's end are not fetched; their sums are not stored.
+///
+/// Consumers take whole tiles, since a branch among wgmmas would serialize them. The steps that a
+/// short tile lacks meet activations of zero, so any finite weights do: they repeat the slab's
+/// first.
+__device__ inline void produce_weights(const Block& block) {
+  const WgmmaPlan& plan = block.p.plan;
+  Barriers& barriers = block.control.weights;
+  const ptx::CachePolicy policy = plan.schedule.token_tiles() == 1
+                                      ? ptx::createpolicy_evict_first()
+                                      : ptx::createpolicy_evict_normal();
+  RingPosition ring;
+  block.for_each_piece([&](const Piece& piece) {
+    const WeightList::Part& part = block.p.weights.parts[piece.part];
+    const int slabs = min(ceil_div(part.rows - piece.first_row, kSlabRows), kConsumerWarps);
+    const int stage_steps = WgmmaPlan::weight_steps(part.shape);
+    const int slab_pitch = part.shape.tile_bytes(stage_steps);
+    const int slab_bytes = static_cast<int>(part.slab_bytes);
+    const std::byte* const first_slab = part.slabs + piece.tokens.expert * block.p.expert_bytes +
+                                        piece.first_row / kSlabRows * part.slab_bytes;
+    const int tile_bytes = part.shape.tile_bytes();
+#pragma unroll 1
+    for (int offset = piece.begin * tile_bytes; offset < piece.end * tile_bytes;
+         offset += slab_pitch) {
+      ptx::Mbarrier* const full = &barriers.full[ring.stage];
+
+      if (ring.stage == 0 && ring.parity == 1) block.wait_for_input();
+      ptx::mbarrier_wait(&barriers.empty[ring.stage], ring.parity ^ 1);
+      ptx::mbarrier_arrive_expect_tx(full, slabs * slab_pitch);
+#pragma unroll 1
+      for (int filled = 0, bytes = 0; filled < slab_pitch; filled += bytes) {
+        const int left = slab_bytes - offset - filled;
+        bytes = left > 0 ? min(left, slab_pitch) : part.shape.step_bytes;
+        std::byte* to = block.weights + ring.stage * plan.weight_stage_bytes + filled;
+        const std::byte* from = first_slab + (left > 0 ? offset : 0);
+#pragma unroll 1
+        for (int slab = 0; slab < slabs; ++slab, to += slab_pitch, from += slab_bytes) {
+          ptx::cp_async_bulk(to, from, bytes, full, policy);
+        }
+      }
+      ring.advance(plan.weight_stages);
+    }
+  });
+}
+
+/// Each block of a cluster fetches its share of the tokens for all of them.
+template <int TileTokens>
+__device__ inline void produce_activations(const Block& block) {
+  constexpr int kSteps = WgmmaPlan::activation_steps(TileTokens);
+  constexpr int kStepBytes = TileTokens * tiled::kStepCols * 2;
+  const WgmmaPlan& plan = block.p.plan;
+  Barriers& barriers = block.control.activations;
+  const int first_share_token = block.rank * TileTokens / 2;
+  RingPosition ring;
+  ptx::prefetch_tensormap(&block.p.activations);
+  block.for_each_piece([&](const Piece& piece) {
+    const int token = piece.tokens.first + first_share_token;
+    block.wait_for_input();
+#pragma unroll 1
+    for (int step = piece.begin * kTileSteps; step < piece.end * kTileSteps; step += kSteps) {
+      ptx::Mbarrier* const full = &barriers.full[ring.stage];
+      ptx::mbarrier_wait(&barriers.empty[ring.stage], ring.parity ^ 1);
+      ptx::mbarrier_arrive_expect_tx(full, kSteps * kStepBytes);
+#pragma unroll
+      for (int i = 0; i < kSteps; ++i) {
+        std::byte* const share = block.activations + (ring.stage * kSteps + i) * kStepBytes +
+                                 first_share_token * tiled::kStepCols * 2;
+        const int column = (step + i) * tiled::kStepCols;
+        if (plan.cluster > 1) {
+          ptx::cp_async_bulk_tensor_multicast(share, &block.p.activations, column, token, full,
+                                              0b11);
+        } else {
+          ptx::cp_async_bulk_tensor(share, &block.p.activations, column, token, full);
+        }
+      }
+      ring.advance(plan.activation_stages);
+    }
+  });
+  // The block must outlive the last arrivals of its neighbour's warps at these barriers,
+#pragma unroll 1
+  for (int i = 0; plan.cluster > 1 && i < plan.activation_stages; ++i) {
+    ptx::mbarrier_wait(&barriers.empty[ring.stage], ring.parity ^ 1);
+    ring.advance(plan.activation_stages);
+  }
+  ptx::griddep_wait();  // and the previous kernel, for which the next one does not wait itself.
+}
+
+}  // namespace qmill::cuda::wgmma_matmul

@@ -1,0 +1,67 @@
+// How the wgmma kernel splits a product.
+#pragma once
+
+#include <cstddef>
+#include <iosfwd>
+
+#include "formats/tiled/shape.h"
+#include "plan/device_info.h"
+#include "plan/matmul_shape.h"
+#include "plan/tile_schedule.h"
+
+namespace qmill {
+
+/// For many tokens. A block computes `kPanelRows` rows by `tile_tokens` tokens at a time; the
+/// blocks of a cluster take neighbouring panels and share their activations.
+struct WgmmaPlan {
+  static constexpr int kPanelSlabs = 8;
+  static constexpr int kPanelRows = kPanelSlabs * tiled::kSlabRows;
+  static constexpr int kMinTileTokens = 16;
+  static constexpr int kMaxTileTokens = 256;
+  static constexpr int kMaxStages = 16;
+  /// The barriers and the queue of pieces, and room to align the stages to the swizzle's 1024
+  /// bytes.
+  static constexpr int kExtraSharedBytes = kMaxStages * (6 * 8 + 32) + 1024;
+
+  /// How many steps of each slab a stage of weights holds: a tile, unless that is very large.
+  static constexpr int weight_steps(tiled::Shape shape) {
+    int steps = tiled::kTileSteps;
+    while (shape.tile_bytes(steps) > 4608) steps /= 2;
+    return steps;
+  }
+
+  /// How many a stage of activations holds. Its wgmmas are issued together, and narrow ones are too
+  /// short to be worth a barrier for each step.
+  static constexpr int activation_steps(int tile_tokens) { return tile_tokens <= 64 ? 2 : 1; }
+
+  int tile_tokens;
+  int cluster;
+  TileSchedule schedule;  ///< Its workers are clusters, and its units tiles of the weights.
+  int weight_stages;
+  int weight_stage_bytes;
+  int activation_stages;
+
+  constexpr int blocks() const { return schedule.workers() * cluster; }
+  constexpr int activation_step_bytes() const { return tile_tokens * tiled::kStepCols * 2; }
+  constexpr int activation_stage_bytes() const {
+    return activation_steps(tile_tokens) * activation_step_bytes();
+  }
+  constexpr int shared_bytes() const {
+    return weight_stages * weight_stage_bytes + activation_stages * activation_stage_bytes() +
+           kExtraSharedBytes;
+  }
+};
+
+/// The weights of `shape` have one format. With experts, the schedule has as many token tiles as
+/// any ids could need, and splits none.
+WgmmaPlan plan_wgmma(const MatmulShape& shape, const DeviceInfo& device);
+
+/// How many of the multiprocessors to give `first`, if `rest` runs beside it on the others.
+int first_launch_share(const MatmulShape& first, const MatmulShape& rest, const DeviceInfo& device);
+
+/// The widest tile that a plan for this many tokens can have.
+int widest_wgmma_tile(int64_t tokens);
+
+std::ostream& operator<<(std::ostream& out, const WgmmaPlan& plan);
+
+}  // namespace qmill
