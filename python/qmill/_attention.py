@@ -8,6 +8,7 @@ import numpy.typing as npt
 
 from qmill._frameworks import Tensor, export_strided, framework_of
 from qmill._native import library
+from qmill._tracing import traceable
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -60,6 +61,7 @@ def pack_rules(op: str, rules: Rules) -> list[object]:
     return [*(int(operator.index(x)) for x in integers), tensors[0], *reals, *tensors[1:], path]
 
 
+@traceable
 def attention(
     q: Tensor,
     k: Tensor,

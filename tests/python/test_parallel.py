@@ -7,7 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from qmill.torch import ColumnParallelLinear, Linear, RowParallelLinear
+import qmill
+from qmill.torch import ColumnParallelLinear, Linear, RowParallelLinear, ulysses_attention
 from support.blocks import random_blocks
 
 HIDDEN, WIDTH = 64, 7 * 32  # No group of processes divides seven blocks evenly.
@@ -35,12 +36,26 @@ def check_linear_layers(device):
         RowParallelLinear(*down, multiple_of=48)
 
 
+def check_attention(device, rank, ranks):
+    for lengths in ([6] * ranks, [9, 4, 0, 1][:ranks]):
+        q, k, v = (torch.randn(2, sum(lengths), heads, 32).to(device) for heads in (8, 4, 4))
+        own = [x.split(lengths, 1)[rank] for x in (q, k, v)]
+        given = None if len(set(lengths)) == 1 else lengths
+        for causal in (False, True):
+            torch.testing.assert_close(
+                ulysses_attention(*own, causal, scale=0.3, lengths=given),
+                qmill.attention(q, k, v, causal, scale=0.3).split(lengths, 1)[rank],
+            )
+
+
 def as_rank(backend, store, rank, ranks):
     torch.set_num_threads(1)
     torch.manual_seed(0)
     dist.init_process_group(backend, store.as_uri(), rank=rank, world_size=ranks)
     try:
-        check_linear_layers("cuda" if backend == "nccl" else "cpu")
+        device = "cuda" if backend == "nccl" else "cpu"
+        check_linear_layers(device)
+        check_attention(device, rank, ranks)
     finally:
         dist.destroy_process_group()
 

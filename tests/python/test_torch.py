@@ -56,7 +56,15 @@ def calls(device):
         state, one = x[None, :2].clone(), x.new_ones(1, dtype=torch.int32)
         return ops.causal_conv(x, taps, state, vector, one, ends=one * x.shape[0]), state
 
+    def attention(ops, x):
+        q = x.view(1, -1, 8, 32)
+        options = {"block_sparsity": qmill.BlockSparsity(4, 2, 3), "sink_logits": vector[:8]}
+        return ops.attention(
+            q, q[:, :, :2], q[:, :, 2:4], True, window=9, return_lse=True, **options
+        )
+
     return {
+        "attention": attention,
         "matmul": lambda ops, x: ops.matmul(x, w, bias=vector[:ROWS], out_dtype=torch.bfloat16),
         "gather_rows": lambda ops, x: ops.gather_rows(w, ids(x)),
         "route": lambda ops, x: ops.route(x, 3, score="sigmoid"),
@@ -80,7 +88,8 @@ class Recorder(torch.overrides.TorchFunctionMode):
 
 
 @pytest.mark.parametrize("name", OPS)
-def test_an_op_passes_opcheck(device, name):
+def test_an_op_passes_opcheck(device, name, monkeypatch):
+    monkeypatch.setattr("qmill.torch._attention.needs_dispatch", lambda x: True)
     with Recorder() as recorder:
         calls(device)[name](_ops, randn(5, COLS, device=device))
     assert recorder.call[0] is getattr(torch.ops.qmill, name).default
@@ -219,3 +228,17 @@ def test_linear_runs_under_accelerates_offloading(device):
 def test_bad_arguments_are_refused(use, message):
     with pytest.raises(ValueError, match=message):
         use()
+
+
+@pytest.mark.parametrize("keys", [5, 12, 20])
+@pytest.mark.parametrize("kind", ["causal", "boolean", "additive"])
+def test_scaled_dot_product_attention_equals_torchs(device, keys, kind):
+    q, k, v = (randn(2, h, n, 32, device=device) for h, n in [(4, 12), (2, keys), (2, keys)])
+    options = {
+        "causal": {"is_causal": True},
+        "boolean": {"attn_mask": randn(12, keys, device=device) < 1},
+        "additive": {"attn_mask": randn(2, 1, 1, keys, device=device)},
+    }[kind] | {"scale": 0.3, "enable_gqa": True}
+    expected = nn.functional.scaled_dot_product_attention(q, k, v, **options)
+    ours = qmill.torch.scaled_dot_product_attention(q, k, v, **options)
+    assert row_error(ours.cpu(), expected.cpu()) < 4 * 2**-11

@@ -159,3 +159,44 @@ def test_recurrent_gemma_gives_the_same_logits_with_left_padding_and_in_steps(de
     assert row_error(logits(qmill.transformers.use_rg_lru(stock)), expected) < 1e-4
     with pytest.raises(ValueError, match="no RG-LRU"):
         qmill.transformers.use_rg_lru(torch.nn.ReLU())
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("llama", {}),
+        ("mistral", {"sliding_window": 9}),
+        ("gemma2", {"sliding_window": 9, "attn_logit_softcapping": 0.5}),
+        ("gpt_oss", {"sliding_window": 9, "num_local_experts": 2, "num_experts_per_tok": 2}),
+    ],
+)
+@pytest.mark.parametrize("padding", [0, 7])
+def test_attention_gives_the_eager_logits_in_prefill_and_steps(
+    device, model_type, settings, padding
+):
+    model = random_model(model_type, **settings).to(device)
+    ids, mask = IDS.to(device), (torch.arange(40) >= torch.tensor([[0], [padding]])).to(device)
+    expected = model(ids, mask).logits[mask]
+
+    model.set_attn_implementation("qmill")
+    cache = transformers.DynamicCache(config=model.config)
+    pieces = [
+        model(ids[:, start:end], mask[:, :end], past_key_values=cache).logits
+        for start, end in [(0, 30), (30, 31), (31, 40)]
+    ]
+    assert row_error(torch.cat(pieces, 1)[mask].cpu(), expected.cpu()) < TOLERANCE
+
+
+def test_attention_serves_an_encoder_with_padding_and_runs_with_gradients_enabled(device):
+    torch.manual_seed(0)
+    config = transformers.BertConfig(**SMALL)
+    model = (
+        transformers.AutoModel.from_config(config, attn_implementation="qmill").to(device).eval()
+    )
+    inputs = IDS.to(device), (torch.arange(40) < torch.tensor([[40], [11]])).to(device)
+    ours = model(*inputs).last_hidden_state
+    with pytest.raises(RuntimeError, match="qmill's attention has no gradient"):
+        ours.sum().backward()
+    model.set_attn_implementation("eager")
+    expected = model(*inputs).last_hidden_state
+    assert row_error(ours.detach().cpu(), expected.detach().cpu()) < TOLERANCE

@@ -10,6 +10,7 @@ from torch import Tensor
 
 import qmill
 from qmill._weight import Weight
+from qmill.torch._attention import attention as attention
 from qmill.torch._registry import register
 
 _BATCH = "Tensor? lengths, Tensor? ends, Tensor? slots, Tensor? resumed, bool resume"
