@@ -1,5 +1,9 @@
 #include "cpu/weights/weights.h"
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 #include <algorithm>
 #include <array>
 #include <cstring>
@@ -59,6 +63,16 @@ void decode_columns(const Weight& weight, int64_t row, int64_t first, std::span<
   }
 }
 
+/// Products stream through a weight, which on Zen 3 is about 10% faster from huge pages.
+void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
+#ifdef __linux__
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t begin = round_up(reinterpret_cast<uintptr_t>(data), kHugePage);
+  const uintptr_t end = (reinterpret_cast<uintptr_t>(data) + bytes) / kHugePage * kHugePage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
 int64_t count_panels(const Weight& weight) { return ceil_div(weight.rows, kPanelRows); }
 
 }  // namespace
@@ -75,6 +89,7 @@ void pack_weight(ThreadPool& pool, std::span<const std::byte* const> sources,
                  const Weight& weight) {
   const size_t source_stride = row_bytes(weight.format, weight.cols);
   const size_t stride = panel_bytes(weight);
+  prefer_huge_pages(weight.data, cpu::packed_bytes(weight));
   pool.run(count_panels(weight), [&](int64_t panel, int) {
     const int64_t end = std::min((panel + 1) * kPanelRows, weight.rows);
     if (end % kPanelRows != 0) {
