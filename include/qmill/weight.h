@@ -11,7 +11,7 @@
 
 namespace qmill {
 
-/// How a file stores a weight. The values are GGUF's type ids.
+/// How a file stores a weight. The values below 1000 are GGUF's type ids.
 enum class Format : int32_t {
   kF32 = 0,
   kF16 = 1,
@@ -25,7 +25,21 @@ enum class Format : int32_t {
   kQ4_K = 12,
   kQ5_K = 13,
   kQ6_K = 14,
+  kIQ2_XXS = 16,
+  kIQ2_XS = 17,
+  kIQ3_XXS = 18,
+  kIQ1_S = 19,
+  kIQ4_NL = 20,
+  kIQ3_S = 21,
+  kIQ2_S = 22,
+  kIQ4_XS = 23,
+  kIQ1_M = 29,
   kBF16 = 30,
+  kMXFP4 = 39,
+  // These come as several tensors: see qmill/grouped.h.
+  kGptq = 1000,  ///< Stores each zero point less one.
+  kGptqV2 = 1001,
+  kAwq = 1002,
 };
 
 struct FormatInfo {
@@ -35,13 +49,24 @@ struct FormatInfo {
   int block_bytes;
 };
 
-/// Every format that qmill reads.
+/// Every GGUF format that qmill reads.
 std::span<const FormatInfo> formats();
 /// These throw `InvalidArgument` for a format that is not in `formats()`. Case is ignored.
 const FormatInfo& format_info(Format format);
 const FormatInfo& format_info(std::string_view name);
 
 std::ostream& operator<<(std::ostream& out, Format format);
+
+/// What a GPTQ or AWQ weight adds to its descriptor. `describe_weight` fills it in.
+struct Grouping {
+  int32_t bits = 0;
+  int64_t group_size = 0;  ///< At most the weight's columns.
+  // These two describe the private layout.
+  int32_t block_cols = 0;
+  int64_t reordered_cols = 0;
+
+  bool operator==(const Grouping&) const = default;
+};
 
 /// A matrix [rows, cols] in its device's layout: a plain descriptor and one buffer, which the
 /// caller owns. The buffer holds no pointers, so it may be copied to any device of the same kind.
@@ -52,6 +77,7 @@ struct Weight {
   int64_t cols = 0;  ///< Inputs.
   Device device;
   void* data = nullptr;  ///< `packed_bytes(*this)` bytes, aligned to 16.
+  Grouping grouping{};
 };
 
 /// The size of `weight`'s buffer. Does not look at `weight.data`.

@@ -14,6 +14,7 @@ from qmill._frameworks import Tensor, export, framework_of
 from qmill._native import ffi, library, resolve_device
 
 _DENSE_TYPES = {"F32": np.float32, "F16": np.float16}
+_GROUPED_IDS = {"GPTQ": 1000, "GPTQ_V2": 1001, "AWQ": 1002}
 
 
 @dataclass(frozen=True)
@@ -32,13 +33,24 @@ class _Format:
         return np.empty((*shape[:-1], shape[-1] // self.block_values * self.block_bytes), np.uint8)
 
 
+@dataclass(frozen=True)
+class _Grouped:
+    """The format of a GPTQ or AWQ weight."""
+
+    id: int
+    name: str
+    tensors: dict[str, tuple[tuple[int, ...], np.dtype[Any]]]  # The shape and type of each.
+
+
 class Weight:
     """A matrix [N, K], or E experts' matrices [E, N, K], that stays quantized.
 
-    Make one with `from_gguf` or `quantize`.
+    Make one with `from_gguf`, `from_gptq`, `from_awq` or `quantize`.
     """
 
-    def __init__(self, packed: Any, format: _Format, shape: tuple[int, ...], device: str) -> None:
+    def __init__(
+        self, packed: Any, format: _Format | _Grouped, shape: tuple[int, ...], device: str
+    ) -> None:
         self._format = format
         self._device = device
         self._shape = shape
@@ -81,6 +93,52 @@ class Weight:
         return cls(packed, kind, shape, device)
 
     @classmethod
+    def from_gptq(
+        cls,
+        qweight: Tensor,
+        qzeros: Tensor,
+        scales: Tensor,
+        g_idx: Tensor | None = None,
+        bits: int = 4,
+        group_size: int = 128,
+        version: int = 1,
+        device: str = "auto",
+    ) -> Weight:
+        """Copies a layer of a GPTQ checkpoint. `version` is 2 if its format is "gptq_v2"."""
+        if version not in (1, 2):
+            raise ValueError(f"version is {version!r}, and must be 1 or 2")
+        tensors = {"qweight": qweight, "qzeros": qzeros, "scales": scales}
+        if g_idx is not None:
+            tensors["g_idx"] = _as_int32("g_idx", g_idx)
+        name = "GPTQ" if version == 1 else "GPTQ_V2"
+        return cls._from_grouped(name, tensors, bits, group_size, device)
+
+    @classmethod
+    def from_awq(
+        cls,
+        qweight: Tensor,
+        qzeros: Tensor,
+        scales: Tensor,
+        group_size: int = 128,
+        device: str = "auto",
+    ) -> Weight:
+        """Copies a layer of a 4-bit AWQ checkpoint whose version is "gemm"."""
+        tensors = {"qweight": qweight, "qzeros": qzeros, "scales": scales}
+        return cls._from_grouped("AWQ", tensors, 4, group_size, device)
+
+    @classmethod
+    def _from_grouped(
+        cls, format: str, tensors: dict[str, Tensor], bits: int, group_size: int, device: str
+    ) -> Weight:
+        arrays = {name: _host_array(name, tensor) for name, tensor in tensors.items()}
+        device = resolve_device(device)
+        packed, key, rows, cols = library().pack_grouped(
+            _GROUPED_IDS[format], bits, group_size, *_export_grouped(arrays), ffi().device(device)
+        )
+        layouts = {name: (array.shape, array.dtype) for name, array in arrays.items()}
+        return cls(packed, _Grouped(key, format, layouts), (rows, cols), device)
+
+    @classmethod
     def quantize(cls, matrix: Tensor, format: str, device: str = "auto") -> Weight:
         """Rounds `matrix`, floats [N, K] or [E, N, K], to the blocks that `gguf.quantize` gives."""
         kind = _Format.named(format)
@@ -111,10 +169,20 @@ class Weight:
 
     def to_gguf(self) -> npt.NDArray[np.uint8]:
         """The exact inverse of `from_gguf`."""
+        if isinstance(self._format, _Grouped):
+            raise ValueError(f"this {self.format} weight has no GGUF blocks: use to_tensors")
         blocks = self._format.empty_blocks(self._shape)
         unpack = library().unpack_weight if blocks.ndim == 2 else library().unpack_experts
         unpack(*self._arguments, blocks)
         return blocks
+
+    def to_tensors(self) -> dict[str, npt.NDArray[Any]]:
+        """The exact inverse of `from_gptq` and `from_awq`: their tensors, by name."""
+        if not isinstance(self._format, _Grouped):
+            raise ValueError(f"this {self.format} weight is GGUF blocks: use to_gguf")
+        arrays = {name: np.zeros(*layout) for name, layout in self._format.tensors.items()}
+        library().unpack_grouped(*self._arguments, *_export_grouped(arrays))
+        return arrays
 
     def to_numpy(self) -> npt.NDArray[np.float32]:
         """The values, float32 of this weight's shape, decoded exactly."""
@@ -137,8 +205,27 @@ def _torch_view(packed: Any) -> Any:
     return torch.from_dlpack(packed)
 
 
+def _host_array(name: str, tensor: Tensor) -> npt.NDArray[Any]:
+    return np.require(framework_of(name, tensor).to_host(tensor), requirements=["C", "A"])
+
+
 def _host_matrix(name: str, tensor: Tensor) -> npt.NDArray[Any]:
-    array = framework_of(name, tensor).to_host(tensor)
+    array = _host_array(name, tensor)
     if array.ndim not in (2, 3):
         raise ValueError(f"{name} has shape {list(array.shape)}, and must have two axes or three")
-    return np.require(array, requirements=["C", "A"])
+    return array
+
+
+def _as_int32(name: str, tensor: Tensor) -> npt.NDArray[Any]:
+    """Narrows integers of any width. Other types are left for the library to refuse."""
+    array = _host_array(name, tensor)
+    if array.dtype.kind not in "iu":
+        return array
+    narrow = array.astype(np.int32)
+    if not np.array_equal(narrow, array):
+        raise ValueError(f"{name} holds a number that does not fit 32 bits")
+    return narrow
+
+
+def _export_grouped(arrays: dict[str, npt.NDArray[Any]]) -> list[Any]:
+    return [export(name, arrays.get(name)) for name in ("qweight", "qzeros", "scales", "g_idx")]

@@ -24,7 +24,7 @@ TensorView matrix_of(std::string_view name, const ffi::Tensor& tensor) {
   return matrix;
 }
 
-void multiply(const ffi::Tensor& x, const ffi::Tensor& packed, int format, int64_t rows,
+void multiply(const ffi::Tensor& x, const ffi::Tensor& packed, FormatKey format, int64_t rows,
               int64_t cols, const OptionalTensor& bias, const ffi::Tensor& y) {
   const Weight weight = weight_of(packed, format, rows, cols);
   const MatmulArgs args{.x = matrix_of("matmul: x", x),

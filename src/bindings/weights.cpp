@@ -13,9 +13,41 @@
 
 namespace qmill::bindings {
 
-Weight weight_of(const ffi::Tensor& packed, int format, int64_t rows, int64_t cols) {
+namespace {
+
+/// A field of a `FormatKey`, which holds a multiple of `unit`.
+struct KeyField {
+  int first;
+  int width;
+  int unit;
+
+  FormatKey put(int64_t value) const { return value / unit << first; }
+  int32_t get(FormatKey key) const {
+    return static_cast<int32_t>(key >> first & ((1 << width) - 1)) * unit;
+  }
+};
+
+constexpr KeyField kId{0, 10, 1};
+constexpr KeyField kBits{10, 2, 4};
+constexpr KeyField kBlockCols{12, 3, 32};
+constexpr KeyField kGroupSize{15, 23, 1};
+constexpr KeyField kReorderedCols{38, 25, 32};
+
+}  // namespace
+
+FormatKey key_of(const Weight& weight) {
+  const Grouping& grouping = weight.grouping;
+  return kId.put(static_cast<int>(weight.format)) | kBits.put(grouping.bits) |
+         kBlockCols.put(grouping.block_cols) | kGroupSize.put(grouping.group_size) |
+         kReorderedCols.put(grouping.reordered_cols);
+}
+
+Weight weight_of(const ffi::Tensor& packed, FormatKey format, int64_t rows, int64_t cols) {
   const TensorView bytes = view_of("the weight", packed);
-  const Weight weight{static_cast<Format>(format), rows, cols, bytes.device, bytes.data};
+  const Grouping grouping{kBits.get(format), kGroupSize.get(format), kBlockCols.get(format),
+                          kReorderedCols.get(format)};
+  const Weight weight{
+      static_cast<Format>(kId.get(format)), rows, cols, bytes.device, bytes.data, grouping};
   require(static_cast<size_t>(bytes.elements()) == packed_bytes(weight), "the weight's buffer is ",
           bytes, ", and must hold ", packed_bytes(weight), " bytes");
   return weight;
@@ -47,7 +79,7 @@ void unpack(const ffi::Tensor& packed, int format, int64_t rows, int64_t cols,
 }
 
 /// Decodes on the weight's own device, into f32 [rows, cols] on the host.
-void decode(const ffi::Tensor& packed, int format, int64_t rows, int64_t cols,
+void decode(const ffi::Tensor& packed, FormatKey format, int64_t rows, int64_t cols,
             const ffi::Tensor& values) {
   const Weight weight = weight_of(packed, format, rows, cols);
   const std::span<std::byte> out = host_bytes("values", values);

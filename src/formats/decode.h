@@ -2,43 +2,53 @@
 // is rounded at most once, whether or not the compiler fuses the sum.
 #pragma once
 
+#include <bit>
 #include <cstddef>
 #include <cstring>
 #include <type_traits>
 
 #include "formats/parts.h"
+#include "formats/vectors.h"
 
 namespace qmill {
 
 template <class F>
-concept BlockFormat = requires {
-  F::Encoding::kBits;
-};
+concept ScalarFormat = ScalarEncoding<typename F::Encoding>;
 
-/// The number of consecutive values that share a scale.
-constexpr int group_values(Scaling scaling) {
-  return scaling == Scaling::kScale16 || scaling == Scaling::kScaleMin16 ? 16 : 32;
+template <class F>
+concept VectorFormat = VectorEncoding<typename F::Encoding>;
+
+/// Any format but the dense ones.
+template <class F>
+concept BlockFormat = ScalarFormat<F> || VectorFormat<F>;
+
+/// For exponents in [-149, 127].
+constexpr float power_of_two(int exponent) {
+  return std::bit_cast<float>(exponent >= -126 ? (exponent + 127) << 23 : 1 << (exponent + 149));
 }
 
 /// The value of `code` in the encoding `E`, which ignores the fields that it does not have.
-template <class E>
+template <ScalarEncoding E>
 constexpr float decode(float d, float m, int scale, int min, int code) {
-  constexpr int kMid = 1 << (E::kBits - 1);
   if constexpr (E::kScaling == Scaling::kBlock) {
-    return d * static_cast<float>(code - kMid);
+    return d * static_cast<float>(E::level(code));
   } else if constexpr (E::kScaling == Scaling::kBlockOffset) {
     return d * static_cast<float>(code) + m;
-  } else if constexpr (E::kScaling == Scaling::kScale16) {
-    return d * static_cast<float>(scale) * static_cast<float>(code - kMid);
+  } else if constexpr (E::kScaling == Scaling::kBlockZero) {
+    return d * static_cast<float>(code - min);
+  } else if constexpr (E::kScaling == Scaling::kExponent) {
+    return power_of_two(scale) * static_cast<float>(E::level(code));
+  } else if constexpr (E::kScaling == Scaling::kScale16 || E::kScaling == Scaling::kScale32) {
+    return d * static_cast<float>(scale) * static_cast<float>(E::level(code));
   } else {
     return d * static_cast<float>(scale) * static_cast<float>(code) - m * static_cast<float>(min);
   }
 }
 
 /// Writes the N values of a block.
-template <class E, int N>
+template <ScalarEncoding E, int N>
 constexpr void decode(const Parts<N>& parts, float* values) {
-  constexpr int kGroup = group_values(E::kScaling);
+  constexpr int kGroup = E::kGroupValues;
   const float d = parts.d.to_float();
   const float m = parts.m.to_float();
   for (int g = 0; g < N / kGroup; ++g) {
@@ -47,6 +57,16 @@ constexpr void decode(const Parts<N>& parts, float* values) {
     for (int i = g * kGroup; i < (g + 1) * kGroup; ++i) {
       values[i] = decode<E>(d, m, scale, min, parts.code[i]);
     }
+  }
+}
+
+template <VectorEncoding E>
+constexpr void decode(const VectorParts& parts, float* values) {
+  const float d = parts.d.to_float();
+  for (int i = 0; i < 256; ++i) {
+    const int level = E::entry_level(parts.index[i / E::kVectorValues], i);
+    values[i] =
+        E::decode(d, parts.scale[i / E::kGroupValues], level, parts.signs[i / E::kSignValues], i);
   }
 }
 

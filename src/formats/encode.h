@@ -13,8 +13,8 @@ namespace qmill {
 
 /// The formats with one scale to a block, which need no search for their scales.
 template <class F>
-concept EncodableFormat = BlockFormat<F> &&
-    (F::Encoding::kScaling == Scaling::kBlock || F::Encoding::kScaling == Scaling::kBlockOffset);
+concept EncodableFormat = ScaledBy<typename F::Encoding, Scaling::kBlock, Scaling::kBlockOffset> &&
+    !MappedEncoding<typename F::Encoding>;
 
 /// `values` are finite. The result's `d` or `m` is infinite if they are too large for the format.
 /// Compile without floating-point contraction, which would round differently.

@@ -15,7 +15,7 @@ constexpr auto kFormats = std::apply(
     []<class... F>(F...) {
       return std::array{FormatInfo{F::kFormat, F::kName, F::kValues, sizeof(typename F::Block)}...};
     },
-    format::All{});
+    format::Gguf{});
 
 std::string all_names() {
   std::string names;
@@ -26,6 +26,7 @@ std::string all_names() {
 }  // namespace
 
 void fail_unknown_format(Format id) {
+  require(!is_grouped(id), id, " has no GGUF blocks: its weights come as several tensors");
   fail("weight format ", static_cast<int>(id), " is not supported: qmill reads ", all_names());
 }
 
@@ -48,6 +49,9 @@ const FormatInfo& format_info(std::string_view name) {
 }
 
 std::ostream& operator<<(std::ostream& out, Format format) {
+  if (format == Format::kGptq) return out << "GPTQ";
+  if (format == Format::kGptqV2) return out << "GPTQ_V2";
+  if (format == Format::kAwq) return out << "AWQ";
   const auto found = std::ranges::find(kFormats, format, &FormatInfo::format);
   if (found == kFormats.end()) return out << "format " << static_cast<int>(format);
   return out << found->name;

@@ -7,6 +7,16 @@
 
 #include "formats/decode.h"
 #include "formats/dense.h"
+#include "formats/iq1_m.h"
+#include "formats/iq1_s.h"
+#include "formats/iq2_s.h"
+#include "formats/iq2_xs.h"
+#include "formats/iq2_xxs.h"
+#include "formats/iq3_s.h"
+#include "formats/iq3_xxs.h"
+#include "formats/iq4_nl.h"
+#include "formats/iq4_xs.h"
+#include "formats/mxfp4.h"
 #include "formats/q2_k.h"
 #include "formats/q3_k.h"
 #include "formats/q4_0.h"
@@ -17,21 +27,31 @@
 #include "formats/q5_k.h"
 #include "formats/q6_k.h"
 #include "formats/q8_0.h"
+#include "formats/zero_point.h"
 #include "qmill/weight.h"
 
 namespace qmill {
 namespace format {
 
-using All = std::tuple<F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K>;
+using Gguf =
+    std::tuple<F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL,
+               IQ4_XS, MXFP4, IQ3_XXS, IQ3_S, IQ2_XXS, IQ2_XS, IQ2_S, IQ1_S, IQ1_M>;
+
+/// For GPTQ and AWQ, shortest first. A longer block repeats its group's scale and zero less often.
+using Grouped = std::tuple<ZeroPoint<4, 32>, ZeroPoint<4, 64>, ZeroPoint<4, 128>, ZeroPoint<8, 32>,
+                           ZeroPoint<8, 128>>;
+
+/// What a back end handles.
+using All = decltype(std::tuple_cat(Gguf{}, Grouped{}));
 
 }  // namespace format
 
 [[noreturn]] void fail_unknown_format(Format id);
 
-/// Calls `f(F{})` for each format F.
-template <class Visitor>
+/// Calls `f(F{})` for each format F of `List`.
+template <class List = format::Gguf, class Visitor>
 constexpr void for_each_format(Visitor&& f) {
-  std::apply([&](auto... formats) { (f(formats), ...); }, format::All{});
+  std::apply([&](auto... formats) { (f(formats), ...); }, List{});
 }
 
 /// Returns `f(F{})` for the format F that `id` names, or throws `InvalidArgument`.
@@ -46,10 +66,18 @@ auto visit_format(Format id, Visitor&& f) {
   return f(F{});
 }
 
-/// The bytes in which a file stores a row of `cols` values.
+/// Whether this is GPTQ or AWQ, which back ends see as one of `format::Grouped`.
+constexpr bool is_grouped(Format id) { return id >= Format::kGptq && id <= Format::kAwq; }
+
+inline bool has_blocks(Format id) {
+  return visit_format(id, []<class F>(F) { return BlockFormat<F>; });
+}
+
+/// The bytes of the blocks of a row of `cols` values.
 inline size_t row_bytes(Format id, int64_t cols) {
-  const FormatInfo& info = format_info(id);
-  return static_cast<size_t>(cols / info.block_values * info.block_bytes);
+  return visit_format(id, [&]<class F>(F) {
+    return static_cast<size_t>(cols / F::kValues) * sizeof(typename F::Block);
+  });
 }
 
 }  // namespace qmill

@@ -1,19 +1,24 @@
 // What the block formats have in common. A format's header says how its bytes split into `Parts`
 // and names its `Encoding`; the GPU's layouts are written for encodings, not for formats.
+// Encodings in which a code stands for several values are in vectors.h.
 #pragma once
 
 #include <array>
+#include <bit>
 #include <cstdint>
 
 #include "base/float16.h"
 
 namespace qmill {
 
-/// How a code q of B bits becomes a value. `mid` is 2^(B-1).
+/// How a code q becomes a value. Its encoding gives each code a signed `level`.
 enum class Scaling : uint8_t {
-  kBlock,        ///< d * (q - mid), in blocks of 32.
+  kBlock,        ///< d * level, in blocks of 32.
   kBlockOffset,  ///< d * q + m, in blocks of 32.
-  kScale16,      ///< d * scale[i / 16] * (q - mid), in blocks of 256. Scales are signed.
+  kBlockZero,    ///< d * (q - min), in blocks of 32, 64 or 128. min is at most 2^bits.
+  kExponent,     ///< 2^scale * level, in blocks of 32.
+  kScale16,      ///< d * scale[i / 16] * level, in blocks of 256. Scales are signed.
+  kScale32,      ///< d * scale[i / 32] * level, in blocks of 256. Scales are signed.
   kScaleMin16,   ///< d * scale[i / 16] * q - m * min[i / 16], in blocks of 256. Both have 4 bits.
   kScaleMin32,   ///< d * scale[i / 32] * q - m * min[i / 32], in blocks of 256. Both have 6 bits.
 };
@@ -24,21 +29,58 @@ struct Parts {
   Half d{};
   Half m{};
   std::array<int8_t, N / 16> scale{};
-  std::array<uint8_t, N / 16> min{};
+  std::array<uint16_t, N / 16> min{};
   std::array<uint8_t, N> code{};
 };
 
 /// The encoding of a format whose values are evenly spaced within each group.
-template <int Bits, Scaling S>
+template <int Bits, Scaling S,
+          int GroupValues = (S == Scaling::kScale16 || S == Scaling::kScaleMin16 ? 16 : 32)>
 struct Linear {
   static constexpr int kBits = Bits;
   static constexpr Scaling kScaling = S;
+  /// The number of consecutive values that share a scale.
+  static constexpr int kGroupValues = GroupValues;
+
+  static constexpr int level(int code) { return code - (1 << (Bits - 1)); }
+};
+
+/// The encoding of a format whose codes pick one of the 16 signed bytes `Table::kLevels`.
+template <class Table, Scaling S>
+struct Mapped {
+  static constexpr int kBits = 4;
+  static constexpr Scaling kScaling = S;
+  static constexpr int kGroupValues = 32;
+  static constexpr std::array<int8_t, 16> kLevels = Table::kLevels;
+
+  /// Works on constants, because a GPU cannot index an array of the host's.
+  static constexpr int level(int code) {
+    return static_cast<int8_t>((code < 8 ? kFirstLevels : kLastLevels) >> 8 * (code % 8));
+  }
+
+ private:
+  static constexpr uint64_t kFirstLevels = std::bit_cast<std::array<uint64_t, 2>>(kLevels)[0];
+  static constexpr uint64_t kLastLevels = std::bit_cast<std::array<uint64_t, 2>>(kLevels)[1];
 };
 
 /// The encoding of a format that stores each value as a `T`: float, Half or BFloat16.
 template <class T>
 struct Dense {
   using Value = T;
+};
+
+/// `Linear` or `Mapped`: each value has a code of its own.
+template <class E>
+concept ScalarEncoding = requires {
+  E::kScaling;
+};
+
+template <class E, Scaling... S>
+concept ScaledBy = ScalarEncoding<E> &&((E::kScaling == S) || ...);
+
+template <class E>
+concept MappedEncoding = ScalarEncoding<E> && requires {
+  E::kLevels;
 };
 
 }  // namespace qmill

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "base/require.h"
+#include "formats/list.h"
 
 namespace qmill {
 namespace {
@@ -61,13 +62,24 @@ void Checks::output(std::string_view name, const TensorView& view,
 }
 
 void check_weight_shape(std::string_view op, const Weight& weight) {
-  const FormatInfo& info = format_info(weight.format);
   constexpr int64_t kMaxExtent = int64_t{1} << 29;
   require(
       weight.rows >= 0 && weight.rows <= kMaxExtent && weight.cols > 0 && weight.cols <= kMaxExtent,
       op, ": the weight has the impossible shape [", weight.rows, ", ", weight.cols, "]");
-  require(weight.cols % info.block_values == 0, op, ": the weight has ", weight.cols,
-          " columns, and ", info.name, " needs a multiple of ", info.block_values);
+  if (is_grouped(weight.format)) {
+    const Grouping& grouping = weight.grouping;
+    const int64_t cols = grouping.reordered_cols == 0 ? weight.cols : grouping.reordered_cols;
+    bool known = false;
+    for_each_format<format::Grouped>([&]<class F>(F) {
+      known |= F::Encoding::kBits == grouping.bits && F::kValues == grouping.block_cols;
+    });
+    return require(known && grouping.group_size > 0 && cols >= weight.cols && cols <= kMaxExtent &&
+                       cols % grouping.block_cols == 0,
+                   op, ": this ", weight.format, " weight did not come from describe_weight");
+  }
+  const int block_values = visit_format(weight.format, []<class F>(F) { return F::kValues; });
+  require(weight.cols % block_values == 0, op, ": the weight has ", weight.cols, " columns, and ",
+          weight.format, " needs a multiple of ", block_values);
 }
 
 void Checks::weight(const Weight& weight) const {

@@ -29,6 +29,9 @@ class Checks {
 
   Checks(std::string_view op, const Context& ctx, Scope scope = Scope::kShapesAndPointers)
       : op_(op), device_(ctx.device()), scope_(scope) {}
+  /// For tensors that are on `device` whatever the context.
+  Checks(std::string_view op, Device device)
+      : op_(op), device_(device), scope_(Scope::kShapesAndPointers) {}
 
   /// `view` is on the context's device, has one of `types` and this shape, and its last axis is
   /// contiguous.

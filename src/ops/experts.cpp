@@ -10,6 +10,7 @@
 #include "cuda/matmul/experts.h"
 #include "ops/checks.h"
 #include "ops/context_state.h"
+#include "ops/stored_weight.h"
 
 namespace qmill {
 namespace {
@@ -28,6 +29,8 @@ void check(std::string_view op, const Checks& checks, const ExpertMatmulArgs& ar
   const Weight& weight = args.experts.first;
   check_count(op, args.experts.count);
   checks.weight(weight);
+  require(!StoredWeight(weight).reordered, op,
+          ": experts cannot have act-order, or groups that are no multiple of 32 columns");
   require(args.gate <= Activation::kGeluTanh, op, ": gate ", static_cast<int>(args.gate),
           " is not an activation");
   const bool gated = args.gate != Activation::kNone;
@@ -48,17 +51,18 @@ void check(std::string_view op, const Checks& checks, const ExpertMatmulArgs& ar
           ", and must be finite and not negative");
 }
 
-size_t workspace_bytes(const Context& ctx, const ExpertMatmulArgs& args) {
+size_t workspace_bytes(const Context& ctx, ExpertMatmulArgs args) {
   if (args.y.elements() == 0) return 0;
+  args.experts.first = StoredWeight(args.experts.first).blocks;
   if constexpr (kHasCuda) {
     if (ctx.device().is_cuda()) return cuda::expert_matmul_workspace_bytes(*ctx.state().cuda, args);
   }
   return cpu::expert_matmul_workspace_bytes(args);
 }
 
-void launch(Context& ctx, const ExpertMatmulArgs& args, Workspace workspace,
-            bool same_ids = false) {
+void launch(Context& ctx, ExpertMatmulArgs args, Workspace workspace, bool same_ids = false) {
   if (args.y.elements() == 0) return;
+  args.experts.first = StoredWeight(args.experts.first).blocks;
   if (!ctx.device().is_cuda()) {
     cpu::expert_matmul(*ctx.state().pool, args, workspace);
   } else if constexpr (kHasCuda) {

@@ -1,16 +1,18 @@
 #include "qmill/matmul.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <utility>
 
 #include "base/require.h"
 #include "cpu/matmul/matmul.h"
+#include "cpu/weights/weights.h"
 #include "cuda/matmul/matmul.h"
+#include "cuda/weights/weights.h"
 #include "ops/checks.h"
 #include "ops/context_state.h"
 #include "ops/lora.h"
+#include "ops/stored_product.h"
 
 namespace qmill {
 namespace {
@@ -88,13 +90,9 @@ struct Footprint {
   int64_t begin, end, row, stride;
 };
 
-/// Calls the context's back end, which sees no weight without rows.
-template <class OnCpu, class OnCuda>
-auto dispatch(const Context& ctx, MatmulArgs args, const OnCpu& on_cpu, const OnCuda& on_cuda) {
-  std::array<Weight, MatmulArgs::kMaxWeights> weights;
-  const auto has_rows = [](const Weight& weight) { return weight.rows > 0; };
-  args.weights = {weights.begin(),
-                  std::ranges::copy_if(args.weights, weights.begin(), has_rows).out};
+/// Calls the context's back end.
+template <class Args, class OnCpu, class OnCuda>
+auto dispatch(const Context& ctx, const Args& args, const OnCpu& on_cpu, const OnCuda& on_cuda) {
   if constexpr (kHasCuda) {
     if (ctx.device().is_cuda()) return on_cuda(*ctx.state().cuda, args);
   }
@@ -110,9 +108,14 @@ size_t workspace_bytes(const Context& ctx, const MatmulArgs& args) {
       most = std::max(most, workspace_bytes(ctx, product));
     return lora.bytes + most;
   }
-  return dispatch(
-      ctx, args, [](auto&, auto& call) { return cpu::matmul_workspace_bytes(call); },
-      [](auto& gpu, auto& call) { return cuda::matmul_workspace_bytes(gpu, call); });
+  size_t most = 0;
+  for (StoredProducts product(args); product.next();) {
+    const size_t own = dispatch(
+        ctx, product.args(), [](auto&, auto& call) { return cpu::matmul_workspace_bytes(call); },
+        [](auto& gpu, auto& call) { return cuda::matmul_workspace_bytes(gpu, call); });
+    most = std::max(most, product.reorder_bytes() + own);
+  }
+  return most;
 }
 
 }  // namespace
@@ -127,9 +130,16 @@ std::string describe_matmul(const Context& ctx, const MatmulArgs& args) {
   if (args.y.elements() == 0) return "nothing to compute";
   if (args.lora != nullptr)
     return "the adapter; then " + describe_matmul(ctx, LoraProducts(args).products.back());
-  return dispatch(
-      ctx, args, [](auto& pool, auto& call) { return cpu::describe_matmul(pool, call); },
-      [](auto& gpu, auto& call) { return cuda::describe_matmul(gpu, call); });
+  std::string text;
+  for (StoredProducts product(args); product.next();) {
+    if (!text.empty()) text += "; then ";
+    if (product.reorder() != nullptr) text += "reorder the inputs; then ";
+    text += dispatch(
+        ctx, product.args(),
+        [](auto& pool, auto& call) { return cpu::describe_matmul(pool, call); },
+        [](auto& gpu, auto& call) { return cuda::describe_matmul(gpu, call); });
+  }
+  return text;
 }
 
 void matmul(Context& ctx, const MatmulArgs& args, Workspace workspace) {
@@ -145,9 +155,18 @@ void matmul(Context& ctx, const MatmulArgs& args, Workspace workspace) {
     for (const MatmulArgs& product : lora.products) matmul(ctx, product, rest);
     return;
   }
-  dispatch(
-      ctx, args, [&](auto& pool, auto& call) { cpu::matmul(pool, call, workspace); },
-      [&](auto& gpu, auto& call) { cuda::matmul(gpu, call, workspace); });
+  for (StoredProducts product(args, workspace.data); product.next();) {
+    if (product.reorder() != nullptr) {
+      dispatch(
+          ctx, *product.reorder(), [](auto& pool, auto& call) { cpu::reorder_inputs(pool, call); },
+          [](auto& gpu, auto& call) { cuda::reorder_inputs(gpu, call); });
+    }
+    const Workspace rest{static_cast<std::byte*>(workspace.data) + product.reorder_bytes(),
+                         workspace.bytes - product.reorder_bytes()};
+    dispatch(
+        ctx, product.args(), [&](auto& pool, auto& call) { cpu::matmul(pool, call, rest); },
+        [&](auto& gpu, auto& call) { cuda::matmul(gpu, call, rest); });
+  }
 }
 
 }  // namespace qmill

@@ -8,6 +8,7 @@
 #include "formats/list.h"
 #include "ops/checks.h"
 #include "ops/context_state.h"
+#include "ops/stored_weight.h"
 
 namespace qmill {
 namespace {
@@ -19,31 +20,17 @@ void check_blocks(std::string_view op, std::string_view name, size_t bytes, cons
           rows, ", ", weight.cols, "] has ", needed);
 }
 
-[[maybe_unused]] cuda::ParallelFor parallel_for(Context& ctx) {
-  return [&pool = ctx.state().host_pool()](int64_t tasks, const auto& body) {
-    pool.run(tasks, [&](int64_t task, int) { body(task); });
-  };
-}
-
-void pack(Context& ctx, std::span<const std::byte* const> sources, const Weight& weight) {
-  if (weight.rows == 0) return;
-  if (!ctx.device().is_cuda()) return cpu::pack_weight(*ctx.state().pool, sources, weight);
-  if constexpr (kHasCuda) cuda::pack_weight(*ctx.state().cuda, sources, weight, parallel_for(ctx));
-}
-
 }  // namespace
 
 size_t packed_bytes(const Weight& weight) {
   check_weight_shape("packed_bytes", weight);
-  if (!weight.device.is_cuda()) return cpu::packed_bytes(weight);
-  if constexpr (kHasCuda) return cuda::packed_bytes(weight);
-  fail<DeviceError>("cannot use ", weight.device, ": qmill was built for the CPU alone");
+  return StoredWeight(weight).bytes();
 }
 
 void pack_weight(Context& ctx, std::span<const std::byte> blocks, const Weight& weight) {
   Checks("pack_weight", ctx).weight(weight);
   check_blocks("pack_weight", "blocks", blocks.size(), weight, weight.rows);
-  pack(ctx, std::array{blocks.data()}, weight);
+  StoredWeight(weight).pack(ctx, std::array{blocks.data()});
 }
 
 void pack_gated_weight(Context& ctx, std::span<const std::byte> gate, std::span<const std::byte> up,
@@ -54,17 +41,13 @@ void pack_gated_weight(Context& ctx, std::span<const std::byte> gate, std::span<
           weight.rows);
   check_blocks(kOp, "gate", gate.size(), weight, weight.rows / 2);
   check_blocks(kOp, "up", up.size(), weight, weight.rows / 2);
-  pack(ctx, std::array{gate.data(), up.data()}, weight);
+  StoredWeight(weight).pack(ctx, std::array{gate.data(), up.data()});
 }
 
 void unpack_weight(Context& ctx, const Weight& weight, std::span<std::byte> blocks) {
   Checks("unpack_weight", ctx).weight(weight);
   check_blocks("unpack_weight", "blocks", blocks.size(), weight, weight.rows);
-  if (weight.rows == 0) return;
-  if (!ctx.device().is_cuda()) return cpu::unpack_weight(*ctx.state().pool, weight, blocks.data());
-  if constexpr (kHasCuda) {
-    cuda::unpack_weight(*ctx.state().cuda, weight, blocks.data(), parallel_for(ctx));
-  }
+  StoredWeight(weight).unpack(ctx, blocks.data());
 }
 
 void gather_rows(Context& ctx, const Weight& weight, const TensorView& ids, const TensorView& out) {
@@ -73,8 +56,11 @@ void gather_rows(Context& ctx, const Weight& weight, const TensorView& ids, cons
   checks.tensor("ids", ids, {DType::kI32}, {Checks::kAny});
   checks.output("out", out, kFloatTypes, {ids.shape[0], weight.cols});
   if (ids.shape[0] == 0) return;
-  if (!ctx.device().is_cuda()) return cpu::gather_rows(*ctx.state().pool, weight, ids, out);
-  if constexpr (kHasCuda) cuda::gather_rows(*ctx.state().cuda, weight, ids, out);
+  const StoredWeight stored(weight);
+  if (!ctx.device().is_cuda())
+    return cpu::gather_rows(*ctx.state().pool, stored.blocks, stored.columns(), ids, out);
+  if constexpr (kHasCuda)
+    cuda::gather_rows(*ctx.state().cuda, stored.blocks, stored.columns(), ids, out);
 }
 
 }  // namespace qmill

@@ -53,8 +53,9 @@ std::optional<StreamPlan> fit(const MatmulShape& shape, int group_tokens, int bu
   const int64_t sums = group_tokens * row_scales;
   const int64_t outputs = block_slabs * 16;
   const int barriers = StreamPlan::kMaxWarps * kMaxSlots * 8;
-  const int64_t room =
-      budget - (activations + scales + squares + sums + row_scales + outputs + barriers);
+  const int codebooks = tiled::codebook_bytes(shape.weights);
+  const int64_t room = budget - (codebooks + activations + scales + squares + sums + row_scales +
+                                 outputs + barriers);
   const int slot = slot_bytes(shape);
   if (room < std::max(least_ring_bytes, kMinSlots * slot) ||
       blocks * token_groups > std::numeric_limits<int>::max()) {
@@ -87,8 +88,8 @@ std::optional<StreamPlan> fit(const MatmulShape& shape, int group_tokens, int bu
       .warp_tiles = Divisor(static_cast<int>(warp_tiles)),
       .slots = slots,
       .slot_bytes = slot,
-      .shared = {take(activations), take(scales), take(squares), take(sums), take(row_scales),
-                 take(outputs), take(barriers)},
+      .shared = {take(codebooks), take(activations), take(scales), take(squares), take(sums),
+                 take(row_scales), take(outputs), take(barriers)},
       .shared_bytes = budget};
 }
 

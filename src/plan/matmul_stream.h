@@ -37,6 +37,7 @@ struct StreamPlan {
 
   /// Where the parts of a block's shared memory start. The slots come first.
   struct Offsets {
+    int codebooks;
     int activations;
     int tile_scales;
     int tile_squares;

@@ -137,8 +137,10 @@ WgmmaPlan plan_wgmma(const MatmulShape& shape, const DeviceInfo& device) {
                  best.schedule,
                  0,
                  layout.tile_bytes(WgmmaPlan::weight_steps(layout)) * WgmmaPlan::kPanelSlabs,
-                 0};
-  const int room = device.shared_bytes - WgmmaPlan::kExtraSharedBytes - kSpareSharedBytes;
+                 0,
+                 layout.codebook_bytes};
+  const int room =
+      device.shared_bytes - WgmmaPlan::kExtraSharedBytes - kSpareSharedBytes - plan.codebook_bytes;
   // Activations come from L2 and weights from memory, so weights are fetched further ahead.
   plan.weight_stages =
       std::clamp(room / (plan.weight_stage_bytes + 2 * plan.activation_step_bytes()), 2,

@@ -40,6 +40,7 @@ struct WgmmaPlan {
   int weight_stages;
   int weight_stage_bytes;
   int activation_stages;
+  int codebook_bytes;
 
   constexpr int blocks() const { return schedule.workers() * cluster; }
   constexpr int activation_step_bytes() const { return tile_tokens * tiled::kStepCols * 2; }
@@ -48,7 +49,7 @@ struct WgmmaPlan {
   }
   constexpr int shared_bytes() const {
     return weight_stages * weight_stage_bytes + activation_stages * activation_stage_bytes() +
-           kExtraSharedBytes;
+           codebook_bytes + kExtraSharedBytes;
   }
 };
 

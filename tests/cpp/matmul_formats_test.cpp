@@ -47,6 +47,15 @@ TEST_P(MatmulFormats, ManyRowsMatch) {
   check({.weights = {{format(), 2500}}, .tokens = 3, .cols = 768, .norm = true});
 }
 
+TEST_P(MatmulFormats, OneProductTakesFormatsWithOtherCodebooks) {
+  check({.weights = {{Format::kIQ2_XS, 20}, {format(), 33}, {Format::kIQ3_S, 17}},
+         .tokens = 2,
+         .cols = 512});
+  check({.weights = {{format(), 33}, {format(), 16}, {Format::kIQ1_M, 17}},
+         .tokens = 9,
+         .cols = 512});
+}
+
 TEST_P(MatmulFormats, TinyAndSubnormalScalesKeepTheirPrecision) {
   for (const double scale : {1e-3, 1e-4, 3e-6}) {
     check({.weights = {{format(), 48}}, .tokens = 5, .weight_scales = {scale}});

@@ -127,6 +127,22 @@ TEST_P(WeightCalls, GatherTakesAnyNumberOfIds) {
   }
 }
 
+TEST_P(WeightCalls, EveryMxfp4ExponentExpandsExactly) {
+  // Row e has the exponents e and 255 - e, and the codes of 0.5 and -0.5, which never overflow.
+  std::vector<std::byte> blocks(256 * 34, std::byte{0x91});
+  std::vector<double> ids;
+  for (int e = 0; e < 256; ++e) {
+    blocks[34 * e] = static_cast<std::byte>(e);
+    blocks[34 * e + 17] = static_cast<std::byte>(255 - e);
+    ids.push_back(e);
+  }
+  const DeviceWeight weight(ctx(), Format::kMXFP4, 256, 64, blocks);
+  const auto device_ids = DeviceTensor::of(ctx(), DType::kI32, {256}, ids);
+  const DeviceTensor out(ctx(), DType::kF32, {256, 64});
+  gather_rows(ctx(), weight.weight(), device_ids.view(), out.view());
+  EXPECT_TRUE(out.download() == reference_decode(Format::kMXFP4, blocks).values);
+}
+
 TEST_P(WeightCalls, BadArgumentsAreNamed) {
   const DeviceWeight owner(ctx(), Format::kQ4_0, 2, 32);
   Weight weight = owner.weight();

@@ -29,6 +29,18 @@ struct TokenTile {
   const Run* runs;      ///< [cols / 32, tokens], for block formats.
 };
 
+/// A codebook's levels as signed bytes: [quad][index] is that quad of that entry's values.
+template <VectorEncoding E>
+inline constexpr auto kLevelQuads = [] {
+  std::array<std::array<uint32_t, 1 << E::kIndexBits>, E::kVectorValues / 4> quads{};
+  for (int index = 0; index < 1 << E::kIndexBits; ++index) {
+    for (int i = 0; i < E::kVectorValues; ++i) {
+      quads[i / 4][index] |= (E::entry_level(index, i) & 0xFFU) << 8 * (i % 4);
+    }
+  }
+  return quads;
+}();
+
 /// sums[token][row] = the product of that token and that row of the panel. A sum does not depend on
 /// the tile's other tokens.
 using PanelKernel = void (*)(const void* panel, const TokenTile& tile, PerRow<float>* sums);

@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "cpu/matmul/groups.h"
 #include "cpu/matmul/kernels.h"
 #include "cpu/simd/vectors.h"
 
@@ -43,118 +44,50 @@ void quantize_runs(const float* values, int64_t count, Run* runs, int64_t stride
   }
 }
 
-/// One group of values in eight rows, unpacked into registers.
-template <class V, class E, int N>
-class Group {
- public:
-  using Block = PanelBlock<E, N>;
-  static constexpr int kQuads = group_values(E::kScaling) / 4;
-  static constexpr int kPerRun = 8 / kQuads;
-
-  /// Group `part` of run `run`, in the rows from `row`.
-  [[gnu::always_inline]] Group(const Block& block, int run, int part, int row) : part_(part) {
-    load_scales(block, run * kPerRun + part, row);
-#pragma GCC unroll 8
-    for (int q = 0; q < kQuads; ++q) codes_[q] = load_codes(block, run, part * kQuads + q, row);
-  }
-
-  /// The group's product with its share of `x`, in units of `x.step`.
-  [[gnu::always_inline]] F32x8 times(const Run& x) const {
-    const F32x8 dot = __builtin_convertvector(dot_codes(&x.quads[part_ * kQuads]), F32x8);
-    if constexpr (E::kBits == 8) return scale_ * dot;
-    const F32x8 sum = V::splat(kPerRun == 1 ? x.sum : x.half_sums[part_]);
-    if constexpr (Block::kCentered) {
-      return scale_ * V::fma(V::splat(-float{1 << (E::kBits - 1)}), sum, dot);
-    } else {
-      return V::fma(scale_, dot, offset_ * sum);
-    }
-  }
-
- private:
-  using Words = typename Block::Words;
-  /// How many quads' products 16 bits can sum: each adds up to 2 * 127 * the largest code.
-  static constexpr int kShortQuads = std::clamp(128 >> E::kBits, 1, kQuads);
-
-  [[gnu::always_inline]] void load_scales(const Block& block, int group, int row) {
-    scale_ = V::load(&block.halves[0][row]);
-    if constexpr (!Block::kCentered) offset_ = V::load(&block.halves[1][row]);
-    if constexpr (Block::kGroups > 1) {
-      I32x8 scale = V::load_signed(&block.groups[group][row]);
-      if constexpr (E::kScaling == Scaling::kScaleMin16) {
-        offset_ *= -__builtin_convertvector((scale >> 4) & 15, F32x8);
-        scale &= 15;
-      } else if constexpr (E::kScaling == Scaling::kScaleMin32) {
-        const I32x8 min = V::load_signed(&block.groups[Block::kGroups + group][row]);
-        offset_ *= -__builtin_convertvector(min, F32x8);
-      }
-      scale_ *= __builtin_convertvector(scale, F32x8);
-    }
-  }
-
-  [[gnu::always_inline]] static U32x8 load_codes(const Block& block, int run, int quad, int row) {
-    const U32x8 low = V::load(&block.words[run][Words::low_word(quad)][row]);
-    U32x8 codes = (low >> Words::low_shift(quad)) & Words::kLowMask;
-    if constexpr (Words::kHighBits > 0) {
-      const U32x8 high = V::load(&block.words[run][Words::high_word(quad)][row]);
-      const int shift = Words::high_shift(quad);
-      codes |= (shift >= 0 ? high >> shift : high << -shift) & Words::kHighMask;
-    }
-    return codes;
-  }
-
-  [[gnu::always_inline]] I32x8 dot_codes(const uint32_t* quads) const {
-    I32x8 total{};
-    I16x16 partial{};
-#pragma GCC unroll 8
-    for (int q = 0; q < kQuads; ++q) {
-      const U32x8 x = V::splat(quads[q]);
-      partial +=
-          E::kBits == 8 ? V::multiply_signed_bytes(codes_[q], x) : V::multiply_bytes(codes_[q], x);
-      if ((q + 1) % kShortQuads == 0) {
-        total += V::add_pairs(partial);
-        partial = I16x16{};
-      }
-    }
-    return total;
-  }
-
-  int part_;
-  F32x8 scale_;  ///< A value is scale_ * code + offset_, or scale_ * (code - mid).
-  F32x8 offset_{};
-  U32x8 codes_[kQuads];
-};
-
-/// Asks for the weights that lie a fixed distance beyond `object`, which may be past their end.
-template <class V, class T>
-[[gnu::always_inline]] inline void prefetch_beyond(const T& object) {
+/// Asks for the weights that lie a fixed distance beyond piece `index` of those from `start`. They
+/// may be past the end.
+template <class V, size_t PieceBytes>
+[[gnu::always_inline]] inline void prefetch_beyond(const void* start, int64_t index) {
   constexpr uintptr_t kDistance = 2048;  // On Zen 3, 20 to 40% faster than no prefetch.
-#pragma GCC unroll 8
-  for (size_t offset = 0; offset < sizeof(T); offset += 64) {
-    __builtin_prefetch(
-        reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(&object) + kDistance + offset));
+  const uintptr_t piece = reinterpret_cast<uintptr_t>(start) + index * PieceBytes + kDistance;
+#pragma GCC unroll 9
+  for (size_t offset = 0; offset < PieceBytes; offset += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(piece + offset));
   }
 }
 
-/// Unpacks each group once, and passes the tokens by it. With `Single` there is one token, and the
-/// sums stay in registers.
-template <class V, class E, int N, bool Single>
-void multiply_blocks(const PanelBlock<E, N>* blocks, const TokenTile& tile, PerRow<float>* out) {
-  using G = Group<V, E, N>;
+/// Unpacks a group once, and passes the tokens by it.
+template <class V, class F>
+[[gnu::always_inline]] inline void add_group(const PanelBlock<F>& block, GroupPlace place,
+                                             const Run* x, int tokens, F32x8 (*sums)[2]) {
+  const Group<V, F> group(block, place);
+  for (int t = 0; t < tokens; ++t) {
+    F32x8& sum = sums[t][place.row / kLanes];
+    sum = V::fma(group.times(x[t]), V::splat(x[t].step), sum);
+  }
+}
+
+/// With `Single` there is one token, and the sums stay in registers.
+template <class V, class F, bool Single>
+void multiply_blocks(const PanelBlock<F>* blocks, const TokenTile& tile, PerRow<float>* out) {
+  constexpr int kRuns = F::kValues / Run::kValues;
   const int tokens = Single ? 1 : tile.tokens;
   F32x8 sums[Single ? 1 : TokenTile::kMaxTokens][2];
   for (int t = 0; t < tokens; ++t) sums[t][0] = sums[t][1] = F32x8{};
 
   const Run* x = tile.runs;
-  for (const auto* block = blocks; block < blocks + tile.cols / N; ++block) {
-    if constexpr (N > Run::kValues) prefetch_beyond<V>(block->groups);
-    for (int run = 0; run < N / Run::kValues; ++run, x += tokens) {
-      prefetch_beyond<V>(block->words[run]);
-#pragma GCC unroll 4
-      for (int i = 0; i < 2 * G::kPerRun; ++i) {
-        const int half = i % 2;
-        const G group(*block, run, i / 2, half * kLanes);
-        for (int t = 0; t < tokens; ++t) {
-          sums[t][half] = V::fma(group.times(x[t]), V::splat(x[t].step), sums[t][half]);
+  for (const auto* block = blocks; block < blocks + tile.cols / F::kValues; ++block) {
+    for (int run = 0; run < kRuns; ++run, x += tokens) {
+      prefetch_beyond<V, sizeof(*block) / kRuns>(block, run);
+#pragma GCC unroll 2
+      for (int part = 0; part < Group<V, F>::kPerRun; ++part) {
+        if constexpr (Single) {
+          add_group<V>(*block, {run, part, 0}, x, 1, sums);
+          add_group<V>(*block, {run, part, kLanes}, x, 1, sums);
+        } else {
+#pragma GCC unroll 1
+          for (int row = 0; row < kPanelRows; row += kLanes)
+            add_group<V>(*block, {run, part, row}, x, tokens, sums);
         }
       }
     }
@@ -169,7 +102,7 @@ void multiply_dense(const Block* blocks, const TokenTile& tile, int first, PerRo
     const float* x = tile.values + first * tile.cols;
     F32x8 sums[Tokens][2] = {};
     for (int64_t k = 0; k < tile.cols; ++k) {
-      prefetch_beyond<V>(blocks[k]);
+      prefetch_beyond<V, sizeof(Block)>(blocks, k);
       const F32x8 low = V::load(&blocks[k].values[0]);
       const F32x8 high = V::load(&blocks[k].values[kLanes]);
 #pragma GCC unroll 6
@@ -192,14 +125,14 @@ void multiply_dense(const Block* blocks, const TokenTile& tile, int first, PerRo
 template <class V, class F>
 void multiply_panel(const void* panel, const TokenTile& tile, PerRow<float>* sums) {
   static_assert(kPanelRows == 2 * kLanes);
-  const auto* blocks = static_cast<const PanelBlockOf<F>*>(panel);
+  const auto* blocks = static_cast<const PanelBlock<F>*>(panel);
   if constexpr (!BlockFormat<F>) {
     // Six tokens' sums, a column and an activation fill 15 of AVX2's 16 registers.
-    multiply_dense<V, PanelBlockOf<F>, 6>(blocks, tile, 0, sums);
+    multiply_dense<V, PanelBlock<F>, 6>(blocks, tile, 0, sums);
   } else if (tile.tokens == 1) {
-    multiply_blocks<V, typename F::Encoding, F::kValues, true>(blocks, tile, sums);
+    multiply_blocks<V, F, V::kHasWideRegisters>(blocks, tile, sums);
   } else {
-    multiply_blocks<V, typename F::Encoding, F::kValues, false>(blocks, tile, sums);
+    multiply_blocks<V, F, false>(blocks, tile, sums);
   }
 }
 

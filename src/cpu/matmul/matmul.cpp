@@ -14,6 +14,7 @@
 #include "cpu/float_rows.h"
 #include "cpu/matmul/kernels.h"
 #include "cpu/weights/weights.h"
+#include "formats/list.h"
 
 namespace qmill::cpu {
 namespace {
@@ -34,9 +35,8 @@ const MatmulKernels& kernels_for([[maybe_unused]] Isa isa) {
 }
 
 bool needs_runs(const MatmulArgs& args) {
-  return std::ranges::any_of(args.weights, [](const Weight& weight) {
-    return format_info(weight.format).block_values > 1;
-  });
+  return std::ranges::any_of(args.weights,
+                             [](const Weight& weight) { return has_blocks(weight.format); });
 }
 
 /// The workspace: a batch's activations in fp32, and then as runs if a weight needs those.

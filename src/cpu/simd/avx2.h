@@ -22,6 +22,8 @@
 namespace qmill::cpu {
 
 struct Avx2 {
+  static constexpr bool kHasWideRegisters = true;
+
   static F32x8 splat(float x) { return _mm256_set1_ps(x); }
   static U32x8 splat(uint32_t x) { return (U32x8)_mm256_set1_epi32(static_cast<int>(x)); }
 
@@ -37,6 +39,14 @@ struct Avx2 {
     return (I32x8)_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i_u*>(from)));
   }
   static void store(float* to, F32x8 x) { _mm256_storeu_ps(to, x); }
+
+  static U32x8 look_up_bytes(const int8_t* table, U32x8 indices) {
+    return (U32x8)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_16_bytes(table)),
+                                      (__m256i)indices);
+  }
+  static U32x8 gather(const uint32_t* table, U32x8 indices) {
+    return (U32x8)_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), (__m256i)indices, 4);
+  }
 
   static F32x8 fma(F32x8 a, F32x8 b, F32x8 c) { return _mm256_fmadd_ps(a, b, c); }
 

@@ -9,6 +9,9 @@
 namespace qmill::cpu {
 
 struct Portable {
+  /// Whether a vector fits one register, so that loops are worth unrolling to keep sums there.
+  static constexpr bool kHasWideRegisters = false;
+
   static F32x8 splat(float x) { return F32x8{x, x, x, x, x, x, x, x}; }
   static U32x8 splat(uint32_t x) { return U32x8{} + x; }
 
@@ -29,6 +32,19 @@ struct Portable {
     return __builtin_convertvector(copy<I8x8>(from), I32x8);
   }
   static void store(float* to, F32x8 x) { std::memcpy(to, &x, sizeof(x)); }
+
+  /// Replaces each byte, which is less than 16, by that entry of `table`.
+  static U32x8 look_up_bytes(const int8_t* table, U32x8 indices) {
+    auto bytes = (I8x32)indices;
+#pragma GCC unroll 1
+    for (int i = 0; i < 4 * kLanes; ++i) bytes[i] = table[bytes[i]];
+    return (U32x8)bytes;
+  }
+  /// Replaces each lane by that entry of `table`.
+  static U32x8 gather(const uint32_t* table, U32x8 indices) {
+    for (int i = 0; i < kLanes; ++i) indices[i] = table[indices[i]];
+    return indices;
+  }
 
   /// a * b + c.
   static F32x8 fma(F32x8 a, F32x8 b, F32x8 c) { return a * b + c; }

@@ -6,7 +6,6 @@
 #include <array>
 #include <bit>
 #include <cstdint>
-#include <type_traits>
 
 #include "formats/decode.h"
 #include "formats/parts.h"
@@ -36,43 +35,62 @@ struct CodeWords {
   static constexpr int high_shift(int quad) { return quad * kHighBits % 8 - kLowBits; }
 };
 
-/// One block of each of a panel's rows, for an encoding with blocks of N values.
-template <class Encoding, int N>
-struct PanelBlock;
+/// One block of each of a panel's rows. `set` and `get` take and give the format's own block.
+template <class F>
+struct PanelBlock {
+  PerRow<typename F::Block> values;
 
-template <class T>
-struct PanelBlock<Dense<T>, 1> {
-  PerRow<T> values;
+  void set(int row, const typename F::Block& block) { values[row] = block; }
+  typename F::Block get(int row) const { return values[row]; }
 };
 
-template <int Bits, Scaling S, int N>
-struct PanelBlock<Linear<Bits, S>, N> {
-  using Words = CodeWords<Bits>;
-  static constexpr int kRuns = N / 32;
-  static constexpr int kGroups = N / group_values(S);
-  static constexpr bool kCentered = S == Scaling::kBlock || S == Scaling::kScale16;
-  using Groups = std::array<PerRow<uint8_t>, S == Scaling::kScaleMin32 ? 2 * kGroups : kGroups>;
-  struct None {};
+/// `Count` fields of each row, which take no room if there are none.
+template <class T, int Count>
+struct RowFields : std::array<PerRow<T>, Count> {};
 
-  /// `d`, and then `m` if the codes are not centered.
-  std::array<PerRow<Half>, kCentered ? 1 : 2> halves;
+template <class T>
+struct RowFields<T, 0> {};
+
+template <ScalarFormat F>
+struct PanelBlock<F> {
+  static constexpr int kBits = F::Encoding::kBits;
+  static constexpr Scaling kScaling = F::Encoding::kScaling;
+  static constexpr int kRuns = F::kValues / 32;
+  static constexpr int kGroups = F::kValues / F::Encoding::kGroupValues;
+  static constexpr bool kHasOffset = kScaling == Scaling::kBlockOffset ||
+                                     kScaling == Scaling::kScaleMin16 ||
+                                     kScaling == Scaling::kScaleMin32;
+  static constexpr int kHalves = kHasOffset ? 2 : kScaling == Scaling::kExponent ? 0 : 1;
+  static constexpr int kBytes = [] {
+    if (kScaling == Scaling::kBlock || kScaling == Scaling::kBlockOffset) return 0;
+    if (kScaling == Scaling::kBlockZero) return kBits / 4;
+    return kScaling == Scaling::kScaleMin32 ? 2 * kGroups : kGroups;
+  }();
+  using Words = CodeWords<kBits>;
+
+  /// `d`, and then `m`.
+  [[no_unique_address]] RowFields<Half, kHalves> halves;
   /// The groups' scales, and then their mins. Those of four bits share a byte: min << 4 | scale.
-  [[no_unique_address]] std::conditional_t<kGroups == 1, None, Groups> groups;
-  std::array<std::array<PerRow<uint32_t>, Bits>, kRuns> words;
+  /// Or the zero point, low byte first.
+  [[no_unique_address]] RowFields<uint8_t, kBytes> bytes;
+  std::array<std::array<PerRow<uint32_t>, kBits>, kRuns> words;
 
-  void set(int row, const Parts<N>& parts) {
-    halves[0][row] = parts.d;
-    if constexpr (!kCentered) halves[1][row] = parts.m;
-    if constexpr (kGroups > 1) {
+  void set(int row, const typename F::Block& block) {
+    const Parts<F::kValues> parts = F::split(block);
+    if constexpr (kHalves > 0) halves[0][row] = parts.d;
+    if constexpr (kHasOffset) halves[1][row] = parts.m;
+    if constexpr (kScaling == Scaling::kBlockZero) {
+      for (int i = 0; i < kBytes; ++i) bytes[i][row] = static_cast<uint8_t>(parts.min[0] >> 8 * i);
+    } else if constexpr (kBytes > 0) {
       for (int g = 0; g < kGroups; ++g) {
-        groups[g][row] = static_cast<uint8_t>(parts.scale[g]);
-        if constexpr (S == Scaling::kScaleMin16) groups[g][row] |= parts.min[g] << 4;
-        if constexpr (S == Scaling::kScaleMin32) groups[kGroups + g][row] = parts.min[g];
+        bytes[g][row] = static_cast<uint8_t>(parts.scale[g]);
+        if constexpr (kScaling == Scaling::kScaleMin16) bytes[g][row] |= parts.min[g] << 4;
+        if constexpr (kScaling == Scaling::kScaleMin32) bytes[kGroups + g][row] = parts.min[g];
       }
     }
-    const auto quads = std::bit_cast<std::array<uint32_t, N / 4>>(parts.code);
+    const auto quads = std::bit_cast<std::array<uint32_t, 8 * kRuns>>(parts.code);
     for (int run = 0; run < kRuns; ++run) {
-      std::array<uint32_t, Bits> packed{};
+      std::array<uint32_t, kBits> packed{};
       for (int q = 0; q < 8; ++q) {
         const uint32_t codes = quads[8 * run + q] ^ Words::kFlip;
         packed[Words::low_word(q)] |= (codes & Words::kLowMask) << Words::low_shift(q);
@@ -80,22 +98,25 @@ struct PanelBlock<Linear<Bits, S>, N> {
           packed[Words::high_word(q)] |= std::rotl(codes & Words::kHighMask, Words::high_shift(q));
         }
       }
-      for (int w = 0; w < Bits; ++w) words[run][w][row] = packed[w];
+      for (int w = 0; w < kBits; ++w) words[run][w][row] = packed[w];
     }
   }
 
-  Parts<N> get(int row) const {
-    Parts<N> parts{.d = halves[0][row]};
-    if constexpr (!kCentered) parts.m = halves[1][row];
-    if constexpr (kGroups > 1) {
+  typename F::Block get(int row) const {
+    Parts<F::kValues> parts;
+    if constexpr (kHalves > 0) parts.d = halves[0][row];
+    if constexpr (kHasOffset) parts.m = halves[1][row];
+    if constexpr (kScaling == Scaling::kBlockZero) {
+      for (int i = 0; i < kBytes; ++i) parts.min[0] |= bytes[i][row] << 8 * i;
+    } else if constexpr (kBytes > 0) {
       for (int g = 0; g < kGroups; ++g) {
-        const uint8_t byte = groups[g][row];
-        parts.scale[g] = static_cast<int8_t>(S == Scaling::kScaleMin16 ? byte & 15 : byte);
-        if constexpr (S == Scaling::kScaleMin16) parts.min[g] = byte >> 4;
-        if constexpr (S == Scaling::kScaleMin32) parts.min[g] = groups[kGroups + g][row];
+        const uint8_t byte = bytes[g][row];
+        parts.scale[g] = static_cast<int8_t>(kScaling == Scaling::kScaleMin16 ? byte & 15 : byte);
+        if constexpr (kScaling == Scaling::kScaleMin16) parts.min[g] = byte >> 4;
+        if constexpr (kScaling == Scaling::kScaleMin32) parts.min[g] = bytes[kGroups + g][row];
       }
     }
-    std::array<uint32_t, N / 4> quads;
+    std::array<uint32_t, 8 * kRuns> quads;
     for (int run = 0; run < kRuns; ++run) {
       for (int q = 0; q < 8; ++q) {
         const uint32_t low = words[run][Words::low_word(q)][row];
@@ -108,11 +129,29 @@ struct PanelBlock<Linear<Bits, S>, N> {
       }
     }
     parts.code = std::bit_cast<decltype(parts.code)>(quads);
-    return parts;
+    return F::join(parts);
   }
 };
 
-template <class F>
-using PanelBlockOf = PanelBlock<typename F::Encoding, F::kValues>;
+/// The blocks' words as they are: kernels read them by the format's `BitField`s.
+template <VectorFormat F>
+struct PanelBlock<F> {
+  static constexpr size_t kWords = sizeof(F::Block::fields) / 4;
+
+  PerRow<Half> d;
+  std::array<PerRow<uint32_t>, kWords> words;
+
+  void set(int row, const typename F::Block& block) {
+    d[row] = F::d_of(block);
+    const auto own = F::words_of(block);
+    for (size_t w = 0; w < kWords; ++w) words[w][row] = own[w];
+  }
+
+  typename F::Block get(int row) const {
+    std::array<uint32_t, kWords> own;
+    for (size_t w = 0; w < kWords; ++w) own[w] = words[w][row];
+    return F::block_of(d[row], own);
+  }
+};
 
 }  // namespace qmill::cpu

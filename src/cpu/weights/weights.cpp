@@ -20,46 +20,32 @@ namespace {
 constexpr int64_t kGatherColumns = 256;
 
 template <class F>
-PanelBlockOf<F>* panel_of(const Weight& weight, int64_t row) {
-  return static_cast<PanelBlockOf<F>*>(weight.data) + row / kPanelRows * (weight.cols / F::kValues);
+PanelBlock<F>* panel_of(const Weight& weight, int64_t row) {
+  return static_cast<PanelBlock<F>*>(weight.data) + row / kPanelRows * (weight.cols / F::kValues);
 }
 
 template <class F>
 void pack_row(const std::byte* blocks, const Weight& weight, int64_t row) {
-  PanelBlockOf<F>* panel = panel_of<F>(weight, row);
+  PanelBlock<F>* panel = panel_of<F>(weight, row);
   const int lane = static_cast<int>(row % kPanelRows);
-  for (int64_t i = 0; i < weight.cols / F::kValues; ++i) {
-    if constexpr (BlockFormat<F>) {
-      panel[i].set(lane, F::split(load_block<F>(blocks, i)));
-    } else {
-      panel[i].values[lane] = load_block<F>(blocks, i);
-    }
-  }
+  for (int64_t i = 0; i < weight.cols / F::kValues; ++i)
+    panel[i].set(lane, load_block<F>(blocks, i));
 }
 
 template <class F>
 void unpack_row(const Weight& weight, int64_t row, std::byte* blocks) {
-  const PanelBlockOf<F>* panel = panel_of<F>(weight, row);
+  const PanelBlock<F>* panel = panel_of<F>(weight, row);
   const int lane = static_cast<int>(row % kPanelRows);
-  for (int64_t i = 0; i < weight.cols / F::kValues; ++i) {
-    if constexpr (BlockFormat<F>) {
-      store_block<F>(blocks, i, F::join(panel[i].get(lane)));
-    } else {
-      store_block<F>(blocks, i, panel[i].values[lane]);
-    }
-  }
+  for (int64_t i = 0; i < weight.cols / F::kValues; ++i)
+    store_block<F>(blocks, i, panel[i].get(lane));
 }
 
 template <class F>
 void decode_columns(const Weight& weight, int64_t row, int64_t first, std::span<float> values) {
-  const PanelBlockOf<F>* panel = panel_of<F>(weight, row) + first / F::kValues;
+  const PanelBlock<F>* panel = panel_of<F>(weight, row) + first / F::kValues;
   const int lane = static_cast<int>(row % kPanelRows);
   for (size_t i = 0; i < values.size() / F::kValues; ++i) {
-    if constexpr (BlockFormat<F>) {
-      decode<typename F::Encoding>(panel[i].get(lane), &values[i * F::kValues]);
-    } else {
-      decode_block<F>(panel[i].values[lane], &values[i]);
-    }
+    decode_block<F>(panel[i].get(lane), &values[i * F::kValues]);
   }
 }
 
@@ -78,9 +64,8 @@ int64_t count_panels(const Weight& weight) { return ceil_div(weight.rows, kPanel
 }  // namespace
 
 size_t panel_bytes(const Weight& weight) {
-  return visit_format(weight.format, [&]<class F>(F) {
-    return weight.cols / F::kValues * sizeof(PanelBlockOf<F>);
-  });
+  return visit_format(weight.format,
+                      [&]<class F>(F) { return weight.cols / F::kValues * sizeof(PanelBlock<F>); });
 }
 
 size_t packed_bytes(const Weight& weight) { return count_panels(weight) * panel_bytes(weight); }
@@ -111,8 +96,8 @@ void unpack_weight(ThreadPool& pool, const Weight& weight, std::byte* blocks) {
   });
 }
 
-void gather_rows(ThreadPool& pool, const Weight& weight, const TensorView& ids,
-                 const TensorView& out) {
+void gather_rows(ThreadPool& pool, const Weight& weight, const int32_t* columns,
+                 const TensorView& ids, const TensorView& out) {
   pool.run(ids.shape[0], [&](int64_t index, int) {
     const int64_t row = static_cast<const int32_t*>(ids.data)[index];
     std::array<float, kGatherColumns> buffer{};
@@ -122,7 +107,15 @@ void gather_rows(ThreadPool& pool, const Weight& weight, const TensorView& ids,
         visit_format(weight.format,
                      [&]<class F>(F) { decode_columns<F>(weight, row, first, values); });
       }
-      store_floats(values, out, index * out.strides[0] + first);
+      const int64_t offset = index * out.strides[0];
+      if (columns == nullptr) {
+        store_floats(values, out, offset + first);
+        continue;
+      }
+      for (size_t i = 0; i < values.size(); ++i) {
+        if (columns[first + i] >= 0)
+          store_floats(values.subspan(i, 1), out, offset + columns[first + i]);
+      }
     }
   });
 }

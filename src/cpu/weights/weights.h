@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <span>
 
+#include "args/reorder.h"
 #include "cpu/thread_pool.h"
 #include "qmill/weight.h"
 
@@ -17,7 +18,11 @@ size_t packed_bytes(const Weight& weight);
 void pack_weight(ThreadPool& pool, std::span<const std::byte* const> sources, const Weight& weight);
 void unpack_weight(ThreadPool& pool, const Weight& weight, std::byte* blocks);
 
-void gather_rows(ThreadPool& pool, const Weight& weight, const TensorView& ids,
-                 const TensorView& out);
+/// If there are `columns`, column i of `weight` goes to column `columns[i]` of `out`, or nowhere if
+/// that is negative.
+void gather_rows(ThreadPool& pool, const Weight& weight, const int32_t* columns,
+                 const TensorView& ids, const TensorView& out);
+
+void reorder_inputs(ThreadPool& pool, const ReorderArgs& args);
 
 }  // namespace qmill::cpu

@@ -16,15 +16,15 @@ struct Affine {
 
 /// Made from a tile's header. `group(scales, step, group)` takes one step's scales, that step's
 /// number and a group within it.
-template <int Bits, Scaling S>
+template <class Encoding>
 class ScaleReader;
 
 /// What the readers share.
-template <int Bits, Scaling S>
+template <class E>
 class ScaleReaderBase {
  protected:
-  using Fields = tiled::Scales<S>;
-  using Codes = tiled::Codes<Bits>;
+  using Fields = tiled::Scales<E>;
+  using Isolated = typename tiled::Layout<E>::Isolated;
 
   __device__ explicit ScaleReaderBase(int pair) : pair_(pair) {}
 
@@ -34,58 +34,98 @@ class ScaleReaderBase {
 
   /// For codes whose middle stands for zero.
   __device__ static Affine centred(half2 scale) {
-    constexpr float kMid = 1 << (Bits - 1);
-    constexpr uint32_t kZero = half2_bits(-kMid * Codes::unit(0), -kMid * Codes::unit(1));
+    constexpr float kMid = 1 << (Isolated::kBits - 1);
+    constexpr uint32_t kZero = half2_bits(-kMid * Isolated::unit(0), -kMid * Isolated::unit(1));
     return {scale, __hmul2(scale, as_half2(kZero))};
   }
 
+  /// Times this, a number that is read as a subnormal becomes minus so many codes, in the scales'
+  /// unit.
+  static constexpr uint32_t kMinusCodes =
+      half2_bits(-Fields::kScaleUnit * 0x1p24F * Isolated::unit(0),
+                 -Fields::kScaleUnit * 0x1p24F * Isolated::unit(1));
+
   /// What a min, taken as a subnormal, is multiplied by to give the offset.
   __device__ static half2 min_factor(uint32_t m) {
-    constexpr float kUnit = -Fields::kScaleUnit * 0x1p24F;
-    constexpr uint32_t kFactor = half2_bits(kUnit * Codes::unit(0), kUnit * Codes::unit(1));
-    return __hmul2(as_half2(m), as_half2(kFactor));
+    return __hmul2(as_half2(m), as_half2(kMinusCodes));
   }
 
-  /// d times the fraction that `mask` leaves in fp16's ten fraction bits: (1 + f) d - d.
-  __device__ static half2 times_fraction(half2 d, uint32_t bits, uint32_t mask) {
-    const uint32_t sum = ptx::lop3_and_or(bits, in_both_halves(mask), half2_bits(1, 1));
-    return __hfma2(as_half2(sum), d, __hneg2(d));
-  }
-
- private:
   int pair_;
 };
 
-template <int Bits>
-class ScaleReader<Bits, Scaling::kBlock> : ScaleReaderBase<Bits, Scaling::kBlock> {
+template <ScaledBy<Scaling::kBlock> E>
+class ScaleReader<E> : ScaleReaderBase<E> {
  public:
-  __device__ ScaleReader(const std::byte* /*header*/, int pair)
-      : ScaleReader::ScaleReaderBase(pair) {}
+  __device__ ScaleReader(const std::byte* /*header*/, int pair) : ScaleReaderBase<E>(pair) {}
 
   __device__ Affine group(const std::byte* scales, int /*step*/, int group) const {
     return this->centred(as_half2(this->step_words(scales)[group]));
   }
 };
 
-template <int Bits>
-class ScaleReader<Bits, Scaling::kBlockOffset> : ScaleReaderBase<Bits, Scaling::kBlockOffset> {
+template <ScaledBy<Scaling::kBlockOffset> E>
+class ScaleReader<E> : ScaleReaderBase<E> {
  public:
-  __device__ ScaleReader(const std::byte* /*header*/, int pair)
-      : ScaleReader::ScaleReaderBase(pair) {}
+  __device__ ScaleReader(const std::byte* /*header*/, int pair) : ScaleReaderBase<E>(pair) {}
 
   __device__ Affine group(const std::byte* scales, int /*step*/, int group) const {
-    using Codes = tiled::Codes<Bits>;
-    constexpr uint32_t kUnit = half2_bits(Codes::unit(0), Codes::unit(1));
+    using Isolated = typename tiled::Layout<E>::Isolated;
+    constexpr uint32_t kUnit = half2_bits(Isolated::unit(0), Isolated::unit(1));
     const auto words = this->step_words(scales);
     return {as_half2(words[2 * group]), __hmul2(as_half2(words[2 * group + 1]), as_half2(kUnit))};
   }
 };
 
-template <int Bits>
-class ScaleReader<Bits, Scaling::kScale16> : ScaleReaderBase<Bits, Scaling::kScale16> {
+template <ScaledBy<Scaling::kBlockZero> E>
+class ScaleReader<E> : ScaleReaderBase<E> {
+  using Fields = tiled::Scales<E>;
+
+ public:
+  __device__ ScaleReader(const std::byte* header, int pair) : ScaleReaderBase<E>(pair) {
+    if constexpr (Fields::kInHeader) in_header_ = load(header);
+  }
+
+  __device__ Affine group(const std::byte* scales, int step, int group) const {
+    const Groups groups = Fields::kInHeader ? in_header_ : load(scales);
+    const int index = Fields::kInHeader ? step * tiled::kStepCols / E::kGroupValues : group;
+    const half2 d = as_half2(groups.d.at(index));
+    const half2 zero = as_half2(groups.zeros.at(index) & in_both_halves(Fields::Zeros::kMask));
+    return {d, __hmul2(d, __hmul2(zero, as_half2(this->kMinusCodes)))};
+  }
+
+ private:
+  struct Groups {
+    PairFields<typename Fields::D> d;
+    PairFields<typename Fields::Zeros> zeros;
+  };
+
+  __device__ Groups load(const std::byte* base) const {
+    return {{base, this->pair_}, {base, this->pair_}};
+  }
+
+  Groups in_header_{};
+};
+
+template <ScaledBy<Scaling::kExponent> E>
+class ScaleReader<E> : ScaleReaderBase<E> {
+ public:
+  __device__ ScaleReader(const std::byte* /*header*/, int pair) : ScaleReaderBase<E>(pair) {}
+
+  __device__ Affine group(const std::byte* scales, int /*step*/, int group) const {
+    // 2^15 has the exponent field 30. Subnormals compare as their bits do.
+    constexpr uint32_t kTop = in_both_halves(30);
+    const uint32_t below =
+        __byte_perm(this->step_words(scales)[0], 0, group == 0 ? 0x4240 : 0x4341);
+    return this->centred(
+        as_half2((kTop - as_word(__hmin2(as_half2(below), as_half2(kTop)))) << 10));
+  }
+};
+
+template <ScaledBy<Scaling::kScale16, Scaling::kScale32> E>
+class ScaleReader<E> : ScaleReaderBase<E> {
  public:
   __device__ ScaleReader(const std::byte* header, int pair)
-      : ScaleReader::ScaleReaderBase(pair), d_(as_half2(Words<1>::load(header, pair)[0])) {}
+      : ScaleReaderBase<E>(pair), d_(as_half2(Words<1>::load(header, pair)[0])) {}
 
   __device__ Affine group(const std::byte* scales, int /*step*/, int group) const {
     // Under the high byte of 8.0, the byte scale + 128 reads as 9 + scale / 128.
@@ -98,10 +138,10 @@ class ScaleReader<Bits, Scaling::kScale16> : ScaleReaderBase<Bits, Scaling::kSca
   half2 d_;
 };
 
-template <int Bits>
-class ScaleReader<Bits, Scaling::kScaleMin16> : ScaleReaderBase<Bits, Scaling::kScaleMin16> {
+template <ScaledBy<Scaling::kScaleMin16> E>
+class ScaleReader<E> : ScaleReaderBase<E> {
  public:
-  __device__ ScaleReader(const std::byte* header, int pair) : ScaleReader::ScaleReaderBase(pair) {
+  __device__ ScaleReader(const std::byte* header, int pair) : ScaleReaderBase<E>(pair) {
     const Words<2> words = Words<2>::load(header, pair);
     d_ = as_half2(words[0]);
     min_factor_ = this->min_factor(words[1]);
@@ -109,7 +149,7 @@ class ScaleReader<Bits, Scaling::kScaleMin16> : ScaleReaderBase<Bits, Scaling::k
 
   __device__ Affine group(const std::byte* scales, int /*step*/, int group) const {
     const uint32_t bytes = this->step_words(scales)[group / 2] >> 8 * (group % 2);
-    return {this->times_fraction(d_, bytes << 2, 0x03C0),
+    return {times_fraction(d_, bytes << 2, 0x03C0),
             __hmul2(as_half2(bytes & in_both_halves(0x000F)), min_factor_)};
   }
 
@@ -118,23 +158,23 @@ class ScaleReader<Bits, Scaling::kScaleMin16> : ScaleReaderBase<Bits, Scaling::k
   half2 min_factor_;
 };
 
-template <int Bits>
-class ScaleReader<Bits, Scaling::kScaleMin32> : ScaleReaderBase<Bits, Scaling::kScaleMin32> {
+template <ScaledBy<Scaling::kScaleMin32> E>
+class ScaleReader<E> : ScaleReaderBase<E> {
  public:
   __device__ ScaleReader(const std::byte* header, int pair)
-      : ScaleReader::ScaleReaderBase(pair),
+      : ScaleReaderBase<E>(pair),
         words_(Words<8>::load(header, pair)),
         min_factor_(this->min_factor(words_[1])) {}
 
   __device__ Affine group(const std::byte* /*scales*/, int step, int group) const {
     const uint32_t word = group_word(2 * step + group);
-    return {this->times_fraction(as_half2(words_[0]), word, 0x03F0),
+    return {times_fraction(as_half2(words_[0]), word, 0x03F0),
             __hmul2(as_half2(word >> 10 & in_both_halves(0x003F)), min_factor_)};
   }
 
  private:
   __device__ uint32_t group_word(int group) const {
-    using Fields = tiled::Scales<Scaling::kScaleMin32>;
+    using Fields = tiled::Scales<E>;
     if (group < Fields::kWholeGroups) return words_[Fields::kFirstGroupWord + group];
     const int first = Fields::first_spare_word(group);
     const uint32_t low =

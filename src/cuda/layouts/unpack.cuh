@@ -5,37 +5,39 @@
 #include <tuple>
 
 #include "cuda/layouts/scales.cuh"
+#include "cuda/layouts/vectors.cuh"
 #include "cuda/layouts/words.cuh"
 #include "cuda/ptx/bits.cuh"
+#include "cuda/ptx/math.cuh"
 #include "cuda/tile/floats.cuh"
 #include "cuda/tile/half2.cuh"
 #include "formats/tiled/layout.h"
 
 namespace qmill::cuda {
 
-/// Made by each lane of a warp from a tile's header. `unpack(data, step, fragments)` takes the
-/// bytes of one step and its number, which must be known once loops are unrolled.
-template <class Encoding>
-class TileReader;
-
-template <int Bits, Scaling S>
-class TileReader<Linear<Bits, S>> {
-  using Layout = tiled::Layout<Linear<Bits, S>>;
+template <ScalarEncoding E>
+class TileReader<E> {
+  using Layout = tiled::Layout<E>;
   using Codes = typename Layout::Codes;
 
  public:
   static constexpr tiled::Shape kShape = Layout::kShape;
 
-  __device__ TileReader(const std::byte* header, int lane)
+  __device__ TileReader(const std::byte* header, int lane, const std::byte* /*codebook*/)
       : scales_(header, lane / 4), lane_(lane) {}
 
   __device__ void unpack(const std::byte* data, int step, StepFragments& fragments) const {
-    isolate<typename Codes::Low>(data, fragments);
-    if constexpr (Codes::High::kWidth > 0) isolate<typename Codes::High>(data, fragments);
+    if constexpr (MappedEncoding<E>) {
+      look_up(data, fragments);
+    } else {
+      isolate<typename Codes::Low>(data, fragments);
+      if constexpr (Codes::High::kWidth > 0) isolate<typename Codes::High>(data, fragments);
+    }
 
-    constexpr int kPairsPerGroup = Layout::kGroupCols / 8;
+    constexpr int kGroups = ceil_div(tiled::kStepCols, E::kGroupValues);
+    constexpr int kPairsPerGroup = tiled::kStepCols / kGroups / 8;
 #pragma unroll
-    for (int group = 0; group < tiled::kStepCols / Layout::kGroupCols; ++group) {
+    for (int group = 0; group < kGroups; ++group) {
       const Affine affine = scales_.group(data + Codes::kBytes, step, group);
 #pragma unroll
       for (int i = 0; i < 2 * kPairsPerGroup; ++i) {
@@ -48,6 +50,11 @@ class TileReader<Linear<Bits, S>> {
   }
 
  private:
+  /// The even (0) or odd (1) bytes of `word`, each alone in its half.
+  __device__ static uint32_t isolate_bytes(uint32_t word, int odd) {
+    return __byte_perm(word, 0, odd == 0 ? 0x4240 : 0x4341);
+  }
+
   /// Moves plane P's bits of each code to their place in `fragments`.
   template <class P>
   __device__ void isolate(const std::byte* data, StepFragments& fragments) const {
@@ -57,13 +64,12 @@ class TileReader<Linear<Bits, S>> {
       const int column_pair = i / 2;
       const int odd = i % 2;
       const uint32_t word = words[P::word(column_pair)];
-      const int from = P::bit(column_pair, odd);
       const int to = P::kFirst + odd * Codes::kOddShift;
-      const uint32_t moved = from >= to ? word >> (from - to) : word << (to - from);
+      const uint32_t moved = move_bits(word, P::bit(column_pair, odd), to);
       const uint32_t mask = in_both_halves(P::kMask << to);
       uint32_t& pair = fragment_register(fragments, column_pair, odd);
       if constexpr (P::kWidth == 8) {
-        pair = __byte_perm(word, 0, odd == 0 ? 0x4240 : 0x4341);
+        pair = isolate_bytes(word, odd);
       } else if constexpr (P::kFirst == 0) {
         pair = moved & mask;
       } else {
@@ -72,7 +78,27 @@ class TileReader<Linear<Bits, S>> {
     }
   }
 
-  ScaleReader<Bits, S> scales_;
+  /// Leaves each code's level plus 128 in `fragments`. Four codes are the selectors of a byte
+  /// permutation of eight levels' magnitudes, which gives zero for the other eight codes.
+  __device__ void look_up(const std::byte* data, StepFragments& fragments) const {
+    constexpr tiled::LevelHalf kFirst = tiled::level_half<E>(0);
+    constexpr tiled::LevelHalf kLast = tiled::level_half<E>(8);
+    const auto words = Words<4>::load(data, lane_);
+#pragma unroll
+    for (int column_pair = 0; column_pair < 8; ++column_pair) {
+      const uint32_t codes =
+          __byte_perm(words[column_pair / 2], 0, column_pair % 2 == 0 ? 0x20 : 0x31);
+      const uint32_t first = ptx::prmt(kFirst.low, kFirst.high, codes);
+      const uint32_t last = ptx::prmt(kLast.low, kLast.high, codes ^ 0x8888);
+      const uint32_t bytes =
+          0x80808080 + (kFirst.negative ? -first : first) + (kLast.negative ? -last : last);
+#pragma unroll
+      for (int odd = 0; odd < 2; ++odd)
+        fragment_register(fragments, column_pair, odd) = isolate_bytes(bytes, odd);
+    }
+  }
+
+  ScaleReader<E> scales_;
   int lane_;
 };
 
@@ -83,7 +109,8 @@ class TileReader<Dense<T>> {
  public:
   static constexpr tiled::Shape kShape = Layout::kShape;
 
-  __device__ TileReader(const std::byte* /*header*/, int lane) : lane_(lane) {}
+  __device__ TileReader(const std::byte* /*header*/, int lane, const std::byte* /*codebook*/)
+      : lane_(lane) {}
 
   __device__ void unpack(const std::byte* data, int /*step*/, StepFragments& fragments) const {
     const auto words = Words<8 * sizeof(T)>::load_interleaved(data, lane_);

@@ -3,12 +3,20 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "cuda/ptx/bits.cuh"
+#include "cuda/tile/half2.cuh"
 #include "formats/tiled/shape.h"
 
 namespace qmill::cuda {
 
 /// A warp's tensor-core A operands for one step: 16 rows by 64 columns of fp16.
 using StepFragments = uint32_t[tiled::kStepFragments][4];
+
+/// Made by each lane of a warp from a tile's header and from the block's copy of the encoding's
+/// codebook, which most encodings do not have. `unpack(data, step, fragments)` takes the bytes of
+/// one step and its number, which must be known once loops are unrolled.
+template <class Encoding>
+class TileReader;
 
 /// The register of `fragments` that holds a column pair of the even (0) or odd (1) row.
 __device__ inline uint32_t& fragment_register(StepFragments& fragments, int column_pair, int odd) {
@@ -43,5 +51,36 @@ struct alignas(N >= 4 ? 16 : 4 * N) Words {
     }
   }
 };
+
+/// Shifts `word` so that bit `from` lands at `to`.
+__device__ inline uint32_t move_bits(uint32_t word, int from, int to) {
+  return from >= to ? word >> (from - to) : word << (to - from);
+}
+
+/// One row pair's share of a `tiled::RowFields`.
+template <class Fields>
+class PairFields {
+ public:
+  PairFields() = default;
+  __device__ PairFields(const std::byte* base, int pair) {
+    if constexpr (Fields::kWords > 0)
+      words_ = Words<Fields::kWords>::load(base + Fields::kOffsetBytes, pair);
+  }
+
+  /// A word that has the field at bit `to` of each half, among other bits.
+  __device__ uint32_t at(int field, int to = 0) const {
+    return move_bits(words_[Fields::word(field)], Fields::bit(field), to);
+  }
+
+ private:
+  Words<Fields::kWords == 0 ? 1 : Fields::kWords> words_{};
+};
+
+/// d times the fraction that `mask` and `set` leave in fp16's ten fraction bits: (1 + f) d - d.
+__device__ inline half2 times_fraction(half2 d, uint32_t bits, uint32_t mask, uint32_t set = 0) {
+  const uint32_t sum =
+      ptx::lop3_and_or(bits, in_both_halves(mask), half2_bits(1, 1) | in_both_halves(set));
+  return __hfma2(as_half2(sum), d, __hneg2(d));
+}
 
 }  // namespace qmill::cuda

@@ -52,6 +52,7 @@ struct WeightList {
     int rows;
     int first_row;
     int first_group;
+    int codebook;  ///< Its offset among the codebooks in shared memory.
   };
 
   constexpr int part_index(int group) const {
@@ -63,6 +64,7 @@ struct WeightList {
   int groups = 0;
   int steps = 0;  ///< In a slab.
   int tiles = 0;
+  int codebook_bytes;
 };
 
 /// Where the sums go, and what happens to them on the way.

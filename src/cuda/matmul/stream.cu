@@ -32,6 +32,19 @@ __device__ void describe_slabs(const Block& block) {
   }
 }
 
+__device__ void stage_codebooks(const Block& block) {
+  int staged = 0;
+#pragma unroll 1
+  for (const WeightList::Part* part = block.p.weights.parts.data();
+       staged < block.p.weights.codebook_bytes; ++part) {
+    if (part->codebook < staged) continue;
+    visit_encoding(part->format, [&]<class Encoding>(Encoding) {
+      stage_codebook<Encoding>(block.codebook(*part));
+    });
+    staged += part->shape.codebook_bytes;
+  }
+}
+
 /// Brings the activations into shared memory. A warp takes one tile of one token at a time, so a
 /// tile's scale needs no block barrier.
 template <class T>
@@ -144,8 +157,8 @@ __device__ void find_norm_factors(const Block& block, int lane) {
 
 /// Adds the products of the ring's next tiles, which are [begin, end) of one slab, to `sums`.
 template <class Encoding>
-__device__ void multiply_tiles(const Block& block, WeightRing& ring, int lane, int begin, int end,
-                               float (&sums)[4]) {
+__device__ void multiply_tiles(const Block& block, WeightRing& ring, const std::byte* codebook,
+                               int lane, int begin, int end, float (&sums)[4]) {
   using Reader = TileReader<Encoding>;
   constexpr tiled::Shape kShape = Reader::kShape;
   // Lanes beyond the last token repeat it; their sums are dropped.
@@ -153,7 +166,7 @@ __device__ void multiply_tiles(const Block& block, WeightRing& ring, int lane, i
 #pragma unroll 1
   for (int tile = begin; tile < end; ++tile) {
     const std::byte* const data = ring.front();
-    const Reader reader(data, lane);
+    const Reader reader(data, lane, codebook);
     float products[4] = {};
 #pragma unroll
     for (int step = 0; step < kTileSteps; ++step) {
@@ -181,8 +194,10 @@ __device__ __forceinline__ void multiply_run(const Block& block, WeightRing& rin
                                              int warp, int lane) {
   for (const int tiles = block.p.weights.tiles; run.count > 0; run.next_piece(tiles)) {
     float sums[4] = {};
-    visit_encoding(block.slab(run.slab).part.format, [&]<class Encoding>(Encoding) {
-      multiply_tiles<Encoding>(block, ring, lane, run.begin, run.end(tiles), sums);
+    const WeightList::Part& part = block.slab(run.slab).part;
+    visit_encoding(part.format, [&]<class Encoding>(Encoding) {
+      multiply_tiles<Encoding>(block, ring, block.codebook(part), lane, run.begin, run.end(tiles),
+                               sums);
     });
     float2* const partial =
         run.end(tiles) == tiles ? block.slab_sums(run.slab) : block.warp_sums(warp);
@@ -243,10 +258,11 @@ __global__ void __launch_bounds__(StreamPlan::kMaxWarps* kLanes, 2)
   }
   ring.fill(run);
   describe_slabs(block);
+  stage_codebooks(block);
   ptx::griddep_wait();  // Weights do not depend on the previous kernel; activations do.
   visit_float(p.in.dtype, [&]<class T>(T) { Stager<T>(block, warp, lane).run(); });
   ptx::cp_async_wait_all();
-  __syncthreads();  // Every warp reads activations that others staged.
+  __syncthreads();  // Every warp reads activations and codebooks that others staged.
   // The last warp has the shortest run.
   if (p.in.norm_weight != nullptr && warp == p.plan.warps - 1) find_norm_factors(block, lane);
   multiply_run(block, ring, run, warp, lane);

@@ -74,6 +74,10 @@ struct Block {
     return at<SlabOutput>(p.plan.shared.slab_outputs)[slab];
   }
 
+  __device__ std::byte* codebook(const WeightList::Part& part) const {
+    return shared + p.plan.shared.codebooks + part.codebook;
+  }
+
   template <class T>
   __device__ T* at(int offset) const {
     return reinterpret_cast<T*>(shared + offset);

@@ -77,7 +77,7 @@ class Consumer {
     ptx::pin(sums);
     do {
       const std::byte* data = wait_for_weights(kSlabPitch);
-      const Reader reader(data, lane_);
+      const Reader reader(data, lane_, block_.codebook);
 #pragma unroll
       for (int stage = 0; stage < kTileSteps / kStageSteps; ++stage) {
 #pragma unroll
@@ -256,6 +256,7 @@ __global__ void __maxnreg__(kLaunchRegisters<TileTokens>)
     const int warp = warp_index();
     prefetch_params(p, warp);
     const Block block(p, shared);
+    stage_codebook<Encoding>(block.codebook);
     block.initialize();
     if (warp >= kConsumerWarps) {
       ptx::setmaxnreg_dec<kProducerRegisters>();

@@ -45,8 +45,8 @@ struct Block {
         rank(blockIdx.x & (p.plan.cluster - 1)),
         activations(shared + (-ptx::shared_address(shared) & 1023)),
         weights(activations + p.plan.activation_stages * p.plan.activation_stage_bytes()),
-        control(*reinterpret_cast<Control*>(weights +
-                                            p.plan.weight_stages * p.plan.weight_stage_bytes)) {}
+        codebook(weights + p.plan.weight_stages * p.plan.weight_stage_bytes),
+        control(*reinterpret_cast<Control*>(codebook + p.weights.codebook_bytes)) {}
 
   /// Run by each whole consumer warp, and by the two single threads that produce for them.
   template <bool WholeWarp = false, class Body>
@@ -92,6 +92,7 @@ struct Block {
   int rank;
   std::byte* activations;
   std::byte* weights;
+  std::byte* codebook;
   Control& control;
 };
 

@@ -15,6 +15,7 @@ namespace {
 struct GatherParams {
   WeightList::Part weight;
   int cols;
+  const int32_t* columns;
   const int32_t* ids;
   int64_t count;
   void* out;
@@ -25,10 +26,16 @@ struct GatherParams {
 __device__ float weight_at(const WeightList::Part& weight, int row, int tile, int column) {
   const std::byte* const data = weight.slabs + row / tiled::kSlabRows * weight.slab_bytes +
                                 int64_t{tile} * weight.shape.tile_bytes();
+  const auto* const halves = reinterpret_cast<const uint16_t*>(data);
+  const float row_scale = weight.row_scales[row];
   float value = 0;
-  visit_encoding(weight.format, [&]<class Encoding>(Encoding) {
-    value = tiled::Layout<Encoding>::value(reinterpret_cast<const uint16_t*>(data),
-                                           row % tiled::kSlabRows, column, weight.row_scales[row]);
+  visit_encoding(weight.format, [&]<class E>(E) {
+    if constexpr (VectorEncoding<E>) {
+      value = tiled::Layout<E>::value(halves, row % tiled::kSlabRows, column, row_scale,
+                                      kCodebook<typename E::Codebook>);
+    } else {
+      value = tiled::Layout<E>::value(halves, row % tiled::kSlabRows, column, row_scale);
+    }
   });
   return value;
 }
@@ -37,8 +44,10 @@ __global__ void __launch_bounds__(tiled::kTileCols) gather(const __grid_constant
   ptx::griddep_launch_dependents();
   ptx::griddep_wait();
   const int tile = blockIdx.x;
-  const int column = tile * tiled::kTileCols + threadIdx.x;
-  if (column >= p.cols) return;
+  const int stored = tile * tiled::kTileCols + threadIdx.x;
+  if (stored >= p.cols) return;
+  const int column = p.columns != nullptr ? p.columns[stored] : stored;
+  if (column < 0) return;
   for (int64_t i = blockIdx.y; i < p.count; i += gridDim.y) {
     const int row = p.ids[i];
     const float value =
@@ -51,15 +60,15 @@ __global__ void __launch_bounds__(tiled::kTileCols) gather(const __grid_constant
 
 }  // namespace
 
-void gather_rows(const DeviceContext& ctx, const Weight& weight, const TensorView& ids,
-                 const TensorView& out) {
+void gather_rows(const DeviceContext& ctx, const Weight& weight, const int32_t* columns,
+                 const TensorView& ids, const TensorView& out) {
   const WeightList list({&weight, 1}, tiled::kSlabRows);
   const int64_t count = ids.shape[0];
   launch(ctx, gather,
          {dim3(list.tiles, static_cast<unsigned>(std::min<int64_t>(count, 65535))),
           dim3(tiled::kTileCols)},
-         {list.parts[0], static_cast<int>(weight.cols), static_cast<const int32_t*>(ids.data),
-          count, out.data, out.strides[0], out.dtype});
+         {list.parts[0], static_cast<int>(weight.cols), columns,
+          static_cast<const int32_t*>(ids.data), count, out.data, out.strides[0], out.dtype});
 }
 
 }  // namespace qmill::cuda

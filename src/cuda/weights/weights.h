@@ -6,6 +6,7 @@
 #include <functional>
 #include <span>
 
+#include "args/reorder.h"
 #include "cuda/device_context.h"
 #include "qmill/weight.h"
 
@@ -22,7 +23,11 @@ void pack_weight(DeviceContext& ctx, std::span<const std::byte* const> sources,
 void unpack_weight(DeviceContext& ctx, const Weight& weight, std::byte* blocks,
                    const ParallelFor& parallel_for);
 
-void gather_rows(const DeviceContext& ctx, const Weight& weight, const TensorView& ids,
-                 const TensorView& out);
+/// If there are `columns`, column i of `weight` goes to column `columns[i]` of `out`, or nowhere if
+/// that is negative.
+void gather_rows(const DeviceContext& ctx, const Weight& weight, const int32_t* columns,
+                 const TensorView& ids, const TensorView& out);
+
+void reorder_inputs(const DeviceContext& ctx, const ReorderArgs& args);
 
 }  // namespace qmill::cuda

@@ -55,6 +55,7 @@ struct Plane {
 /// Codes of 3, 5 or 6 bits are split into two planes whose widths are powers of two.
 template <int Bits>
 struct Codes {
+  static constexpr int kBits = Bits;
   static constexpr int kLowBits = Bits == 8 ? 8 : Bits >= 4 ? 4 : 2;
   using Low = Plane<kLowBits, 0>;
   using High = Plane<Bits - kLowBits, kLowBits>;
@@ -70,5 +71,24 @@ struct Codes {
     return Low::read(step, row, column) | High::read(step, row, column);
   }
 };
+
+/// Eight levels of a `Mapped` encoding, as their common sign and a byte for each magnitude.
+struct LevelHalf {
+  bool negative = false;
+  uint32_t low = 0;
+  uint32_t high = 0;
+};
+
+template <class E>
+consteval LevelHalf level_half(int first_code) {
+  LevelHalf half{.negative = E::level(first_code) + E::level(first_code + 7) < 0};
+  for (int i = 0; i < 8; ++i) {
+    const int magnitude = (half.negative ? -1 : 1) * E::level(first_code + i);
+    if (magnitude < 0 || magnitude > 127)
+      throw "each eight levels need one sign, and none may be -128";
+    (i < 4 ? half.low : half.high) |= magnitude << 8 * (i % 4);
+  }
+  return half;
+}
 
 }  // namespace qmill::tiled

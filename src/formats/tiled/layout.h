@@ -8,6 +8,7 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <type_traits>
 
 #include "formats/decode.h"
@@ -15,39 +16,40 @@
 #include "formats/tiled/codes.h"
 #include "formats/tiled/scales.h"
 #include "formats/tiled/shape.h"
+#include "formats/tiled/vector_layout.h"
 
 namespace qmill::tiled {
 
-/// The step of `tile` that holds `column`. `shape` is a copy because device code cannot refer to a
-/// host constant: in a constexpr function nvcc compiles that to a trap, without a word.
-constexpr const uint16_t* step_of(Shape shape, const uint16_t* tile, int column) {
-  return tile + shape.tile_bytes(column / kStepCols) / 2;
-}
+template <ScalarEncoding E>
+struct Layout<E> {
+  using Codes = tiled::Codes<E::kBits>;
+  /// The codes that a kernel multiplies by a scale. A mapped code has become a byte by then.
+  using Isolated = tiled::Codes<MappedEncoding<E> ? 8 : E::kBits>;
+  using Scales = tiled::Scales<E>;
 
-template <class Encoding>
-struct Layout;
-
-template <int Bits, Scaling S>
-struct Layout<Linear<Bits, S>> {
-  using Codes = tiled::Codes<Bits>;
-  using Scales = tiled::Scales<S>;
-
-  static constexpr Shape kShape{Scales::kHeaderWords * kRowPairs * 4,
-                                Codes::kBytes + Scales::kStepWords* kRowPairs * 4};
-  static constexpr int kGroupCols = group_values(S);
+  static constexpr Shape kShape{
+      .header_bytes = Scales::kHeaderWords * kRowPairs * 4,
+      .step_bytes = Codes::kBytes + Scales::kStepWords * kRowPairs * 4,
+      .short_tiles = Scales::kHeaderWords == 0 || ScaledBy<E, Scaling::kBlockZero>};
 
   /// What a kernel's weights are, relative to the stored `d` and `m`'s.
-  static constexpr float unit(int row) { return Codes::unit(row % 2) * Scales::kScaleUnit; }
+  static constexpr float unit(int row) { return Isolated::unit(row % 2) * Scales::kScaleUnit; }
 
-  /// `column` counts from the start of `tile`.
+  /// In these two, `column` counts from the start of `tile`. `d` and `m` are as they are stored.
+  static constexpr GroupScales scales(const uint16_t* tile, int row, int column, float row_scale) {
+    GroupScales scales = Scales::read(tile, step_of(kShape, tile, column) + Codes::kBytes / 2, row,
+                                      column / E::kGroupValues);
+    if constexpr (E::kScaling == Scaling::kExponent)
+      scales.scale = Scales::top(row_scale) - scales.scale;
+    return scales;
+  }
+
   static constexpr float value(const uint16_t* tile, int row, int column, float row_scale) {
-    const uint16_t* step = step_of(kShape, tile, column);
-    const GroupScales scales =
-        Scales::read(tile, step + Codes::kBytes / 2, row, column / kGroupCols);
+    const GroupScales group = scales(tile, row, column, row_scale);
     const float lowering = row_scale * unit(row);
-    return decode<Linear<Bits, S>>(scales.d.to_float() * lowering, scales.m.to_float() * lowering,
-                                   scales.scale, scales.min,
-                                   Codes::read(step, row, column % kStepCols));
+    return decode<E>(group.d.to_float() * lowering, group.m.to_float() * lowering, group.scale,
+                     group.min,
+                     Codes::read(step_of(kShape, tile, column), row, column % kStepCols));
   }
 };
 
@@ -58,7 +60,9 @@ template <class T>
 struct Layout<Dense<T>> {
   static constexpr bool kHasGain = !std::is_same_v<T, Half>;
   static constexpr int kValueBytes = kSlabRows * kStepCols * sizeof(T);
-  static constexpr Shape kShape{0, kValueBytes + (kHasGain ? kSlabRows * 2 : 0)};
+  static constexpr Shape kShape{.header_bytes = 0,
+                                .step_bytes = kValueBytes + (kHasGain ? kSlabRows * 2 : 0),
+                                .short_tiles = true};
 
   /// Where a step keeps a value, in units of T.
   static constexpr int index(int row, int column) {
@@ -88,6 +92,16 @@ struct Layout<Dense<T>> {
 
 inline Shape shape_of(Format format) {
   return visit_format(format, []<class F>(F) { return Layout<typename F::Encoding>::kShape; });
+}
+
+/// The shared memory for the codebooks of `weights`, in order. Neighbours of one format share one.
+inline int codebook_bytes(std::span<const Weight> weights) {
+  int bytes = 0;
+  for (size_t i = 0; i < weights.size(); ++i) {
+    if (i == 0 || weights[i].format != weights[i - 1].format)
+      bytes += shape_of(weights[i].format).codebook_bytes;
+  }
+  return bytes;
 }
 
 }  // namespace qmill::tiled

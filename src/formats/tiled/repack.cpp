@@ -72,37 +72,56 @@ void write_plane(const uint8_t* even, const uint8_t* odd, int pair, uint16_t* st
   }
 }
 
-template <BlockFormat F>
+/// Brings the scales of a row into the form in which they are stored, and returns the row's scale.
+template <class E>
+float lift_row(std::span<GroupScales> groups, int row) {
+  using L = Layout<E>;
+  if constexpr (E::kScaling == Scaling::kExponent) {
+    const float row_scale =
+        L::Scales::row_scale(std::ranges::max(groups, {}, &GroupScales::scale).scale);
+    for (GroupScales& group : groups) group.scale = L::Scales::top(row_scale) - group.scale;
+    return row_scale;
+  } else {
+    // The groups of a block repeat its d and m.
+    constexpr size_t kRepeats = L::kShape.short_tiles ? 1 : kTileCols / E::kGroupValues;
+    Peak peak;
+    for (size_t g = 0; g < groups.size(); g += kRepeats) {
+      peak.add(groups[g].d.to_float());
+      peak.add(groups[g].m.to_float());
+    }
+    const float gain = peak.gain(15);
+    for (size_t g = 0; g < groups.size(); g += kRepeats) {
+      const Half d = scaled(groups[g].d, gain);
+      const Half m = scaled(groups[g].m, gain);
+      for (GroupScales& group : groups.subspan(g, kRepeats)) group = {d, m, group.scale, group.min};
+    }
+    return 1 / (gain * L::unit(row));
+  }
+}
+
+template <ScalarFormat F>
 void pack(int64_t cols, Rows rows, uint16_t* slab, float* row_scales) {
-  using L = Layout<typename F::Encoding>;
-  constexpr int kGroups = F::kValues / L::kGroupCols;
+  using E = typename F::Encoding;
+  using L = Layout<E>;
+  constexpr int kGroups = F::kValues / E::kGroupValues;
   const int64_t blocks = cols / F::kValues;
   const int64_t padded_cols = round_up(cols, kStepCols);
   std::vector<uint8_t> codes(2 * padded_cols);
   std::vector<GroupScales> groups(blocks * kGroups);
 
   const auto split_row = [&](int row, uint8_t* row_codes) {
-    Peak peak;
     for (int64_t b = 0; b < blocks; ++b) {
       const Parts<F::kValues> parts = F::split(load_block<F>(rows[row], b));
       std::ranges::copy(parts.code, row_codes + b * F::kValues);
       for (int g = 0; g < kGroups; ++g) {
         groups[b * kGroups + g] = {parts.d, parts.m, parts.scale[g], parts.min[g]};
       }
-      peak.add(parts.d.to_float());
-      peak.add(parts.m.to_float());
     }
-    const float gain = peak.gain(15);
-    row_scales[row] = 1 / (gain * L::unit(row));
-    for (int64_t b = 0; b < blocks; ++b) {
-      const Half d = scaled(groups[b * kGroups].d, gain);
-      const Half m = scaled(groups[b * kGroups].m, gain);
-      for (int64_t g = b * kGroups; g < (b + 1) * kGroups; ++g) {
-        const int64_t column = g * L::kGroupCols;
-        L::Scales::write(tile_at<L>(slab, column), step_at<L>(slab, column) + L::Codes::kBytes / 2,
-                         row, static_cast<int>(column % kTileCols / L::kGroupCols),
-                         {d, m, groups[g].scale, groups[g].min});
-      }
+    row_scales[row] = lift_row<E>(groups, row);
+    for (int64_t g = 0; g < std::ssize(groups); ++g) {
+      const int64_t column = g * E::kGroupValues;
+      L::Scales::write(tile_at<L>(slab, column), step_at<L>(slab, column) + L::Codes::kBytes / 2,
+                       row, static_cast<int>(column % kTileCols / E::kGroupValues), groups[g]);
     }
   };
 
@@ -119,6 +138,23 @@ void pack(int64_t cols, Rows rows, uint16_t* slab, float* row_scales) {
       uint16_t* step = step_at<L>(slab, column);
       write_plane<typename L::Codes::Low>(even + column, odd + column, row / 2, step);
       write_plane<typename L::Codes::High>(even + column, odd + column, row / 2, step);
+    }
+  }
+}
+
+template <VectorFormat F>
+void pack(int64_t cols, Rows rows, uint16_t* slab, float* row_scales) {
+  using L = Layout<typename F::Encoding>;
+  const int64_t blocks = cols / F::kValues;
+  for (int row = 0; row < std::ssize(rows); ++row) {
+    Peak peak;
+    for (int64_t b = 0; b < blocks; ++b) peak.add(F::d_of(load_block<F>(rows[row], b)).to_float());
+    const float gain = peak.gain(15);
+    row_scales[row] = 1 / (gain * L::unit(row));
+    for (int64_t b = 0; b < blocks; ++b) {
+      VectorParts parts = F::split(load_block<F>(rows[row], b));
+      parts.d = scaled(parts.d, gain);
+      L::write(tile_at<L>(slab, b * F::kValues), row, parts);
     }
   }
 }
@@ -154,18 +190,21 @@ typename F::Block read_block(const uint16_t* slab, int row, int64_t first_column
   using L = Layout<typename F::Encoding>;
   const uint16_t* tile = tile_at<L>(slab, first_column);
   const int first = static_cast<int>(first_column % kTileCols);
-  if constexpr (BlockFormat<F>) {
+  if constexpr (VectorFormat<F>) {
+    VectorParts parts = L::read(tile, row);
+    parts.d = scaled(parts.d, row_scale * L::unit(row));
+    return F::join(parts);
+  } else if constexpr (ScalarFormat<F>) {
+    constexpr int kGroupCols = F::Encoding::kGroupValues;
     Parts<F::kValues> parts;
     for (int i = 0; i < F::kValues; ++i) {
-      const uint16_t* step = step_at<L>(tile, first + i);
-      parts.code[i] = L::Codes::read(step, row, (first + i) % kStepCols);
-      if (i % L::kGroupCols != 0) continue;
-      const GroupScales scales =
-          L::Scales::read(tile, step + L::Codes::kBytes / 2, row, (first + i) / L::kGroupCols);
+      parts.code[i] = L::Codes::read(step_at<L>(tile, first + i), row, (first + i) % kStepCols);
+      if (i % kGroupCols != 0) continue;
+      const GroupScales scales = L::scales(tile, row, first + i, row_scale);
       parts.d = scaled(scales.d, row_scale * L::unit(row));
       parts.m = scaled(scales.m, row_scale * L::unit(row));
-      parts.scale[i / L::kGroupCols] = static_cast<int8_t>(scales.scale);
-      parts.min[i / L::kGroupCols] = static_cast<uint8_t>(scales.min);
+      parts.scale[i / kGroupCols] = static_cast<int8_t>(scales.scale);
+      parts.min[i / kGroupCols] = static_cast<uint16_t>(scales.min);
     }
     return F::join(parts);
   } else {

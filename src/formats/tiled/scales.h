@@ -6,9 +6,13 @@
 // lift the largest to the top of fp16's range; that is exact, and the row's scale undoes it.
 #pragma once
 
+#include <bit>
 #include <cstdint>
+#include <limits>
 
+#include "formats/decode.h"
 #include "formats/parts.h"
+#include "formats/tiled/fields.h"
 #include "formats/tiled/shape.h"
 
 namespace qmill::tiled {
@@ -42,12 +46,12 @@ struct ScaleWords {
 /// `write` and `read` take the tile's header, the scales of the step that holds the group, a row of
 /// the slab and a group of the tile. `write` expects zeroed memory. A kernel takes the integer
 /// scale times `kScaleUnit`, a fraction, so that its product with `d` cannot overflow.
-template <Scaling S>
+template <class Encoding>
 struct Scales;
 
 /// Step: d of each of two groups.
-template <>
-struct Scales<Scaling::kBlock> : ScaleWords<0, 2> {
+template <ScaledBy<Scaling::kBlock> E>
+struct Scales<E> : ScaleWords<0, 2> {
   static constexpr float kScaleUnit = 1;
 
   static constexpr void write(uint16_t* /*header*/, uint16_t* step, int row, int group,
@@ -62,8 +66,8 @@ struct Scales<Scaling::kBlock> : ScaleWords<0, 2> {
 };
 
 /// Step: d and m of each of two groups.
-template <>
-struct Scales<Scaling::kBlockOffset> : ScaleWords<0, 4> {
+template <ScaledBy<Scaling::kBlockOffset> E>
+struct Scales<E> : ScaleWords<0, 4> {
   static constexpr float kScaleUnit = 1;
 
   static constexpr void write(uint16_t* /*header*/, uint16_t* step, int row, int group,
@@ -79,51 +83,115 @@ struct Scales<Scaling::kBlockOffset> : ScaleWords<0, 4> {
   }
 };
 
-/// Step: a byte for each of four groups.
-template <int HeaderWords>
-struct BytePerGroup : ScaleWords<HeaderWords, 2> {
+/// Each group's d and zero point: in the header if a group is longer than a step, else in the step.
+template <ScaledBy<Scaling::kBlockZero> E>
+struct Scales<E> {
+  static constexpr bool kInHeader = E::kGroupValues > kStepCols;
+  static constexpr int kGroups = (kInHeader ? kTileCols : kStepCols) / E::kGroupValues;
+  using D = RowFields<16, kGroups>;
+  using Zeros = RowFields<2 * E::kBits, kGroups, D::kEndBytes>;
+
+  static constexpr int kHeaderWords = kInHeader ? D::kWords + Zeros::kWords : 0;
+  static constexpr int kStepWords = kInHeader ? 0 : D::kWords + Zeros::kWords;
+  static constexpr float kScaleUnit = 1;
+
+  static constexpr void write(uint16_t* header, uint16_t* step, int row, int group,
+                              const GroupScales& scales) {
+    D::write(kInHeader ? header : step, row, group % kGroups, scales.d.bits);
+    Zeros::write(kInHeader ? header : step, row, group % kGroups, scales.min);
+  }
+
+  static constexpr GroupScales read(const uint16_t* header, const uint16_t* step, int row,
+                                    int group) {
+    const uint16_t* base = kInHeader ? header : step;
+    return {.d = {static_cast<uint16_t>(D::read(base, row, group % kGroups))},
+            .min = Zeros::read(base, row, group % kGroups)};
+  }
+};
+
+/// Step: a byte for each of its groups.
+template <class E, int HeaderWords>
+struct BytePerGroup : ScaleWords<HeaderWords, kStepCols / E::kGroupValues / 2> {
+  static constexpr int kGroups = kStepCols / E::kGroupValues;
+  using Bytes = RowFields<8, kGroups>;
+
   static constexpr void write_byte(uint16_t* step, int row, int group, int byte) {
-    BytePerGroup::in_step(step, row, group % 4 / 2) |= byte << 8 * (group % 2);
+    Bytes::write(step, row, group % kGroups, byte);
   }
 
   static constexpr int read_byte(const uint16_t* step, int row, int group) {
-    return BytePerGroup::in_step(step, row, group % 4 / 2) >> 8 * (group % 2) & 0xFF;
+    return Bytes::read(step, row, group % kGroups);
+  }
+};
+
+/// A group's byte, which is `scale` here, says how far its exponent lies below its row's top one.
+/// A kernel scales by 2^(15 - byte), or by zero once that is not a normal number.
+template <ScaledBy<Scaling::kExponent> E>
+struct Scales<E> : BytePerGroup<E, 0> {
+  static constexpr float kScaleUnit = 1;
+  /// A row's scale is 2^(top + kRise), which makes up for that 2^15 and the codes' 2^-24.
+  static constexpr int kRise = 9;
+  static constexpr int kMaxExponent = 127;
+
+  /// For a row whose largest exponent is `largest`. Beyond fp32's range, its products overflow.
+  static constexpr float row_scale(int largest) {
+    return largest + kRise <= kMaxExponent ? power_of_two(largest + kRise)
+                                           : std::numeric_limits<float>::infinity();
+  }
+
+  static constexpr int top(float row_scale) {
+    const int exponent = (std::bit_cast<int>(row_scale) >> 23) - 127;
+    return exponent > kMaxExponent ? kMaxExponent : exponent - kRise;
+  }
+
+  static constexpr void write(uint16_t* /*header*/, uint16_t* step, int row, int group,
+                              const GroupScales& scales) {
+    Scales::write_byte(step, row, group, scales.scale);
+  }
+
+  static constexpr GroupScales read(const uint16_t* /*header*/, const uint16_t* step, int row,
+                                    int group) {
+    return {.scale = Scales::read_byte(step, row, group)};
   }
 };
 
 /// Header: d. A group's byte is its scale plus 128.
-template <>
-struct Scales<Scaling::kScale16> : BytePerGroup<1> {
+template <ScaledBy<Scaling::kScale16, Scaling::kScale32> E>
+struct Scales<E> : BytePerGroup<E, 1> {
   static constexpr float kScaleUnit = 0x1p-7F;
 
   static constexpr void write(uint16_t* header, uint16_t* step, int row, int group,
                               const GroupScales& scales) {
-    in_header(header, row, 0) = scales.d.bits;
-    write_byte(step, row, group, scales.scale + 128);
+    Scales::in_header(header, row, 0) = scales.d.bits;
+    Scales::write_byte(step, row, group, scales.scale + 128);
   }
 
   static constexpr GroupScales read(const uint16_t* header, const uint16_t* step, int row,
                                     int group) {
-    return {.d = {in_header(header, row, 0)}, .scale = read_byte(step, row, group) - 128};
+    return {.d = {Scales::in_header(header, row, 0)},
+            .scale = Scales::read_byte(step, row, group) - 128};
   }
 };
 
 /// Header: d and m. A group's byte has its min in the low four bits and its scale in the high four.
-template <>
-struct Scales<Scaling::kScaleMin16> : BytePerGroup<2> {
+template <ScaledBy<Scaling::kScaleMin16> E>
+struct Scales<E> : BytePerGroup<E, 2> {
   static constexpr float kScaleUnit = 0x1p-4F;
 
   static constexpr void write(uint16_t* header, uint16_t* step, int row, int group,
                               const GroupScales& scales) {
-    in_header(header, row, 0) = scales.d.bits;
-    in_header(header, row, 1) = scales.m.bits;
-    write_byte(step, row, group, scales.scale << 4 | scales.min);
+    Scales::in_header(header, row, 0) = scales.d.bits;
+    Scales::in_header(header, row, 1) = scales.m.bits;
+    Scales::write_byte(step, row, group, scales.scale << 4 | scales.min);
   }
 
   static constexpr GroupScales read(const uint16_t* header, const uint16_t* step, int row,
                                     int group) {
-    const int byte = read_byte(step, row, group);
-    return {{in_header(header, row, 0)}, {in_header(header, row, 1)}, byte >> 4, byte & 15};
+    const int byte = Scales::read_byte(step, row, group);
+    return {{Scales::in_header(header, row, 0)},
+            {Scales::in_header(header, row, 1)},
+            byte >> 4,
+            byte & 15};
   }
 };
 
@@ -134,8 +202,8 @@ struct Scales<Scaling::kScaleMin16> : BytePerGroup<2> {
 ///
 /// The spare bits of the first three words, lowest first, hold the scale and min of group 6, and
 /// those of the last three group 7. So the tile is no larger than its blocks.
-template <>
-struct Scales<Scaling::kScaleMin32> : ScaleWords<8, 0> {
+template <ScaledBy<Scaling::kScaleMin32> E>
+struct Scales<E> : ScaleWords<8, 0> {
   static constexpr float kScaleUnit = 0x1p-6F;
   static constexpr int kFirstGroupWord = 2;
   static constexpr int kWholeGroups = 6;

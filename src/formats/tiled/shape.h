@@ -46,9 +46,11 @@ constexpr Owner owner_of(int row, int column) {
 struct Shape {
   int header_bytes;
   int step_bytes;
+  /// Whether a row may end within a tile. It cannot if its blocks have 256 columns.
+  bool short_tiles = false;
+  int codebook_bytes = 0;  ///< Of shared memory, for each block of a kernel.
 
-  /// A header belongs to a block of 256 columns, and a row holds whole blocks.
-  constexpr bool has_short_tiles() const { return header_bytes == 0; }
+  constexpr bool has_short_tiles() const { return short_tiles; }
 
   /// The first `steps` steps of a tile, with its header.
   constexpr int tile_bytes(int steps = kTileSteps) const {
@@ -67,5 +69,16 @@ struct Shape {
     return row_scales_offset(rows, cols) + round_up(rows, kSlabRows) * int64_t{sizeof(float)};
   }
 };
+
+/// The step of `tile` that holds `column`. It takes a copy of the shape, because device code cannot
+/// refer to a host constant.
+template <class U16>
+constexpr U16* step_of(Shape shape, U16* tile, int column) {
+  return tile + shape.tile_bytes(column / kStepCols) / 2;
+}
+
+/// An encoding's `kShape`, and the exact `value` of any one weight.
+template <class Encoding>
+struct Layout;
 
 }  // namespace qmill::tiled

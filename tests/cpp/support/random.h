@@ -59,6 +59,22 @@ class Random {
   uint64_t state_;
 };
 
+/// The root mean square of the values of random bits when `d` is 1, offsets centring them.
+template <BlockFormat F>
+double spread_of_values() {
+  using E = typename F::Encoding;
+  if constexpr (VectorFormat<F>) {
+    const double levels = E::kFlips ? 0.52 * E::Codebook::kLevels.back() : 6.4;
+    return E::Codebook::kUnit * levels * (1.15 * (1 << F::scale(0).width));
+  } else {
+    const double levels = MappedEncoding<E> ? 0.52 * std::abs(E::level(15)) : 0.3 * (1 << E::kBits);
+    if (E::kScaling == Scaling::kScale16) return levels * (E::kBits == 6 ? 74 : 18);
+    if (E::kScaling == Scaling::kScale32) return levels * 18;
+    if (E::kScaling == Scaling::kScaleMin16) return levels * 13;
+    return E::kScaling == Scaling::kScaleMin32 ? levels * 56 : levels;
+  }
+}
+
 /// A block of random bits, apart from `d` and `m`. Those have either sign, and a size that puts the
 /// values' root mean square near `scale`. An offset roughly centres the values, as in real files.
 template <BlockFormat F>
@@ -68,16 +84,21 @@ typename F::Block random_block(Random& random, double scale) {
   for (uint64_t& word : words) word = random.bits();
   auto block = load_block<F>(reinterpret_cast<const std::byte*>(words.data()), 0);
 
-  constexpr double kMid = 1 << (E::kBits - 1);
-  double spread = kMid * 0.6;  // Of the values when d is 1.
-  if (E::kScaling == Scaling::kScale16) spread *= E::kBits == 6 ? 74 : 18;
-  if (E::kScaling == Scaling::kScaleMin16) spread *= 13;
-  if (E::kScaling == Scaling::kScaleMin32) spread *= 56;
-  const double d = scale / spread * random.uniform(0.5, 1.5) * (random.coin() ? 1 : -1);
-  block.d = Half::from_float(static_cast<float>(d));
+  const double d =
+      scale / spread_of_values<F>() * random.uniform(0.5, 1.5) * (random.coin() ? 1 : -1);
+  if constexpr (requires { block.d; }) {
+    block.d = Half::from_float(static_cast<float>(d));
+  } else if constexpr (requires { block.e; }) {
+    if (d == 0) return {};
+    block.e = static_cast<uint8_t>(128 + std::lround(std::log2(std::abs(d))));
+  } else {
+    auto parts = F::split(block);
+    parts.d = Half::from_float(static_cast<float>(d));
+    block = F::join(parts);
+  }
   if constexpr (requires { block.m; }) {
-    const double sign = E::kScaling == Scaling::kBlockOffset ? -1 : 1;
-    block.m = Half::from_float(static_cast<float>(sign * d * kMid * random.uniform(0.5, 1.25)));
+    const double mid = E::kScaling == Scaling::kBlockOffset ? E::level(0) : -E::level(0);
+    block.m = Half::from_float(static_cast<float>(d * mid * random.uniform(0.5, 1.25)));
   }
   return block;
 }
@@ -86,7 +107,8 @@ typename F::Block random_block(Random& random, double scale) {
 inline std::vector<std::byte> random_blocks(Format format, int64_t rows, int64_t cols,
                                             Random& random, double scale = 0.05) {
   std::vector<std::byte> blocks(rows * row_bytes(format, cols));
-  visit_format(format, [&]<class F>(F) {
+  for_each_format([&]<class F>(F) {
+    if (F::kFormat != format) return;
     using Block = typename F::Block;
     for (size_t i = 0; i < blocks.size() / sizeof(Block); ++i) {
       if constexpr (BlockFormat<F>) {

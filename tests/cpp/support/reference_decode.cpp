@@ -1,13 +1,32 @@
 #include "support/reference_decode.h"
 
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstdint>
 
 #include "base/require.h"
+#include "formats/codebooks/iq1.h"
+#include "formats/codebooks/iq2.h"
+#include "formats/codebooks/iq3.h"
+#include "formats/codebooks/iq4.h"
 
 namespace qmill::test {
 namespace {
+
+double half_value(uint32_t bits) {
+  const uint32_t exponent = bits / 1024 % 32;
+  const uint32_t fraction = bits % 1024;
+  const double size = exponent == 0 ? fraction : (1024.0 + fraction) * (1 << (exponent - 1));
+  return (bits >= 0x8000 ? -size : size) * 0x1p-24;
+}
+
+/// The codebooks are the library's own, which formats_test.cpp pins to the `gguf` package.
+template <class Book>
+double entry(int index, int j) {
+  const int width = 16 / Book::kValues;
+  return Book::kLevels[(Book::kEntries[index] >> width * j) % (1 << width)];
+}
 
 /// Reads fields of a block. `at` is the byte where a field's array starts.
 struct Reader {
@@ -24,12 +43,22 @@ struct Reader {
            (1 << width);
   }
 
-  double half(int at) const {
-    const uint32_t exponent = word(at) / 1024 % 32;
-    const uint32_t fraction = word(at) % 1024;
-    const double size = exponent == 0 ? fraction : (1024.0 + fraction) * (1 << (exponent - 1));
-    return (word(at) >= 0x8000 ? -size : size) * 0x1p-24;
+  /// `width` bits from bit `first` of the array.
+  int bits(int at, int first, int width) const {
+    int value = 0;
+    for (int i = 0; i < width; ++i)
+      value += (byte(at + (first + i) / 8) >> (first + i) % 8) % 2 << i;
+    return value;
   }
+  int field(int at, int width, int t) const { return bits(at, width * t, width); }
+  int sign(int at, int bit) const { return 1 - 2 * bits(at, bit, 1); }
+
+  /// Sign j of eight, of which seven are stored and an even number are negative.
+  int even_sign(int at, int first, int j) const {
+    return j < 7 ? sign(at, first + j) : 1 - 2 * (std::popcount(0U + bits(at, first, 7)) % 2);
+  }
+
+  double half(int at) const { return half_value(word(at)); }
 
   /// The six-bit scale and min of group g of Q4_K and Q5_K.
   int scale(int g) const {
@@ -48,6 +77,9 @@ struct Terms {
 Terms terms(Format format, Reader b, int i) {
   const int g = i / 32;
   const int u = i / 16;
+  const int v = i / 8;
+  const int l = v % 4;
+  const int j = i % 8;
   switch (format) {
     case Format::kF32:
       return {std::bit_cast<float>(b.word(0) | b.word(2) << 16)};
@@ -79,8 +111,49 @@ Terms terms(Format format, Reader b, int i) {
     case Format::kQ6_K:
       return {b.half(208) * b.signed_byte(192 + u) *
               (b.planar(0, 4, 64, i) + 16 * b.planar(128, 2, 32, i) - 32)};
+    case Format::kMXFP4: {
+      constexpr std::array kSizes = {0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0};
+      const int code = b.planar(1, 4, 16, i);
+      return {std::ldexp(code < 8 ? kSizes[code] : -kSizes[code - 8], b.byte(0) - 127)};
+    }
+    case Format::kIQ4_NL:
+      return {b.half(0) * codebook::IQ4::kLevels[b.planar(2, 4, 16, i)]};
+    case Format::kIQ4_XS:
+      return {b.half(0) * (b.field(4, 4, g) + 16 * b.field(2, 2, g) - 32) *
+              codebook::IQ4::kLevels[b.planar(8, 4, 16, i)]};
+    case Format::kIQ2_XXS:
+      return {b.half(0) * (2 * b.bits(2, 64 * g + 60, 4) + 1) / 8 *
+              entry<codebook::IQ2_XXS>(b.byte(2 + 8 * g + l), j) *
+              b.even_sign(2, 64 * g + 32 + 7 * l, j)};
+    case Format::kIQ2_XS:
+      return {b.half(0) * (2 * b.field(66, 4, u) + 1) / 8 *
+              entry<codebook::IQ2_XS>(b.bits(2, 16 * v, 9), j) * b.even_sign(2, 16 * v + 9, j)};
+    case Format::kIQ2_S:
+      return {b.half(0) * (2 * b.field(74, 4, u) + 1) / 8 *
+              entry<codebook::IQ2_S>(b.byte(2 + v) + 256 * b.field(66, 2, v), j) * b.sign(34, i)};
+    case Format::kIQ3_XXS:
+      return {b.half(0) * (2 * b.bits(66, 32 * g + 28, 4) + 1) / 4 *
+              entry<codebook::IQ3_XXS>(b.byte(2 + i / 4), i % 4) *
+              b.even_sign(66, 32 * g + 7 * l, j)};
+    case Format::kIQ3_S:
+      return {b.half(0) * (2 * b.field(106, 4, g) + 1) *
+              entry<codebook::IQ3_S>(b.byte(2 + i / 4) + 256 * b.field(66, 1, i / 4), i % 4) *
+              b.sign(74, i)};
+    case Format::kIQ1_S: {
+      const double scale = b.half(0) * (2 * b.bits(34, 16 * g + 12, 3) + 1) / 8;
+      const int index = b.byte(2 + v) + 256 * b.bits(34, 16 * g + 3 * l, 3);
+      return {scale * entry<codebook::IQ1>(index, j), scale * b.sign(34, 16 * g + 15)};
+    }
+    case Format::kIQ1_M: {
+      uint32_t d = 0;
+      for (int t = 0; t < 4; ++t) d += b.bits(48, 16 * t + 12, 4) << 4 * t;
+      const double scale = half_value(d) * (2 * b.bits(48, 16 * (u / 4) + 3 * (u % 4), 3) + 1) / 8;
+      const int index = b.byte(v) + 256 * b.bits(32, 4 * v, 3);
+      return {scale * entry<codebook::IQ1>(index, j), scale * b.sign(32, 4 * v + 3)};
+    }
+    default:
+      fail("no reference decoder for ", format);
   }
-  fail("no reference decoder for ", format);
 }
 
 }  // namespace

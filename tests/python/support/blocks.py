@@ -15,6 +15,16 @@ SCALE_OFFSETS = {
     "Q4_K": [0, 2],
     "Q5_K": [0, 2],
     "Q6_K": [208],
+    "IQ4_NL": [0],
+    "IQ4_XS": [0],
+    "IQ3_XXS": [0],
+    "IQ3_S": [0],
+    "IQ2_XXS": [0],
+    "IQ2_XS": [0],
+    "IQ2_S": [0],
+    "IQ1_S": [0],
+    "IQ1_M": [],
+    "MXFP4": [],
 }
 FORMATS = [*SCALE_OFFSETS, "F32", "F16", "BF16"]
 
@@ -41,6 +51,10 @@ def random_blocks(rng, format, rows, cols):
     blocks = random_bytes(rng, format, rows, cols)
     for offset in SCALE_OFFSETS[format]:
         set_scale(blocks, offset, rng.uniform(-0.01, 0.01, blocks.shape[:2]))
+    if format == "IQ1_M":  # Its scale's top four bits: keep the sign, and a small exponent.
+        blocks[..., 55] = blocks[..., 55] & 0x8F | 0x10
+    if format == "MXFP4":
+        blocks[..., 0] = rng.integers(118, 124, blocks.shape[:2])
     return blocks.reshape(rows, -1)
 
 

@@ -1,0 +1,156 @@
+// Unpacks the tiles of formats/tiled/vector_layout.h. Bound by shared memory: the entries that one
+// load fetches lie in random banks.
+#pragma once
+
+#include "cuda/layouts/words.cuh"
+#include "cuda/ptx/math.cuh"
+#include "cuda/ptx/mma.cuh"
+#include "cuda/tile/half2.cuh"
+#include "formats/tiled/layout.h"
+
+namespace qmill::cuda {
+
+template <class Book>
+static __device__ constexpr tiled::HalfCodebook<Book> kCodebook;
+
+/// Copies E's codebook, if it has one, to `shared`. All of a block's threads call this, and then
+/// meet at a barrier.
+template <class E>
+__device__ inline void stage_codebook(std::byte* shared) {
+  if constexpr (VectorEncoding<E>) {
+    const auto& codebook = kCodebook<typename E::Codebook>;
+#pragma unroll 4
+    for (unsigned i = threadIdx.x; i < sizeof(codebook) / sizeof(uint4); i += blockDim.x) {
+      reinterpret_cast<uint4*>(shared)[i] = reinterpret_cast<const uint4*>(&codebook)[i];
+    }
+  }
+}
+
+/// An owner's share of a `tiled::IndexPlane`.
+template <class Plane>
+class IndexBits {
+ public:
+  __device__ IndexBits(const std::byte* header, int owner) {
+    if constexpr (Plane::kOwnerBits >= 8) {
+      words_ = decltype(words_)::load(header + Plane::kOffsetBytes, owner);
+    } else if constexpr (Plane::kWidth > 0) {
+      const int position = owner * Plane::kOwnerBits;
+      words_ = {Words<1>::load(header + Plane::kOffsetBytes, position / 8)[0] >> position % 8};
+    }
+  }
+
+  /// In each byte, the plane's part of index / 256 for that byte of the owner's word `word`.
+  __device__ uint32_t operator[](int word) const {
+    if constexpr (Plane::kWidth == 0) return 0;
+    constexpr int kTo = Plane::kFirst - 8;
+    const int position = word * Plane::kWidth;
+    return move_bits(words_[position / 8], position % 8, kTo) & (Plane::kMask << kTo) * 0x01010101U;
+  }
+
+ private:
+  Words<Plane::kOwnerBits >= 8 ? Plane::kOwnerBits / 8 : 1> words_{};
+};
+
+template <VectorEncoding E>
+class TileReader<E> {
+  using Layout = tiled::Layout<E>;
+  using Owners = typename Layout::Owners;
+
+ public:
+  static constexpr tiled::Shape kShape = Layout::kShape;
+
+  __device__ TileReader(const std::byte* header, int lane, const std::byte* codebook)
+      : lane_(lane),
+        codebook_(codebook),
+        d_(as_half2(PairFields<typename Layout::D>(header, lane / 4).at(0))),
+        scales_(header, lane / 4),
+        shifts_(header, lane / 4),
+        middle_(header, owner()),
+        top_(header, owner()) {}
+
+  __device__ void unpack(const std::byte* data, int step, StepFragments& fragments) const {
+    look_up(data, step, fragments);
+    const Flips flips = load_flips(data + Layout::kLowBytes);
+
+    constexpr int kGroups = tiled::kStepCols / E::kGroupValues;
+    constexpr int kPairsPerGroup = E::kGroupValues / 8;
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      // As the top of a fraction, with a one after it, a scale reads as (2 * scale + 1) / 32.
+      const uint32_t bits = Layout::kScalesInSigns ? move_bits(flips.scales, 4 * group, 6)
+                                                   : scales_.at(step * kGroups + group, 6);
+      const half2 scale = times_fraction(d_, bits, 0x03C0, 0x0020);
+#pragma unroll
+      for (int i = 0; i < 2 * kPairsPerGroup; ++i) {
+        const int column_pair = group * kPairsPerGroup + i / 2;
+        const int odd = i % 2;
+        uint32_t& pair = fragment_register(fragments, column_pair, odd);
+        if constexpr (E::kFlips) {
+          const uint32_t flipped =
+              flip(pair, move_bits(flips.signs, Layout::flip_bit(column_pair, odd), 15));
+          pair = as_word(__hmul2(as_half2(flipped), broadcast(scale, odd)));
+        } else {
+          const half2 one =
+              __hmul2(scale, as_half2(half2_bits(tiled::kLevelUnit, tiled::kLevelUnit)));
+          const int field = (step * tiled::kStepCols + 8 * column_pair) / E::kSignValues;
+          const half2 shift = as_half2(flip(as_word(one), shifts_.at(field, 15)));
+          pair = as_word(__hfma2(as_half2(pair), broadcast(scale, odd), broadcast(shift, odd)));
+        }
+      }
+    }
+  }
+
+ private:
+  struct Flips {
+    uint32_t signs;
+    uint32_t scales;  ///< If the signs hold them: each row's two, in the low byte of its half.
+  };
+
+  __device__ int owner() const { return lane_ / (tiled::kLanes / Owners::kOwners); }
+
+  /// Negates each half of `pair` whose top bit is set in `signs`.
+  __device__ static uint32_t flip(uint32_t pair, uint32_t signs) {
+    return pair ^ (signs & in_both_halves(0x8000));
+  }
+
+  __device__ Flips load_flips(const std::byte* words) const {
+    if constexpr (!E::kFlips) return {};
+    const uint32_t own = Words<1>::load(words, lane_)[0];
+    if constexpr (!Layout::kScalesInSigns) return {own, 0};
+    const Words<4> all = Words<4>::load(words, lane_ / 4);
+    const uint32_t sum = all[0] ^ all[1] ^ all[2] ^ all[3];
+    const uint32_t parities = sum ^ sum << 16;  // In the high half, where the last signs are.
+    return {own ^ (parities & (lane_ % 4 == 3 ? 0xFFFF0000 : 0)), __byte_perm(parities, 0, 0x4342)};
+  }
+
+  __device__ void look_up(const std::byte* data, int step, StepFragments& fragments) const {
+    constexpr int kEntryBytes = 2 * E::kVectorValues;
+    const auto low = Words<Owners::kStepWords>::load(data, owner());
+#pragma unroll
+    for (int word = 0; word < Owners::kStepWords; ++word) {
+      const int tile_word = step * Owners::kStepWords + word;
+      const uint32_t high = middle_[tile_word] | top_[tile_word];
+#pragma unroll
+      for (int byte = 0; byte < 4; ++byte) {
+        // The two top bytes are the sign of `high`'s, which is clear.
+        const uint32_t index = ptx::prmt(low[word], high, 0xCC40 + 0x11 * byte);
+        if constexpr (E::kVectorValues == 8) {
+          ptx::ldmatrix_x4(fragments[byte], codebook_ + index * kEntryBytes);
+        } else {
+          fragments[word][byte] =
+              Words<1>::load(codebook_ + 4 * (lane_ % 2) + index * kEntryBytes, 0)[0];
+        }
+      }
+    }
+  }
+
+  int lane_;
+  const std::byte* codebook_;
+  half2 d_;
+  PairFields<typename Layout::Scales> scales_;
+  PairFields<typename Layout::Shifts> shifts_;
+  IndexBits<typename Layout::Middle> middle_;
+  IndexBits<typename Layout::Top> top_;
+};
+
+}  // namespace qmill::cuda

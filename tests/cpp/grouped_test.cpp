@@ -1,0 +1,304 @@
+// GPTQ and AWQ weights. Activations are -1, 0 or 1, which 8 bits hold exactly, so the CPU's
+// products are held to fp32's rounding alone, however its runs fall.
+#include <cmath>
+#include <deque>
+#include <numeric>
+#include <tuple>
+
+#include "base/require.h"
+#include "qmill/experts.h"
+#include "qmill/matmul.h"
+#include "support/device_test.h"
+#include "support/device_weight.h"
+#include "support/grouped_layer.h"
+
+namespace qmill::test {
+namespace {
+
+using enum GroupedSpec::Order;
+using enum Format;
+
+constexpr std::array<GroupedSpec, 18> kSpecs = {{
+    {kGptq, 4, 128, kPlain, 136, 896},
+    {kGptq, 4, 128, kNoIndex, 72, 192},
+    {kGptq, 4, 128, kShuffled, 72, 200},
+    {kGptq, 4, 32, kShuffled},
+    {kGptq, 4, -1, kPlain},
+    {kGptq, 4, 12, kNoIndex, 8, 40},
+    {kGptqV2, 4, 32, kNoIndex, 72, 352},
+    {kGptqV2, 4, 96, kNoIndex},
+    {kGptqV2, 4, 128, kShuffled, 72, 2304},
+    {kGptqV2, 4, 64, kUneven},
+    {kGptqV2, 4, 1024, kNoIndex},
+    {kGptq, 8, 128, kNoIndex, 68, 640},
+    {kGptq, 8, 32, kShuffled},
+    {kGptqV2, 8, 64, kNoIndex},
+    {kGptqV2, 8, -1, kNoIndex, 4, 4},
+    {kAwq, 4, 128},
+    {kAwq, 4, 64},
+    {kAwq, 4, 16, kNoIndex, 24, 35},
+}};
+
+class GroupedFixture : public ContextTest {
+ protected:
+  struct Options {
+    int64_t tokens = 1;
+    DType type = DType::kF16;
+    bool fused = false;  ///< With a norm, a bias and a residual.
+    MatmulPath path = MatmulPath::kAuto;
+  };
+
+  Weight allocated(Weight weight) {
+    weight.data = buffers_.emplace_back(ctx(), packed_bytes(weight)).data();
+    synchronize(ctx());
+    return weight;
+  }
+
+  Weight packed(GroupedLayer& layer) {
+    const Weight weight = allocated(describe_weight(layer.tensors(), device()));
+    pack_weight(ctx(), layer.tensors(), weight);
+    return weight;
+  }
+
+  std::vector<double> expanded(const Weight& weight) {
+    std::vector<double> ids(weight.rows);
+    std::iota(ids.begin(), ids.end(), 0);
+    const auto device_ids = DeviceTensor::of(ctx(), DType::kI32, {weight.rows}, ids);
+    const DeviceTensor out(ctx(), DType::kF32, {weight.rows, weight.cols}, {1, 2});
+    gather_rows(ctx(), weight, device_ids.view(), out.view());
+    return out.download();
+  }
+
+  std::vector<double> ternary(int64_t count) {
+    std::vector<double> values(count);
+    for (double& value : values) value = static_cast<double>(random_.integer(-1, 1));
+    return values;
+  }
+
+  void check_product(std::span<GroupedLayer> layers, const Options& o) {
+    std::vector<Weight> weights;
+    std::vector<double> w;
+    std::vector<double> sizes;
+    for (GroupedLayer& layer : layers) {
+      weights.push_back(packed(layer));
+      w.insert(w.end(), layer.values.begin(), layer.values.end());
+      sizes.insert(sizes.end(), layer.magnitudes.begin(), layer.magnitudes.end());
+    }
+    const int64_t cols = weights[0].cols;
+    const int64_t rows = std::ssize(w) / cols;
+    const std::vector<double> x = ternary(o.tokens * cols);
+    const std::vector<double> norm = ternary(cols);
+    const std::vector<double> bias = ternary(rows);
+    const std::vector<double> residual = ternary(o.tokens * rows);
+    const auto device_x = DeviceTensor::of(ctx(), o.type, {o.tokens, cols}, x, {0, 8});
+    const auto device_norm = DeviceTensor::of(ctx(), DType::kF32, {cols}, norm);
+    const auto device_bias = DeviceTensor::of(ctx(), DType::kF32, {rows}, bias);
+    const auto y = DeviceTensor::of(ctx(), DType::kF32, {o.tokens, rows}, residual);
+    const MatmulArgs args{.x = device_x.view(),
+                          .weights = weights,
+                          .y = y.view(),
+                          .norm_weight = o.fused ? device_norm.view() : TensorView{},
+                          .norm_eps = 0.25F,
+                          .bias = o.fused ? device_bias.view() : TensorView{},
+                          .accumulate = o.fused,
+                          .path = o.path};
+    const GuardedBuffer workspace(ctx(), matmul_workspace_bytes(ctx(), args));
+    matmul(ctx(), args, workspace.workspace());
+    const std::vector<double> got = y.download();
+
+    // A GPU rounds an activation, a zero point's offset and the weight to fp16. All sums are fp32.
+    const double roundoff =
+        (device().is_cuda() ? 3 * 0x1p-11 : 0) + static_cast<double>(cols + 8) * 0x1p-24;
+    for (int64_t t = 0; t < o.tokens; ++t) {
+      const double* token = &x[t * cols];
+      const double rms = std::sqrt(std::inner_product(token, token + cols, token, 0.0) /
+                                       static_cast<double>(cols) +
+                                   args.norm_eps);
+      for (int64_t n = 0; n < rows; ++n) {
+        double sum = o.fused ? bias[n] + residual[t * rows + n] : 0;
+        double size = o.fused ? 2 : 0;
+        for (int64_t k = 0; k < cols; ++k) {
+          const double h = o.fused ? token[k] * norm[k] / rms : token[k];
+          sum += h * w[n * cols + k];
+          size += std::abs(h) * sizes[n * cols + k];
+        }
+        ASSERT_NEAR(got[t * rows + n], sum, roundoff * size)
+            << "y[" << t << ", " << n << "] of " << describe_matmul(ctx(), args);
+      }
+    }
+  }
+
+  void TearDown() override {
+    buffers_.clear();
+    ContextTest::TearDown();
+  }
+
+ private:
+  std::deque<GuardedBuffer> buffers_;
+  Random random_{5};
+};
+
+class Grouped : public GroupedFixture,
+                public testing::WithParamInterface<std::tuple<Device, GroupedSpec>> {
+ protected:
+  void SetUp() override { use(std::get<0>(GetParam())); }
+  static const GroupedSpec& spec() { return std::get<1>(GetParam()); }
+};
+
+INSTANTIATE_TEST_SUITE_P(, Grouped,
+                         testing::Combine(testing::Values(Device::cpu(), Device::cuda()),
+                                          testing::ValuesIn(kSpecs)),
+                         [](const auto& test) {
+                           return concat(device_name(std::get<0>(test.param)), "_",
+                                         std::get<1>(test.param));
+                         });
+
+TEST_P(Grouped, ExpandingIsExact) {
+  GroupedLayer layer(spec());
+  EXPECT_TRUE(expanded(packed(layer)) == layer.values);
+}
+
+TEST_P(Grouped, UnpackingGivesBackAnyBytes) {
+  GroupedLayer layer(spec());
+  Random random(2);
+  for (uint16_t& scale : layer.scales) scale = static_cast<uint16_t>(random.bits());  // NaNs too.
+  GroupedLayer unpacked(spec(), 9);
+  std::ranges::fill(unpacked.g_idx, -1);
+  unpack_weight(ctx(), packed(layer), unpacked.tensors());
+  EXPECT_TRUE(unpacked.qweight == layer.qweight);
+  EXPECT_TRUE(unpacked.qzeros == layer.qzeros);
+  EXPECT_TRUE(unpacked.scales == layer.scales);
+  EXPECT_TRUE(spec().order == kNoIndex || unpacked.g_idx == layer.g_idx);
+}
+
+TEST_P(Grouped, ProductsMatch) {
+  std::array layers = {GroupedLayer(spec())};
+  for (const int64_t tokens : {1, 7, 17, 40, 70, 130}) {
+    check_product(layers, {.tokens = tokens, .type = tokens % 2 == 0 ? DType::kF16 : DType::kBF16});
+  }
+  for (const int64_t tokens : {2, 33}) check_product(layers, {tokens, DType::kF32, true});
+  if (device().is_cuda()) check_product(layers, {.tokens = 17, .path = MatmulPath::kStream});
+}
+
+TEST_P(Grouped, GatedPackingInterleavesRows) {
+  GroupedLayer gate(spec(), 1);
+  GroupedLayer up(spec(), 2);
+  ASSERT_TRUE(can_pack_gated(gate.tensors(), up.tensors()));
+  Weight weight = describe_weight(gate.tensors(), device());
+  weight.rows *= 2;
+  weight = allocated(weight);
+  pack_gated_weight(ctx(), gate.tensors(), up.tensors(), weight);
+  std::vector<double> expected;
+  for (int64_t row = 0; row < weight.rows; ++row) {
+    const auto start = (row % 2 == 0 ? gate : up).values.begin() + row / 2 * weight.cols;
+    expected.insert(expected.end(), start, start + weight.cols);
+  }
+  EXPECT_TRUE(expanded(weight) == expected);
+}
+
+class GroupedCalls : public GroupedFixture, public testing::WithParamInterface<Device> {
+ protected:
+  void SetUp() override { use(GetParam()); }
+};
+QMILL_TEST_ON_EVERY_DEVICE(GroupedCalls);
+
+TEST_P(GroupedCalls, OneProductTakesWeightsInAnyOrderOfColumns) {
+  const GroupedLayer plain({kAwq, 4, 64});
+  const GroupedLayer shuffled({kGptq, 4, 32, kShuffled, 40});
+  const GroupedLayer uneven({kGptqV2, 8, 128, kUneven, 20});
+  for (std::array layers :
+       {std::array{plain, shuffled, uneven}, {uneven, plain, plain}, {plain, plain, shuffled}}) {
+    for (const int64_t tokens : {1, 20}) check_product(layers, {tokens, DType::kF32, true});
+  }
+}
+
+TEST_P(GroupedCalls, BothZeroConventionsGiveTheSameWeight) {
+  GroupedLayer first({kGptq});
+  GroupedLayer second({kGptqV2});
+  std::ranges::fill(first.qzeros, 0x77777777);
+  std::ranges::fill(second.qzeros, 0x88888888);
+  EXPECT_TRUE(expanded(packed(first)) == expanded(packed(second)));
+}
+
+TEST_P(GroupedCalls, PackingAddsLittle) {
+  for (const auto& [bits, group_size] :
+       {std::pair{4, 32}, {4, 64}, {4, 128}, {4, -1}, {8, 32}, {8, 128}, {8, -1}}) {
+    GroupedLayer layer({kGptq, bits, group_size, kNoIndex, 16, 4096});
+    const size_t stored =
+        4 * (layer.qweight.size() + layer.qzeros.size()) + 2 * layer.scales.size();
+    EXPECT_LE(100 * packed_bytes(describe_weight(layer.tensors(), device())), 106 * stored)
+        << layer.spec;
+  }
+}
+
+TEST_P(GroupedCalls, ExpertsTakeWeightsWhoseColumnsAreInOrder) {
+  GroupedLayer layer({kAwq});
+  const ExpertWeights experts{packed(layer), 1};
+  std::vector<double> one_hot(layer.spec.cols);
+  one_hot[200] = 1;
+  const auto x = DeviceTensor::of(ctx(), DType::kF32, {1, 1, layer.spec.cols}, one_hot);
+  const auto ids = DeviceTensor::of(ctx(), DType::kI32, {1, 1}, {0});
+  const DeviceTensor y(ctx(), DType::kF32, {1, 1, layer.spec.rows});
+  ExpertMatmulArgs args{x.view(), experts, ids.view(), y.view()};
+  const GuardedBuffer workspace(ctx(), expert_matmul_workspace_bytes(ctx(), args));
+  expert_matmul(ctx(), args, workspace.workspace());
+  const std::vector<double> got = y.download();
+  for (int64_t n = 0; n < layer.spec.rows; ++n) {
+    const int64_t at = n * layer.spec.cols + 200;
+    ASSERT_NEAR(got[n], layer.values[at], 3 * 0x1p-11 * layer.magnitudes[at]);
+  }
+
+  GroupedLayer shuffled({kGptq, 4, 128, kShuffled});
+  args.experts.first = packed(shuffled);
+  EXPECT_THAT([&] { expert_matmul(ctx(), args, workspace.workspace()); }, Rejects("act-order"));
+}
+
+TEST_P(GroupedCalls, BadTensorsAreNamed) {
+  GroupedLayer layer({kGptq, 4, 128, kShuffled});
+  const auto expect_refused = [&](const auto& spoil, const char* message) {
+    GroupedTensors tensors = layer.tensors();
+    spoil(tensors);
+    EXPECT_THAT([&] { describe_weight(tensors, device()); }, Rejects(message));
+  };
+  expect_refused([](auto& t) { t.format = kQ4_0; }, "format is Q4_0");
+  expect_refused([](auto& t) { t.bits = 3; }, "bits is 3");
+  expect_refused([](auto& t) { t.bits = 8; }, "scales has 3 groups, and 192 inputs");
+  expect_refused([](auto& t) { t.group_size = 0; }, "group_size is 0");
+  expect_refused([](auto& t) { t.group_size = 64; }, "group_size 64 make 6");
+  expect_refused([](auto& t) { t.format = kAwq; }, "AWQ has no g_idx");
+  expect_refused([](auto& t) { t.qweight.shape[0] = 0; }, "impossible shape");
+  expect_refused([](auto& t) { t.qweight.shape[1] = 70; }, "a multiple of 8");
+  expect_refused([](auto& t) { t.qzeros = {}; }, "qzeros is");
+  expect_refused([](auto& t) { t.scales.dtype = DType::kBF16; }, "scales is bf16");
+  expect_refused([](auto& t) { t.g_idx.shape[0] = 8; }, "g_idx is i32[8]");
+  for (const int group : {-1, 3}) {
+    expect_refused([&](auto&) { layer.g_idx[5] = group; }, "g_idx[5] is");
+  }
+}
+
+TEST_P(GroupedCalls, AWeightMustFitItsTensors) {
+  GroupedLayer plain({kGptq, 4, 128, kPlain});
+  GroupedLayer shuffled({kGptq, 4, 128, kShuffled});
+  Weight weight = packed(plain);
+  EXPECT_THAT([&] { pack_weight(ctx(), shuffled.tensors(), weight); },
+              Rejects("not what describe_weight gives"));
+  EXPECT_FALSE(can_pack_gated(plain.tensors(), shuffled.tensors()));
+  EXPECT_THAT([&] { pack_gated_weight(ctx(), plain.tensors(), shuffled.tensors(), weight); },
+              Rejects("gate and up differ"));
+  EXPECT_THAT([&] { pack_gated_weight(ctx(), plain.tensors(), plain.tensors(), weight); },
+              Rejects("twice the rows"));
+  EXPECT_THAT([&] { unpack_weight(ctx(), weight, GroupedLayer({kAwq}).tensors()); },
+              Rejects("the weight is GPTQ [72, 384]"));
+  EXPECT_THAT(
+      [&] {
+        unpack_weight(ctx(), weight, GroupedLayer({kGptq, 4, 64}).tensors());
+      },
+      Rejects("group_size 64, the weight 4 and 128"));
+  EXPECT_THAT([&] { pack_weight(ctx(), std::span<const std::byte>{}, weight); },
+              Rejects("GPTQ has no GGUF blocks"));
+  weight.grouping = {};
+  EXPECT_THAT([&] { packed_bytes(weight); }, Rejects("did not come from describe_weight"));
+}
+
+}  // namespace
+}  // namespace qmill::test
