@@ -12,6 +12,7 @@ RELEASE_ARCHS ?= 80;90a;120;80-ptx
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct --quant Q8_0
 PROMPT ?= Explain in two sentences why the sky is blue.
 FILTER ?=
+WERROR ?= OFF
 BUILD ?= build
 VENV ?= .venv
 CLANG_FORMAT ?= clang-format-14
@@ -25,7 +26,7 @@ SOURCES = $(shell git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cuh' '*.c
 PIP_INSTALL := $(PYTHON) -m pip install --quiet --disable-pip-version-check \
 	--config-settings wheel.cmake=false --editable
 CONFIGURE := $(VENV)/bin/cmake --preset release -B $(BUILD) '-DQMILL_CUDA_ARCHS=$(CUDA_ARCHS)' \
-	-DQMILL_BUILD_PYTHON=ON '-DPython_EXECUTABLE=$(abspath $(VENV))/bin/python'
+	-DQMILL_WERROR=$(WERROR) -DQMILL_BUILD_PYTHON=ON '-DPython_EXECUTABLE=$(abspath $(VENV))/bin/python'
 
 .PHONY: all run test gpu-test dist lint format configure-tests clean
 .NOTPARALLEL:
