@@ -39,6 +39,8 @@ class _Grouped:
 
     id: int
     name: str
+    bits: int
+    group_size: int
     tensors: dict[str, tuple[tuple[int, ...], np.dtype[Any]]]  # The shape and type of each.
 
 
@@ -136,7 +138,7 @@ class Weight:
             _GROUPED_IDS[format], bits, group_size, *_export_grouped(arrays), ffi().device(device)
         )
         layouts = {name: (array.shape, array.dtype) for name, array in arrays.items()}
-        return cls(packed, _Grouped(key, format, layouts), (rows, cols), device)
+        return cls(packed, _Grouped(key, format, bits, group_size, layouts), (rows, cols), device)
 
     @classmethod
     def quantize(cls, matrix: Tensor, format: str, device: str = "auto") -> Weight:

@@ -175,6 +175,27 @@ def test_the_state_dict_holds_gguf_blocks_and_loads_again(device):
         assert torch.equal(model.to(device)(x), source(x))
 
 
+@pytest.mark.parametrize("kind", ["gptq", "awq"])
+def test_a_grouped_layer_saves_and_loads_its_checkpoints_tensors(device, kind):
+    def tensors():
+        packed = (COLS // 8, ROWS) if kind == "gptq" else (COLS, ROWS // 8)
+        shapes = {"qweight": packed, "qzeros": (COLS // 64, ROWS // 8)}
+        words = {name: torch.randint(2**32, shape).int() for name, shape in shapes.items()}
+        return words | {"scales": torch.rand(COLS // 64, ROWS).half() / 64}
+
+    make = getattr(Linear, f"from_{kind}")
+    given = tensors() | ({"g_idx": torch.randperm(COLS).int() // 64} if kind == "gptq" else {})
+    source = make(**given, group_size=64).to(device)
+    torch.testing.assert_close(dict(source.state_dict()), given, rtol=0, atol=0)
+
+    x = randn(3, COLS, device=device)
+    weight = getattr(qmill.Weight, f"from_{kind}")(**given, group_size=64, device=device)
+    target = make(**tensors(), group_size=64, device=device)
+    target.load_state_dict(source.state_dict())
+    for layer in (source, torch.compile(target, fullgraph=True, backend="aot_eager")):
+        assert torch.equal(layer(x), qmill.matmul(x, weight))
+
+
 def test_a_wrong_state_dict_is_named():
     state = linear("cpu").state_dict()
     with pytest.raises(RuntimeError, match=r"cannot load weight.*\(8, 256\)"):

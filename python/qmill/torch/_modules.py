@@ -40,6 +40,18 @@ class Linear(QuantizedModule):
         return cls(Weight.from_gguf(blocks, format, _device(device, blocks)), bias)
 
     @classmethod
+    def from_gptq(cls, qweight: Any, *args: Any, bias: Any = None, **options: Any) -> Linear:
+        """Takes the arguments of `Weight.from_gptq`. The default device is that of `qweight`."""
+        options["device"] = _device(options.get("device"), qweight)
+        return cls(Weight.from_gptq(qweight, *args, **options), bias)
+
+    @classmethod
+    def from_awq(cls, qweight: Any, *args: Any, bias: Any = None, **options: Any) -> Linear:
+        """Takes the arguments of `Weight.from_awq`. The default device is that of `qweight`."""
+        options["device"] = _device(options.get("device"), qweight)
+        return cls(Weight.from_awq(qweight, *args, **options), bias)
+
+    @classmethod
     def from_linear(cls, linear: nn.Linear, format: str = "Q8_0", device: Any = None) -> Linear:
         """Quantizes `linear`, by default on its own device."""
         weight = Weight.quantize(linear.weight, format, _device(device, linear.weight))

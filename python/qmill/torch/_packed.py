@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from qmill._weight import Weight
+from qmill._weight import Weight, _as_int32, _Grouped
 
 
 class PackedWeight(nn.Module):
@@ -41,16 +41,33 @@ class PackedWeight(nn.Module):
 
     def stored(self) -> dict[str, Tensor]:
         """The tensors of the weight's standard format, on the CPU."""
-        return {"weight": torch.from_numpy(self._weight().to_gguf())}
+        weight = self._weight()
+        grouped = isinstance(self._kind, _Grouped)
+        arrays = weight.to_tensors() if grouped else {"weight": weight.to_gguf()}
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
-    def stored_names(self) -> tuple[str, ...]:
-        return ("weight",)
+    def stored_names(self, offered: Container[str]) -> list[str]:
+        """Those that `restore` needs. GPTQ's g_idx also counts wherever it is `offered`."""
+        if not isinstance(self._kind, _Grouped):
+            return ["weight"]
+        optional = ["g_idx"] if self.format != "AWQ" and "g_idx" in offered else []
+        return list(dict.fromkeys([*self._kind.tensors, *optional]))
 
-    def restore(self, tensors: dict[str, Tensor], device: torch.device) -> None:
+    def restore(self, tensors: dict[str, Any], device: torch.device) -> None:
         """The inverse of `stored`."""
-        weight = Weight.from_gguf(tensors["weight"], self.format, str(device))
+        kind = self._kind
+        if isinstance(kind, _Grouped):
+            if "g_idx" in tensors:
+                tensors = tensors | {"g_idx": _as_int32("g_idx", tensors["g_idx"])}
+            weight = Weight._from_grouped(
+                kind.name, tensors, kind.bits, kind.group_size, str(device)
+            )
+        else:
+            weight = Weight.from_gguf(tensors["weight"], self.format, str(device))
         if weight.shape != self.shape:
-            raise ValueError(f"the file has {weight.shape}, and the module {tuple(self.shape)}")
+            raise ValueError(
+                f"the tensors give {weight.shape}, and the module has {tuple(self.shape)}"
+            )
         self._take(weight)
 
     def extra_repr(self) -> str:
@@ -125,7 +142,7 @@ class QuantizedModule(nn.Module):
     ) -> None:
         rest = dict(state_dict)
         for start, weight in self._weights(prefix):
-            names = weight.stored_names()
+            names = weight.stored_names([key.removeprefix(start) for key in rest])
             missing_keys += [start + name for name in names if start + name not in rest]
             found = {name: rest.pop(start + name) for name in names if start + name in rest}
             if len(found) == len(names):
