@@ -18,7 +18,7 @@ DType dtype_of(std::string_view name, DLDataType type) {
   if (type == DLDataType{kDLInt, 32, 1}) return DType::kI32;
   if (type == kByte || type == DLDataType{kDLBool, 8, 1}) return DType::kU8;
   fail(name, " is ", ffi::DLDataTypeToString(type),
-       ", and qmill computes with float32, float16 and bfloat16");
+       ", and qmill takes float32, float16 or bfloat16 values and int32 indices");
 }
 
 /// Lets an `ffi::Tensor` own a `Buffer`. The tensor copies its allocator.

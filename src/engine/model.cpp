@@ -68,7 +68,7 @@ class Model::Engine {
 
   ~Engine() {
     try {
-      synchronize(ctx_);  // Steps in flight use the memory that is about to go.
+      synchronize(ctx_);            // Steps in flight use the memory that is about to go.
     } catch (const DeviceError&) {  // NOLINT(bugprone-empty-catch)
       // A device that has failed runs nothing.
     }
