@@ -42,10 +42,10 @@ def check(w, tensors, matrix, device):
     np.testing.assert_array_equal(w.to_numpy(), matrix)
     np.testing.assert_equal(w.to_tensors(), tensors)
     for tokens in (1, 40):
-        x = torch.randn(tokens, w.shape[1], generator=torch.Generator().manual_seed(0))
-        y = qmill.matmul(x.to(device), w).cpu()
-        # The CPU rounds activations to 8 bits.
-        assert row_error(y, x.double().numpy() @ matrix.T) < (1e-2 if device == "cpu" else 2e-3)
+        # The CPU rounds activations to 8 bits, which hold -1, 0 and 1 exactly.
+        x = np.random.default_rng(0).integers(-1, 2, (tokens, w.shape[1]))
+        y = qmill.matmul(torch.from_numpy(x).to(device, torch.float32), w).cpu()
+        assert row_error(y, x @ matrix.T) < (1e-5 if device == "cpu" else 2e-3)
 
 
 @pytest.mark.parametrize("version", [1, 2])
