@@ -145,7 +145,7 @@ Vocabulary::Vocabulary(Loader& loader, const DecoderConfig& config, const Name& 
       config.tied_head && a && b && a->type == b->type && std::ranges::equal(a->data, b->data)) {
     loader.skip(head + ".weight");  // Some writers store a tied matrix under both names.
   }
-  const bool tied = config.tied_head && !loader.find(head + ".weight");
+  const bool tied = config.tied_head && !loader.has_matrix(head);
   using enum Loader::Role;
   embedding_ = loader.matrix(embedding, config.vocab, config.hidden, tied ? kHead : kOther);
   head_ = tied ? embedding_ : loader.matrix(head, config.vocab, config.hidden, kHead);

@@ -83,10 +83,10 @@ std::unique_ptr<Network> load_gemma3(Loader& loader, Settings& settings) {
   // The model also has a part for images, which text does not pass through.
   loader.rename_all("language_model.", "");
   loader.rename_all("model.language_model.", "model.");
-  for (const char* part : {"vision_tower.", "multi_modal_projector."}) {
-    loader.skip_all(part);
-    loader.skip_all(concat("model.", part));
-  }
+  loader.skip_if([](const io::StoredTensor& tensor) {
+    const auto has = [&](const char* part) { return tensor.name.find(part) != std::string::npos; };
+    return has("vision_tower.") || has("multi_modal_projector.");
+  });
   return load_transformer(loader, read_gemma3(loader, text));
 }
 

@@ -5,17 +5,10 @@
 #include <utility>
 
 #include "base/require.h"
-#include "io/printable.h"
 #include "ops/quantize.h"
 
 namespace qmill::models {
 namespace {
-
-std::string printed(std::span<const int64_t> shape) {
-  std::string text;
-  for (const int64_t extent : shape) text += concat(text.empty() ? "" : ", ", extent);
-  return "[" + text + "]";
-}
 
 bool is_dense(Format format) { return format_info(format).block_values == 1; }
 
@@ -31,86 +24,80 @@ io::StoredTensor entry_of(io::StoredTensor tensor, int64_t index) {
 
 Loader::Loader(Context& ctx, const io::Checkpoint& checkpoint, std::optional<Format> quant,
                Arena arena, Progress progress)
-    : ctx_(ctx),
-      checkpoint_(checkpoint),
+    : TensorSet(ctx, checkpoint),
       quant_(quant),
+      scheme_(read_grouped_scheme(checkpoint)),
       arena_(arena),
       progress_(std::move(progress)) {
-  if (quant) require_quantizable(*quant);
-  for (const io::StoredTensor& tensor : checkpoint.tensors) unused_[tensor.name] = &tensor;
+  if (!quant) return;
+  require_quantizable(*quant);
+  if (scheme_)
+    fail("cannot quantize ", checkpoint.name, " to ", *quant, ": it is already ", scheme_->format);
 }
 
-const std::string& Loader::spelling(const Name& name) const {
-  return is_gguf() ? name.gguf : name.hf;
+void Loader::finish() {
+  // Some quantizers give every layer a bias, of zeros if it had none.
+  skip_if([&](const io::StoredTensor& tensor) {
+    return scheme_ && tensor.name.ends_with(".bias") &&
+           std::ranges::all_of(tensor.data, [](std::byte byte) { return byte == std::byte{0}; });
+  });
+  require_all_used("which the model that its settings describe does not use");
 }
 
-const io::StoredTensor* Loader::find(const Name& name) const {
-  const auto entry = unused_.find(spelling(name));
-  return entry == unused_.end() ? nullptr : entry->second;
+bool Loader::has_matrix(const Name& module) const {
+  return find(module + ".weight") || (scheme_ && find(module + ".qweight"));
 }
 
-void Loader::skip(const Name& name) { unused_.erase(spelling(name)); }
-
-void Loader::skip_all(std::string_view prefix) {
-  std::erase_if(unused_, [&](const auto& entry) { return entry.first.starts_with(prefix); });
+Loader::Source Loader::source(const Name& module, int64_t rows, int64_t cols) {
+  const io::StoredTensor* codes = scheme_ ? find(module + ".qweight") : nullptr;
+  if (codes == nullptr) return {use(module + ".weight", {rows, cols})};
+  return {*codes, use_grouped(*this, *scheme_, module, rows, cols)};
 }
 
-void Loader::rename_all(std::string_view prefix, std::string_view replacement) {
-  for (const io::StoredTensor& tensor : checkpoint_.tensors) {
-    if (!tensor.name.starts_with(prefix)) continue;
-    const std::string name = concat(replacement, tensor.name.substr(prefix.size()));
-    if (unused_.emplace(name, &tensor).second) unused_.erase(tensor.name);
-  }
+bool Loader::can_alternate(const Source& gate, const Source& up) {
+  if (gate.grouped && up.grouped) return can_pack_gated(*gate.grouped, *up.grouped);
+  return gate.tensor.format == up.tensor.format;
 }
 
-void Loader::require_all_used() const {
-  if (unused_.empty()) return;
-  fail<FileError>(checkpoint_.name, " has tensor ", io::printable(unused_.begin()->first),
-                  unused_.size() > 1 ? concat(" and ", unused_.size() - 1, " more") : "",
-                  ", which the model that its settings describe does not use");
-}
-
-const io::StoredTensor& Loader::use(const Name& name, std::initializer_list<int64_t> shape) {
-  const io::StoredTensor* tensor = find(name);
-  if (tensor == nullptr) fail<FileError>(checkpoint_.name, " lacks tensor ", spelling(name));
-  require<FileError>(std::ranges::equal(tensor->shape, shape), checkpoint_.name, ": tensor ",
-                     tensor->name, " is ", printed(tensor->shape), ", and the settings call for ",
-                     printed(shape));
-  require<FileError>(tensor->format.has_value(), checkpoint_.name, ": tensor ", tensor->name,
-                     " has type ", tensor->type, ", which qmill does not implement");
-  skip(name);
-  parameters_ += tensor->elements();
-  return *tensor;
-}
-
-Weight Loader::describe(std::span<const io::StoredTensor> sources, Role role) const {
-  const io::StoredTensor& first = sources[0];
-  Weight weight{*first.format, first.shape[0] * std::ssize(sources), first.shape[1], ctx_.device()};
+Weight Loader::describe(Sources sources, Role role) const {
+  const auto& [tensor, grouped] = sources[0];
+  Weight weight = grouped
+                      ? describe_weight(*grouped, ctx().device())
+                      : Weight{*tensor.format, tensor.shape[0], tensor.shape[1], ctx().device()};
+  weight.rows *= std::ssize(sources);
   if (!quant_ || role == Role::kRouter) return weight;
-  require(is_dense(weight.format), "cannot quantize ", checkpoint_.name, " to ", *quant_,
-          ": tensor ", first.name, " is already ", weight.format);
+  require(is_dense(weight.format), "cannot quantize ", checkpoint().name, " to ", *quant_,
+          ": tensor ", tensor.name, " is already ", weight.format);
   const Format wanted = role == Role::kHead && !is_dense(*quant_) ? Format::kQ8_0 : *quant_;
   if (weight.cols % format_info(wanted).block_values == 0) weight.format = wanted;
   return weight;
 }
 
-Weight Loader::place(std::span<const io::StoredTensor> sources, Role role) {
+Weight Loader::place(Sources sources, Role role) {
   Weight weight = describe(sources, role);
   weight.data = arena_.take(packed_bytes(weight));
-  pack(sources, weight);
+  if (!arena_.measuring()) pack(sources, weight);
   report();
   return weight;
 }
 
-void Loader::pack(std::span<const io::StoredTensor> sources, const Weight& weight) {
-  if (arena_.measuring()) return;
+ExpertWeights Loader::place_experts(const Weight& first,
+                                    const std::vector<std::vector<Source>>& sources) {
+  ExpertWeights experts{first, std::ssize(sources)};
+  experts.first.data = arena_.take(packed_bytes(experts));
+  for (int64_t e = 0; e < experts.count && !arena_.measuring(); ++e) pack(sources[e], experts[e]);
+  report();
+  return experts;
+}
+
+void Loader::pack(Sources sources, const Weight& weight) {
+  const auto pack_parts = [&](const auto& part) {
+    if (sources.size() == 1) return pack_weight(ctx(), part(0), weight);
+    pack_gated_weight(ctx(), part(0), part(1), weight);
+  };
+  if (sources[0].grouped) return pack_parts([&](int i) { return *sources[i].grouped; });
   std::array<Buffer, 2> storage;
-  const auto rows_of = [&](size_t i) { return blocks(sources[i], weight.format, storage[i]); };
-  if (sources.size() == 1) {
-    pack_weight(ctx_, rows_of(0), weight);
-  } else {
-    pack_gated_weight(ctx_, rows_of(0), rows_of(1), weight);
-  }
+  pack_parts([&](int i) { return blocks(sources[i].tensor, weight.format, storage[i]); });
 }
 
 std::span<const std::byte> Loader::blocks(const io::StoredTensor& tensor, Format format,
@@ -120,73 +107,66 @@ std::span<const std::byte> Loader::blocks(const io::StoredTensor& tensor, Format
   storage = Buffer(Device::cpu(), tensor.elements() / info.block_values * info.block_bytes);
   const std::span result(storage.data(), storage.bytes());
   try {
-    quantize(ctx_, *tensor.format, tensor.data, format, result);
+    quantize(ctx(), *tensor.format, tensor.data, format, result);
   } catch (const InvalidArgument& error) {
-    fail<FileError>(checkpoint_.name, ": tensor ", tensor.name, ": ", error.what());
+    fail<FileError>(checkpoint().name, ": tensor ", tensor.name, ": ", error.what());
   }
   return result;
 }
 
 void Loader::report() const {
-  if (progress_ && !arena_.measuring()) progress_(bytes());
+  if (progress_) progress_(bytes());
 }
 
 Weight Loader::matrix(const Name& module, int64_t rows, int64_t cols, Role role) {
-  return place({&use(module + ".weight", {rows, cols}), 1}, role);
+  return place(std::array{source(module, rows, cols)}, role);
 }
 
 std::vector<Weight> Loader::gated(const Name& gate, const Name& up, int64_t rows, int64_t cols) {
-  const std::array sources = {use(gate + ".weight", {rows, cols}),
-                              use(up + ".weight", {rows, cols})};
-  if (sources[0].format == sources[1].format) return {place(sources, Role::kOther)};
-  return {place({&sources[0], 1}, Role::kOther), place({&sources[1], 1}, Role::kOther)};
+  const std::array both = {source(gate, rows, cols), source(up, rows, cols)};
+  if (can_alternate(both[0], both[1])) return {place(both, Role::kOther)};
+  return {place({&both[0], 1}, Role::kOther), place({&both[1], 1}, Role::kOther)};
 }
 
 ExpertWeights Loader::experts(const Name& prefix, const std::vector<Name>& modules, int64_t count,
                               int64_t rows, int64_t cols) {
-  // GGUF stacks a module's experts in one tensor, and a folder has a tensor for each.
-  std::vector<std::vector<io::StoredTensor>> sources(count);
+  // GGUF stacks a module's experts in one tensor, and a folder has a module for each.
+  std::vector<std::vector<Source>> sources(count);
   for (const Name& module : modules) {
     const io::StoredTensor* stack =
         is_gguf() ? &use(prefix + module + ".weight", {count, rows, cols}) : nullptr;
     for (int64_t e = 0; e < count; ++e) {
-      const Name own = prefix + Name{{}, concat("experts.", e, ".")} + module + ".weight";
-      const io::StoredTensor& source =
-          sources[e].emplace_back(stack ? entry_of(*stack, e) : use(own, {rows, cols}));
-      require<FileError>(source.format == sources[0][0].format, checkpoint_.name, ": tensor ",
-                         source.name, " is ", source.type, " and ", sources[0][0].name, " is ",
-                         sources[0][0].type, ", and qmill needs one type for both");
+      const Name own = prefix + Name{{}, concat("experts.", e, ".")} + module;
+      sources[e].push_back(stack ? Source{entry_of(*stack, e)} : source(own, rows, cols));
     }
   }
-  ExpertWeights experts{describe(sources[0], Role::kOther), count};
-  experts.first.data = arena_.take(packed_bytes(experts));
-  for (int64_t e = 0; e < count && !arena_.measuring(); ++e) pack(sources[e], experts[e]);
-  report();
-  return experts;
+  const Weight first = describe(sources[0], Role::kOther);
+  const auto require_alike = [&](bool alike, const io::StoredTensor& a, const io::StoredTensor& b) {
+    require<FileError>(alike, checkpoint().name, ": tensor ", a.name, " is ", a.type, " and ",
+                       b.name, " is ", b.type, ", and qmill needs one type and grouping for both");
+  };
+  for (const std::vector<Source>& expert : sources) {
+    const Weight own = describe(expert, Role::kOther);
+    require_alike(own.format == first.format && own.grouping == first.grouping, expert[0].tensor,
+                  sources[0][0].tensor);
+    if (expert.size() == 1) continue;
+    require_alike(can_alternate(expert[0], expert[1]), expert[1].tensor, expert[0].tensor);
+  }
+  return place_experts(first, sources);
 }
 
 ExpertWeights Loader::derived_experts(std::span<const float> values, Format format, int64_t count,
                                       int64_t rows, int64_t cols) {
   const io::StoredTensor stack{
       "of gates", "F32", Format::kF32, {count, rows, cols}, std::as_bytes(values)};
-  ExpertWeights experts{{format, rows, cols, ctx_.device()}, count};
-  experts.first.data = arena_.take(packed_bytes(experts));
-  for (int64_t e = 0; e < count && !arena_.measuring(); ++e)
-    pack(std::array{entry_of(stack, e)}, experts[e]);
-  return experts;
-}
-
-std::vector<float> Loader::floats(const Name& name, std::initializer_list<int64_t> shape) {
-  const io::StoredTensor& tensor = use(name, shape);
-  std::vector<float> values(tensor.elements());
-  dequantize(ctx_, *tensor.format, tensor.data, values);
-  return values;
+  std::vector<std::vector<Source>> sources;
+  for (int64_t e = 0; e < count; ++e) sources.push_back({Source{entry_of(stack, e)}});
+  return place_experts({format, rows, cols, ctx().device()}, sources);
 }
 
 TensorView Loader::constant(const void* values, DType dtype, std::initializer_list<int64_t> shape) {
   const TensorView view = arena_.tensor(dtype, shape);
-  if (arena_.measuring()) return view;
-  copy_bytes(ctx_, view.data, values, view.elements() * size_of(dtype));
+  if (!arena_.measuring()) copy_bytes(ctx(), view.data, values, view.elements() * size_of(dtype));
   report();
   return view;
 }

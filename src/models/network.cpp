@@ -47,13 +47,10 @@ std::unique_ptr<Network> load_network(Loader& loader) {
   const std::string name = architecture_of(loader.checkpoint());
   Architecture* load = find_architecture(loader, name);
   Settings settings(loader.checkpoint().metadata, loader.is_gguf() ? name + "." : "");
-  require<FileError>(!settings.within("quantization_config").unread(), loader.checkpoint().name,
-                     " has a quantization_config, which qmill does not implement; use a GGUF file "
-                     "or the unquantized model");
   std::unique_ptr<Network> network = load(loader, settings);
   // Unlike a config.json, a GGUF file keeps nothing here but what shapes the computation.
   if (loader.is_gguf()) settings.refuse_unread();
-  loader.require_all_used();
+  loader.finish();
   return network;
 }
 

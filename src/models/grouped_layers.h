@@ -1,0 +1,26 @@
+// The layers of GPTQ and AWQ checkpoints.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "models/tensor_set.h"
+#include "qmill/grouped.h"
+
+namespace qmill::models {
+
+/// What a `quantization_config` says of every layer.
+struct GroupedScheme {
+  Format format;
+  int64_t group_size;
+};
+
+/// Nothing for a checkpoint without one. Throws `FileError` for another kind of quantization.
+std::optional<GroupedScheme> read_grouped_scheme(const io::Checkpoint& checkpoint);
+
+/// The checked tensors of a module [rows, cols]. Its bits and groups are those that their shapes
+/// show, because a checkpoint may give single layers their own.
+GroupedTensors use_grouped(TensorSet& tensors, const GroupedScheme& scheme, const Name& module,
+                           int64_t rows, int64_t cols);
+
+}  // namespace qmill::models

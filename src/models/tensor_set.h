@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <initializer_list>
+#include <map>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "io/checkpoint.h"
+#include "models/name.h"
+#include "qmill/context.h"
+
+namespace qmill::models {
+
+/// Hands out each of a checkpoint's tensors once, so that none is silently left over. Each fault is
+/// a `FileError` that names the tensor.
+class TensorSet {
+ public:
+  TensorSet(Context& ctx, const io::Checkpoint& checkpoint);
+
+  const io::Checkpoint& checkpoint() const { return checkpoint_; }
+  bool is_gguf() const { return checkpoint_.container == io::Container::kGguf; }
+  /// The values of the tensors that have been used.
+  int64_t parameters() const { return parameters_; }
+
+  /// Null if the checkpoint lacks it, or if it has been used.
+  const io::StoredTensor* find(const Name& name) const;
+  /// A tensor of this shape, in a format that qmill computes with.
+  const io::StoredTensor& use(const Name& name, std::initializer_list<int64_t> shape);
+  /// Its values, on the host.
+  std::vector<float> floats(const Name& name, std::initializer_list<int64_t> shape);
+  /// A tensor of any shape and type, which stands for `parameters` values.
+  const io::StoredTensor& use_raw(const Name& name, int64_t parameters = 0);
+
+  /// Accepts a tensor that cannot affect the output, if the checkpoint has it.
+  void skip(const Name& name);
+  void skip_if(const std::function<bool(const io::StoredTensor&)>& unwanted);
+  /// Finds the tensors whose names start with `prefix` as if they started with `replacement`.
+  void rename_all(std::string_view prefix, std::string_view replacement);
+  /// Throws if a tensor was neither used nor skipped, giving `reason`.
+  void require_all_used(std::string_view reason) const;
+
+ protected:
+  Context& ctx() const { return ctx_; }
+
+ private:
+  const std::string& spelling(const Name& name) const { return is_gguf() ? name.gguf : name.hf; }
+
+  Context& ctx_;
+  const io::Checkpoint& checkpoint_;
+  std::map<std::string, const io::StoredTensor*> unused_;
+  int64_t parameters_ = 0;
+};
+
+}  // namespace qmill::models
