@@ -20,6 +20,8 @@ struct ModelOptions {
   Device device{};
   /// Quantizes an unquantized checkpoint while loading it.
   std::optional<Format> quant{};
+  /// The folder of a PEFT LoRA adapter, which is applied beside the weights and not merged.
+  std::filesystem::path lora{};
   KvType kv_type = KvType::kF16;
   /// The most tokens in a sequence. 0 takes the model's own, cut to what fits in memory.
   int context = 0;

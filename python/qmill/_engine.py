@@ -66,8 +66,8 @@ class LoadOptions:
     threads: int = 0
 
     def __post_init__(self) -> None:
-        if self.lora is not None:
-            raise ValueError("LoRA adapters are not implemented")
+        if self.lora is not None and not os.fspath(self.lora):
+            raise ValueError("lora is empty, and must be an adapter's folder")
         if self.kv_type not in KV_TYPES:
             raise ValueError(f"unknown KV cache type {self.kv_type!r}: use {', '.join(KV_TYPES)}")
         if self.context is not None:
@@ -92,6 +92,7 @@ class Engine:
             os.fsencode(path),
             ffi().device(self.device),
             options.quant,
+            os.path.expanduser(os.fsencode(options.lora or "")),  # noqa: PTH111
             options.kv_type,
             options.context or 0,
             options.chunk,

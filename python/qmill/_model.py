@@ -20,9 +20,9 @@ if TYPE_CHECKING:
 class Model:
     """A model from a GGUF file, a Hugging Face folder, or a hub name such as `org/repo:Q4_K_M`.
 
-    `quant` quantizes an unquantized checkpoint while it loads. `context` is the most tokens in a
-    sequence; by default it is the model's own, cut to what fits in memory. `chunk` is the most
-    prompt tokens that one step takes.
+    `quant` quantizes an unquantized checkpoint while it loads. `lora` is the folder of a PEFT
+    adapter. `context` is the most tokens in a sequence; by default it is the model's own, cut to
+    what fits in memory. `chunk` is the most prompt tokens that one step takes.
     """
 
     def __init__(

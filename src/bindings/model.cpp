@@ -46,10 +46,11 @@ class Inputs {
 };
 
 ffi::ObjectRef load(const ffi::Bytes& path, DLDevice device,
-                    const ffi::Optional<ffi::String>& quant, const ffi::String& kv_type,
-                    int context, int chunk, int sequences, int threads,
+                    const ffi::Optional<ffi::String>& quant, const ffi::Bytes& lora,
+                    const ffi::String& kv_type, int context, int chunk, int sequences, int threads,
                     const ffi::Function& progress) {
   ModelOptions options{.device = device_of(device),
+                       .lora = std::string(lora),
                        .kv_type = kv_type_of(kv_type),
                        .context = context,
                        .chunk = chunk,

@@ -55,7 +55,7 @@ MemoryPlan plan_memory(Context& ctx, const io::Checkpoint& checkpoint, const Mod
           options.cache_tokens, ", less than the context of ", options.context);
 
   const Device device = ctx.device();
-  models::Loader loader(ctx, checkpoint, options.quant, models::Arena(device));
+  models::Loader loader(ctx, checkpoint, options, models::Arena(device));
   const std::unique_ptr<models::Network> network = models::load_network(loader);
   const auto plan_for = [&](int context) {
     const Limits limits = limits_for(options, network->config(), context);

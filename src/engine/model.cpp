@@ -40,7 +40,7 @@ class Model::Engine {
         sequences_(plan_.limits),
         history_(options.device, plan_.limits.sequences) {
     ctx_.set_stream(stream_.handle());
-    models::Loader loader(ctx_, checkpoint, options.quant, models::Arena(weights_),
+    models::Loader loader(ctx_, checkpoint, options, models::Arena(weights_),
                           [&](size_t done) {
                             if (options.progress) options.progress(done, plan_.weight_bytes);
                           });

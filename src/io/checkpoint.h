@@ -31,11 +31,14 @@ struct Checkpoint {
   std::string name;  ///< The path that it was opened by.
   Container container = Container::kGguf;
   Metadata metadata;
-  std::vector<StoredTensor> tensors;  ///< Their names are distinct.
-  std::vector<MappedFile> files;      ///< What `tensors` point into.
+  std::vector<StoredTensor> tensors{};  ///< Their names are distinct.
+  std::vector<MappedFile> files{};    ///< What `tensors` point into.
 };
 
 /// Opens a GGUF file (any part of a split one) or a Hugging Face folder. Throws `FileError`.
 Checkpoint open_checkpoint(const std::filesystem::path& path);
+
+/// Opens the folder of a PEFT adapter, whose adapter_config.json gives the metadata.
+Checkpoint open_adapter(const std::filesystem::path& folder);
 
 }  // namespace qmill::io

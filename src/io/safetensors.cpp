@@ -33,6 +33,12 @@ uint64_t element_bytes(const std::string& type) {
   return entry == kBytes.end() ? 0 : entry->second;
 }
 
+/// True of a broken link too, so that opening it reports the fault.
+bool is_listed(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(fs::symlink_status(path, ignored));
+}
+
 json read_json(const fs::path& path) {
   const MappedFile file(path);
   return parse_json_object(file.bytes(), file.name());
@@ -97,11 +103,19 @@ std::set<std::string> read_shard_names(const fs::path& path) {
 
 }  // namespace
 
+Checkpoint open_adapter(const fs::path& folder) {
+  const fs::path config = folder / "adapter_config.json";
+  require<FileError>(is_listed(config), folder.string(),
+                     " is not the folder of a PEFT adapter, which holds adapter_config.json");
+  Checkpoint checkpoint{.name = folder.string(),
+                        .container = Container::kSafetensors,
+                        .metadata = to_metadata(read_json(config), config.string())};
+  add_file(folder / "adapter_model.safetensors", checkpoint);
+  return checkpoint;
+}
+
 Checkpoint read_safetensors_folder(const fs::path& folder) {
-  const auto holds = [&](std::string_view name) {
-    std::error_code ignored;
-    return fs::exists(fs::symlink_status(folder / name, ignored));
-  };
+  const auto holds = [&](std::string_view name) { return is_listed(folder / name); };
   require<FileError>(holds("config.json"), folder.string(),
                      " has no config.json; for a GGUF model, give the file itself");
   const fs::path config = folder / "config.json";

@@ -11,6 +11,10 @@ Norm load_output_norm(Loader& loader, const DecoderConfig& config, const BlockNa
   return names.output_norm ? Norm(loader, config, *names.output_norm, config.hidden) : Norm();
 }
 
+int64_t reordered_head(const AttentionConfig& config) {
+  return config.pairing == RopePairing::kAdjacent ? config.head_dim : 0;
+}
+
 }  // namespace
 
 Rope load_rope(Loader& loader, RopeConfig config, RopePairing pairing) {
@@ -35,8 +39,8 @@ Attention::Attention(Loader& loader, const DecoderConfig& config, const BlockNam
       window_(window),
       rope_(rope),
       query_key_value_(loader,
-                       {.parts = {{names.prefix + Name{"attn_q", "q_proj"}, config_.query_width()},
-                                  {names.prefix + Name{"attn_k", "k_proj"}, config_.kv_width()},
+                       {.parts = {{names.prefix + Name{"attn_q", "q_proj"}, config_.query_width(), reordered_head(config_)},
+                                  {names.prefix + Name{"attn_k", "k_proj"}, config_.kv_width(), reordered_head(config_)},
                                   {names.prefix + Name{"attn_v", "v_proj"}, config_.kv_width()}},
                         .cols = config.hidden,
                         .bias = config_.input_bias,

@@ -22,17 +22,18 @@ io::StoredTensor entry_of(io::StoredTensor tensor, int64_t index) {
 
 }  // namespace
 
-Loader::Loader(Context& ctx, const io::Checkpoint& checkpoint, std::optional<Format> quant,
+Loader::Loader(Context& ctx, const io::Checkpoint& checkpoint, const ModelOptions& options,
                Arena arena, Progress progress)
     : TensorSet(ctx, checkpoint),
-      quant_(quant),
+      quant_(options.quant),
       scheme_(read_grouped_scheme(checkpoint)),
       arena_(arena),
       progress_(std::move(progress)) {
-  if (!quant) return;
-  require_quantizable(*quant);
+  if (!options.lora.empty()) adapter_.emplace(ctx, options.lora);
+  if (!quant_) return;
+  require_quantizable(*quant_);
   if (scheme_)
-    fail("cannot quantize ", checkpoint.name, " to ", *quant, ": it is already ", scheme_->format);
+    fail("cannot quantize ", checkpoint.name, " to ", *quant_, ": it is already ", scheme_->format);
 }
 
 void Loader::finish() {
@@ -42,6 +43,7 @@ void Loader::finish() {
            std::ranges::all_of(tensor.data, [](std::byte byte) { return byte == std::byte{0}; });
   });
   require_all_used("which the model that its settings describe does not use");
+  if (adapter_) adapter_->finish();
 }
 
 bool Loader::has_matrix(const Name& module) const {
@@ -73,8 +75,7 @@ Weight Loader::describe(Sources sources, Role role) const {
   return weight;
 }
 
-Weight Loader::place(Sources sources, Role role) {
-  Weight weight = describe(sources, role);
+Weight Loader::place(Weight weight, Sources sources) {
   weight.data = arena_.take(packed_bytes(weight));
   if (!arena_.measuring()) pack(sources, weight);
   report();
@@ -162,6 +163,11 @@ ExpertWeights Loader::derived_experts(std::span<const float> values, Format form
   std::vector<std::vector<Source>> sources;
   for (int64_t e = 0; e < count; ++e) sources.push_back({Source{entry_of(stack, e)}});
   return place_experts({format, rows, cols, ctx().device()}, sources);
+}
+
+Weight Loader::adapter_matrix(std::span<const float> values, int64_t rows, int64_t cols) {
+  const Source source{{"of the adapter", "F32", Format::kF32, {rows, cols}, std::as_bytes(values)}};
+  return place({Format::kF16, rows, cols, ctx().device()}, {&source, 1});
 }
 
 TensorView Loader::constant(const void* values, DType dtype, std::initializer_list<int64_t> shape) {

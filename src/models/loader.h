@@ -7,10 +7,12 @@
 #include <span>
 #include <vector>
 
+#include "models/adapter.h"
 #include "models/arena.h"
 #include "models/grouped_layers.h"
 #include "models/tensor_set.h"
 #include "qmill/experts.h"
+#include "qmill/model.h"
 #include "qmill/weight.h"
 
 namespace qmill::models {
@@ -26,7 +28,7 @@ class Loader : public TensorSet {
   /// it leaves alone.
   enum class Role : uint8_t { kOther, kHead, kRouter };
 
-  Loader(Context& ctx, const io::Checkpoint& checkpoint, std::optional<Format> quant, Arena arena,
+  Loader(Context& ctx, const io::Checkpoint& checkpoint, const ModelOptions& options, Arena arena,
          Progress progress = {});
 
   size_t bytes() const { return arena_.peak(); }
@@ -42,6 +44,13 @@ class Loader : public TensorSet {
   /// Matrices [count, rows, cols] that the model has rearranged, in the format that they had.
   ExpertWeights derived_experts(std::span<const float> values, Format format, int64_t count,
                                 int64_t rows, int64_t cols);
+
+  /// What the adapter, if there is one, adds to a module.
+  LowRank low_rank(const Name& module, int64_t rows, int64_t cols) {
+    return adapter_ ? adapter_->take(module, rows, cols) : LowRank{};
+  }
+  /// A matrix that is made of such terms.
+  Weight adapter_matrix(std::span<const float> values, int64_t rows, int64_t cols);
 
   /// Something that the model derives, put beside its weights.
   TensorView constant(const void* values, DType dtype, std::initializer_list<int64_t> shape);
@@ -64,7 +73,8 @@ class Loader : public TensorSet {
   Source source(const Name& module, int64_t rows, int64_t cols);
   static bool can_alternate(const Source& gate, const Source& up);
   Weight describe(Sources sources, Role role) const;
-  Weight place(Sources sources, Role role);
+  Weight place(Weight weight, Sources sources);
+  Weight place(Sources sources, Role role) { return place(describe(sources, role), sources); }
   ExpertWeights place_experts(const Weight& first, const std::vector<std::vector<Source>>& sources);
   void pack(Sources sources, const Weight& weight);
   /// The tensor's rows in `format`. They are the file's bytes, or written to `storage`.
@@ -73,6 +83,7 @@ class Loader : public TensorSet {
 
   std::optional<Format> quant_;
   std::optional<GroupedScheme> scheme_;
+  std::optional<Adapter> adapter_;
   Arena arena_;
   Progress progress_;
 };

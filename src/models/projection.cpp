@@ -1,6 +1,17 @@
 #include "models/projection.h"
 
+#include <algorithm>
+
 namespace qmill::models {
+namespace {
+
+int64_t rows_of(const Projection::Spec& spec) {
+  int64_t rows = 0;
+  for (const Projection::Part& part : spec.parts) rows += part.rows;
+  return rows;
+}
+
+}  // namespace
 
 Norm::Norm(Loader& loader, const DecoderConfig& config, const Name& module, int64_t width)
     : eps(config.norm_eps) {
@@ -18,18 +29,47 @@ Projection::Projection(Loader& loader, const Spec& spec) : norm_(spec.norm), gat
       weights_.push_back(loader.matrix(part.module, part.rows, spec.cols));
     }
   }
-  if (!spec.bias) return;
-  std::vector<float> bias;
-  for (const Part& part : parts) {
+  if (spec.bias) load_bias(loader, spec);
+  load_adapter(loader, spec);
+}
+
+int64_t Projection::place_of(const Spec& spec, size_t part, int64_t row) const {
+  if (interleaved()) return 2 * row + static_cast<int64_t>(part);
+  for (const Part& before : std::span(spec.parts).first(part)) row += before.rows;
+  return row;
+}
+
+void Projection::load_bias(Loader& loader, const Spec& spec) {
+  std::vector<float> bias(rows_of(spec));
+  for (size_t i = 0; i < spec.parts.size(); ++i) {
+    const Part& part = spec.parts[i];
     const std::vector<float> own = loader.floats(part.module + ".bias", {part.rows});
-    bias.insert(bias.end(), own.begin(), own.end());
-  }
-  if (interleaved()) {
-    const std::vector<float> halves = bias;
-    for (size_t row = 0; row < bias.size(); ++row)
-      bias[row] = halves[row % 2 * parts[0].rows + row / 2];
+    for (int64_t row = 0; row < part.rows; ++row) bias[place_of(spec, i, row)] = own[row];
   }
   bias_ = loader.constant(bias);
+}
+
+void Projection::load_adapter(Loader& loader, const Spec& spec) {
+  std::vector<LowRank> terms;
+  std::vector<float> a;
+  for (const Part& part : spec.parts) {
+    const LowRank& term = terms.emplace_back(loader.low_rank(part.module, part.rows, spec.cols));
+    a.insert(a.end(), term.a.begin(), term.a.end());
+  }
+  if (a.empty()) return;
+  const int64_t rank = std::ssize(a) / spec.cols;
+  std::vector<float> b(rows_of(spec) * rank);
+  int64_t first_column = 0;
+  for (size_t i = 0; i < terms.size(); first_column += terms[i++].rank) {
+    const int64_t head = spec.parts[i].reordered_head;
+    for (int64_t row = 0; row < spec.parts[i].rows; ++row) {
+      const int64_t own = head == 0 ? row : row - row % head + row % 2 * head / 2 + row % head / 2;
+      std::copy_n(terms[i].b.begin() + own * terms[i].rank, terms[i].rank,
+                  b.begin() + place_of(spec, i, row) * rank + first_column);
+    }
+  }
+  lora_ = {loader.adapter_matrix(a, rank, spec.cols),
+           loader.adapter_matrix(b, rows_of(spec), rank)};
 }
 
 void Projection::multiply(Runner& run, const TensorView& x, const TensorView& y, bool accumulate,
@@ -40,6 +80,7 @@ void Projection::multiply(Runner& run, const TensorView& x, const TensorView& y,
               .norm_weight = norm_.weight,
               .norm_eps = norm_.eps,
               .bias = bias_,
+              .lora = lora_ ? &*lora_ : nullptr,
               .gate = interleaved() ? gate_ : Activation::kNone,
               .accumulate = accumulate,
               .prefetch = next != nullptr ? next->weights_.data() : nullptr});

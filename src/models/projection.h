@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
+#include <optional>
 #include <vector>
 
 #include "models/config.h"
@@ -25,6 +25,8 @@ class Projection {
   struct Part {
     Name module;
     int64_t rows;
+    /// If not 0, GGUF has interleaved the halves of each so many rows, and an adapter has not.
+    int64_t reordered_head = 0;
   };
 
   struct Spec {
@@ -46,6 +48,10 @@ class Projection {
               const Projection* next = nullptr) const;
 
  private:
+  void load_bias(Loader& loader, const Spec& spec);
+  void load_adapter(Loader& loader, const Spec& spec);
+  /// Where a part's row lies among the rows of `weights_`.
+  int64_t place_of(const Spec& spec, size_t part, int64_t row) const;
   void multiply(Runner& run, const TensorView& x, const TensorView& y, bool accumulate,
                 const Projection* next) const;
   /// Whether the rows of a gate's two parts alternate in one weight.
@@ -55,6 +61,8 @@ class Projection {
   Activation gate_;
   std::vector<Weight> weights_;
   TensorView bias_{};
+  /// Each part has its own rows of a, and its own columns of b.
+  std::optional<Lora> lora_;
 };
 
 }  // namespace qmill::models

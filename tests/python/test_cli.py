@@ -136,7 +136,7 @@ def test_control_characters_in_metadata_do_not_reach_the_terminal(tmp_path):
             r"prompt has \d+ tokens, and the context holds 16",
         ),
         (["-p", "a\udcff"], "not valid UTF-8"),
-        (["-p", "Hi", "--lora", "adapter"], "LoRA .* not implemented"),
+        (["-p", "Hi", "--lora", "adapter"], "adapter is not the folder of a PEFT adapter"),
         (["-p", "Hi", "--quant", "Q9"], "Q9"),
         (["-p", "Hi", "--device", "cuda:99"], "cuda:99"),
         (["-p", "Hi", "--temp", "-1"], "temperature"),

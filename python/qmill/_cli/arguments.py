@@ -54,7 +54,7 @@ def _add_shared(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("loading").add_argument
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")
     add("--quant", metavar="TYPE", help="quantize an unquantized model: Q8_0, Q4_0, ...")
-    add("--lora", metavar="PATH", help="an adapter (not implemented)")
+    add("--lora", metavar="PATH", help="the folder of a PEFT LoRA adapter")
     add("--kv-type", default="f16", choices=KV_TYPES, help="how the cache is stored (f16)")
     add("-t", "--threads", type=_at_least(0), default=0, help="CPU threads (default: all cores)")
     add(
