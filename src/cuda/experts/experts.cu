@@ -1,11 +1,9 @@
 // Routing, which latency bounds, and the weighted sum, which reading its terms bounds.
 #include "cuda/experts/experts.h"
 
-#include <algorithm>
-
 #include "base/rows.h"
-#include "cuda/launch.cuh"
 #include "cuda/ptx/sync.cuh"
+#include "cuda/small_launch.cuh"
 #include "cuda/tile/floats.cuh"
 #include "cuda/tile/warp_max.cuh"
 
@@ -90,41 +88,39 @@ __global__ void __launch_bounds__(kThreads) sum_outputs(const __grid_constant__ 
   };
   const int64_t used = p.weights.shape[1];
   const int64_t cols = p.y.shape[1];
-  const int64_t token = blockIdx.x;
+  const int64_t first = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * Width;
+  const int64_t token = first / cols;
+  const int64_t col = first % cols;
   ptx::griddep_launch_dependents();
   ptx::griddep_wait();
+  if (token >= p.y.shape[0]) return;
 
-  for (int64_t col = (blockIdx.y * kThreads + threadIdx.x) * Width; col < cols;
-       col += gridDim.y * kThreads * Width) {
-    float old[Width] = {};
-    for (int i = 0; p.accumulate && i < Width; ++i) old[i] = load_float(p.y, token, col + i);
-    float sums[Width] = {};
+  float old[Width] = {};
+  for (int i = 0; p.accumulate && i < Width; ++i) old[i] = load_float(p.y, token, col + i);
+  float sums[Width] = {};
 #pragma unroll 8
-    for (int64_t u = 0; u < used; ++u) {
-      const float weight = row_of<float>(p.weights, token)[u];
-      const auto terms =
-          *reinterpret_cast<const Floats*>(p.outputs + (token * used + u) * cols + col);
-      for (int i = 0; i < Width; ++i) sums[i] += weight * terms.values[i];
-    }
-    visit_float(p.y.dtype, [&]<class T>(T) {
-      for (int i = 0; i < Width; ++i) row_of<T>(p.y, token)[col + i] = T(old[i] + sums[i]);
-    });
+  for (int64_t u = 0; u < used; ++u) {
+    const float weight = row_of<float>(p.weights, token)[u];
+    const auto terms =
+        *reinterpret_cast<const Floats*>(p.outputs + (token * used + u) * cols + col);
+    for (int i = 0; i < Width; ++i) sums[i] += weight * terms.values[i];
   }
+  visit_float(p.y.dtype, [&]<class T>(T) {
+    for (int i = 0; i < Width; ++i) row_of<T>(p.y, token)[col + i] = T(old[i] + sums[i]);
+  });
 }
 
 }  // namespace
 
 void route(const DeviceContext& ctx, const RouteArgs& args) {
-  launch(ctx, route_tokens,
-         {.grid = dim3(ceil_div(args.logits.shape[0], kWarps)), .block = kThreads}, args);
+  launch(ctx, route_tokens, between_products(ctx, ceil_div(args.logits.shape[0], kWarps), kThreads),
+         args);
 }
 
 void sum_experts(const DeviceContext& ctx, const ExpertSumArgs& args) {
-  const int64_t cols = args.y.shape[1];
-  const int width = cols % 4 == 0 ? 4 : 1;
-  const dim3 grid(args.y.shape[0], std::min<int64_t>(ceil_div(cols, kThreads * width), 65535));
-  launch(ctx, width == 4 ? sum_outputs<4> : sum_outputs<1>, {.grid = grid, .block = kThreads},
-         args);
+  const int width = args.y.shape[1] % 4 == 0 ? 4 : 1;
+  launch(ctx, width == 4 ? sum_outputs<4> : sum_outputs<1>,
+         between_products(ctx, ceil_div(args.y.elements(), kThreads * width), kThreads), args);
 }
 
 }  // namespace qmill::cuda
