@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string>
 
 #include "qmill/context.h"
 #include "qmill/matmul.h"
@@ -53,11 +54,15 @@ struct ExpertMatmulArgs {
   TensorView norm_weight{};  ///< Optional f32 [cols].
   float norm_eps = 1e-5F;
   Activation gate = Activation::kNone;  ///< Takes experts from `pack_gated_weight`.
+  MatmulPath path = MatmulPath::kAuto;
 };
 
 /// The size of the workspace that `expert_matmul` needs. It also serves the same call with fewer
 /// tokens, and depends on no data pointer and no id.
 size_t expert_matmul_workspace_bytes(const Context& ctx, const ExpertMatmulArgs& args);
+
+/// As `describe_matmul`.
+std::string describe_expert_matmul(const Context& ctx, const ExpertMatmulArgs& args);
 
 void expert_matmul(Context& ctx, const ExpertMatmulArgs& args, Workspace workspace);
 

@@ -17,6 +17,7 @@ enum class MatmulPath : uint8_t {
   kAuto,
   kStream,  ///< For few tokens. Any GPU.
   kWgmma,   ///< For many tokens. Hopper.
+  kInt8,    ///< For many tokens. Any GPU. Block formats then meet 8-bit activations.
 };
 
 /// A low-rank adapter: the product's W becomes W + b * a. The matrices lie as PEFT stores them,
@@ -41,7 +42,7 @@ struct Lora {
 struct MatmulArgs {
   static constexpr size_t kMaxWeights = 3;
 
-  TensorView x{};                     ///< [tokens, cols].
+  TensorView x{};                     ///< [tokens, cols], or what `quantize_activations` gave.
   std::span<const Weight> weights{};  ///< Equal in `cols`; their formats may differ.
   TensorView y{};                     ///< [tokens, rows], or [tokens, rows / 2] with `gate`.
   TensorView norm_weight{};           ///< Optional f32 [cols], contiguous.
@@ -64,5 +65,22 @@ size_t matmul_workspace_bytes(const Context& ctx, const MatmulArgs& args);
 std::string describe_matmul(const Context& ctx, const MatmulArgs& args);
 
 void matmul(Context& ctx, const MatmulArgs& args, Workspace workspace);
+
+/// Rounds activations to 8 bits once, for several products. With a = max |x| over a run of 32, a
+/// value becomes a / 127 times a whole number, rounded half away from zero.
+///
+/// `matmul` takes `out`, or any of its rows, as its x: with weights in block formats that do not
+/// reorder their columns, and without a norm or an adapter. On a GPU that takes the int8 path. A
+/// row's layout is private to the kind of device and to the release.
+struct QuantizeActivationsArgs {
+  TensorView x{};    ///< f32, f16 or bf16 [tokens, cols], where 32 divides `cols`.
+  TensorView out{};  ///< u8 [tokens, quantized_row_bytes(device, cols)], each row aligned to 16.
+  TensorView norm_weight{};  ///< Optional: applies the norm of `MatmulArgs` first.
+  float norm_eps = 1e-5F;
+};
+
+int64_t quantized_row_bytes(Device device, int64_t cols);
+
+void quantize_activations(Context& ctx, const QuantizeActivationsArgs& args);
 
 }  // namespace qmill

@@ -1,9 +1,15 @@
 """Fast kernels and a small engine for quantized transformer inference."""
 
 from qmill._attention import BlockSparsity, attention, t5_buckets
-from qmill._experts import expert_feed_forward, expert_matmul, route
+from qmill._experts import (
+    batched_matmul,
+    describe_expert_matmul,
+    expert_feed_forward,
+    expert_matmul,
+    route,
+)
 from qmill._gather import gather_rows
-from qmill._matmul import matmul
+from qmill._matmul import describe_matmul, matmul, quantize_activations
 from qmill._model import Model
 from qmill._native import OutOfMemoryError
 from qmill._recurrence import causal_conv, rg_lru
@@ -15,11 +21,15 @@ __all__ = [
     "OutOfMemoryError",
     "Weight",
     "attention",
+    "batched_matmul",
     "causal_conv",
+    "describe_expert_matmul",
+    "describe_matmul",
     "expert_feed_forward",
     "expert_matmul",
     "gather_rows",
     "matmul",
+    "quantize_activations",
     "rg_lru",
     "route",
     "t5_buckets",

@@ -1,15 +1,16 @@
 """Mixtures of experts. As with `matmul`, nothing waits for a GPU, and a graph can capture each."""
 
 import numbers
+import operator
 from typing import Any
 
 from qmill._frameworks import Tensor, framework_of
 from qmill._native import library
+from qmill._options import ACTIVATIONS, PATHS, choice
 from qmill._tracing import traceable
 from qmill._weight import Weight
 
 _SCORES = {"softmax": 0, "sigmoid": 1}
-_ACTIVATIONS = {"silu": 1, "gelu_tanh": 2}
 
 
 @traceable
@@ -25,7 +26,7 @@ def route(
     tokens, experts = logits.shape
     if not isinstance(top_k, numbers.Integral) or not 1 <= top_k <= experts:
         raise ValueError(f"route: top_k is {top_k!r}, and must be from 1 to {experts}")
-    kind = _choice("route: score", score, _SCORES)
+    kind = choice("route: score", score, _SCORES)
     framework = framework_of("route: logits", logits)
     weights = framework.empty(logits, (tokens, int(top_k)), "float32")
     ids = framework.empty(logits, (tokens, int(top_k)), "int32")
@@ -34,17 +35,39 @@ def route(
 
 
 @traceable
-def expert_matmul(x: Tensor, w: Weight, ids: Tensor, *, out_dtype: Any = None) -> Tensor:
+def expert_matmul(
+    x: Tensor, w: Weight, ids: Tensor, *, out_dtype: Any = None, path: str = "auto"
+) -> Tensor:
     """`y[t, u] = x[t, u % inputs] @ w[ids[t, u]].T`: [T, inputs, K] -> [T, U, N].
 
-    `ids` is int32 [T, U], and `inputs` divides U. An id outside [0, E) gives a row of zeros.
+    `ids` is int32 [T, U], and `inputs` divides U. An id outside [0, E) gives a row of zeros. `path`
+    is as for `matmul`.
     """
-    source = _operand("expert_matmul: x", x, "tokens", "inputs", "cols")
-    chosen = _operand("expert_matmul: ids", ids, "tokens", "used")
-    experts = _experts("expert_matmul: w", w)
-    framework = framework_of("expert_matmul: x", x)
-    y = framework.empty(x, (x.shape[0], ids.shape[1], w.shape[1]), out_dtype)
-    library().expert_matmul(source, *experts, chosen, y)
+    *arguments, y, forced = _product(x, w, ids, out_dtype, path)
+    library().expert_matmul(*arguments, y, forced, False)
+    return framework_of("expert_matmul: x", x).result(x, y)
+
+
+def describe_expert_matmul(x: Tensor, w: Weight, ids: Tensor, *, path: str = "auto") -> str:
+    """The kernel and work split that `expert_matmul` would use, as a line for people to read."""
+    return str(library().expert_matmul(*_product(x, w, ids, None, path), True))
+
+
+@traceable
+def batched_matmul(
+    x: Tensor, w: Weight, *, inner_weights: int | None = None, out_dtype: Any = None
+) -> Tensor:
+    """Products over two batch axes: [outer, inner, M, K] -> [outer, inner, M, N].
+
+    The E matrices of `w` are taken as [E / inner_weights, inner_weights], by default [1, E]. Each
+    count divides that of its axis of `x`, along which consecutive entries share a matrix.
+    """
+    source = _operand("batched_matmul: x", x, "outer", "inner", "tokens", "cols")
+    weights = _experts("batched_matmul: w", w)
+    framework = framework_of("batched_matmul: x", x)
+    y = framework.empty(x, (*x.shape[:3], w.shape[1]), out_dtype)
+    inner = w.shape[0] if inner_weights is None else operator.index(inner_weights)
+    library().batched_matmul(source, *weights, inner, y)
     return framework.result(x, y)
 
 
@@ -71,12 +94,21 @@ def expert_feed_forward(
         *_experts(f"{op}: down", down),
         _operand(f"{op}: weights", weights, "tokens", "used"),
         _operand(f"{op}: ids", ids, "tokens", "used"),
-        _choice(f"{op}: activation", activation, _ACTIVATIONS),
+        choice(f"{op}: activation", activation, ACTIVATIONS),
     )
     framework = framework_of(f"{op}: x", x)
     y = framework.empty(x, (x.shape[0], down.shape[1]), out_dtype)
     library().expert_feed_forward(*arguments, y)
     return framework.result(x, y)
+
+
+def _product(x: Tensor, w: Weight, ids: Tensor, out_dtype: Any, path: str) -> tuple[Any, ...]:
+    source = _operand("expert_matmul: x", x, "tokens", "inputs", "cols")
+    chosen = _operand("expert_matmul: ids", ids, "tokens", "used")
+    experts = _experts("expert_matmul: w", w)
+    shape = (x.shape[0], ids.shape[1], w.shape[1])
+    y = framework_of("expert_matmul: x", x).empty(x, shape, out_dtype)
+    return source, *experts, chosen, y, choice("expert_matmul: path", path, PATHS)
 
 
 def _operand(name: str, x: Tensor, *axes: str) -> object:
@@ -92,9 +124,3 @@ def _experts(name: str, w: Weight) -> tuple[object, ...]:
         found = repr(w) if isinstance(w, Weight) else f"a {type(w).__name__}"
         raise ValueError(f"{name} is {found}, and must be a qmill.Weight of shape [E, N, K]")
     return w._arguments
-
-
-def _choice(name: str, value: str, choices: dict[str, int]) -> int:
-    if value not in choices:
-        raise ValueError(f"{name} is {value!r}, and must be {' or '.join(map(repr, choices))}")
-    return choices[value]

@@ -2,32 +2,124 @@
 
 from typing import Any
 
-from qmill._frameworks import Tensor, export, framework_of
+from qmill._frameworks import Tensor, export, export_output, framework_of
 from qmill._native import library
+from qmill._options import ACTIVATIONS, PATHS, choice
 from qmill._tracing import traceable
 from qmill._weight import Weight
 
 
 @traceable
-def matmul(x: Tensor, w: Weight, *, bias: Tensor | None = None, out_dtype: Any = None) -> Tensor:
-    """`x @ w.T + bias`: [..., K] -> [..., N], summed in float32.
+def matmul(
+    x: Tensor,
+    w: Weight,
+    *,
+    bias: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-5,
+    lora: tuple[Weight, Weight] | None = None,
+    activation: str | None = None,
+    out: Tensor | None = None,
+    accumulate: bool = False,
+    out_dtype: Any = None,
+    path: str = "auto",
+) -> Tensor:
+    """`x @ w.T`: [..., K] -> [..., N], summed in float32, with its neighbours fused in. In order:
 
-    `x` is float32, float16 or bfloat16, on `w`'s device, with any strides. `bias` is float32 [N].
-    The output has `x`'s type, unless `out_dtype` names another of `x`'s framework.
+    - `norm_weight`, float32 [K], applies an RMS norm to `x`.
+    - `lora` is (a [rank, K], b [N, rank]), and makes the weight `w + b @ a`.
+    - `bias` is float32 [N], or [tokens, N].
+    - `activation`, "silu" or "gelu_tanh", gives `act(z[..., 0::2]) * z[..., 1::2]`.
+    - `out` takes the result, or with `accumulate` has it added. It may be a slice of columns.
+
+    `x` is float32, float16 or bfloat16, on `w`'s device, with any strides; or what
+    `quantize_activations` gave. The output has `x`'s type (float32 if that is quantized), unless
+    `out_dtype` names another of `x`'s framework. `path` forces a GPU kernel: "stream", "wgmma" or
+    "int8".
 
     A Torch tensor on a GPU is multiplied on the current stream without waiting, so a CUDA graph
     can capture the call.
     """
     framework = framework_of("matmul: x", x)
-    if not isinstance(w, Weight):
-        raise ValueError(f"matmul: w is a {type(w).__name__}, and must be a qmill.Weight")
-    if len(w.shape) != 2:
-        raise ValueError(f"matmul: w has shape {list(w.shape)}; for experts, use expert_matmul")
-    rows, cols = w.shape
-    shape = tuple(x.shape)
-    if shape[-1:] != (cols,):
-        raise ValueError(f"matmul: x has shape {list(shape)}, and w takes {cols} columns")
+    shape = _output_shape(x, w, activation)
+    if out is not None:
+        if tuple(out.shape) != shape or out_dtype is not None:
+            raise ValueError(
+                f"matmul: out has shape {list(out.shape)}, and must be {list(shape)} "
+                "and come without out_dtype"
+            )
+    elif accumulate:
+        raise ValueError("matmul: accumulate adds to out, which is missing")
+    elif out_dtype is None and x.shape[-1] != w.shape[1]:
+        out_dtype = "float32"
+    y = framework.empty(x, shape, out_dtype) if out is None else export_output("matmul: out", out)
+    library().matmul(
+        framework.export(framework.rows(x)),
+        *w._arguments,
+        y,
+        export("matmul: bias", bias),
+        export("matmul: norm_weight", norm_weight),
+        norm_eps,
+        None if lora is None else _adapter(lora),
+        0 if activation is None else choice("matmul: activation", activation, ACTIVATIONS),
+        bool(accumulate),
+        choice("matmul: path", path, PATHS),
+        False,
+    )
+    return framework.result(x, y) if out is None else out
+
+
+def describe_matmul(x: Tensor, w: Weight, *, path: str = "auto") -> str:
+    """The kernel and work split that `matmul` would use, as a line for people to read."""
+    framework = framework_of("matmul: x", x)
+    y = framework.empty(x, _output_shape(x, w, None), "float32")
     source = framework.export(framework.rows(x))
-    y = framework.empty(x, (*shape[:-1], rows), out_dtype)
-    library().matmul(source, *w._arguments, export("matmul: bias", bias), y)
-    return framework.result(x, y)
+    forced = choice("matmul: path", path, PATHS)
+    options = (None, None, 0.0, None, 0, False, forced)
+    return str(library().matmul(source, *w._arguments, y, *options, True))
+
+
+@traceable
+def quantize_activations(
+    x: Tensor, *, norm_weight: Tensor | None = None, norm_eps: float = 1e-5
+) -> Tensor:
+    """Rounds `x`, [..., K], to 8 bits in runs of 32, once for several calls of `matmul`.
+
+    The result is uint8 [..., row_bytes], in a layout that is private to the device and the release.
+    It suits weights in block formats. `norm_weight` applies `matmul`'s norm first.
+    """
+    framework = framework_of("quantize_activations: x", x)
+    if len(x.shape) == 0:
+        raise ValueError("quantize_activations: x has no axis")
+    on_gpu = x.__dlpack_device__()[0] != 1
+    out = framework.empty(
+        x, (*x.shape[:-1], library().quantized_row_bytes(on_gpu, x.shape[-1])), "uint8"
+    )
+    weight = export("quantize_activations: norm_weight", norm_weight)
+    library().quantize_activations(framework.export(framework.rows(x)), weight, norm_eps, out)
+    return framework.result(x, out)
+
+
+def _output_shape(x: Tensor, w: Weight, activation: str | None) -> tuple[int, ...]:
+    rows, cols = _matrix("w", w).shape
+    shape = tuple(x.shape)
+    # The library checks the width of quantized rows.
+    if shape[-1:] != (cols,) and not (shape and str(x.dtype).endswith("uint8")):
+        raise ValueError(f"matmul: x has shape {list(shape)}, and w takes {cols} columns")
+    return (*shape[:-1], rows if activation is None else rows // 2)
+
+
+def _matrix(name: str, w: Weight) -> Weight:
+    if not isinstance(w, Weight):
+        raise ValueError(f"matmul: {name} is a {type(w).__name__}, and must be a qmill.Weight")
+    if len(w.shape) != 2:
+        raise ValueError(
+            f"matmul: {name} has shape {list(w.shape)}; for experts, use expert_matmul"
+        )
+    return w
+
+
+def _adapter(lora: tuple[Weight, Weight]) -> list[tuple[object, ...]]:
+    if not isinstance(lora, tuple | list) or len(lora) != 2:
+        raise ValueError("matmul: lora must be a pair of weights (a, b)")
+    return [_matrix("each of lora", w)._arguments for w in lora]

@@ -3,6 +3,7 @@
 #include "base/require.h"
 #include "bindings/contexts.h"
 #include "bindings/tensors.h"
+#include "qmill/batched_matmul.h"
 
 namespace qmill::bindings {
 namespace {
@@ -50,15 +51,31 @@ void choose(const ffi::Tensor& logits, int score, bool renormalize, const ffi::T
   run_op(ctx, 0, [&](Workspace) { route(ctx, args); });
 }
 
-void multiply(const ffi::Tensor& x, const ffi::Tensor& packed, int format, int64_t count,
-              int64_t rows, int64_t cols, const ffi::Tensor& ids, const ffi::Tensor& y) {
+/// Computes the product, or with `describe` returns its plan.
+ffi::Optional<ffi::String> multiply(const ffi::Tensor& x, const ffi::Tensor& packed, int format,
+                                    int64_t count, int64_t rows, int64_t cols,
+                                    const ffi::Tensor& ids, const ffi::Tensor& y, int path,
+                                    bool describe) {
   const ExpertMatmulArgs args{.x = view_of("expert_matmul: x", x),
                               .experts = experts_of(packed, format, count, rows, cols),
                               .ids = view_of("expert_matmul: ids", ids),
-                              .y = view_of("expert_matmul: the output", y)};
+                              .y = view_of("expert_matmul: the output", y),
+                              .path = static_cast<MatmulPath>(path)};
   Context& ctx = current_context(args.x.device);
+  if (describe) return ffi::String(describe_expert_matmul(ctx, args));
   run_op(ctx, expert_matmul_workspace_bytes(ctx, args),
          [&](Workspace workspace) { expert_matmul(ctx, args, workspace); });
+  return std::nullopt;
+}
+
+void multiply_batch(const ffi::Tensor& x, const ffi::Tensor& packed, int format, int64_t count,
+                    int64_t rows, int64_t cols, int64_t inner_weights, const ffi::Tensor& y) {
+  const BatchedMatmulArgs args{view_of("batched_matmul: x", x),
+                               experts_of(packed, format, count, rows, cols), inner_weights,
+                               view_of("batched_matmul: the output", y)};
+  Context& ctx = current_context(args.x.device);
+  run_op(ctx, batched_matmul_workspace_bytes(ctx, args),
+         [&](Workspace workspace) { batched_matmul(ctx, args, workspace); });
 }
 
 void feed_forward(const ffi::Tensor& x, const ffi::Tensor& up, int up_format, int64_t up_count,
@@ -85,6 +102,7 @@ QMILL_EXPORT(pack_experts, pack);
 QMILL_EXPORT(unpack_experts, unpack);
 QMILL_EXPORT(route, choose);
 QMILL_EXPORT(expert_matmul, multiply);
+QMILL_EXPORT(batched_matmul, multiply_batch);
 QMILL_EXPORT(expert_feed_forward, feed_forward);
 
 }  // namespace qmill::bindings

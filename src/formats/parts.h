@@ -69,6 +69,11 @@ struct Dense {
   using Value = T;
 };
 
+template <class E>
+concept DenseEncoding = requires {
+  typename E::Value;
+};
+
 /// `Linear` or `Mapped`: each value has a code of its own.
 template <class E>
 concept ScalarEncoding = requires {

@@ -1,7 +1,6 @@
 #include "qmill/experts.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "args/experts.h"
 #include "base/require.h"
@@ -10,6 +9,7 @@
 #include "cuda/matmul/experts.h"
 #include "ops/checks.h"
 #include "ops/context_state.h"
+#include "ops/matmul_checks.h"
 #include "ops/stored_weight.h"
 
 namespace qmill {
@@ -45,10 +45,7 @@ void check(std::string_view op, const Checks& checks, const ExpertMatmulArgs& ar
   require(tokens <= kMaxSlots / std::max<int64_t>(used, 1), op, ": ids is ", args.ids,
           ", and may have ", kMaxSlots, " elements");
   checks.output("y", args.y, kFloatTypes, {tokens, used, gated ? weight.rows / 2 : weight.rows});
-  if (!args.norm_weight.present()) return;
-  checks.tensor("norm_weight", args.norm_weight, {DType::kF32}, {weight.cols});
-  require(std::isfinite(args.norm_eps) && args.norm_eps >= 0, op, ": norm_eps is ", args.norm_eps,
-          ", and must be finite and not negative");
+  check_norm(op, checks, args.norm_weight, args.norm_eps, weight.cols);
 }
 
 size_t workspace_bytes(const Context& ctx, ExpertMatmulArgs args) {
@@ -171,12 +168,25 @@ void route(Context& ctx, const RouteArgs& args) {
 
 size_t expert_matmul_workspace_bytes(const Context& ctx, const ExpertMatmulArgs& args) {
   check(kMatmul, Checks(kMatmul, ctx, Checks::Scope::kShapes), args);
+  check_path(kMatmul, ctx, args.path);
   return workspace_bytes(ctx, args);
+}
+
+std::string describe_expert_matmul(const Context& ctx, const ExpertMatmulArgs& args) {
+  expert_matmul_workspace_bytes(ctx, args);
+  if (args.y.elements() == 0) return "nothing to compute";
+  if constexpr (kHasCuda) {
+    ExpertMatmulArgs stored = args;
+    stored.experts.first = StoredWeight(args.experts.first).blocks;
+    if (ctx.device().is_cuda()) return cuda::describe_expert_matmul(*ctx.state().cuda, stored);
+  }
+  return "sorted, then a product for each expert";
 }
 
 void expert_matmul(Context& ctx, const ExpertMatmulArgs& args, Workspace workspace) {
   const Checks checks(kMatmul, ctx);
   check(kMatmul, checks, args);
+  check_path(kMatmul, ctx, args.path);
   require(args.y.data != args.x.data || args.y.elements() == 0, kMatmul, ": y overlaps x");
   checks.workspace(workspace, workspace_bytes(ctx, args));
   launch(ctx, args, workspace);

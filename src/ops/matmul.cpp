@@ -1,7 +1,7 @@
 #include "qmill/matmul.h"
 
 #include <algorithm>
-#include <cmath>
+#include <cstdlib>
 #include <utility>
 
 #include "base/require.h"
@@ -12,6 +12,7 @@
 #include "ops/checks.h"
 #include "ops/context_state.h"
 #include "ops/lora.h"
+#include "ops/matmul_checks.h"
 #include "ops/stored_product.h"
 
 namespace qmill {
@@ -24,16 +25,7 @@ void check_options(const Context& ctx, const MatmulArgs& args, int64_t rows) {
     require(args.weights.size() == 1, "matmul: a gate takes one weight, not ", args.weights.size());
     require(rows % 2 == 0, "matmul: a gate needs an even number of rows, not ", rows);
   }
-  if (args.norm_weight.present()) {
-    require(std::isfinite(args.norm_eps) && args.norm_eps >= 0, "matmul: norm_eps is ",
-            args.norm_eps, ", and must be finite and not negative");
-  }
-  require(args.path <= MatmulPath::kWgmma, "matmul: path ", static_cast<int>(args.path),
-          " does not exist");
-  if (args.path == MatmulPath::kAuto) return;
-  require(ctx.device().is_cuda(), "matmul: a path can be forced on a GPU, not on the CPU");
-  require(args.path != MatmulPath::kWgmma || ctx.state().cuda->info().hopper,
-          "matmul: the wgmma path needs a Hopper GPU and a build for sm_90a");
+  check_path("matmul", ctx, args.path);
 }
 
 void check(const Context& ctx, const MatmulArgs& args, const Checks& checks) {
@@ -48,11 +40,14 @@ void check(const Context& ctx, const MatmulArgs& args, const Checks& checks) {
     rows += weight.rows;
   }
   check_options(ctx, args, rows);
-  checks.tensor("x", args.x, kFloatTypes, {Checks::kAny, cols});
+  if (args.x.dtype == DType::kU8) {
+    check_quantized_input(checks, args);
+  } else {
+    checks.tensor("x", args.x, kFloatTypes, {Checks::kAny, cols});
+  }
   checks.output("y", args.y, kFloatTypes,
                 {args.x.shape[0], args.gate == Activation::kNone ? rows : rows / 2});
-  if (args.norm_weight.present())
-    checks.tensor("norm_weight", args.norm_weight, {DType::kF32}, {cols});
+  check_norm("matmul", checks, args.norm_weight, args.norm_eps, cols);
   if (args.bias.rank == 2) {
     checks.tensor("bias", args.bias, {DType::kF32}, {args.x.shape[0], rows});
   } else if (args.bias.present()) {

@@ -122,14 +122,17 @@ StreamPlan fit_somehow(const MatmulShape& shape, const DeviceInfo& device) {
 
 std::optional<StreamPlan> plan_stream(const MatmulShape& shape, MatmulPath path,
                                       const DeviceInfo& device) {
-  if (path == MatmulPath::kStream || !device.hopper) return fit_somehow(shape, device);
+  if (path == MatmulPath::kStream) return fit_somehow(shape, device);
   if (path != MatmulPath::kAuto) return {};
   if (shape.experts > 0) {
     // Sorting the slots pays once they outnumber the experts.
     return shape.tokens <= shape.experts ? fit_well(shape, 1, device) : std::nullopt;
   }
   if (shape.tokens > StreamPlan::kMaxTokens) return {};
-  return fit_well(shape, static_cast<int>(shape.tokens), device);
+  const int tokens = static_cast<int>(shape.tokens);
+  if (auto plan = fit_well(shape, tokens, device); plan || device.hopper) return plan;
+  // The int8 kernel's tile is too wide for so few tokens, even if they stream in two groups.
+  return fit_well(shape, ceil_div(tokens, 2), device);
 }
 
 int prefetched_slab_bytes(const Weight& weight) {

@@ -2,11 +2,7 @@
 
 #include <algorithm>
 #include <bit>
-#include <cmath>
-#include <limits>
-#include <ostream>
 
-#include "base/require.h"
 #include "formats/tiled/layout.h"
 
 namespace qmill {
@@ -22,82 +18,22 @@ constexpr int kHandOverClocks = 2000;  // Until partial sums reach another block
 constexpr int kHandOverClocksPerToken = 16;
 /// A launch that runs beside another starts later, and with few tokens that matters.
 constexpr int kLateStartPercent = 150;
-constexpr int kMaxSplit = 16;
+
 /// Below this, the activations are too small a share of the traffic to be worth multicasting.
 constexpr int kMinClusterTokens = 128;
 /// Left free, so that the kernel that prepares the next activations can start beside this one.
 constexpr int kSpareSharedBytes = 2048;
 
-int64_t unit_clocks(int tile_tokens) {
-  return std::max(tile_tokens * kUnitClocksPerToken, int{kMinUnitClocks}) + kUnitOverheadClocks;
-}
-
-struct Candidate {
-  int tile_tokens = 0;
-  int cluster = 1;
-  TileSchedule schedule{};
-  int64_t clocks = std::numeric_limits<int64_t>::max();
-};
-
-/// Gives each worker whole tiles.
-Candidate whole_tiles(const MatmulShape& shape, int tile_tokens, int64_t token_tiles,
-                      const DeviceInfo& device) {
-  const int64_t panels = shape.row_groups(WgmmaPlan::kPanelRows);
-  const bool pairs =
-      tile_tokens >= kMinClusterTokens && panels % 2 == 0 && device.multiprocessors > 1;
-  const int cluster = pairs ? 2 : 1;
-  const int64_t tiles = panels / cluster * token_tiles;
-  require(tiles < (1 << 28) && shape.tokens <= (1 << 30), "matmul: ", shape.tokens,
-          " tokens are too many for one call");
-  const int units = static_cast<int>(ceil_div(shape.cols, tiled::kTileCols));
-  const int workers = static_cast<int>(std::min<int64_t>(tiles, device.multiprocessors / cluster));
-  const int64_t tile_clocks =
-      units * unit_clocks(tile_tokens) + int64_t{tile_tokens} * kStoreClocksPerToken;
-  return {tile_tokens, cluster,
-          TileSchedule{static_cast<int>(panels / cluster), static_cast<int>(token_tiles), units,
-                       workers},
-          ceil_div(tiles, workers) * tile_clocks};
-}
-
-/// The fastest schedule with tiles of this width.
-Candidate schedule_tiles(const MatmulShape& shape, int tile_tokens, const DeviceInfo& device) {
-  Candidate best = whole_tiles(shape, tile_tokens, ceil_div(shape.tokens, tile_tokens), device);
-  const int tiles = best.schedule.tiles();
-  const int units = static_cast<int>(ceil_div(shape.cols, tiled::kTileCols));
-  const int token_tiles = best.schedule.token_tiles();
-  const int workers = device.multiprocessors / best.cluster;
-  const int rest = tiles % workers;
-  const int64_t unit = unit_clocks(tile_tokens);
-  const int64_t store = int64_t{tile_tokens} * kStoreClocksPerToken;
-  for (int split = 2; rest > 0 && split <= std::min(units, int{kMaxSplit}); ++split) {
-    const int sharing = std::min(rest * split, workers);
-    const int contributors = sharing % rest == 0 ? sharing / rest - 1 : ceil_div(sharing, rest);
-    const int64_t clocks = tiles / workers * (units * unit + store) +
-                           ceil_div(rest * units, sharing) * unit + store + kHandOverClocks +
-                           int64_t{contributors + 1} * tile_tokens * kHandOverClocksPerToken;
-    if (clocks >= best.clocks) continue;
-    best.clocks = clocks;
-    best.schedule = {tiles / token_tiles,
-                     token_tiles,
-                     units,
-                     tiles > workers ? workers : sharing,
-                     rest,
-                     sharing};
-  }
-  return best;
-}
-
-/// The ids are not known here, so the cost is that of slots spread at random. It depends on their
-/// number and the experts' alone, so the products of a feed-forward agree on the width.
-Candidate schedule_experts(const MatmulShape& shape, int tile_tokens, const DeviceInfo& device) {
-  const int64_t most_tiles = std::min(shape.tokens, shape.tokens / tile_tokens + shape.experts);
-  Candidate candidate = whole_tiles(shape, tile_tokens, most_tiles, device);
-  const double mean = static_cast<double>(shape.tokens) / shape.experts;
-  double tiles = 0;  // Of an expert, over counts one deviation to either side of the mean.
-  for (const double side : {-1, 0, 1})
-    tiles += std::ceil((mean + side * std::sqrt(mean)) / tile_tokens);
-  candidate.clocks = static_cast<int64_t>(tiles) * unit_clocks(tile_tokens);
-  return candidate;
+TilePlan plan_for_width(const MatmulShape& shape, int tile_tokens, const DeviceInfo& device) {
+  const bool pairs = tile_tokens >= kMinClusterTokens && device.multiprocessors > 1 &&
+                     shape.row_groups(TilePlan::kPanelRows) % 2 == 0;
+  const int64_t tokens = tile_tokens;
+  return plan_tiles(shape, tile_tokens, pairs ? 2 : 1, device.multiprocessors,
+                    {.unit = std::max<int64_t>(tokens * kUnitClocksPerToken, kMinUnitClocks) +
+                             kUnitOverheadClocks,
+                     .store = tokens * kStoreClocksPerToken,
+                     .hand_over = kHandOverClocks,
+                     .contributor = tokens * kHandOverClocksPerToken});
 }
 
 }  // namespace
@@ -120,24 +56,20 @@ int first_launch_share(const MatmulShape& first, const MatmulShape& rest,
     return sum;
   };
   const int64_t later = few_tokens ? work(rest) * kLateStartPercent / 100 : work(rest);
-  return static_cast<int>(device.multiprocessors * work(first) / (work(first) + later));
+  const int64_t fair = device.multiprocessors * work(first) / (work(first) + later);
+  return static_cast<int>(
+      std::clamp<int64_t>(fair, 1, device.multiprocessors - std::ssize(rest.weights)));
 }
 
 WgmmaPlan plan_wgmma(const MatmulShape& shape, const DeviceInfo& device) {
-  Candidate best;
-  const auto schedule = shape.experts > 0 ? schedule_experts : schedule_tiles;
-  for (int width = WgmmaPlan::kMinTileTokens; width <= widest_wgmma_tile(shape.tokens);
-       width *= 2) {
-    const Candidate candidate = schedule(shape, width, device);
-    if (candidate.clocks < best.clocks) best = candidate;
+  TilePlan best = plan_for_width(shape, WgmmaPlan::kMinTileTokens, device);
+  for (int width = 2 * best.tile_tokens; width <= widest_wgmma_tile(shape.tokens); width *= 2) {
+    if (const TilePlan wider = plan_for_width(shape, width, device); wider.clocks < best.clocks)
+      best = wider;
   }
   const tiled::Shape layout = tiled::shape_of(shape.weights[0].format);
-  WgmmaPlan plan{best.tile_tokens,
-                 best.cluster,
-                 best.schedule,
-                 0,
-                 layout.tile_bytes(WgmmaPlan::weight_steps(layout)) * WgmmaPlan::kPanelSlabs,
-                 0,
+  WgmmaPlan plan{best, 0,
+                 layout.tile_bytes(WgmmaPlan::weight_steps(layout)) * WgmmaPlan::kPanelSlabs, 0,
                  layout.codebook_bytes};
   const int room =
       device.shared_bytes - WgmmaPlan::kExtraSharedBytes - kSpareSharedBytes - plan.codebook_bytes;
@@ -149,17 +81,6 @@ WgmmaPlan plan_wgmma(const MatmulShape& shape, const DeviceInfo& device) {
       (room - plan.weight_stages * plan.weight_stage_bytes) / plan.activation_stage_bytes(),
       WgmmaPlan::kMaxStages);
   return plan;
-}
-
-std::ostream& operator<<(std::ostream& out, const WgmmaPlan& plan) {
-  const TileSchedule& schedule = plan.schedule;
-  out << "wgmma: " << schedule.tiles() << " tiles of " << plan.cluster * WgmmaPlan::kPanelRows
-      << "x" << plan.tile_tokens << " on " << schedule.workers()
-      << (plan.cluster > 1 ? " clusters" : " blocks");
-  if (schedule.split_tiles() > 0) {
-    out << ", " << schedule.split_tiles() << " split over " << schedule.split_workers();
-  }
-  return out;
 }
 
 }  // namespace qmill

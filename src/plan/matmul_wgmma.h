@@ -1,21 +1,12 @@
 // How the wgmma kernel splits a product.
 #pragma once
 
-#include <cstddef>
-#include <iosfwd>
-
-#include "formats/tiled/shape.h"
 #include "plan/device_info.h"
-#include "plan/matmul_shape.h"
-#include "plan/tile_schedule.h"
+#include "plan/matmul_tiles.h"
 
 namespace qmill {
 
-/// For many tokens. A block computes `kPanelRows` rows by `tile_tokens` tokens at a time; the
-/// blocks of a cluster take neighbouring panels and share their activations.
-struct WgmmaPlan {
-  static constexpr int kPanelSlabs = 8;
-  static constexpr int kPanelRows = kPanelSlabs * tiled::kSlabRows;
+struct WgmmaPlan : TilePlan {
   static constexpr int kMinTileTokens = 16;
   static constexpr int kMaxTileTokens = 256;
   static constexpr int kMaxStages = 16;
@@ -34,15 +25,11 @@ struct WgmmaPlan {
   /// short to be worth a barrier for each step.
   static constexpr int activation_steps(int tile_tokens) { return tile_tokens <= 64 ? 2 : 1; }
 
-  int tile_tokens;
-  int cluster;
-  TileSchedule schedule;  ///< Its workers are clusters, and its units tiles of the weights.
   int weight_stages;
   int weight_stage_bytes;
   int activation_stages;
   int codebook_bytes;
 
-  constexpr int blocks() const { return schedule.workers() * cluster; }
   constexpr int activation_step_bytes() const { return tile_tokens * tiled::kStepCols * 2; }
   constexpr int activation_stage_bytes() const {
     return activation_steps(tile_tokens) * activation_step_bytes();
@@ -53,8 +40,7 @@ struct WgmmaPlan {
   }
 };
 
-/// The weights of `shape` have one format. With experts, the schedule has as many token tiles as
-/// any ids could need, and splits none.
+/// The weights of `shape` have one format.
 WgmmaPlan plan_wgmma(const MatmulShape& shape, const DeviceInfo& device);
 
 /// How many of the multiprocessors to give `first`, if `rest` runs beside it on the others.
@@ -62,7 +48,5 @@ int first_launch_share(const MatmulShape& first, const MatmulShape& rest, const 
 
 /// The widest tile that a plan for this many tokens can have.
 int widest_wgmma_tile(int64_t tokens);
-
-std::ostream& operator<<(std::ostream& out, const WgmmaPlan& plan);
 
 }  // namespace qmill

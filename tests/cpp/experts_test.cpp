@@ -54,6 +54,11 @@ class Experts : public DeviceTest {
  protected:
   /// Each expert is a `MatmulProblem` of its own, with the same activations as the others.
   void check(const ExpertCase& c) {
+    check_path(c, MatmulPath::kAuto);
+    if (device().is_cuda()) check_path(c, MatmulPath::kInt8);
+  }
+
+  void check_path(const ExpertCase& c, MatmulPath path) {
     SCOPED_TRACE(concat(c.product, ", ", c.used, " of ", c.experts, ", ", c.inputs, " inputs"));
     const MatmulCase& spec = c.product;
     const int64_t slots = spec.tokens * c.used;
@@ -82,7 +87,8 @@ class Experts : public DeviceTest {
                          spec.y_placement);
     const ExpertMatmulArgs args{
         x.view(),      w.experts(), chosen.view(), y.view(), spec.norm ? norm.view() : TensorView{},
-        spec.norm_eps, spec.gate};
+        spec.norm_eps, spec.gate,   path};
+    const std::string plan = describe_expert_matmul(ctx(), args);
     const GuardedBuffer workspace(ctx(), expert_matmul_workspace_bytes(ctx(), args));
     expert_matmul(ctx(), args, workspace.workspace());
     const std::vector<double> got = y.download();
@@ -103,7 +109,8 @@ class Experts : public DeviceTest {
     }
     for (int64_t e = 0; e < c.experts; ++e) {
       if (outputs[e].empty()) continue;
-      ASSERT_TRUE(matches_reference(problems[e], device(), outputs[e])) << "expert " << e;
+      ASSERT_TRUE(matches_reference(problems[e], {device(), plan}, outputs[e]))
+          << "expert " << e << ", " << plan;
     }
     ASSERT_TRUE(y.download() == got) << "a second call gave other bits";
   }

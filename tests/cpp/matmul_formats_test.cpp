@@ -10,7 +10,7 @@ class MatmulFormats : public MatmulFixture {};
 
 INSTANTIATE_TEST_SUITE_P(, MatmulFormats,
                          testing::Combine(testing::Values(kCpuBest, kCpuPortable, kCudaStream,
-                                                          kCudaWgmma),
+                                                          kCudaWgmma, kCudaInt8),
                                           testing::ValuesIn(all_formats())),
                          MatmulFixture::name);
 
@@ -41,6 +41,12 @@ TEST_P(MatmulFormats, RowsMayEndOnAnyBlock) {
 TEST_P(MatmulFormats, FewLongRowsMatch) {
   check({.weights = {{format(), 18}}, .tokens = 2, .cols = 14336});
   check({.weights = {{format(), 140}}, .tokens = 40, .cols = whole_blocks(4096 + 32)});
+}
+
+// Every ring goes round many times, with the weights in L2 and all multiprocessors busy.
+TEST_P(MatmulFormats, LongFullGridsMatch) {
+  if (kernel().path != MatmulPath::kWgmma) GTEST_SKIP() << "for the wgmma kernel's rings";
+  check({.weights = {{format(), 2048}}, .tokens = 2048, .cols = 2048, .y_type = DType::kF16});
 }
 
 TEST_P(MatmulFormats, ManyRowsMatch) {

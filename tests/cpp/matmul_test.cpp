@@ -17,7 +17,7 @@ class Matmul : public MatmulFixture {};
 
 INSTANTIATE_TEST_SUITE_P(, Matmul,
                          testing::Combine(testing::Values(kCpuBest, kCudaAuto, kCudaStream,
-                                                          kCudaWgmma),
+                                                          kCudaWgmma, kCudaInt8),
                                           testing::Values(Format::kQ4_K, Format::kF16)),
                          MatmulFixture::name);
 
@@ -43,6 +43,52 @@ TEST_P(Matmul, NormMatches) {
 TEST_P(Matmul, BiasMatches) {
   for (const int64_t tokens : kFewAndMany) {
     check({.weights = {{format(), 131}}, .tokens = tokens, .bias = true});
+  }
+}
+
+TEST_P(Matmul, EachTokenMayHaveItsOwnBias) {
+  for (const int64_t tokens : kFewAndMany) {
+    // Such a bias is a residual that comes from elsewhere.
+    const MatmulProblem problem(
+        {.weights = {{format(), 35}, {Format::kQ8_0, 130}}, .tokens = tokens, .accumulate = true});
+    MatmulCall call(ctx(), problem, kernel());
+    const auto bias = DeviceTensor::of(ctx(), DType::kF32, {tokens, 165}, problem.residual, {1, 2});
+    call.args.accumulate = false;
+    call.args.bias = bias.view();
+    call.enqueue();
+    EXPECT_TRUE(matches_reference(problem, call.arithmetic(), call.y.download())) << problem.spec;
+  }
+}
+
+TEST_P(Matmul, ShardsOfRowsFillOneResult) {
+  for (const int64_t tokens : kFewAndMany) {
+    const MatmulProblem problem({.weights = {{format(), 37}, {format(), 0}, {format(), 130}},
+                                 .tokens = tokens,
+                                 .y_type = DType::kF16});
+    MatmulCall call(ctx(), problem, kernel());
+    const MatmulArgs whole = call.args;
+    int64_t first_row = 0;
+    for (const Weight& shard : whole.weights) {
+      call.args.weights = {&shard, 1};
+      call.args.y = whole.y.slice(1, first_row, shard.rows);
+      if (shard.rows > 0) call.enqueue();
+      first_row += shard.rows;
+    }
+    EXPECT_TRUE(matches_reference(problem, call.arithmetic(), call.y.download())) << problem.spec;
+  }
+}
+
+TEST_P(Matmul, PrefetchingChangesNothing) {
+  const MatmulProblem problem({.weights = {{format(), 48}}, .tokens = 2});
+  MatmulCall call(ctx(), problem, kernel());
+  for (const int64_t rows : {0, 1, 70000}) {
+    Weight next{Format::kQ4_0, rows, 96, device()};
+    const GuardedBuffer memory(ctx(), packed_bytes(next));
+    next.data = memory.data();
+    call.args.prefetch = &next;
+    call.enqueue();
+    EXPECT_TRUE(matches_reference(problem, call.arithmetic(), call.y.download()))
+        << rows << " rows";
   }
 }
 
@@ -119,13 +165,13 @@ TEST_P(Matmul, RowStridesMayBeNegativeOrZero) {
     view->strides[0] *= -1;
   }
   call.enqueue();
-  EXPECT_TRUE(matches_reference(problem, device(), call.y.download()));
+  EXPECT_TRUE(matches_reference(problem, call.arithmetic(), call.y.download()));
 
   call.args.x.strides[0] = 0;
   call.enqueue();
   MatmulProblem repeated = problem;
   std::ranges::fill(repeated.token_sources, problem.token_sources.back());
-  EXPECT_TRUE(matches_reference(repeated, device(), call.y.download()));
+  EXPECT_TRUE(matches_reference(repeated, call.arithmetic(), call.y.download()));
 }
 
 TEST_P(Matmul, OutliersBeyondFp16AreNotClamped) {
@@ -225,7 +271,7 @@ TEST_P(Matmul, RepeatsBitForBit) {
     MatmulCall call(ctx(), problem, kernel());
     call.enqueue();
     const std::vector<double> first = call.y.download();
-    EXPECT_TRUE(matches_reference(problem, device(), first)) << problem.spec;
+    EXPECT_TRUE(matches_reference(problem, call.arithmetic(), first)) << problem.spec;
     for (int round = 0; round < (tokens == 1 ? 50 : 3); ++round) {
       for (int i = 0; i < 3; ++i) call.enqueue();  // Back to back, so that they overlap.
       ASSERT_TRUE(call.y.download() == first) << problem.spec << ", round " << round;
@@ -243,7 +289,7 @@ TEST_P(Matmul, GraphReplaysOnNewInputs) {
       std::ranges::reverse(problem.distinct_x);
       call.x.upload(problem.x());
       graph.replay(ctx());
-      EXPECT_TRUE(matches_reference(problem, device(), call.y.download())) << problem.spec;
+      EXPECT_TRUE(matches_reference(problem, call.arithmetic(), call.y.download())) << problem.spec;
     }
   }
 }

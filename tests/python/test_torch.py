@@ -42,6 +42,7 @@ def calls(device):
         qmill.Weight.from_gguf(blocks_of(EXPERTS * n).reshape(EXPERTS, n, -1), "Q4_K", device)
         for n in (2 * COLS, ROWS)
     )
+    square = qmill.Weight.from_gguf(randn(ROWS, ROWS), "F32", device)
     vector, taps = randn(COLS, device=device), randn(COLS, 3, device=device)
 
     def ids(x):
@@ -66,6 +67,11 @@ def calls(device):
     return {
         "attention": attention,
         "matmul": lambda ops, x: ops.matmul(x, w, bias=vector[:ROWS], out_dtype=torch.bfloat16),
+        "fused_matmul": lambda ops, x: ops.matmul(
+            x, w, norm_weight=vector, lora=(w, square), activation="silu"
+        ),
+        "quantize_activations": lambda ops, x: ops.quantize_activations(x, norm_weight=vector),
+        "batched_matmul": lambda ops, x: ops.batched_matmul(x.expand(1, EXPERTS, -1, -1), down),
         "gather_rows": lambda ops, x: ops.gather_rows(w, ids(x)),
         "route": lambda ops, x: ops.route(x, 3, score="sigmoid"),
         "expert_matmul": lambda ops, x: ops.expert_matmul(x[:, None], down, ids(x)),
@@ -78,6 +84,7 @@ def calls(device):
 
 
 OPS = [name for name in qmill.__all__ if hasattr(getattr(qmill, name), "__wrapped__")]
+OPS.append("fused_matmul")
 
 
 class Recorder(torch.overrides.TorchFunctionMode):

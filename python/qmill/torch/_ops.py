@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import qmill
+from qmill._native import library
 from qmill._weight import Weight
 from qmill.torch._attention import attention as attention
 from qmill.torch._registry import register
@@ -32,8 +33,101 @@ def _matmul(x: Tensor, packed: Tensor, w: list[int], bias: Tensor | None, out_dt
     return qmill.matmul(x, Weight._over(packed, w, rank=2), bias=bias, out_dtype=out_dtype)
 
 
-def matmul(x: Tensor, w: Weight, *, bias: Tensor | None = None, out_dtype: Any = None) -> Tensor:
-    return _matmul(x, *_flat(w), bias, out_dtype)
+@register(
+    "fused_matmul(Tensor x, Tensor[] packed, int[] w, Tensor? bias, Tensor? norm_weight,"
+    " float norm_eps, str? activation, ScalarType out_dtype, str path) -> Tensor",
+    lambda x, _, w, _0, _1, _2, activation, out_dtype, _3: x.new_empty(
+        (*x.shape[:-1], w[1] if activation is None else w[1] // 2), dtype=out_dtype
+    ),
+)
+def _fused_matmul(
+    x: Tensor,
+    packed: list[Tensor],
+    w: list[int],
+    bias: Tensor | None,
+    norm_weight: Tensor | None,
+    norm_eps: float,
+    activation: str | None,
+    out_dtype: Any,
+    path: str,
+) -> Tensor:
+    """`packed` and `w` hold the weight, and then those of any adapter."""
+    weight, *lora = (Weight._over(data, w[3 * i : 3 * i + 3], 2) for i, data in enumerate(packed))
+    return qmill.matmul(
+        x,
+        weight,
+        bias=bias,
+        norm_weight=norm_weight,
+        norm_eps=norm_eps,
+        lora=(lora[0], lora[1]) if lora else None,
+        activation=activation,
+        out_dtype=out_dtype,
+        path=path,
+    )
+
+
+def matmul(
+    x: Tensor,
+    w: Weight,
+    *,
+    bias: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-5,
+    lora: tuple[Weight, Weight] | None = None,
+    activation: str | None = None,
+    out: Tensor | None = None,
+    accumulate: bool = False,
+    out_dtype: Any = None,
+    path: str = "auto",
+) -> Tensor:
+    plain = norm_weight is None and lora is None and activation is None and out is None
+    if plain and not accumulate and path == "auto" and x.is_floating_point():
+        return _matmul(x, *_flat(w), bias, out_dtype)
+    if accumulate and out is None:
+        raise ValueError("matmul: accumulate adds to out, which is missing")
+    if out is not None:
+        out_dtype = torch.float32 if accumulate else out.dtype
+    dtype = out_dtype or (torch.float32 if x.dtype == torch.uint8 else x.dtype)
+    flat = [_flat(weight) for weight in (w, *(lora or ()))]
+    packed, numbers = [data for data, _ in flat], [n for _, own in flat for n in own]
+    y = _fused_matmul(x, packed, numbers, bias, norm_weight, norm_eps, activation, dtype, path)
+    if out is None:
+        return y
+    return out.add_(y) if accumulate else out.copy_(y)
+
+
+@register(
+    "quantize_activations(Tensor x, Tensor? norm_weight, float norm_eps) -> Tensor",
+    lambda x, *_: x.new_empty(
+        (*x.shape[:-1], library().quantized_row_bytes(x.is_cuda, int(x.shape[-1]))),
+        dtype=torch.uint8,
+    ),
+)
+def _quantize_activations(x: Tensor, norm_weight: Tensor | None, norm_eps: float) -> Tensor:
+    return qmill.quantize_activations(x, norm_weight=norm_weight, norm_eps=norm_eps)
+
+
+def quantize_activations(
+    x: Tensor, *, norm_weight: Tensor | None = None, norm_eps: float = 1e-5
+) -> Tensor:
+    return _quantize_activations(x, norm_weight, norm_eps)
+
+
+@register(
+    "batched_matmul(Tensor x, Tensor packed, int[] w, int? inner, ScalarType? out_dtype) -> Tensor",
+    lambda x, packed, w, inner, out_dtype: x.new_empty((*x.shape[:3], w[2]), dtype=out_dtype),
+)
+def _batched_matmul(
+    x: Tensor, packed: Tensor, w: list[int], inner: int | None, out_dtype: Any
+) -> Tensor:
+    weights = Weight._over(packed, w, rank=3)
+    return qmill.batched_matmul(x, weights, inner_weights=inner, out_dtype=out_dtype)
+
+
+def batched_matmul(
+    x: Tensor, w: Weight, *, inner_weights: int | None = None, out_dtype: Any = None
+) -> Tensor:
+    return _batched_matmul(x, *_flat(w), inner_weights, out_dtype)
 
 
 @register(
@@ -66,15 +160,22 @@ def route(logits: Tensor, top_k: int, *, score: str = "softmax", renormalize: bo
 
 
 @register(
-    "expert_matmul(Tensor x, Tensor packed, int[] w, Tensor ids, ScalarType? out_dtype) -> Tensor",
-    lambda x, packed, w, ids, out_dtype: x.new_empty((*ids.shape, w[2]), dtype=out_dtype),
+    "expert_matmul(Tensor x, Tensor packed, int[] w, Tensor ids, ScalarType? out_dtype,"
+    ' str path="auto") -> Tensor',
+    lambda x, packed, w, ids, out_dtype, *_: x.new_empty((*ids.shape, w[2]), dtype=out_dtype),
 )
-def _expert_matmul(x: Tensor, packed: Tensor, w: list[int], ids: Tensor, out_dtype: Any) -> Tensor:
-    return qmill.expert_matmul(x, Weight._over(packed, w, rank=3), ids, out_dtype=out_dtype)
+def _expert_matmul(
+    x: Tensor, packed: Tensor, w: list[int], ids: Tensor, out_dtype: Any, path: str = "auto"
+) -> Tensor:
+    return qmill.expert_matmul(
+        x, Weight._over(packed, w, rank=3), ids, out_dtype=out_dtype, path=path
+    )
 
 
-def expert_matmul(x: Tensor, w: Weight, ids: Tensor, *, out_dtype: Any = None) -> Tensor:
-    return _expert_matmul(x, *_flat(w), ids, out_dtype)
+def expert_matmul(
+    x: Tensor, w: Weight, ids: Tensor, *, out_dtype: Any = None, path: str = "auto"
+) -> Tensor:
+    return _expert_matmul(x, *_flat(w), ids, out_dtype, path)
 
 
 @register(

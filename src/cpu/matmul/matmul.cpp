@@ -43,8 +43,8 @@ bool needs_runs(const MatmulArgs& args) {
 struct Scratch {
   explicit Scratch(const MatmulArgs& args)
       : tokens(std::min(args.x.shape[0], kBatchTokens)),
-        runs_per_token(needs_runs(args) ? args.x.shape[1] / Run::kValues : 0),
-        runs_offset(tokens * args.x.shape[1] * sizeof(float)) {}
+        runs_per_token(needs_runs(args) ? args.weights[0].cols / Run::kValues : 0),
+        runs_offset(tokens * args.weights[0].cols * sizeof(float)) {}
 
   size_t bytes() const { return runs_offset + tokens * runs_per_token * sizeof(Run); }
 
@@ -107,7 +107,7 @@ class Chunks {
 };
 
 /// Works in double, where no square of an fp32 number overflows or vanishes.
-void normalize(std::span<float> row, const float* weight, float eps) {
+double sum_of_squares(std::span<const float> row) {
   std::array<double, 8> squares{};  // Independent sums, which the compiler makes vectors of.
   size_t i = 0;
   for (; i + squares.size() <= row.size(); i += squares.size()) {
@@ -116,9 +116,16 @@ void normalize(std::span<float> row, const float* weight, float eps) {
   double total = 0;
   for (; i < row.size(); ++i) total += double{row[i]} * row[i];
   for (const double sum : squares) total += sum;
-  const double variance = total / static_cast<double>(row.size()) + eps;
+  return total;
+}
+
+void apply_norm(std::span<float> row, const float* weight, double variance) {
   const double scale = variance == 0 ? 0 : 1 / std::sqrt(variance);
-  for (i = 0; i < row.size(); ++i) row[i] = static_cast<float>(row[i] * scale) * weight[i];
+  for (size_t i = 0; i < row.size(); ++i) row[i] = static_cast<float>(row[i] * scale) * weight[i];
+}
+
+void normalize(std::span<float> row, const float* weight, float eps) {
+  apply_norm(row, weight, sum_of_squares(row) / static_cast<double>(row.size()) + eps);
 }
 
 /// Finishes and stores a token's sums for the rows from `first_row`.
@@ -148,7 +155,7 @@ class Batch {
  public:
   Batch(const MatmulArgs& args, const Scratch& scratch, Workspace workspace, int64_t first_token)
       : args_(args),
-        cols_(args.x.shape[1]),
+        cols_(args.weights[0].cols),
         runs_per_token_(scratch.runs_per_token),
         first_token_(first_token),
         tokens_(std::min(kBatchTokens, args.x.shape[0] - first_token)),
@@ -160,15 +167,22 @@ class Batch {
   int64_t tiles() const { return ceil_div(tokens_, kTileTokens); }
 
   void prepare(const MatmulKernels& kernels, int64_t token) const {
-    const std::span row(values_ + token * cols_, cols_);
-    load_floats(args_.x, (first_token_ + token) * args_.x.strides[0], row);
-    if (args_.norm_weight.present()) {
-      normalize(row, static_cast<const float*>(args_.norm_weight.data), args_.norm_eps);
-    }
-    if (runs_per_token_ == 0) return;
     const int64_t first = token / kTileTokens * kTileTokens;
-    kernels.quantize(row.data(), runs_per_token_, runs_ + first * runs_per_token_ + (token - first),
-                     tile_from(first).tokens);
+    const int64_t stride = tile_from(first).tokens;
+    const int64_t first_run = first * runs_per_token_ + (token - first);
+    const int64_t offset = (first_token_ + token) * args_.x.strides[0];
+    if (args_.x.dtype == DType::kU8) {
+      const auto* given =
+          reinterpret_cast<const Run*>(static_cast<const std::byte*>(args_.x.data) + offset);
+      for (int64_t i = 0; i < runs_per_token_; ++i) runs_[first_run + i * stride] = given[i];
+      return;
+    }
+    const std::span row(values_ + token * cols_, cols_);
+    load_floats(args_.x, offset, row);
+    if (args_.norm_weight.present())
+      normalize(row, static_cast<const float*>(args_.norm_weight.data), args_.norm_eps);
+    if (runs_per_token_ > 0)
+      kernels.quantize(row.data(), runs_per_token_, runs_ + first_run, stride);
   }
 
   void multiply(const Chunks::Chunk& chunk, int64_t tile_index) const {
@@ -224,6 +238,33 @@ void matmul(ThreadPool& pool, const MatmulArgs& args, Workspace workspace, Isa i
       batch.multiply(chunks[task / batch.tiles()], task % batch.tiles());
     });
   }
+}
+
+int64_t quantized_row_bytes(int64_t cols) { return cols / Run::kValues * int64_t{sizeof(Run)}; }
+
+void quantize_activations(ThreadPool& pool, const QuantizeActivationsArgs& args) {
+  const MatmulKernels& kernels = kernels_for(best_isa());
+  const int64_t cols = args.x.shape[1];
+  const auto* weights = static_cast<const float*>(args.norm_weight.data);
+  pool.run(args.x.shape[0], [&](int64_t token, int) {
+    std::array<float, Run::kValues> run;
+    const auto load = [&](int64_t column) {
+      load_floats(args.x, token * args.x.strides[0] + column, run);
+    };
+    double squares = 0;
+    for (int64_t column = 0; args.norm_weight.present() && column < cols; column += Run::kValues) {
+      load(column);
+      squares += sum_of_squares(run);
+    }
+    auto* out = reinterpret_cast<Run*>(static_cast<std::byte*>(args.out.data) +
+                                       token * args.out.strides[0]);
+    for (int64_t column = 0; column < cols; column += Run::kValues) {
+      load(column);
+      if (args.norm_weight.present())
+        apply_norm(run, weights + column, squares / static_cast<double>(cols) + args.norm_eps);
+      kernels.quantize(run.data(), 1, out++, 1);
+    }
+  });
 }
 
 }  // namespace qmill::cpu

@@ -13,4 +13,7 @@ size_t matmul_workspace_bytes(const MatmulArgs& args);
 std::string describe_matmul(const ThreadPool& pool, const MatmulArgs& args);
 void matmul(ThreadPool& pool, const MatmulArgs& args, Workspace workspace, Isa isa = best_isa());
 
+int64_t quantized_row_bytes(int64_t cols);
+void quantize_activations(ThreadPool& pool, const QuantizeActivationsArgs& args);
+
 }  // namespace qmill::cpu

@@ -27,12 +27,7 @@ class TileReader<E> {
       : scales_(header, lane / 4), lane_(lane) {}
 
   __device__ void unpack(const std::byte* data, int step, StepFragments& fragments) const {
-    if constexpr (MappedEncoding<E>) {
-      look_up(data, fragments);
-    } else {
-      isolate<typename Codes::Low>(data, fragments);
-      if constexpr (Codes::High::kWidth > 0) isolate<typename Codes::High>(data, fragments);
-    }
+    read_codes(data, fragments);
 
     constexpr int kGroups = ceil_div(tiled::kStepCols, E::kGroupValues);
     constexpr int kPairsPerGroup = tiled::kStepCols / kGroups / 8;
@@ -49,7 +44,33 @@ class TileReader<E> {
     }
   }
 
+  __device__ void unpack_levels(const std::byte* data, int step, StepLevels<E>& levels) const {
+    using Isolated = typename Layout::Isolated;
+    constexpr int kMid = 1 << (Isolated::kBits - 1);
+    StepFragments codes;
+    read_codes(data, codes);
+    levels.pack(codes, kMid, Isolated::kOddShift);
+#pragma unroll
+    for (int i = 0; i < 2 * levels.kGroups; ++i) {
+      const int odd = i % 2;
+      const Affine affine =
+          scales_.group(data + Codes::kBytes, step, i / 2 * levels.kGroupCols / E::kGroupValues);
+      const float scale = __low2float(broadcast(affine.scale, odd)) * Isolated::unit(odd);
+      levels.scales[i / 2][odd] = scale;
+      levels.offsets[i / 2][odd] = fmaf(kMid, scale, __low2float(broadcast(affine.offset, odd)));
+    }
+  }
+
  private:
+  __device__ void read_codes(const std::byte* data, StepFragments& fragments) const {
+    if constexpr (MappedEncoding<E>) {
+      look_up(data, fragments);
+    } else {
+      isolate<typename Codes::Low>(data, fragments);
+      if constexpr (Codes::High::kWidth > 0) isolate<typename Codes::High>(data, fragments);
+    }
+  }
+
   /// The even (0) or odd (1) bytes of `word`, each alone in its half.
   __device__ static uint32_t isolate_bytes(uint32_t word, int odd) {
     return __byte_perm(word, 0, odd == 0 ? 0x4240 : 0x4341);

@@ -2,6 +2,7 @@
 // load fetches lie in random banks.
 #pragma once
 
+#include "cuda/layouts/scales.cuh"
 #include "cuda/layouts/words.cuh"
 #include "cuda/ptx/math.cuh"
 #include "cuda/ptx/mma.cuh"
@@ -69,6 +70,27 @@ class TileReader<E> {
         top_(header, owner()) {}
 
   __device__ void unpack(const std::byte* data, int step, StepFragments& fragments) const {
+    read(data, step, fragments, [](int /*group*/, half2 scale) { return Affine{scale, {}}; });
+  }
+
+  __device__ void unpack_levels(const std::byte* data, int step, StepLevels<E>& levels) const {
+    StepFragments codes;
+    read(data, step, codes, [&](int group, half2 scale) {
+      levels.scales[group][0] = __low2float(scale) * tiled::kLevelUnit;
+      levels.scales[group][1] = __high2float(scale) * tiled::kLevelUnit;
+      // From 1024 on, the low byte of an fp16 counts in ones.
+      constexpr float kGain = 1 / tiled::kLevelUnit;
+      return Affine{as_half2(half2_bits(kGain, kGain)),
+                    as_half2(half2_bits(1024 + 128, 1024 + 128))};
+    });
+    levels.pack(codes, 128);
+  }
+
+ private:
+  /// Leaves in `fragments` each signed level, under the map that `affine_of(group, scale)` gives.
+  template <class AffineOf>
+  __device__ __forceinline__ void read(const std::byte* data, int step, StepFragments& fragments,
+                                       AffineOf affine_of) const {
     look_up(data, step, fragments);
     const Flips flips = load_flips(data + Layout::kLowBytes);
 
@@ -79,28 +101,27 @@ class TileReader<E> {
       // As the top of a fraction, with a one after it, a scale reads as (2 * scale + 1) / 32.
       const uint32_t bits = Layout::kScalesInSigns ? move_bits(flips.scales, 4 * group, 6)
                                                    : scales_.at(step * kGroups + group, 6);
-      const half2 scale = times_fraction(d_, bits, 0x03C0, 0x0020);
+      const Affine affine = affine_of(group, times_fraction(d_, bits, 0x03C0, 0x0020));
 #pragma unroll
       for (int i = 0; i < 2 * kPairsPerGroup; ++i) {
         const int column_pair = group * kPairsPerGroup + i / 2;
         const int odd = i % 2;
         uint32_t& pair = fragment_register(fragments, column_pair, odd);
+        half2 offset = affine.offset;
         if constexpr (E::kFlips) {
-          const uint32_t flipped =
-              flip(pair, move_bits(flips.signs, Layout::flip_bit(column_pair, odd), 15));
-          pair = as_word(__hmul2(as_half2(flipped), broadcast(scale, odd)));
+          pair = flip(pair, move_bits(flips.signs, Layout::flip_bit(column_pair, odd), 15));
         } else {
           const half2 one =
-              __hmul2(scale, as_half2(half2_bits(tiled::kLevelUnit, tiled::kLevelUnit)));
+              __hmul2(affine.scale, as_half2(half2_bits(tiled::kLevelUnit, tiled::kLevelUnit)));
           const int field = (step * tiled::kStepCols + 8 * column_pair) / E::kSignValues;
-          const half2 shift = as_half2(flip(as_word(one), shifts_.at(field, 15)));
-          pair = as_word(__hfma2(as_half2(pair), broadcast(scale, odd), broadcast(shift, odd)));
+          offset = __hadd2(offset, as_half2(flip(as_word(one), shifts_.at(field, 15))));
         }
+        pair =
+            as_word(__hfma2(as_half2(pair), broadcast(affine.scale, odd), broadcast(offset, odd)));
       }
     }
   }
 
- private:
   struct Flips {
     uint32_t signs;
     uint32_t scales;  ///< If the signs hold them: each row's two, in the low byte of its half.

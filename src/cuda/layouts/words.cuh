@@ -5,6 +5,7 @@
 
 #include "cuda/ptx/bits.cuh"
 #include "cuda/tile/half2.cuh"
+#include "formats/parts.h"
 #include "formats/tiled/shape.h"
 
 namespace qmill::cuda {
@@ -22,6 +23,33 @@ class TileReader;
 __device__ inline uint32_t& fragment_register(StepFragments& fragments, int column_pair, int odd) {
   return fragments[column_pair / 2][2 * (column_pair % 2) + odd];
 }
+
+/// A step as int8 tensor-core operands: a weight is its signed level times its group's scale, plus
+/// any offset. `unpack_levels` gives this in place of `unpack`'s fragments.
+template <class E>
+struct StepLevels {
+  static constexpr int kGroupCols = E::kGroupValues == 16 ? 16 : 32;
+  static constexpr int kGroups = tiled::kStepCols / kGroupCols;
+  static constexpr bool kHasOffsets = ScaledBy<E, Scaling::kBlockOffset, Scaling::kBlockZero,
+                                               Scaling::kScaleMin16, Scaling::kScaleMin32>;
+
+  /// From `fragments` that have each level plus `zero` in the low byte of its half, or for the odd
+  /// row `odd_shift` bits higher.
+  __device__ void pack(const StepFragments& fragments, int zero, int odd_shift = 0) {
+#pragma unroll
+    for (int i = 0; i < 2 * tiled::kStepFragments; ++i) {
+      const int shift = i % 2 * odd_shift;
+      const uint32_t codes = __byte_perm(fragments[i / 2][i % 2] >> shift,
+                                         fragments[i / 2][2 + i % 2] >> shift, 0x6420);
+      bytes[i] = (codes + (128 - zero) * 0x01010101U) ^ 0x80808080;
+    }
+  }
+
+  uint32_t
+      bytes[2 * tiled::kStepFragments];  ///< For each 16 columns, the even row's and the odd's.
+  float scales[kGroups][2];
+  float offsets[kGroups][2];
+};
 
 /// N words from shared memory, read with the widest loads there are.
 template <int N>

@@ -1,12 +1,10 @@
-// Few slots stream their experts one by one. Many are sorted by expert on the device, and the wgmma
+// Few slots stream their experts one by one. Many are sorted by expert on the device, and a tiled
 // kernel walks the tiles of that order.
 #include "cuda/matmul/experts.h"
 
-#include "cuda/matmul/prepare.h"
-#include "cuda/matmul/scratch.h"
+#include "base/require.h"
 #include "cuda/matmul/stream.h"
-#include "cuda/matmul/wgmma.h"
-#include "cuda/tensor_map.h"
+#include "cuda/matmul/tiled_product.h"
 
 namespace qmill::cuda {
 namespace {
@@ -27,51 +25,49 @@ struct SortedScratch : Scratch {
                .tiles = take<TokenTile>(shape.tokens / WgmmaPlan::kMinTileTokens + shape.experts),
                .tile_count = take<int>(1),
                .output_offsets = take<int64_t>(rows + WgmmaPlan::kMaxTileTokens)},
-        prepared(*this, rows, shape.cols) {}
+        prepared(take_rows(rows, shape.cols)) {}
 
   int64_t rows;  ///< The slots, and the gaps that keep each expert's first row even.
   Groups groups;
-  PreparedRows prepared;
+  Rows prepared;
 };
 
 void sorted_matmul(const DeviceContext& ctx, const ExpertMatmulArgs& args, Workspace workspace) {
-  const DeviceGuard guard(ctx.index());
   const MatmulShape shape = shape_of(args);
-  const WgmmaPlan plan = plan_wgmma(shape, ctx.info());
+  const TiledProduct product(shape, args.path, ctx.info());
   const SortedScratch scratch(shape, workspace);
-  const PreparedRows& prepared = scratch.prepared;
+  const Rows rows = product.in_own_form(scratch.prepared);
   const Routing routing(args);
   const Output out(args);
-  launch_group_slots(ctx,
-                     {routing, static_cast<int>(shape.tokens), plan.tile_tokens, scratch.groups});
-  launch_prepare_activations(
-      ctx, {Input(args), prepared.values, prepared.stride, prepared.scales, routing, scratch.groups,
-            out.y, out.stride, args.experts.first.rows * out.row_bytes});
-  launch_planned_wgmma_matmul(ctx, {.activations = swizzled_tensor_map(
-                                        prepared.values, scratch.rows, shape.cols,
-                                        2 * prepared.stride, plan.tile_tokens / plan.cluster),
-                                    .token_scales = prepared.scales,
-                                    .tokens = static_cast<int>(scratch.rows),
-                                    .weights = WeightList(shape.weights, WgmmaPlan::kPanelRows),
-                                    .out = out,
-                                    .plan = plan,
-                                    .partial_sums = nullptr,
-                                    .flags = nullptr,
-                                    .groups = scratch.groups,
-                                    .expert_bytes = routing.expert_bytes});
+  launch_group_slots(
+      ctx, {routing, static_cast<int>(shape.tokens), product.plan().tile_tokens, scratch.groups});
+  launch_prepare_activations(ctx, {Input(args), rows, routing, scratch.groups, out.y, out.stride,
+                                   args.experts.first.rows * out.row_bytes});
+  product.launch(ctx, rows,
+                 {.token_scales = rows.scales,
+                  .tokens = static_cast<int>(rows.count),
+                  .weights = WeightList(shape.weights, TilePlan::kPanelRows),
+                  .out = out,
+                  .groups = scratch.groups,
+                  .expert_bytes = routing.expert_bytes});
 }
 
 }  // namespace
 
 size_t expert_matmul_workspace_bytes(const DeviceContext& ctx, const ExpertMatmulArgs& args) {
-  if (plan_stream(shape_of(args), MatmulPath::kAuto, ctx.info())) return 0;
+  if (plan_stream(shape_of(args), args.path, ctx.info())) return 0;
   return SortedScratch(shape_of(args)).bytes();
+}
+
+std::string describe_expert_matmul(const DeviceContext& ctx, const ExpertMatmulArgs& args) {
+  if (const auto plan = plan_stream(shape_of(args), args.path, ctx.info())) return concat(*plan);
+  return concat("sorted, then ", TiledProduct(shape_of(args), args.path, ctx.info()), " at most");
 }
 
 void expert_matmul(const DeviceContext& ctx, const ExpertMatmulArgs& args, Workspace workspace,
                    bool same_ids) {
   const MatmulShape shape = shape_of(args);
-  if (const auto plan = plan_stream(shape, MatmulPath::kAuto, ctx.info())) {
+  if (const auto plan = plan_stream(shape, args.path, ctx.info())) {
     launch_stream_matmul(ctx, {.in = Input(args),
                                .weights = WeightList(shape.weights, tiled::kSlabRows),
                                .out = Output(args),

@@ -7,6 +7,7 @@
 namespace qmill::cuda {
 
 size_t expert_matmul_workspace_bytes(const DeviceContext& ctx, const ExpertMatmulArgs& args);
+std::string describe_expert_matmul(const DeviceContext& ctx, const ExpertMatmulArgs& args);
 
 /// `same_ids` promises that the op just before was an expert product with these ids. Its kernels
 /// let this one start only once the ids are complete, so the weights can be fetched early.

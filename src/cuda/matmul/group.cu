@@ -1,8 +1,8 @@
 // Sorts a product's slots by expert, and cuts each expert's into tiles. One block does it: a count,
 // a prefix sum, and the list.
 //
-// The order within an expert depends on timing. The results do not, because a wgmma computes each
-// of its columns in the same way.
+// The order within an expert depends on timing. The results do not, because the tensor cores
+// compute each of their columns in the same way.
 
 #include <cub/block/block_scan.cuh>
 

@@ -1,17 +1,23 @@
 #include "cuda/matmul/matmul.h"
 
 #include "base/require.h"
-#include "cuda/matmul/prepare.h"
-#include "cuda/matmul/scratch.h"
 #include "cuda/matmul/stream.h"
-#include "cuda/matmul/wgmma.h"
-#include "cuda/tensor_map.h"
+#include "cuda/matmul/tiled_product.h"
 
 namespace qmill::cuda {
 namespace {
 
 MatmulShape shape_of(const MatmulArgs& args) {
-  return {args.x.shape[0], args.x.shape[1], args.weights};
+  return {args.x.shape[0], args.weights[0].cols, args.weights};
+}
+
+bool is_quantized(const MatmulArgs& args) { return args.x.dtype == DType::kU8; }
+MatmulPath path_of(const MatmulArgs& args) {
+  return is_quantized(args) ? MatmulPath::kInt8 : args.path;
+}
+
+std::optional<StreamPlan> stream_plan(const DeviceContext& ctx, const MatmulArgs& args) {
+  return plan_stream(shape_of(args), path_of(args), ctx.info());
 }
 
 Prefetch prefetch_of(const Weight* weight) {
@@ -21,74 +27,78 @@ Prefetch prefetch_of(const Weight* weight) {
   return {list.parts[0].slabs, list.parts[0].slab_bytes, bytes > 0 ? list.groups : 0, bytes};
 }
 
-/// A wgmma kernel unpacks one format, so each run of weights that share theirs gets a launch. The
-/// launches run side by side, on multiprocessors of their own.
-struct WgmmaLaunch {
+/// A tiled kernel unpacks one format, so each run of weights that share theirs gets a launch. Those
+/// of the wgmma kernel run side by side, on multiprocessors of their own.
+struct Launch {
+  TiledProduct product;
   std::span<const Weight> weights;
-  int first_row = 0;
-  int first_block = 0;
-  WgmmaPlan plan{};
+  int first_row;
+  int first_block;
 };
 
 template <class Visitor>
-void for_each_wgmma_launch(const DeviceContext& ctx, MatmulShape rest, Visitor visit) {
-  WgmmaLaunch launch;
-  while (!rest.weights.empty()) {
+void for_each_launch(const DeviceContext& ctx, const MatmulArgs& args, Visitor visit) {
+  const bool side_by_side = TiledProduct::takes_wgmma(path_of(args), ctx.info());
+  int first_row = 0;
+  int first_block = 0;
+  for (MatmulShape rest = shape_of(args); !rest.weights.empty();) {
     size_t count = 1;
     while (count < rest.weights.size() && rest.weights[count].format == rest.weights[0].format)
       ++count;
     const MatmulShape run{rest.tokens, rest.cols, rest.weights.first(count)};
-    DeviceInfo share = ctx.info();
-    share.multiprocessors -= launch.first_block;
-    if (const auto later = static_cast<int>(rest.weights.size() - count); later > 0) {
-      const int fair =
-          first_launch_share(run, {rest.tokens, rest.cols, rest.weights.subspan(count)}, share);
-      share.multiprocessors = std::clamp(fair, 1, share.multiprocessors - later);
-    }
-    launch.weights = run.weights;
-    launch.plan = plan_wgmma(run, share);
-    visit(launch);
-    launch.first_row += static_cast<int>(run.row_groups(1));
-    launch.first_block += launch.plan.blocks();
     rest.weights = rest.weights.subspan(count);
+    DeviceInfo share = ctx.info();
+    share.multiprocessors -= first_block;
+    if (side_by_side && !rest.weights.empty())
+      share.multiprocessors = first_launch_share(run, rest, share);
+    const Launch launch{{run, path_of(args), share}, run.weights, first_row, first_block};
+    visit(launch);
+    first_row += static_cast<int>(run.row_groups(1));
+    if (side_by_side) first_block += launch.product.plan().blocks();
   }
 }
 
 /// It also serves any plan for fewer tokens.
-struct WgmmaScratch : Scratch {
-  WgmmaScratch(const DeviceContext& ctx, const MatmulShape& shape, Workspace workspace = {})
+struct TiledScratch : Scratch {
+  TiledScratch(const DeviceContext& ctx, const MatmulArgs& args, Workspace workspace = {})
       : Scratch(workspace),
-        prepared(*this, shape.tokens, shape.cols),
-        block_sums(int64_t{WgmmaPlan::kPanelRows} * widest_wgmma_tile(shape.tokens)),
-        partial_sums(take<float>(ctx.info().multiprocessors * block_sums)) {}
+        prepared(take_rows(is_quantized(args) ? 0 : args.x.shape[0], args.weights[0].cols)) {
+    const bool wgmma = TiledProduct::takes_wgmma(path_of(args), ctx.info());
+    const int blocks =
+        ctx.info().multiprocessors * (wgmma ? 1 : Int8Plan::kMaxBlocksPerMultiprocessor);
+    block_sums = int64_t{TilePlan::kPanelRows} *
+                 (wgmma ? widest_wgmma_tile(args.x.shape[0]) : Int8Plan::kTileTokens);
+    partial_sums = take<float>(blocks * block_sums);
+  }
 
-  PreparedRows prepared;
+  Rows prepared;
   int64_t block_sums;
   float* partial_sums;
 };
 
-void wgmma_matmul(const DeviceContext& ctx, const MatmulArgs& args, Workspace workspace) {
-  const DeviceGuard guard(ctx.index());
+void tiled_matmul(const DeviceContext& ctx, const MatmulArgs& args, Workspace workspace) {
+  const TiledScratch scratch(ctx, args, workspace);
   const Input in(args);
-  const WgmmaScratch scratch(ctx, shape_of(args), workspace);
-  const PreparedRows& prepared = scratch.prepared;
-  const bool in_place = in.is_plain() && in.stride >= in.cols;
-  if (!in_place)
-    launch_prepare_activations(ctx, {in, prepared.values, prepared.stride, prepared.scales});
-  for_each_wgmma_launch(ctx, shape_of(args), [&](const WgmmaLaunch& launch) {
-    launch_planned_wgmma_matmul(
-        ctx,
-        {.activations = swizzled_tensor_map(in_place ? in.x : prepared.values, in.tokens, in.cols,
-                                            2 * (in_place ? in.stride : prepared.stride),
-                                            launch.plan.tile_tokens / launch.plan.cluster),
-         .token_scales = in_place ? nullptr : prepared.scales,
+  std::optional<Rows> rows;
+  if (is_quantized(args) || (in.is_plain() && in.stride >= in.cols)) {
+    const auto stride = static_cast<int64_t>(in.stride * size_of(in.dtype));
+    rows = {static_cast<std::byte*>(args.x.data), stride, in.tokens, nullptr, is_quantized(args)};
+  }
+  for_each_launch(ctx, args, [&](const Launch& launch) {
+    if (const Rows wanted = launch.product.in_own_form(scratch.prepared);
+        !rows || rows->int8 != wanted.int8) {
+      rows = wanted;
+      launch_prepare_activations(ctx, {in, wanted});
+    }
+    launch.product.launch(
+        ctx, *rows,
+        {.token_scales = rows->scales,
          .tokens = static_cast<int>(in.tokens),
-         .weights = WeightList(launch.weights, WgmmaPlan::kPanelRows, launch.first_row),
+         .weights = WeightList(launch.weights, TilePlan::kPanelRows, launch.first_row),
          .out = Output(args),
-         .plan = launch.plan,
          .partial_sums = scratch.partial_sums + launch.first_block * scratch.block_sums,
-         .flags = ctx.counters() + int64_t{launch.first_block} * WgmmaPlan::kPanelSlabs,
-         .joins_previous = launch.first_block > 0});
+         .flags = ctx.counters() + int64_t{launch.first_block} * TilePlan::kPanelSlabs},
+        launch.first_block > 0);
   });
 }
 
@@ -96,26 +106,34 @@ void wgmma_matmul(const DeviceContext& ctx, const MatmulArgs& args, Workspace wo
 
 size_t matmul_workspace_bytes(const DeviceContext& ctx, const MatmulArgs& args) {
   // Streaming needs none, and where a product streams, so does one of fewer tokens.
-  if (plan_stream(shape_of(args), args.path, ctx.info())) return 0;
-  return WgmmaScratch(ctx, shape_of(args)).bytes();
+  return stream_plan(ctx, args) ? 0 : TiledScratch(ctx, args).bytes();
 }
 
 std::string describe_matmul(const DeviceContext& ctx, const MatmulArgs& args) {
-  if (const auto plan = plan_stream(shape_of(args), args.path, ctx.info())) return concat(*plan);
+  if (const auto plan = stream_plan(ctx, args)) return concat(*plan);
   std::string text;
-  for_each_wgmma_launch(ctx, shape_of(args), [&](const WgmmaLaunch& launch) {
-    text += concat(text.empty() ? "" : "; beside ", launch.plan);
+  for_each_launch(ctx, args, [&](const Launch& launch) {
+    if (!text.empty()) text += launch.first_block > 0 ? "; beside " : "; then ";
+    text += concat(launch.product);
   });
   return text;
 }
 
 void matmul(const DeviceContext& ctx, const MatmulArgs& args, Workspace workspace) {
-  if (const auto plan = plan_stream(shape_of(args), args.path, ctx.info())) {
+  if (const auto plan = stream_plan(ctx, args)) {
     launch_stream_matmul(ctx, {Input(args), WeightList(args.weights, tiled::kSlabRows),
                                Output(args), *plan, prefetch_of(args.prefetch)});
   } else {
-    wgmma_matmul(ctx, args, workspace);
+    tiled_matmul(ctx, args, workspace);
   }
+}
+
+void quantize_activations(const DeviceContext& ctx, const QuantizeActivationsArgs& args) {
+  const Input in(
+      MatmulArgs{.x = args.x, .norm_weight = args.norm_weight, .norm_eps = args.norm_eps});
+  launch_prepare_activations(ctx, {in,
+                                   {static_cast<std::byte*>(args.out.data), args.out.strides[0],
+                                    in.tokens, nullptr, true}});
 }
 
 }  // namespace qmill::cuda

@@ -1,4 +1,4 @@
-// The CUDA back end's matmul. The front door has checked the arguments.
+// The CUDA back end's product. The front door has checked the arguments, and nothing is empty.
 #pragma once
 
 #include <string>
@@ -11,5 +11,7 @@ namespace qmill::cuda {
 size_t matmul_workspace_bytes(const DeviceContext& ctx, const MatmulArgs& args);
 std::string describe_matmul(const DeviceContext& ctx, const MatmulArgs& args);
 void matmul(const DeviceContext& ctx, const MatmulArgs& args, Workspace workspace);
+
+void quantize_activations(const DeviceContext& ctx, const QuantizeActivationsArgs& args);
 
 }  // namespace qmill::cuda

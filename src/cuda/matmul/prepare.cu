@@ -1,13 +1,14 @@
-// Converts activations to the fp16 rows that the wgmma kernel reads, with their norm weights
-// applied and one scale for each token. A block takes a token and reads it once, if it fits the
-// registers. With experts it takes one input of a token, and writes a row for each slot that uses
-// it.
+// Converts activations to the rows that the kernels for many tokens read, with their norm applied:
+// fp16 with one scale for each token, or 8-bit codes. A block takes a token and reads it once, if
+// it fits the registers. With experts it takes one input of a token, and writes a row for each slot
+// that uses it.
 
 #include "cuda/launch.cuh"
 #include "cuda/matmul/input.cuh"
 #include "cuda/matmul/prepare.h"
 #include "cuda/ptx/sync.cuh"
 #include "cuda/ptx/wgmma.cuh"
+#include "formats/int8_rows.h"
 
 namespace qmill::cuda {
 namespace {
@@ -66,6 +67,46 @@ __device__ void for_each_row(const PrepareParams& p, int64_t token, int input, W
   }
 }
 
+/// Writes a thread's share of a `tiled::Int8Record`, with zeros up to the row's end. Called by
+/// whole warps: four lanes hold a run.
+__device__ void store_codes(std::byte* row, int column, int cols, const Run& values, float factor) {
+  using tiled::Int8Record;
+  uint32_t largest = 0;  // As bits, among which a NaN is the largest.
+#pragma unroll
+  for (const float value : values.value) largest = max(largest, __float_as_uint(fabsf(value)));
+  largest = max(largest, __shfl_xor_sync(0xFFFFFFFF, largest, 1));
+  largest = max(largest, __shfl_xor_sync(0xFFFFFFFF, largest, 2));
+  const Peak peak{largest};  // Its gain keeps the reciprocal in range.
+  const float to_code = largest == 0 ? 0 : __fdividef(127, __uint_as_float(largest) * peak.gain());
+  uint32_t words[2] = {};
+  int sum = 0;
+#pragma unroll
+  for (int i = 0; i < kRunCols; ++i) {
+    const float code = values.value[i] * peak.gain() * to_code;
+    const int rounded = __float2int_rz(code + copysignf(0.5F, code));
+    words[i / 4] |= (rounded & 0xFF) << 8 * (i % 4);
+    sum += rounded;
+  }
+  sum += __shfl_xor_sync(0xFFFFFFFF, sum, 1);
+  sum += __shfl_xor_sync(0xFFFFFFFF, sum, 2);
+  // Two neighbours hold 16 columns, whose pairs they interleave.
+  const bool second = column % 16 != 0;
+  const uint32_t other = __shfl_xor_sync(0xFFFFFFFF, second ? words[0] : words[1], 1);
+  const uint32_t low = second ? other : words[0];
+  const uint32_t high = second ? words[1] : other;
+
+  const int in_step = column % tiled::kStepCols;
+  if (column - in_step >= cols) return;
+  Int8Record& record = reinterpret_cast<Int8Record*>(row)[column / tiled::kStepCols];
+  reinterpret_cast<uint2&>(record.codes[in_step]) = {__byte_perm(low, high, 0x5410),
+                                                     __byte_perm(low, high, 0x7632)};
+  if (in_step % Int8Record::kRunCols == 0) {
+    const float size = __uint_as_float(largest) * factor * (1.0F / 127);
+    record.runs[in_step / Int8Record::kRunCols] = {size, size * static_cast<float>(sum)};
+  }
+  if (column == cols) *reinterpret_cast<uint4*>(&record + 1) = {};
+}
+
 template <class T, bool Aligned>
 __device__ void prepare_token(const PrepareParams& p, int64_t token, int input) {
   constexpr int kHeldRuns = Aligned ? kMaxHeldRuns : 1;
@@ -109,14 +150,18 @@ __device__ void prepare_token(const PrepareParams& p, int64_t token, int input) 
   for_each_held([&](int run) { measure(held[run], run); });
   for_each_other([&](int run) { measure(load(run), run); });
   reduce_over_block(peak, squares);
-  const float scale = peak.scale() * (in.norm_weight != nullptr ? norm_factor(in, squares) : 1);
+  const float factor = in.norm_weight != nullptr ? norm_factor(in, squares) : 1;
 
   for_each_row(p, token, input, [&](int64_t row) {
-    if (threadIdx.x == 0) p.token_scales[row] = scale;
-    half* const activations = static_cast<half*>(p.activations) + row * p.stride;
+    std::byte* const out = p.rows.data + row * p.rows.stride;
+    if (threadIdx.x == 0 && !p.rows.int8) p.rows.scales[row] = peak.scale() * factor;
     const auto store = [&](const StoredRun<T>& stored, int run) {
-      const uint4 values = peak.to_fp16(weighted(stored, run));
-      if (column(run) < in.cols) *reinterpret_cast<uint4*>(activations + column(run)) = values;
+      const Run values = weighted(stored, run);
+      if (p.rows.int8) {
+        store_codes(out, column(run), in.cols, values, factor);
+      } else if (column(run) < in.cols) {
+        *reinterpret_cast<uint4*>(out + 2 * column(run)) = peak.to_fp16(values);
+      }
     };
     for_each_held([&](int run) {
       ptx::pin(held[run].word);  // Widened ahead of time, the runs would not fit the registers.

@@ -5,11 +5,18 @@
 
 namespace qmill::cuda {
 
+/// Activations as the kernels for many tokens read them: a row for each token or slot.
+struct Rows {
+  std::byte* data;
+  int64_t stride;  ///< In bytes.
+  int64_t count;
+  float* scales = nullptr;  ///< Optional: what each row's sums must be multiplied by.
+  bool int8 = false;        ///< Whether a row is `tiled::Int8Record`s, without a scale, or fp16.
+};
+
 struct PrepareParams {
   Input in;
-  void* activations;  ///< fp16, a row for each token or slot.
-  int64_t stride;
-  float* token_scales;  ///< What each row's sums must be multiplied by.
+  Rows rows;
 
   // With experts. No tile holds a slot without one, so this kernel writes its zeros.
   Routing routing{};

@@ -9,7 +9,7 @@
 
 #include "cuda/launch.cuh"
 #include "cuda/layouts/unpack.cuh"
-#include "cuda/matmul/output.cuh"
+
 #include "cuda/matmul/wgmma_block.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/tile/params.cuh"
@@ -34,24 +34,11 @@ class Consumer {
       : block_(block), p_(block.p), warp_(warp), lane_(threadIdx.x % kLanes) {}
 
   __device__ __forceinline__ void run(const Piece& piece) {
-    const WeightList::Part& part = p_.weights.parts[piece.part];
-    float2 row_scales{};
-    if (first_row(piece) < part.rows) {
-      row_scales = *reinterpret_cast<const float2*>(
-          part.row_scales + piece.tokens.expert * p_.expert_bytes / 4 + first_row(piece));
-    }
+    TileSums<TileTokens> sums(p_, p_.plan, piece, warp_);
     block_.wait_for_input();
-    prefetch_token_data(piece.tokens);
-
-    float sums[kSums] = {};
-    multiply(piece, sums);
-    if (uniform(piece.end) < p_.weights.tiles) {
-      publish(sums);
-    } else {
-      if (const int others = uniform(piece.contributors); others > 0) collect(others, sums);
-      store(piece, row_scales, sums);
-    }
-    __syncwarp();
+    sums.prefetch_token_data();
+    multiply(piece, sums.values);
+    sums.finish();
   }
 
  private:
@@ -59,11 +46,6 @@ class Consumer {
   static constexpr int kStageSteps = WgmmaPlan::activation_steps(TileTokens);
   static constexpr int kStepBytes = TileTokens * tiled::kStepCols * 2;
   using StageFragments = StepFragments[kStageSteps];
-
-  /// Of this lane's pair, within the part.
-  __device__ int first_row(const Piece& piece) const {
-    return piece.first_row + warp_ * kSlabRows + 2 * (lane_ / 4);
-  }
 
   __device__ __forceinline__ void multiply(const Piece& piece, float (&sums)[kSums]) {
     using Reader = TileReader<Encoding>;
@@ -86,9 +68,13 @@ class Consumer {
           if (step > 0 && step % kWeightSteps == 0) data = wait_for_weights(kSlabPitch);
           reader.unpack(data + kShape.tile_bytes(step % kWeightSteps), step,
                         fragments[stage % 2][i]);
-          if ((step + 1) % kWeightSteps == 0) release_weights(fragments[stage % 2][i]);
         }
         start_stage(fragments[stage % 2], sums);
+        // Not earlier: only the wgmmas wait for the loads of the weights, and an arrival does not.
+#pragma unroll
+        for (int i = 1; i <= kStageSteps; ++i) {
+          if ((stage * kStageSteps + i) % kWeightSteps == 0) release_weights();
+        }
         ptx::wgmma_wait<1>();  // Frees the previous stage's fragments and activations.
         if (stage > 0 || in_flight >= 0) release_activations(in_flight);
         in_flight = activations_.stage;
@@ -104,7 +90,10 @@ class Consumer {
     const auto b = first_stage_.advanced(activations_.stage * kStageSteps * kStepBytes);
     ptx::mbarrier_wait(&block_.control.activations.full[activations_.stage], activations_.parity);
 #pragma unroll
-    for (StepFragments& step : a) pin(step);
+    for (StepFragments& step : a) {
+#pragma unroll
+      for (auto& fragment : step) ptx::pin(fragment);
+    }
     ptx::wgmma_fence();
 #pragma unroll
     for (int i = 0; i < kStageSteps * tiled::kStepFragments; ++i) {
@@ -116,127 +105,21 @@ class Consumer {
     ptx::wgmma_commit();
   }
 
-  __device__ __forceinline__ static void pin(StepFragments& step) {
-#pragma unroll
-    for (auto& fragment : step) ptx::pin(fragment);
-  }
-
-  __device__ const std::byte* wait_for_weights(int slab_pitch) const {
-    ptx::mbarrier_wait(&block_.control.weights.full[weights_.stage], weights_.parity);
-    return block_.weights + (weights_.stage * kConsumerWarps + warp_) * slab_pitch;
-  }
-
-  __device__ __forceinline__ void release_weights(StepFragments& last_read) {
-    pin(last_read);
-    __syncwarp();
-    if (lane_ == 0) ptx::mbarrier_arrive(&block_.control.weights.empty[weights_.stage]);
+  __device__ const std::byte* wait_for_weights(int slab_pitch) {
+    const int stage = weights_.stage;
+    ptx::mbarrier_wait(&block_.control.weights.full[stage], weights_.parity);
     weights_.advance(p_.plan.weight_stages);
+    return block_.weights + (stage * kConsumerWarps + warp_) * slab_pitch;
+  }
+
+  __device__ void release_weights() {
+    if (lane_ == 0) ptx::mbarrier_arrive(&block_.control.weights.empty[held_weights_]);
+    if (++held_weights_ == p_.plan.weight_stages) held_weights_ = 0;
   }
 
   __device__ void release_activations(int stage) const {
     ptx::Mbarrier* const empty = &block_.control.activations.empty[stage];
     if (lane_ < p_.plan.cluster) ptx::mbarrier_arrive_cluster(empty, lane_);
-  }
-
-  /// The slot in which the same warp of the worker `distance` before this one leaves its sums.
-  __device__ int slot(int distance) const {
-    return (blockIdx.x - distance * p_.plan.cluster) * kConsumerWarps + warp_;
-  }
-
-  __device__ float4* partial_sums(int distance) const {
-    return reinterpret_cast<float4*>(p_.partial_sums) + slot(distance) * kLanes * (kSums / 4) +
-           lane_;
-  }
-
-  __device__ __forceinline__ void publish(const float (&sums)[kSums]) const {
-    float4* const partial = partial_sums(0);
-#pragma unroll
-    for (int i = 0; i < kSums; i += 4) {
-      __stcg(partial + i / 4 * kLanes, float4{sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
-    }
-    __syncwarp();
-    if (lane_ == 0) ptx::st_release(&p_.flags[slot(0)], 1);
-  }
-
-  __device__ __forceinline__ void collect(int contributors, float (&sums)[kSums]) const {
-    for (int distance = lane_ + 1; distance <= contributors; distance += kLanes) {
-      uint32_t* const flag = &p_.flags[slot(distance)];
-      while (ptx::ld_acquire(flag) == 0) {
-      }
-      *flag = 0;
-    }
-    __syncwarp();
-#pragma unroll(kSums <= 16 ? 3 : 1)
-    for (int distance = 1; distance <= contributors; ++distance) {
-      const float4* const partial = partial_sums(distance);
-#pragma unroll
-      for (int i = 0; i < kSums; i += 4) {
-        const float4 four = __ldcg(partial + i / 4 * kLanes);
-        sums[i] += four.x;
-        sums[i + 1] += four.y;
-        sums[i + 2] += four.z;
-        sums[i + 3] += four.w;
-      }
-    }
-  }
-
-  /// Asks L1 for what `store` reads for each token.
-  __device__ void prefetch_token_data(const TokenTile& tile) const {
-    const int token = tile.first + min(warp_ * kLanes + lane_, TileTokens - 1);
-    if (p_.token_scales != nullptr) ptx::prefetch_l1(p_.token_scales + token);
-    if (p_.groups.tiles != nullptr) ptx::prefetch_l1(p_.groups.output_offsets + token);
-  }
-
-  /// Of each eight tokens a lane has two neighbours, and for those the even row's sums come first.
-  __device__ __forceinline__ void store(const Piece& piece, float2 row_scales,
-                                        float (&sums)[kSums]) const {
-    // A loop over chunks keeps the code small. Registers have no run-time index, so after each
-    // chunk the others move up.
-    constexpr int kChunkTokens = TileTokens < 64 ? TileTokens : 64;
-    constexpr int kResults = kChunkTokens / 4;
-    const WeightList::Part& part = p_.weights.parts[piece.part];
-    const int row = part.first_row + first_row(piece);
-    const int rows = part.rows - first_row(piece);
-    std::byte* const column = p_.out.y + p_.out.column_offset(row);
-    const int count = uniform(piece.tokens.count);
-#pragma unroll 1
-    for (int chunk = 0; chunk < TileTokens && chunk < count; chunk += kChunkTokens) {
-      const int in_tile = chunk + 2 * (lane_ % 4);
-      const int first = piece.tokens.first + in_tile;
-      PairResult results[kResults];
-      find_places(results, column, first);
-#pragma unroll
-      for (int i = 0; i < kResults; i += 2) {
-        float2 scales{1, 1};
-        if (p_.token_scales != nullptr)
-          scales = reinterpret_cast<const float2*>(p_.token_scales + first)[2 * i];
-        results[i].sums = {sums[2 * i] * scales.x * row_scales.x,
-                           sums[2 * i + 2] * scales.x * row_scales.y};
-        results[i + 1].sums = {sums[2 * i + 1] * scales.y * row_scales.x,
-                               sums[2 * i + 3] * scales.y * row_scales.y};
-      }
-      store_row_pair(p_.out, row, rows, first, count - in_tile, results);
-
-#pragma unroll
-      for (int i = 2 * kResults; i < kSums; ++i) sums[i - 2 * kResults] = sums[i];
-    }
-  }
-
-  template <int N>
-  __device__ __forceinline__ void find_places(PairResult (&results)[N], std::byte* column,
-                                              int first_token) const {
-    if (p_.groups.tiles != nullptr) {
-#pragma unroll
-      for (int i = 0; i < N; ++i)
-        results[i].place = column + p_.groups.output_offsets[first_token + token_of_result(i)];
-    } else {
-      std::byte* place = column + first_token * p_.out.stride;
-#pragma unroll
-      for (int i = 0; i < N; ++i) {
-        results[i].place = place;
-        place += i % 2 == 0 ? p_.out.stride : 7 * p_.out.stride;
-      }
-    }
   }
 
   const Block& block_;
@@ -245,6 +128,7 @@ class Consumer {
   int lane_;
   ptx::MatrixDescriptor first_stage_ = ptx::MatrixDescriptor::swizzle128(block_.activations);
   RingPosition weights_;
+  int held_weights_ = 0;  // The oldest stage that is not released.
   RingPosition activations_;
 };
 

@@ -1,6 +1,7 @@
 // A wgmma block's place in the schedule, its shared memory, and the three threads that fill it.
 #pragma once
 
+#include "cuda/matmul/tile_sums.cuh"
 #include "cuda/matmul/wgmma.h"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/tile/ring.cuh"
@@ -20,22 +21,12 @@ struct Barriers {
   ptx::Mbarrier empty[WgmmaPlan::kMaxStages];
 };
 
-/// A piece of the schedule, as one block sees it. An empty one ends the list.
-struct Piece {
-  int begin;  ///< In tiles of the weights.
-  int end;
-  int contributors;
-  int part;
-  int first_row;  ///< Within the part.
-  TokenTile tokens;
-};
-
 /// What follows the stages in shared memory.
 struct Control {
   Barriers activations;
   Barriers weights;
   Barriers pieces;
-  Piece queue[WgmmaPlan::kMaxStages];
+  Piece queue[WgmmaPlan::kMaxStages];  ///< An empty one ends the list.
 };
 static_assert(sizeof(Control) + 1024 <= WgmmaPlan::kExtraSharedBytes);
 
@@ -98,28 +89,13 @@ struct Block {
 
 /// Works the schedule out ahead of the others, which its divisions would hold up.
 __device__ inline void produce_pieces(const Block& block) {
-  const WgmmaParams& p = block.p;
-  TileSchedule schedule = p.plan.schedule;
-  if (p.groups.tiles != nullptr) schedule.set_token_tiles(*p.groups.tile_count);
-  const int worker = blockIdx.x >> (p.plan.cluster - 1);
-  const int count = schedule.pieces(worker);
+  const Pieces pieces(block.p, block.p.plan);
+  const int count = pieces.size();
   RingPosition ring;
 #pragma unroll 1
   for (int i = 0; i <= count; ++i, ring.advance(WgmmaPlan::kMaxStages)) {
     Piece piece{};
-    if (i < count) {
-      const TileSchedule::Piece planned = schedule.piece(worker, i);
-      const int group = planned.row_tile * p.plan.cluster + block.rank;
-      const int part = p.weights.part_index(group);
-      const int first = planned.token_tile * p.plan.tile_tokens;
-      piece = {planned.begin,
-               planned.end,
-               planned.contributors,
-               part,
-               (group - p.weights.parts[part].first_group) * WgmmaPlan::kPanelRows,
-               {first, p.tokens - first, 0}};
-      if (p.groups.tiles != nullptr) piece.tokens = p.groups.tiles[planned.token_tile];
-    }
+    if (i < count) piece = pieces[i];
     if (ring.stage == 0 && ring.parity == 1) block.wait_for_input();
     ptx::mbarrier_wait(&block.control.pieces.empty[ring.stage], ring.parity ^ 1);
     block.control.queue[ring.stage] = piece;
@@ -172,14 +148,15 @@ __device__ inline void produce_weights(const Block& block) {
   });
 }
 
-/// Each block of a cluster fetches its share of the tokens for all of them.
+/// Each block of a cluster fetches its share of the tokens for all of them. The rest of a
+/// stage holds anything: its sums are not stored.
 template <int TileTokens>
 __device__ inline void produce_activations(const Block& block) {
   constexpr int kSteps = WgmmaPlan::activation_steps(TileTokens);
   constexpr int kStepBytes = TileTokens * tiled::kStepCols * 2;
   const WgmmaPlan& plan = block.p.plan;
   Barriers& barriers = block.control.activations;
-  const int first_share_token = block.rank * TileTokens / 2;
+  const int first_share_token = block.rank * plan.used_tokens / 2;
   RingPosition ring;
   ptx::prefetch_tensormap(&block.p.activations);
   block.for_each_piece([&](const Piece& piece) {
@@ -189,7 +166,7 @@ __device__ inline void produce_activations(const Block& block) {
     for (int step = piece.begin * kTileSteps; step < piece.end * kTileSteps; step += kSteps) {
       ptx::Mbarrier* const full = &barriers.full[ring.stage];
       ptx::mbarrier_wait(&barriers.empty[ring.stage], ring.parity ^ 1);
-      ptx::mbarrier_arrive_expect_tx(full, kSteps * kStepBytes);
+      ptx::mbarrier_arrive_expect_tx(full, kSteps * plan.used_tokens * tiled::kStepCols * 2);
 #pragma unroll
       for (int i = 0; i < kSteps; ++i) {
         std::byte* const share = block.activations + (ring.stage * kSteps + i) * kStepBytes +

@@ -70,7 +70,7 @@ void MatmulFixture::check(const MatmulCase& c) {
     MatmulCall call(ctx(), problem, kernel());
     plan = describe_matmul(ctx(), call.args);
     call.enqueue();
-    fault = matches_reference(problem, device(), call.y.download()).message();
+    fault = matches_reference(problem, call.arithmetic(), call.y.download()).message();
   } catch (const Error& error) {
     fault = error.what();
   }

@@ -24,6 +24,7 @@ inline constexpr MatmulKernel kCpuPortable = {"portable", Device::cpu(), MatmulP
 inline constexpr MatmulKernel kCudaAuto = {"cuda_auto", Device::cuda()};
 inline constexpr MatmulKernel kCudaStream = {"cuda_stream", Device::cuda(), MatmulPath::kStream};
 inline constexpr MatmulKernel kCudaWgmma = {"cuda_wgmma", Device::cuda(), MatmulPath::kWgmma};
+inline constexpr MatmulKernel kCudaInt8 = {"cuda_int8", Device::cuda(), MatmulPath::kInt8};
 
 inline void PrintTo(const MatmulKernel& kernel, std::ostream* out) { *out << kernel.name; }
 
@@ -33,6 +34,7 @@ class MatmulCall {
   MatmulCall(Context& ctx, const MatmulProblem& problem, const MatmulKernel& kernel);
 
   void enqueue();
+  Arithmetic arithmetic() const { return {ctx_.device(), describe_matmul(ctx_, args)}; }
 
   MatmulArgs args;
   DeviceTensor x;

@@ -10,6 +10,7 @@
 #include <functional>
 #include <iosfwd>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "qmill/matmul.h"
@@ -68,9 +69,19 @@ struct MatmulProblem {
   std::vector<double> residual;  ///< What y holds before a call that accumulates.
 };
 
-/// Whether `y` is as close to the float64 result as the arithmetic of `device` allows, in each
+/// How a product rounds.
+struct Arithmetic {
+  /// `plan` is the product's description.
+  Arithmetic(Device device, const std::string& plan)
+      : fp16(device.is_cuda()), eight_bit(!fp16 || plan.find("int8") != std::string::npos) {}
+
+  bool fp16;       ///< Scales, weights and activations.
+  bool eight_bit;  ///< The activations that meet a block format.
+};
+
+/// Whether `y` is as close to the float64 result as `arithmetic` allows, in each
 /// element and in each token's Euclidean norm.
-testing::AssertionResult matches_reference(const MatmulProblem& problem, Device device,
+testing::AssertionResult matches_reference(const MatmulProblem& problem, Arithmetic arithmetic,
                                            const std::vector<double>& y);
 
 }  // namespace qmill::test

@@ -47,14 +47,14 @@ std::vector<double> steps_of(const std::vector<double>& h) {
 
 /// The products [distinct token][distinct row] of one weight.
 std::vector<std::vector<Estimate>> distinct_products(const MatmulProblem& problem, size_t index,
-                                                     Device device) {
+                                                     Arithmetic arithmetic) {
   const int64_t cols = problem.spec.cols;
   const Format format = problem.spec.weights[index].format;
   const DecodedWeights w = reference_decode(format, problem.distinct_blocks[index]);
-  const bool eight_bit = !device.is_cuda() && format_info(format).block_values > 1;
+  const bool eight_bit = arithmetic.eight_bit && format_info(format).block_values > 1;
   // A GPU rounds an activation, a weight's scale and the weight to fp16. All sums are fp32.
   const double roundoff =
-      (device.is_cuda() ? 3 * kHalfRoundoff : 0) + static_cast<double>(cols + 8) * kFloatRoundoff;
+      (arithmetic.fp16 ? 3 * kHalfRoundoff : 0) + static_cast<double>(cols + 8) * kFloatRoundoff;
 
   std::vector<std::vector<Estimate>> products(problem.distinct_x.size() / cols);
   for (size_t token = 0; token < products.size(); ++token) {
@@ -93,11 +93,12 @@ void add(Estimate& sum, double term) {
 }
 
 /// The outputs of each distinct token, before the residual.
-std::vector<std::vector<Estimate>> distinct_outputs(const MatmulProblem& problem, Device device) {
+std::vector<std::vector<Estimate>> distinct_outputs(const MatmulProblem& problem,
+                                                    Arithmetic arithmetic) {
   const MatmulCase& c = problem.spec;
   std::vector<std::vector<Estimate>> outputs(problem.distinct_x.size() / c.cols);
   for (size_t index = 0; index < c.weights.size(); ++index) {
-    const auto products = distinct_products(problem, index, device);
+    const auto products = distinct_products(problem, index, arithmetic);
     for (size_t token = 0; token < outputs.size(); ++token) {
       for (const int64_t source : problem.row_sources[index]) {
         outputs[token].push_back(products[token][source]);
@@ -132,13 +133,13 @@ struct WrongElements {
 
 }  // namespace
 
-testing::AssertionResult matches_reference(const MatmulProblem& problem, Device device,
+testing::AssertionResult matches_reference(const MatmulProblem& problem, Arithmetic arithmetic,
                                            const std::vector<double>& y) {
   const MatmulCase& c = problem.spec;
   const int64_t width = c.outputs();
   const double y_roundoff = unit_roundoff(c.y_type);
   const double y_underflow = c.y_type == DType::kF16 ? 0x1p-25 : 0x1p-126;
-  const auto outputs = distinct_outputs(problem, device);
+  const auto outputs = distinct_outputs(problem, arithmetic);
 
   WrongElements wrong;
   std::string wrong_norm;

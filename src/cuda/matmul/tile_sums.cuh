@@ -1,0 +1,199 @@
+// A piece of a tiled product, and what becomes of one warp's sums for it.
+#pragma once
+
+#include "cuda/matmul/output.cuh"
+#include "cuda/matmul/tiles.h"
+#include "cuda/ptx/copy.cuh"
+#include "cuda/tile/ring.cuh"
+
+namespace qmill::cuda {
+
+/// A piece of the schedule, as one block sees it.
+struct Piece {
+  int begin;  ///< In tiles of the weights.
+  int end;
+  int contributors;
+  int part;
+  int first_row;  ///< Within the part.
+  TokenTile tokens;
+};
+
+/// This block's pieces. The blocks of a cluster, of one or two, take neighbouring panels.
+class Pieces {
+ public:
+  /// With experts, the list of tiles must be complete.
+  __device__ Pieces(const TileParams& p, const TilePlan& plan)
+      : p_(p), plan_(plan), schedule_(plan.schedule), worker_(blockIdx.x >> (plan.cluster - 1)) {
+    if (p.groups.tiles != nullptr) schedule_.set_token_tiles(*p.groups.tile_count);
+  }
+
+  __device__ int size() const { return schedule_.pieces(worker_); }
+
+  __device__ Piece operator[](int index) const {
+    const TileSchedule::Piece planned = schedule_.piece(worker_, index);
+    const int panel = planned.row_tile * plan_.cluster + (blockIdx.x & (plan_.cluster - 1));
+    const int part = p_.weights.part_index(panel);
+    const int first_token = planned.token_tile * plan_.used_tokens;
+    Piece piece{planned.begin,
+                planned.end,
+                planned.contributors,
+                part,
+                (panel - p_.weights.parts[part].first_group) * TilePlan::kPanelRows,
+                {first_token, min(p_.tokens - first_token, plan_.used_tokens), 0}};
+    if (p_.groups.tiles != nullptr) piece.tokens = p_.groups.tiles[planned.token_tile];
+    return piece;
+  }
+
+ private:
+  const TileParams& p_;
+  const TilePlan& plan_;
+  TileSchedule schedule_;
+  int worker_;
+};
+
+/// One slab's sums for a tile of tokens, as accumulators: of each eight tokens a lane has two
+/// neighbours, and for those the even row's sums come first.
+template <int TileTokens>
+class TileSums {
+ public:
+  static constexpr int kCount = TileTokens / 2;
+
+  /// Starts on the reads that `finish` needs and that no kernel writes.
+  __device__ TileSums(const TileParams& p, const TilePlan& plan, const Piece& piece, int warp)
+      : p_(p), plan_(plan), piece_(piece), warp_(warp), lane_(threadIdx.x % tiled::kLanes) {
+    if (first_row() < part().rows) {
+      const float* const scales = part().row_scales + piece.tokens.expert * p.expert_bytes / 4;
+      row_scales_ = *reinterpret_cast<const float2*>(scales + first_row());
+    }
+  }
+
+  /// Starts on the others.
+  __device__ void prefetch_token_data() const {
+    const int token = piece_.tokens.first + min(warp_ * tiled::kLanes + lane_, TileTokens - 1);
+    if (p_.token_scales != nullptr) ptx::prefetch_l1(p_.token_scales + token);
+    if (p_.groups.tiles != nullptr) ptx::prefetch_l1(p_.groups.output_offsets + token);
+  }
+
+  /// Passes the sums on, or if the piece ends its tile, adds the others' and stores the results.
+  __device__ __forceinline__ void finish() {
+    if (uniform(piece_.end) < p_.weights.tiles) {
+      publish();
+    } else {
+      if (const int others = uniform(piece_.contributors); others > 0) collect(others);
+      store();
+    }
+    __syncwarp();
+  }
+
+  float values[kCount] = {};
+
+ private:
+  __device__ const WeightList::Part& part() const { return p_.weights.parts[piece_.part]; }
+
+  /// Of this lane's pair, within the part.
+  __device__ int first_row() const {
+    return piece_.first_row + warp_ * tiled::kSlabRows + 2 * (lane_ / 4);
+  }
+
+  /// The slot in which the same warp of the worker `distance` before this one leaves its sums.
+  __device__ int slot(int distance) const {
+    return (blockIdx.x - distance * plan_.cluster) * TilePlan::kPanelSlabs + warp_;
+  }
+
+  __device__ float4* partial_sums(int distance) const {
+    return reinterpret_cast<float4*>(p_.partial_sums) +
+           slot(distance) * tiled::kLanes * (kCount / 4) + lane_;
+  }
+
+  __device__ __forceinline__ void publish() const {
+    float4* const partial = partial_sums(0);
+#pragma unroll
+    for (int i = 0; i < kCount; i += 4) {
+      __stcg(partial + i / 4 * tiled::kLanes,
+             float4{values[i], values[i + 1], values[i + 2], values[i + 3]});
+    }
+    __syncwarp();
+    if (lane_ == 0) ptx::st_release(&p_.flags[slot(0)], 1);
+  }
+
+  __device__ __forceinline__ void collect(int contributors) {
+    for (int distance = lane_ + 1; distance <= contributors; distance += tiled::kLanes) {
+      uint32_t* const flag = &p_.flags[slot(distance)];
+      while (ptx::ld_acquire(flag) == 0) {
+      }
+      *flag = 0;
+    }
+    __syncwarp();
+#pragma unroll(kCount <= 16 ? 3 : 1)
+    for (int distance = 1; distance <= contributors; ++distance) {
+      const float4* const partial = partial_sums(distance);
+#pragma unroll
+      for (int i = 0; i < kCount; i += 4) {
+        const float4 four = __ldcg(partial + i / 4 * tiled::kLanes);
+        values[i] += four.x;
+        values[i + 1] += four.y;
+        values[i + 2] += four.z;
+        values[i + 3] += four.w;
+      }
+    }
+  }
+
+  /// A loop over chunks keeps the code small. Registers have no run-time index, so after each chunk
+  /// the others move up.
+  __device__ __forceinline__ void store() {
+    constexpr int kChunkTokens = TileTokens < 64 ? TileTokens : 64;
+    constexpr int kResults = kChunkTokens / 4;
+    const int row = part().first_row + first_row();
+    const int rows = part().rows - first_row();
+    std::byte* const column = p_.out.y + p_.out.column_offset(row);
+    const int count = uniform(piece_.tokens.count);
+#pragma unroll 1
+    for (int chunk = 0; chunk < TileTokens && chunk < count; chunk += kChunkTokens) {
+      const int in_tile = chunk + 2 * (lane_ % 4);
+      const int first = piece_.tokens.first + in_tile;
+      PairResult results[kResults];
+      find_places(results, column, first);
+#pragma unroll
+      for (int i = 0; i < kResults; i += 2) {
+        float2 scales{1, 1};
+        if (p_.token_scales != nullptr)
+          scales = reinterpret_cast<const float2*>(p_.token_scales + first)[2 * i];
+        results[i].sums = scaled(values[2 * i], values[2 * i + 2], scales.x);
+        results[i + 1].sums = scaled(values[2 * i + 1], values[2 * i + 3], scales.y);
+      }
+      store_row_pair(p_.out, row, rows, first, count - in_tile, results);
+#pragma unroll
+      for (int i = 2 * kResults; i < kCount; ++i) values[i - 2 * kResults] = values[i];
+    }
+  }
+
+  __device__ float2 scaled(float even, float odd, float token_scale) const {
+    return {even * token_scale * row_scales_.x, odd * token_scale * row_scales_.y};
+  }
+
+  template <int N>
+  __device__ __forceinline__ void find_places(PairResult (&results)[N], std::byte* column,
+                                              int first_token) const {
+    if (p_.groups.tiles != nullptr) {
+#pragma unroll
+      for (int i = 0; i < N; ++i)
+        results[i].place = column + p_.groups.output_offsets[first_token + token_of_result(i)];
+    } else {
+      std::byte* place = column + first_token * p_.out.stride;
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        results[i].place = place;
+        place += i % 2 == 0 ? p_.out.stride : 7 * p_.out.stride;
+      }
+    }
+  }
+
+  const TileParams& p_;
+  const TilePlan& plan_;
+  const Piece& piece_;
+  int warp_;
+  int lane_;
+  float2 row_scales_{};
+};
+
+}  // namespace qmill::cuda

@@ -1,0 +1,79 @@
+#include "plan/matmul_tiles.h"
+
+#include <algorithm>
+#include <cmath>
+#include <ostream>
+
+#include "base/require.h"
+
+namespace qmill {
+namespace {
+
+constexpr int kMaxSplit = 16;
+
+/// The ids are not known here, so this takes the slots to be spread at random, and adds up the
+/// tiles of three experts: one with the mean count, and one a deviation to either side.
+int64_t typical_tiles(const MatmulShape& shape, int tile_tokens) {
+  const double mean = static_cast<double>(shape.tokens) / shape.experts;
+  double tiles = 0;
+  for (const double side : {-1, 0, 1})
+    tiles += std::ceil((mean + side * std::sqrt(mean)) / tile_tokens);
+  return static_cast<int64_t>(tiles);
+}
+
+}  // namespace
+
+TilePlan plan_tiles(const MatmulShape& shape, int tile_tokens, int cluster, int blocks,
+                    const TileCosts& costs) {
+  const int64_t rows = shape.row_groups(TilePlan::kPanelRows) / cluster;
+  const int64_t columns = shape.experts > 0
+                              ? std::min(shape.tokens, shape.tokens / tile_tokens + shape.experts)
+                              : ceil_div(shape.tokens, tile_tokens);
+  require(rows * columns < (1 << 27) && shape.tokens <= (1 << 30), "matmul: ", shape.tokens,
+          " tokens are too many for one call");
+  const int row_tiles = static_cast<int>(rows);
+  const int token_tiles = static_cast<int>(columns);
+  const int tiles = row_tiles * token_tiles;
+  const int units = static_cast<int>(ceil_div(shape.cols, tiled::kTileCols));
+  const int workers = blocks / cluster;
+  const int64_t whole = units * costs.unit + costs.store;
+  // Each block's share is whole atoms of the swizzle.
+  const int64_t used =
+      shape.experts > 0 ? tile_tokens : round_up(ceil_div(shape.tokens, columns), 8 * cluster);
+  TilePlan plan{
+      tile_tokens,
+      static_cast<int>(used),
+      cluster,
+      {row_tiles, token_tiles, units, std::min(tiles, workers)},
+      (shape.experts > 0 ? typical_tiles(shape, tile_tokens) : ceil_div(tiles, workers)) * whole};
+
+  const int rest = shape.experts > 0 ? 0 : tiles % workers;
+  int best_sharing = 0;
+  for (int split = 2; rest > 0 && split <= std::min(units, int{kMaxSplit}); ++split) {
+    const int sharing = std::min(rest * split, workers);
+    const int contributors = sharing % rest == 0 ? sharing / rest - 1 : ceil_div(sharing, rest);
+    const int64_t clocks = tiles / workers * whole +
+                           ceil_div(int64_t{rest} * units, sharing) * costs.unit + costs.store +
+                           costs.hand_over + (contributors + 1) * costs.contributor;
+    if (clocks >= plan.clocks) continue;
+    plan.clocks = clocks;
+    best_sharing = sharing;
+  }
+  if (best_sharing > 0) {
+    plan.schedule = {row_tiles, token_tiles, units, tiles > workers ? workers : best_sharing,
+                     rest,      best_sharing};
+  }
+  return plan;
+}
+
+std::ostream& operator<<(std::ostream& out, const TilePlan& plan) {
+  const TileSchedule& schedule = plan.schedule;
+  out << schedule.tiles() << " tiles of " << plan.cluster * TilePlan::kPanelRows << "x"
+      << plan.tile_tokens << " on " << schedule.workers()
+      << (plan.cluster > 1 ? " clusters" : " blocks");
+  if (schedule.split_tiles() > 0)
+    out << ", " << schedule.split_tiles() << " split over " << schedule.split_workers();
+  return out;
+}
+
+}  // namespace qmill

@@ -1,0 +1,44 @@
+// What the plans of the kernels for many tokens have in common.
+#pragma once
+
+#include <cstdint>
+#include <iosfwd>
+
+#include "formats/tiled/shape.h"
+#include "plan/matmul_shape.h"
+#include "plan/tile_schedule.h"
+
+namespace qmill {
+
+/// A block computes `kPanelRows` rows by `tile_tokens` tokens at a time.
+struct TilePlan {
+  static constexpr int kPanelSlabs = 8;
+  static constexpr int kPanelRows = kPanelSlabs * tiled::kSlabRows;
+
+  int tile_tokens = 0;
+  /// How many of those a tile takes. The tokens are spread evenly, because the copy engine is slow
+  /// to fill a box that reaches far past a tensor's end.
+  int used_tokens = 0;
+  int cluster = 1;        ///< One block, or two that share their activations.
+  TileSchedule schedule;  ///< Its workers are clusters, and its units tiles of the weights.
+  int64_t clocks = 0;     ///< An estimate.
+
+  constexpr int blocks() const { return schedule.workers() * cluster; }
+};
+
+/// What a kernel's block spends, in clocks.
+struct TileCosts {
+  int64_t unit;         ///< On 256 columns of a tile.
+  int64_t store;        ///< On a tile's results.
+  int64_t hand_over;    ///< Until partial sums reach another block,
+  int64_t contributor;  ///< and on each block's.
+};
+
+/// The fastest schedule on up to `blocks` blocks. With experts it has as many token tiles as any
+/// ids could need and splits none, and its clocks are those of a typical expert.
+TilePlan plan_tiles(const MatmulShape& shape, int tile_tokens, int cluster, int blocks,
+                    const TileCosts& costs);
+
+std::ostream& operator<<(std::ostream& out, const TilePlan& plan);
+
+}  // namespace qmill

@@ -1,0 +1,88 @@
+#include "qmill/batched_matmul.h"
+
+#include <cmath>
+
+#include "ops/runtime.h"
+#include "support/device_tensor.h"
+#include "support/device_test.h"
+#include "support/random.h"
+#include "support/reference_decode.h"
+
+namespace qmill::test {
+namespace {
+
+constexpr int64_t kRows = 19;
+constexpr int64_t kCols = 64;
+
+class BatchedMatmul : public DeviceTest {
+ protected:
+  /// Packs `count` random matrices, and keeps their values.
+  ExpertWeights pack(int64_t count) {
+    ExpertWeights weights{{Format::kF16, kRows, kCols, device()}, count};
+    memory = Buffer(device(), packed_bytes(weights));
+    weights.first.data = memory.data();
+    values.clear();
+    for (int64_t i = 0; i < count; ++i) {
+      const auto blocks = random_blocks(Format::kF16, kRows, kCols, random);
+      pack_weight(ctx(), blocks, weights[i]);
+      values.push_back(reference_decode(Format::kF16, blocks).values);
+    }
+    return weights;
+  }
+
+  void run(const BatchedMatmulArgs& args) {
+    const GuardedBuffer workspace(ctx(), batched_matmul_workspace_bytes(ctx(), args));
+    batched_matmul(ctx(), args, workspace.workspace());
+  }
+
+  Random random{1};
+  Buffer memory;
+  std::vector<std::vector<double>> values;
+};
+QMILL_TEST_ON_EVERY_DEVICE(BatchedMatmul);
+
+TEST_P(BatchedMatmul, ConsecutiveEntriesShareAMatrix) {
+  constexpr int64_t kOuter = 4, kInner = 6;
+  const ExpertWeights weights = pack(2 * 3);
+  for (const int64_t tokens : {0, 1, 11}) {
+    for (const int64_t unused_tokens : {0, 2}) {  // Which keep neighbours from being merged.
+      const int64_t stored = tokens + unused_tokens;
+      const auto x = rounded(DType::kF16, random.normals(kOuter * kInner * stored * kCols));
+      const auto device_x =
+          DeviceTensor::of(ctx(), DType::kF16, {kOuter, kInner, stored, kCols}, x);
+      const DeviceTensor y(ctx(), DType::kF32, {kOuter, kInner, tokens, kRows});
+      run({device_x.view().slice(2, 0, tokens), weights, 3, y.view()});
+      const std::vector<double> got = y.download();
+      for (int64_t i = 0; i < std::ssize(got); ++i) {
+        const int64_t entry = i / kRows / tokens;
+        const double* w = &values[entry / kInner / 2 * 3 + entry % kInner / 2][i % kRows * kCols];
+        const double* row = &x[(entry * stored + i / kRows % tokens) * kCols];
+        double sum = 0, magnitude = 0;
+        for (int64_t k = 0; k < kCols; ++k) {
+          sum += w[k] * row[k];
+          magnitude += std::abs(w[k] * row[k]);
+        }
+        ASSERT_NEAR(got[i], sum, kCols * 0x1p-24 * magnitude) << tokens << " tokens, element " << i;
+      }
+    }
+  }
+}
+
+TEST_P(BatchedMatmul, CountsThatDoNotDivideAreNamed) {
+  const ExpertWeights weights = pack(6);
+  const DeviceTensor x(ctx(), DType::kF32, {2, 4, 1, kCols});
+  const DeviceTensor y(ctx(), DType::kF32, {2, 4, 1, kRows});
+  EXPECT_THAT(
+      [&] {
+        run({x.view(), weights, 4, y.view()});
+      },
+      Rejects("inner_weights is 4, and must divide the 6 weights"));
+  EXPECT_THAT(
+      [&] {
+        run({x.view(), weights, 3, y.view()});
+      },
+      Rejects("the weights are [2, 3], which must divide x's batch of [2, 4]"));
+}
+
+}  // namespace
+}  // namespace qmill::test

@@ -1,0 +1,94 @@
+#include <cmath>
+#include <numeric>
+
+#include "qmill/matmul.h"
+#include "support/device_tensor.h"
+#include "support/device_test.h"
+#include "support/device_weight.h"
+#include "support/random.h"
+#include "support/reference_decode.h"
+
+namespace qmill::test {
+namespace {
+
+constexpr int64_t kRows = 132;
+constexpr int64_t kCols = 320;
+
+/// A random F16 weight, and its values.
+struct Matrix {
+  Matrix(Context& ctx, int64_t rows, int64_t cols, Random& random)
+      : blocks(random_blocks(Format::kF16, rows, cols, random, 1 / std::sqrt(cols))),
+        values(reference_decode(Format::kF16, blocks).values),
+        packed(ctx, Format::kF16, rows, cols, blocks) {}
+
+  std::vector<double> times(const std::vector<double>& x) const {
+    std::vector<double> y(values.size() / x.size());
+    for (size_t i = 0; i < values.size(); ++i) y[i / x.size()] += values[i] * x[i % x.size()];
+    return y;
+  }
+
+  std::vector<std::byte> blocks;
+  std::vector<double> values;
+  DeviceWeight packed;
+};
+
+class LoraTest : public DeviceTest {};
+QMILL_TEST_ON_EVERY_DEVICE(LoraTest);
+
+TEST_P(LoraTest, AppliesAfterTheNormAndBeforeTheGate) {
+  Random random(1);
+  const Matrix w(ctx(), kRows, kCols, random);
+  const auto norm = rounded(DType::kF32, random.normals(kCols, 0.5, 1));
+  const auto bias = rounded(DType::kF32, random.normals(kRows));
+  const auto device_norm = DeviceTensor::of(ctx(), DType::kF32, {kCols}, norm);
+  const auto device_bias = DeviceTensor::of(ctx(), DType::kF32, {kRows}, bias);
+  for (const auto& [tokens, rank] : {std::pair{1, 1}, {3, 16}, {70, 7}, {20, 300}}) {
+    const Matrix a(ctx(), rank, kCols, random);
+    const Matrix b(ctx(), kRows, rank, random);
+    const Lora lora{a.packed.weight(), b.packed.weight()};
+    const auto x = rounded(DType::kBF16, random.normals(tokens * kCols, 3));
+    const auto device_x = DeviceTensor::of(ctx(), DType::kBF16, {tokens, kCols}, x);
+    const DeviceTensor y(ctx(), DType::kF32, {tokens, kRows / 2});
+    const MatmulArgs args{.x = device_x.view(),
+                          .weights = {&w.packed.weight(), 1},
+                          .y = y.view(),
+                          .norm_weight = device_norm.view(),
+                          .norm_eps = 0,
+                          .bias = device_bias.view(),
+                          .lora = &lora,
+                          .gate = Activation::kSilu};
+    const GuardedBuffer workspace(ctx(), matmul_workspace_bytes(ctx(), args));
+    matmul(ctx(), args, workspace.workspace());
+    const std::vector<double> got = y.download();
+
+    for (int64_t token = 0; token < tokens; ++token) {
+      std::vector<double> h(&x[token * kCols], &x[token * kCols] + kCols);
+      const double rms = std::sqrt(std::inner_product(h.begin(), h.end(), h.begin(), 0.0) / kCols);
+      for (int64_t k = 0; k < kCols; ++k) h[k] *= norm[k] / rms;
+      std::vector<double> z = w.times(h);
+      const std::vector<double> update = b.times(a.times(h));
+      for (int64_t i = 0; i < kRows; ++i) z[i] += update[i] + bias[i];
+      double errors = 0, values = 0;
+      for (int64_t i = 0; i < kRows / 2; ++i) {
+        const double wanted = z[2 * i] / (1 + std::exp(-z[2 * i])) * z[2 * i + 1];
+        errors += std::pow(got[token * kRows / 2 + i] - wanted, 2);
+        values += wanted * wanted;
+      }
+      ASSERT_LE(std::sqrt(errors / values), 4 * 0x1p-11) << "rank " << rank << ", token " << token;
+    }
+  }
+}
+
+TEST_P(LoraTest, WrongShapesAreNamed) {
+  const Weight weight{Format::kF16, kRows, kCols, device()};
+  const Lora lora{{Format::kF16, 4, kCols, device()}, {Format::kF16, kRows, 5, device()}};
+  const MatmulArgs args{.x = TensorView::contiguous(nullptr, DType::kF32, device(), {1, kCols}),
+                        .weights = {&weight, 1},
+                        .y = TensorView::contiguous(nullptr, DType::kF32, device(), {1, kRows}),
+                        .lora = &lora};
+  EXPECT_THAT([&] { matmul_workspace_bytes(ctx(), args); },
+              Rejects("lora has a [4, 320] and b [132, 5]"));
+}
+
+}  // namespace
+}  // namespace qmill::test

@@ -1,0 +1,127 @@
+// The GPU matmul's work splits, checked on the host.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <limits>
+#include <vector>
+
+#include "base/divisor.h"
+#include "formats/list.h"
+#include "plan/matmul_int8.h"
+#include "plan/matmul_stream.h"
+#include "plan/matmul_wgmma.h"
+#include "support/random.h"
+
+namespace qmill::test {
+namespace {
+
+constexpr DeviceInfo kH100{132, 227 * 1024, true, true};
+constexpr DeviceInfo kRtx4090{128, 99 * 1024, false, false};
+
+TEST(Divisor, DividesExactly) {
+  constexpr int kMax = std::numeric_limits<int>::max();
+  Random random(1);
+  for (int i = 0; i < 100000; ++i) {
+    const auto divisor = static_cast<int>(random.integer(1, kMax >> random.integer(0, 30)));
+    const int multiple = static_cast<int>(random.integer(1, kMax / divisor)) * divisor;
+    for (const int dividend : {0, multiple - 1, multiple, kMax}) {
+      ASSERT_EQ(dividend / Divisor(divisor), dividend / divisor) << dividend << " / " << divisor;
+    }
+  }
+}
+
+/// Plays a schedule through as a kernel would.
+testing::AssertionResult covers_each_unit_once(const TilePlan& plan, int units) {
+  const TileSchedule& schedule = plan.schedule;
+  std::vector<int> finished(schedule.tiles());
+  std::vector<TileSchedule::Piece> passed_on(schedule.workers());
+  for (int worker = 0; worker < schedule.workers(); ++worker) {
+    for (int i = 0; i < schedule.pieces(worker); ++i) {
+      const TileSchedule::Piece piece = schedule.piece(worker, i);
+      if (piece.begin >= piece.end) return testing::AssertionFailure() << "an empty piece";
+      if (piece.end < units) {
+        if (i != 0) return testing::AssertionFailure() << "sums are passed on late, or twice";
+        passed_on[worker] = piece;
+        continue;
+      }
+      int begin = piece.begin;
+      for (int distance = 1; distance <= piece.contributors; ++distance) {
+        const auto other = std::exchange(passed_on.at(worker - distance), {});
+        if (other.row_tile != piece.row_tile || other.token_tile != piece.token_tile ||
+            other.end != begin) {
+          return testing::AssertionFailure() << "worker " << worker << " takes the wrong sums";
+        }
+        begin = other.begin;
+      }
+      if (begin == 0) ++finished.at(piece.row_tile * schedule.token_tiles() + piece.token_tile);
+    }
+  }
+  if (std::ranges::any_of(passed_on, [](const auto& piece) { return piece.end != 0; })) {
+    return testing::AssertionFailure() << "nobody takes some sums";
+  }
+  if (std::ranges::count(finished, 1) == schedule.tiles()) return testing::AssertionSuccess();
+  return testing::AssertionFailure() << "a tile is not finished exactly once";
+}
+
+struct RandomShape {
+  explicit RandomShape(uint64_t seed, int64_t most_tokens) {
+    Random random(seed);
+    const FormatInfo& info = formats()[random.bits() % formats().size()];
+    weight.format = info.format;
+    weight.rows = random.integer(1, random.pick({300, 5000, 150000}));
+    weight.cols = round_up(random.integer(1, random.pick({600, 5000, 30000})), info.block_values);
+    tokens = random.integer(1, std::min<int64_t>(random.pick({20, 300, 3000}), most_tokens));
+  }
+
+  MatmulShape shape() const { return {tokens, weight.cols, {&weight, 1}}; }
+  int units() const { return static_cast<int>(ceil_div(weight.cols, tiled::kTileCols)); }
+
+  Weight weight;
+  int64_t tokens;
+};
+
+TEST(MatmulPlan, TilesCoverTheProductAndFitTheGpu) {
+  for (uint64_t seed = 0; seed < 1000; ++seed) {
+    const RandomShape random(seed, 3000);
+    const WgmmaPlan wgmma = plan_wgmma(random.shape(), kH100);
+    ASSERT_TRUE(covers_each_unit_once(wgmma, random.units())) << "seed " << seed << ": " << wgmma;
+    ASSERT_LE(wgmma.shared_bytes(), kH100.shared_bytes) << "seed " << seed;
+    ASSERT_LT((wgmma.schedule.token_tiles() - 1) * wgmma.used_tokens, random.tokens)
+        << "seed " << seed;
+    ASSERT_GE(wgmma.schedule.token_tiles() * wgmma.used_tokens, random.tokens) << "seed " << seed;
+    ASSERT_LE(wgmma.used_tokens, wgmma.tile_tokens) << "seed " << seed;
+    ASSERT_LE(wgmma.blocks(), kH100.multiprocessors) << "seed " << seed;
+    ASSERT_GE(std::min(wgmma.weight_stages, wgmma.activation_stages), 2) << "seed " << seed;
+    const Int8Plan int8 = plan_int8(random.shape(), kRtx4090);
+    ASSERT_TRUE(covers_each_unit_once(int8, random.units())) << "seed " << seed << ": " << int8;
+    ASSERT_LE(int8.shared_bytes, kRtx4090.shared_bytes) << "seed " << seed;
+  }
+}
+
+TEST(MatmulPlan, FewTilesAreSplitOverTheGpu) {
+  const Weight weight{Format::kQ4_K, 1024, 14336, Device::cuda()};
+  const MatmulShape shape{16, weight.cols, {&weight, 1}};
+  EXPECT_GT(plan_wgmma(shape, kH100).blocks(), kH100.multiprocessors / 2);
+  EXPECT_GT(plan_int8(shape, kRtx4090).blocks(), kRtx4090.multiprocessors / 2);
+}
+
+TEST(MatmulPlan, StreamingCoversTheProductAndFitsTheGpu) {
+  for (const DeviceInfo& device : {kH100, kRtx4090}) {
+    for (uint64_t seed = 0; seed < 1000; ++seed) {
+      RandomShape random(seed, 20);
+      if (!device.hopper) random.weight.cols = std::min<int64_t>(random.weight.cols, 14336);
+      const StreamPlan plan = plan_stream(random.shape(), MatmulPath::kStream, device).value();
+      SCOPED_TRACE(testing::Message() << "seed " << seed << ": " << plan);
+      ASSERT_EQ((plan.block_slabs - 1) * plan.blocks + plan.full_blocks,
+                ceil_div(random.weight.rows, tiled::kSlabRows));
+      ASSERT_GE(plan.warps * plan.warp_tiles.value(), plan.block_slabs * random.units());
+      ASSERT_GE(plan.token_groups * plan.group_tokens, random.tokens);
+      ASSERT_GE(plan.slots, 1);
+      ASSERT_LE(plan.shared.barriers + 8 * plan.warps * plan.slots, plan.shared_bytes);
+      ASSERT_LE(plan.shared_bytes, device.shared_bytes);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace qmill::test
