@@ -4,6 +4,7 @@ import argparse
 import json
 import statistics
 import subprocess
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ ROTATED_BYTES = 400_000_000
 
 _REPLAYS = 9
 _REPLAY_MICROSECONDS = 2000
+_REST_SECONDS = 0.05
 
 Row = dict[str, str | int | float | None]
 
@@ -53,6 +55,7 @@ def time_calls(calls: Sequence[Callable[[], object]]) -> Timing:
         end.synchronize()
         return float(start.elapsed_time(end)) * 1000 / count
 
+    time.sleep(_REST_SECONDS)  # Else a case runs at the lower clock that the one before left.
     count = max(1, round(_REPLAY_MICROSECONDS / replay(1)))
     times = [replay(count) / len(calls) for _ in range(_REPLAYS)]
     return Timing(statistics.median(times), max(times) - min(times))
