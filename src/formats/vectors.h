@@ -91,7 +91,7 @@ struct BitField {
 /// then `fields`. F has a function for each kind of field, from a field's number to its `BitField`:
 /// `index_low` and `index_high`, `signs` and `scale`; and without a place for `d`, `d_nibble`.
 template <class F>
-struct VectorBlocks {
+struct VectorBlocks {  // NOLINT(bugprone-crtp-constructor-accessibility): all is static.
   static constexpr int kValues = 256;
 
   static constexpr BitField index_high(int /*vector*/) { return {}; }

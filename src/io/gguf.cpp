@@ -7,6 +7,7 @@
 #include <cstring>
 #include <iomanip>
 #include <limits>
+#include <optional>
 #include <string_view>
 #include <type_traits>
 
@@ -28,19 +29,21 @@ struct TensorType {
   int block_bytes;
 };
 
-/// The types that GGUF defines, so that a file can be listed even where it cannot be run.
-constexpr TensorType kTensorTypes[] = {
-    {0, "F32", 1, 4},         {1, "F16", 1, 2},         {2, "Q4_0", 32, 18},
-    {3, "Q4_1", 32, 20},      {6, "Q5_0", 32, 22},      {7, "Q5_1", 32, 24},
-    {8, "Q8_0", 32, 34},      {10, "Q2_K", 256, 84},    {11, "Q3_K", 256, 110},
-    {12, "Q4_K", 256, 144},   {13, "Q5_K", 256, 176},   {14, "Q6_K", 256, 210},
-    {16, "IQ2_XXS", 256, 66}, {17, "IQ2_XS", 256, 74},  {18, "IQ3_XXS", 256, 98},
-    {19, "IQ1_S", 256, 50},   {20, "IQ4_NL", 32, 18},   {21, "IQ3_S", 256, 110},
-    {22, "IQ2_S", 256, 82},   {23, "IQ4_XS", 256, 136}, {24, "I8", 1, 1},
-    {25, "I16", 1, 2},        {26, "I32", 1, 4},        {27, "I64", 1, 8},
-    {28, "F64", 1, 8},        {29, "IQ1_M", 256, 56},   {30, "BF16", 1, 2},
-    {34, "TQ1_0", 256, 54},   {35, "TQ2_0", 256, 66},   {39, "MXFP4", 32, 17},
-    {40, "NVFP4", 64, 36},    {41, "Q1_0", 128, 18}};
+/// The types that GGUF defines beyond `formats()`, so that a file can be listed even where it
+/// cannot be run.
+constexpr TensorType kOtherTypes[] = {
+    {24, "I8", 1, 1},       {25, "I16", 1, 2},     {26, "I32", 1, 4},
+    {27, "I64", 1, 8},      {28, "F64", 1, 8},     {34, "TQ1_0", 256, 54},
+    {35, "TQ2_0", 256, 66}, {40, "NVFP4", 64, 36}, {41, "Q1_0", 128, 18}};
+
+std::optional<TensorType> find_type(uint32_t id) {
+  for (const FormatInfo& info : formats()) {
+    if (static_cast<uint32_t>(info.format) == id)
+      return {{id, info.name, info.block_values, info.block_bytes}};
+  }
+  const TensorType* other = std::ranges::find(kOtherTypes, id, &TensorType::id);
+  return other == std::end(kOtherTypes) ? std::nullopt : std::optional(*other);
+}
 
 enum class ValueType : uint32_t {
   kU8,
@@ -188,9 +191,8 @@ class Parser {
     std::generate(shape.rbegin(), shape.rend(), [&] { return read<uint64_t>(); });
 
     const auto id = read<uint32_t>();
-    const TensorType* type = std::ranges::find(kTensorTypes, id, &TensorType::id);
-    expect(type != std::end(kTensorTypes), "tensor ", printable(name), " has the unknown type ",
-           id);
+    const std::optional<TensorType> type = find_type(id);
+    expect(type.has_value(), "tensor ", printable(name), " has the unknown type ", id);
     const uint64_t cols = shape.empty() ? 1 : shape.back();
     expect(cols % type->block_values == 0, "tensor ", printable(name), " has ", cols,
            " columns, and ", type->name, " needs a multiple of ", type->block_values);

@@ -99,7 +99,7 @@ Terms terms(Format format, Reader b, int i) {
       return {b.half(0) * b.signed_byte(2 + i)};
     case Format::kQ2_K:
       return {b.half(80) * (b.byte(u) % 16) * b.planar(16, 2, 32, i),
-              -b.half(82) * (b.byte(u) / 16)};
+              -b.half(82) * (b.byte(u) >> 4)};
     case Format::kQ3_K:
       return {b.half(108) * (b.planar(96, 4, 8, u) + 16 * b.planar(104, 2, 4, u) - 32) *
               (b.planar(32, 2, 32, i) + 4 * b.planar(0, 1, 32, i) - 4)};
