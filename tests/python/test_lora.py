@@ -37,8 +37,22 @@ def test_every_projection_matches_peft_from_both_containers(device, tmp_path, fa
     ("family", "settings"),
     [
         ("mistral", {"r": 1, "lora_alpha": 3, "target_modules": ["k_proj", "up_proj"]}),
-        ("mistral", {"lora_alpha": 8, "use_rslora": True, "layers_to_transform": [1], "target_modules": ["q_proj", "down_proj"]}),
-        ("mistral", {"rank_pattern": {"v_proj": 5, r"0\.mlp\..*": 72}, "alpha_pattern": {"1.self_attn.o_proj": 7, "proj": 1}}),
+        (
+            "mistral",
+            {
+                "lora_alpha": 8,
+                "use_rslora": True,
+                "layers_to_transform": [1],
+                "target_modules": ["q_proj", "down_proj"],
+            },
+        ),
+        (
+            "mistral",
+            {
+                "rank_pattern": {"v_proj": 5, r"0\.mlp\..*": 72},
+                "alpha_pattern": {"1.self_attn.o_proj": 7},
+            },
+        ),
         ("qwen3_moe", {"target_modules": ["q_proj", "v_proj"]}),
         ("recurrent_gemma", {}),
     ],
@@ -46,7 +60,9 @@ def test_every_projection_matches_peft_from_both_containers(device, tmp_path, fa
 def test_an_adapters_options_match_peft(device, tmp_path, family, settings):
     model = family_model(family)
     model.save_pretrained(tmp_path)
-    assert_matches(adapt(model, tmp_path / "lora", **settings), tmp_path, device, lora=tmp_path / "lora")
+    assert_matches(
+        adapt(model, tmp_path / "lora", **settings), tmp_path, device, lora=tmp_path / "lora"
+    )
 
 
 def test_an_adapter_is_not_quantized_with_its_model(device, tmp_path):

@@ -45,6 +45,11 @@ def family_model(family, **settings):
         for name, parameter in model.named_parameters():
             if "norm" in name:
                 parameter.data -= 1
+    if family == "recurrent_gemma":
+        # It ignores `initializer_range`, and would draw these eight times as large.
+        for name, parameter in model.named_parameters():
+            if parameter.ndim == 2 and ("mlp_block" in name or "embed_tokens" in name):
+                torch.nn.init.normal_(parameter, std=model.config.initializer_range)
     model.set_attn_implementation("eager")  # The others leave out the soft cap.
     return model.eval()
 
