@@ -40,10 +40,9 @@ class Model::Engine {
         sequences_(plan_.limits),
         history_(options.device, plan_.limits.sequences) {
     ctx_.set_stream(stream_.handle());
-    models::Loader loader(ctx_, checkpoint, options, models::Arena(weights_),
-                          [&](size_t done) {
-                            if (options.progress) options.progress(done, plan_.weight_bytes);
-                          });
+    models::Loader loader(ctx_, checkpoint, options, models::Arena(weights_), [&](size_t done) {
+      if (options.progress) options.progress(done, plan_.weight_bytes);
+    });
     network_ = models::load_network(loader);
 
     // Allocated last, so that packing can use this memory.

@@ -32,7 +32,7 @@ struct Checkpoint {
   Container container = Container::kGguf;
   Metadata metadata;
   std::vector<StoredTensor> tensors{};  ///< Their names are distinct.
-  std::vector<MappedFile> files{};    ///< What `tensors` point into.
+  std::vector<MappedFile> files{};      ///< What `tensors` point into.
 };
 
 /// Opens a GGUF file (any part of a split one) or a Hugging Face folder. Throws `FileError`.
