@@ -69,6 +69,11 @@ def matmul(
     return framework.result(x, y) if out is None else out
 
 
+def plain_matmul(x: object, weight: tuple[object, ...], bias: object, y: object) -> None:
+    """Writes `y`, for a caller that has checked and exported the rest, and counts microseconds."""
+    library().matmul(x, *weight, y, bias, None, 0.0, None, 0, False, PATHS["auto"], False)
+
+
 def describe_matmul(x: Tensor, w: Weight, *, path: str = "auto") -> str:
     """The kernel and work split that `matmul` would use, as a line for people to read."""
     framework = framework_of("matmul: x", x)

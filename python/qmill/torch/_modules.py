@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from qmill._frameworks import framework_of
-from qmill._native import library
+from qmill._matmul import plain_matmul
 from qmill._weight import Weight
 from qmill.torch import _ops
 from qmill.torch._packed import PackedWeight, QuantizedModule
@@ -63,7 +63,7 @@ class Linear(QuantizedModule):
         if needs_dispatch(x) or x.shape[-1:] != (self.in_features,):
             return _ops._matmul(x, packed, descriptor, bias, None)
         y = x.new_empty((*x.shape[:-1], self.out_features))
-        library().matmul(_TORCH.rows(x), packed, *descriptor, bias, y)
+        plain_matmul(_TORCH.rows(x), (packed, *descriptor), bias, y)
         return y
 
     def extra_repr(self) -> str:
