@@ -62,10 +62,10 @@ void Checks::output(std::string_view name, const TensorView& view,
 }
 
 void check_weight_shape(std::string_view op, const Weight& weight) {
-  constexpr int64_t kMaxExtent = int64_t{1} << 29;
-  require(
-      weight.rows >= 0 && weight.rows <= kMaxExtent && weight.cols > 0 && weight.cols <= kMaxExtent,
-      op, ": the weight has the impossible shape [", weight.rows, ", ", weight.cols, "]");
+  constexpr int64_t kMaxRows = int64_t{1} << 29;
+  constexpr int64_t kMaxCols = int64_t{1} << 24;  // Kernels count the bytes of 16 rows in an int.
+  require(weight.rows >= 0 && weight.rows <= kMaxRows && weight.cols > 0 && weight.cols <= kMaxCols,
+          op, ": the weight has the impossible shape [", weight.rows, ", ", weight.cols, "]");
   if (is_grouped(weight.format)) {
     const Grouping& grouping = weight.grouping;
     const int64_t cols = grouping.reordered_cols == 0 ? weight.cols : grouping.reordered_cols;
@@ -73,7 +73,7 @@ void check_weight_shape(std::string_view op, const Weight& weight) {
     for_each_format<format::Grouped>([&]<class F>(F) {
       known |= F::Encoding::kBits == grouping.bits && F::kValues == grouping.block_cols;
     });
-    return require(known && grouping.group_size > 0 && cols >= weight.cols && cols <= kMaxExtent &&
+    return require(known && grouping.group_size > 0 && cols >= weight.cols && cols <= kMaxCols &&
                        cols % grouping.block_cols == 0,
                    op, ": this ", weight.format, " weight did not come from describe_weight");
   }

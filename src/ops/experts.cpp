@@ -187,7 +187,7 @@ void expert_matmul(Context& ctx, const ExpertMatmulArgs& args, Workspace workspa
   const Checks checks(kMatmul, ctx);
   check(kMatmul, checks, args);
   check_path(kMatmul, ctx, args.path);
-  require(args.y.data != args.x.data || args.y.elements() == 0, kMatmul, ": y overlaps x");
+  if (args.y.elements() > 0) check_apart(kMatmul, args.x, "y", args.y);
   checks.workspace(workspace, workspace_bytes(ctx, args));
   launch(ctx, args, workspace);
 }

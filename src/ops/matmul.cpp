@@ -1,7 +1,7 @@
 #include "qmill/matmul.h"
 
 #include <algorithm>
-#include <cstdlib>
+
 #include <utility>
 
 #include "base/require.h"
@@ -63,28 +63,6 @@ void check(const Context& ctx, const MatmulArgs& args, const Checks& checks) {
           "] and [", rows, ", rank]");
 }
 
-/// The bytes of a matrix that is not empty.
-struct Footprint {
-  explicit Footprint(const TensorView& view) {
-    const auto element = static_cast<int64_t>(size_of(view.dtype));
-    const int64_t to_last_row = (view.shape[0] - 1) * view.strides[0] * element;
-    row = view.shape[1] * element;
-    stride = std::abs(view.strides[0]) * element;
-    begin = reinterpret_cast<intptr_t>(view.data) + std::min<int64_t>(to_last_row, 0);
-    end = begin + std::abs(to_last_row) + row;
-  }
-
-  bool overlaps(const Footprint& other) const {
-    if (end <= other.begin || other.end <= begin) return false;
-    if (stride != other.stride || stride == 0) return true;
-    // They may be different columns of one matrix.
-    const int64_t shift = ((other.begin - begin) % stride + stride) % stride;
-    return shift < row || shift + other.row > stride;
-  }
-
-  int64_t begin, end, row, stride;
-};
-
 /// Calls the context's back end.
 template <class Args, class OnCpu, class OnCuda>
 auto dispatch(const Context& ctx, const Args& args, const OnCpu& on_cpu, const OnCuda& on_cuda) {
@@ -141,7 +119,7 @@ void matmul(Context& ctx, const MatmulArgs& args, Workspace workspace) {
   const Checks checks("matmul", ctx);
   check(ctx, args, checks);
   if (args.y.elements() == 0) return;
-  require(!Footprint(args.x).overlaps(Footprint(args.y)), "matmul: y overlaps x");
+  check_apart("matmul", args.x, "y", args.y);
   checks.workspace(workspace, workspace_bytes(ctx, args));
   if (args.lora != nullptr) {
     const LoraProducts lora(args, workspace.data);

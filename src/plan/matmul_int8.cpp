@@ -5,11 +5,12 @@
 namespace qmill {
 namespace {
 
-// A block's costs in clocks, beside a second one. Counted from its instructions for Q4_K.
-constexpr int kUnitClocks = 8000;
+// A block's costs in clocks, beside a second one, for Q4_K on an H100.
+constexpr int kUnitClocks = 9500;
 constexpr int kStoreClocks = 2000;
 constexpr int kHandOverClocks = 2500;
 constexpr int kContributorClocks = 1000;
+constexpr int kStaticSharedBytes = 128;
 
 }  // namespace
 
@@ -19,8 +20,9 @@ Int8Plan plan_int8(const MatmulShape& shape, const DeviceInfo& device) {
   const Int8Stages stages(layout, !has_blocks(format));
   const int stage_bytes = stages.activation_bytes + TilePlan::kPanelSlabs * stages.slab_bytes;
   const int shared_bytes = stage_bytes + layout.codebook_bytes;
-  const int resident =
-      shared_bytes <= device.half_shared_bytes() ? Int8Plan::kMaxBlocksPerMultiprocessor : 1;
+  const int resident = shared_bytes + kStaticSharedBytes <= device.half_shared_bytes()
+                           ? Int8Plan::kMaxBlocksPerMultiprocessor
+                           : 1;
   return {plan_tiles(shape, Int8Plan::kTileTokens, 1, resident * device.multiprocessors,
                      {kUnitClocks, kStoreClocks, kHandOverClocks, kContributorClocks}),
           stage_bytes, shared_bytes};

@@ -22,7 +22,7 @@ constexpr int kMaxSlots = 4;
 /// Streaming yields to another plan when its activations leave less than this for weights.
 constexpr int kMinRingBytes = 56 * 1024;
 /// About what memory delivers between one kernel's last reads and the next one's first.
-constexpr int kPrefetchKilobytes = 6 * 1024;
+constexpr int kPrefetchKilobytes = 8 * 1024;
 
 /// A slot also takes its warp's last sums.
 int slot_bytes(const MatmulShape& shape) {
@@ -80,7 +80,6 @@ std::optional<StreamPlan> fit(const MatmulShape& shape, int group_tokens, int bu
       .group_tokens = group_tokens,
       .token_bits = static_cast<int>(std::bit_width(static_cast<unsigned>(group_tokens - 1))),
       .grid = device.dependent_launch ? std::max(needed, device.multiprocessors) : needed,
-
       .block_slabs = static_cast<int>(block_slabs),
       .full_blocks = static_cast<int>(slabs - (block_slabs - 1) * blocks),
       .warps = warps,

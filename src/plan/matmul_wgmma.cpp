@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "formats/tiled/layout.h"
 
@@ -10,9 +11,8 @@ namespace {
 
 // The kernel's costs in clocks, fitted on an H100 to Q4_K in the projections of Llama 3 8B. A unit
 // is 128 rows by 256 columns.
-constexpr int kUnitClocksPerToken = 19;  // The tensor cores' rate.
-constexpr int kMinUnitClocks = 1050;     // Unpacking's rate.
-constexpr int kUnitOverheadClocks = 300;
+constexpr int kUnitClocksPerToken = 20;  // The tensor cores' rate.
+constexpr int kUnpackClocks = 1400;      // The two overlap in part, and add as squares.
 constexpr int kStoreClocksPerToken = 20;
 constexpr int kHandOverClocks = 2000;  // Until partial sums reach another block.
 constexpr int kHandOverClocksPerToken = 16;
@@ -28,12 +28,12 @@ TilePlan plan_for_width(const MatmulShape& shape, int tile_tokens, const DeviceI
   const bool pairs = tile_tokens >= kMinClusterTokens && device.multiprocessors > 1 &&
                      shape.row_groups(TilePlan::kPanelRows) % 2 == 0;
   const int64_t tokens = tile_tokens;
-  return plan_tiles(shape, tile_tokens, pairs ? 2 : 1, device.multiprocessors,
-                    {.unit = std::max<int64_t>(tokens * kUnitClocksPerToken, kMinUnitClocks) +
-                             kUnitOverheadClocks,
-                     .store = tokens * kStoreClocksPerToken,
-                     .hand_over = kHandOverClocks,
-                     .contributor = tokens * kHandOverClocksPerToken});
+  return plan_tiles(
+      shape, tile_tokens, pairs ? 2 : 1, device.multiprocessors,
+      {.unit = static_cast<int64_t>(std::hypot(tile_tokens * kUnitClocksPerToken, kUnpackClocks)),
+       .store = tokens * kStoreClocksPerToken,
+       .hand_over = kHandOverClocks,
+       .contributor = tokens * kHandOverClocksPerToken});
 }
 
 }  // namespace

@@ -68,6 +68,14 @@ TEST_P(BatchedMatmul, ConsecutiveEntriesShareAMatrix) {
   }
 }
 
+TEST_P(BatchedMatmul, OutputMayNotReachAnotherEntrysInput) {
+  const ExpertWeights weights = pack(1);
+  const DeviceTensor both(ctx(), DType::kF32, {1, 3, 2, kCols});
+  const TensorView x = both.view().slice(1, 0, 2);
+  const TensorView y = both.view().slice(1, 1, 2).slice(3, 0, kRows);
+  EXPECT_THAT([&] { run({x, weights, 1, y}); }, Rejects("batched_matmul: y overlaps x"));
+}
+
 TEST_P(BatchedMatmul, CountsThatDoNotDivideAreNamed) {
   const ExpertWeights weights = pack(6);
   const DeviceTensor x(ctx(), DType::kF32, {2, 4, 1, kCols});

@@ -25,12 +25,19 @@ def rms_norm(x, weight, eps):
     return torch.nn.functional.rms_norm(x.double(), (x.shape[-1],), weight.double(), eps)
 
 
+def run_peaks(matrix):
+    return matrix.unflatten(-1, (-1, 32)).abs().amax(-1).repeat_interleave(32, -1)
+
+
 def check(y, x, values, eight_bit):
-    """Rounding to 8 bits moves each activation by up to half its run's step, evenly spread."""
-    steps = x.unflatten(-1, (-1, 32)).abs().amax(-1).repeat_interleave(32, -1) / 127 * eight_bit
+    """Rounding to 8 bits moves each activation by up to half its run's step, evenly spread.
+
+    A weight's scaled code and its offset are rounded apart, so its error goes with its run's peak.
+    """
+    steps = run_peaks(x) / 127 * eight_bit
     expected = x @ values.T
     errors = (y - expected).abs()
-    assert (errors <= (steps / 2 + TOLERANCE * x.abs()) @ values.abs().T).all()
+    assert (errors <= steps / 2 @ values.abs().T + TOLERANCE * x.abs() @ run_peaks(values).T).all()
     noise = (steps.square() / 12 @ values.square().T).sum(-1).sqrt()
     assert (errors.norm(dim=-1) <= TOLERANCE * expected.norm(dim=-1) + 3 * noise).all()
 

@@ -1,4 +1,4 @@
-// The epilogue of both kernels. A thread finishes one pair of rows for some tokens.
+// The epilogue of every matmul kernel. A thread finishes one pair of rows for some tokens.
 #pragma once
 
 #include <type_traits>

@@ -26,7 +26,6 @@ struct Block {
   __device__ Block(const StreamParams& params, std::byte* shared_memory)
       : p(params), shared(shared_memory), first_slab(blockIdx.x), tokens(p.plan.group_tokens) {
     if (first_slab >= p.plan.blocks || p.routing.present()) find_group();
-
     slabs = p.plan.block_slabs - (first_slab < p.plan.full_blocks ? 0 : 1);
   }
 
@@ -105,7 +104,6 @@ struct Block {
       first_token = group / p.routing.used;
       use = group % p.routing.used;
       input = use % static_cast<unsigned>(p.routing.inputs);
-
     } else {
       first_token = group * p.plan.group_tokens;
       tokens = min(static_cast<int>(p.in.tokens) - first_token, tokens);
@@ -200,7 +198,6 @@ class WeightRing {
       open_piece();
     }
     const int bytes = min(left_, tile_bytes_);
-
     std::byte* const destination = slots_ + slot * block_.p.plan.slot_bytes;
     if constexpr (ptx::kSm90) {
       if (ptx::elect_one()) {
@@ -226,7 +223,6 @@ class WeightRing {
   TileRun unfetched_;                  // After the open piece,
   const std::byte* source_ = nullptr;  // of which these bytes are left.
   int left_ = 0;
-
   int tile_bytes_ = 0;
 };
 

@@ -3,13 +3,13 @@
 // Only wgmma's operand A can come from registers, so the kernel computes the transpose: weights,
 // unpacked in registers, are A, and fp16 activations in shared memory are B. Blocks are persistent
 // and follow a `TileSchedule`. Each of eight consumer warps owns one slab of the block's panel for
-// all of the tile's tokens, and unpacks a step while the one before it multiplies. Two more warps
-// fill a ring each: weights, which need not wait for the previous kernel, and activations.
+// all of the tile's tokens, and unpacks a step while the one before it multiplies. Three more warps
+// fill a ring each: pieces of the schedule, weights, which need not wait for the previous kernel,
+// and activations.
 #pragma once
 
 #include "cuda/launch.cuh"
 #include "cuda/layouts/unpack.cuh"
-
 #include "cuda/matmul/wgmma_block.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/tile/params.cuh"
@@ -22,10 +22,12 @@ constexpr int kThreads = (kConsumerWarps + 4) * kLanes;
 constexpr int kProducerRegisters = 40;
 /// Narrow tiles leave a quarter of the registers free, for the kernel that prepares the next
 /// activations. Otherwise all of its blocks would wait for the first multiprocessor to finish.
-template <int TileTokens>
-constexpr int kLaunchRegisters = TileTokens <= 64 ? 128 : 168;
-template <int TileTokens>
-constexpr int kConsumerRegisters = (3 * kLaunchRegisters<TileTokens> - kProducerRegisters) / 16 * 8;
+template <class Encoding, int TileTokens>
+constexpr int kLaunchRegisters = TileTokens <= (DenseEncoding<Encoding> ? 32 : 64) ? 128 : 168;
+template <class Encoding, int TileTokens>
+constexpr int kConsumerRegisters = (3 * kLaunchRegisters<Encoding, TileTokens> -
+                                    kProducerRegisters) /
+                                   16 * 8;
 
 template <class Encoding, int TileTokens>
 class Consumer {
@@ -133,7 +135,7 @@ class Consumer {
 };
 
 template <class Encoding, int TileTokens>
-__global__ void __maxnreg__(kLaunchRegisters<TileTokens>)
+__global__ void __maxnreg__((kLaunchRegisters<Encoding, TileTokens>))
     kernel(const __grid_constant__ WgmmaParams p) {
   if constexpr (ptx::kHopper) {
     extern __shared__ __align__(128) std::byte shared[];
@@ -148,7 +150,7 @@ __global__ void __maxnreg__(kLaunchRegisters<TileTokens>)
       if (warp == kConsumerWarps + 1 && ptx::elect_one()) produce_activations<TileTokens>(block);
       if (warp == kConsumerWarps + 2 && ptx::elect_one()) produce_pieces(block);
     } else {
-      ptx::setmaxnreg_inc<kConsumerRegisters<TileTokens>>();
+      ptx::setmaxnreg_inc<kConsumerRegisters<Encoding, TileTokens>>();
       Consumer<Encoding, TileTokens> consumer(block, warp);
       block.for_each_piece<true>([&](const Piece& piece) { consumer.run(piece); });
     }

@@ -128,7 +128,6 @@ __device__ inline void produce_weights(const Block& block) {
     for (int offset = piece.begin * tile_bytes; offset < piece.end * tile_bytes;
          offset += slab_pitch) {
       ptx::Mbarrier* const full = &barriers.full[ring.stage];
-
       if (ring.stage == 0 && ring.parity == 1) block.wait_for_input();
       ptx::mbarrier_wait(&barriers.empty[ring.stage], ring.parity ^ 1);
       ptx::mbarrier_arrive_expect_tx(full, slabs * slab_pitch);
