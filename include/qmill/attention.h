@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "qmill/context.h"
+#include "qmill/kv_cache.h"
 #include "qmill/tensor.h"
 
 namespace qmill {
@@ -82,6 +83,11 @@ struct AttentionArgs {
   AttentionScores scores{};
   SequenceBounds queries{};  ///< Of `q`, `out` and `log_sum_exp`.
   SequenceBounds keys{};     ///< Of `k` and `v`.
+  /// With `page_table`, i32 [batch, max_pages], this takes the place of `k` and `v`. Key j lies in
+  /// row `j % kPageTokens` of page `page_table[b, j / kPageTokens]`, and `keys.lengths` counts
+  /// them. On a GPU, `q` has the cache's type, or bf16 if that is quantized.
+  KvCache cache{};
+  TensorView page_table{};
   AttentionPath path = AttentionPath::kAuto;
 };
 

@@ -9,20 +9,26 @@ from qmill._experts import (
     route,
 )
 from qmill._gather import gather_rows
+from qmill._kv_cache import KvCache
 from qmill._matmul import describe_matmul, matmul, quantize_activations
 from qmill._model import Model
 from qmill._native import OutOfMemoryError
 from qmill._recurrence import causal_conv, rg_lru
+from qmill._rope import Rope
+from qmill._unfused import convert, softmax
 from qmill._weight import Weight
 
 __all__ = [
     "BlockSparsity",
+    "KvCache",
     "Model",
     "OutOfMemoryError",
+    "Rope",
     "Weight",
     "attention",
     "batched_matmul",
     "causal_conv",
+    "convert",
     "describe_expert_matmul",
     "describe_matmul",
     "expert_feed_forward",
@@ -32,5 +38,6 @@ __all__ = [
     "quantize_activations",
     "rg_lru",
     "route",
+    "softmax",
     "t5_buckets",
 ]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 import numpy as np
 import numpy.typing as npt
 
-from qmill._frameworks import Tensor, export_strided, framework_of
+from qmill._frameworks import Tensor, export_named, export_strided, framework_of
 from qmill._native import library
 from qmill._tracing import traceable
 
@@ -101,15 +101,14 @@ def attention(
     path            "mma" or "wgmma" forces that GPU kernel
     """
     framework = framework_of("attention: q", q)
-    inputs = [
-        export_strided(f"attention: {name}", x) for name, x in zip("qkv", (q, k, v), strict=True)
-    ]
-    bounds = {
-        "query_lengths": query_lengths,
-        "query_starts": query_starts,
-        "key_lengths": key_lengths,
-        "key_starts": key_starts,
-    }
+    inputs = export_named("attention", q=q, k=k, v=v)
+    bounds = export_named(
+        "attention",
+        query_lengths=query_lengths,
+        query_starts=query_starts,
+        key_lengths=key_lengths,
+        key_starts=key_starts,
+    )
     framework_of("attention: k", k)
     framework_of("attention: v", v)
     rows = tuple(q.shape[:-1])
@@ -119,7 +118,7 @@ def attention(
         *inputs,
         out,
         lse,
-        *(export_strided(f"attention: {name}", x) for name, x in bounds.items()),
+        *bounds,
         bool(causal),
         pack_rules("attention", rules),
     )

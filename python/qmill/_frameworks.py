@@ -127,6 +127,11 @@ def export_strided(name: str, x: Tensor) -> object:
     return framework.export(framework.strided(x))
 
 
+def export_named(op: str, **tensors: Tensor | None) -> list[object]:
+    """`export_strided` for each of an op's inputs."""
+    return [export_strided(f"{op}: {name}", tensor) for name, tensor in tensors.items()]
+
+
 def export_output(name: str, x: Tensor) -> object:
     """An argument that the library writes."""
     if isinstance(x, np.ndarray) and not x.flags.writeable:

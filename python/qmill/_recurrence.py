@@ -4,7 +4,7 @@ import numbers
 
 import numpy as np
 
-from qmill._frameworks import Tensor, export_output, export_strided, framework_of
+from qmill._frameworks import Tensor, export_named, export_output, framework_of
 from qmill._native import library
 from qmill._tracing import traceable
 
@@ -41,7 +41,7 @@ def rg_lru(
     """
     if not isinstance(gate_block, numbers.Integral) or not 0 <= gate_block < 2**31:
         raise ValueError(f"rg_lru: gate_block is {gate_block!r}, and must divide the channels")
-    inputs = _exported(
+    inputs = export_named(
         "rg_lru",
         x=x,
         decay_param=decay_param,
@@ -78,7 +78,7 @@ def causal_conv(
     `weight` is [channels, width], with the current token's last. `state` is float32
     [slots, width - 1, channels], and holds the last inputs. The rest is as for `rg_lru`.
     """
-    inputs = _exported("causal_conv", x=x, weight=weight, bias=bias)
+    inputs = export_named("causal_conv", x=x, weight=weight, bias=bias)
     batch = _batch("causal_conv", ends, lengths, slots, resume)
     framework = framework_of("causal_conv: x", x)
     out = framework.empty(x, x.shape, None)
@@ -86,14 +86,10 @@ def causal_conv(
     return framework.result(x, out)
 
 
-def _exported(op: str, **tensors: Tensor | None) -> list[object]:
-    return [export_strided(f"{op}: {name}", tensor) for name, tensor in tensors.items()]
-
-
 def _batch(
     op: str, ends: Tensor | None, lengths: Tensor | None, slots: Tensor | None, resume: object
 ) -> list[object]:
     every = isinstance(resume, bool | np.bool_)
     each = None if every else resume
-    arrays = _exported(op, ends=ends, lengths=lengths, slots=slots, resume=each)
+    arrays = export_named(op, ends=ends, lengths=lengths, slots=slots, resume=each)
     return [*arrays, every and bool(resume)]

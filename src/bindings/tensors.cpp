@@ -42,10 +42,14 @@ Device device_of(DLDevice device) {
 }
 
 TensorView view_of(std::string_view name, const ffi::Tensor& tensor) {
+  return view_of(name, tensor, dtype_of(name, tensor.dtype()));
+}
+
+TensorView view_of(std::string_view name, const ffi::Tensor& tensor, DType type) {
   require(tensor.ndim() >= 1 && tensor.ndim() <= TensorView::kMaxRank, name, " has ", tensor.ndim(),
           " axes, and must have 1 to ", TensorView::kMaxRank);
   TensorView view{.data = static_cast<std::byte*>(tensor.data_ptr()) + tensor.byte_offset(),
-                  .dtype = dtype_of(name, tensor.dtype()),
+                  .dtype = type,
                   .device = device_of(tensor.device()),
                   .rank = tensor.ndim()};
   // Frameworks give any stride to an axis of one entry, and to every axis of an empty tensor.

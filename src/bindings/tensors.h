@@ -19,6 +19,8 @@ Device device_of(DLDevice device);
 
 /// `name` is the argument, for errors.
 TensorView view_of(std::string_view name, const ffi::Tensor& tensor);
+/// Takes its elements for those of `type`, which has their size.
+TensorView view_of(std::string_view name, const ffi::Tensor& tensor, DType type);
 inline TensorView view_of(std::string_view name, const OptionalTensor& tensor) {
   return tensor.has_value() ? view_of(name, *tensor) : TensorView{};
 }

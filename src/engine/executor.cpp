@@ -57,7 +57,7 @@ Executor::Executor(Context& ctx, const models::Network& network, const Limits& l
     if (layer.recurrent) {
       states_.push_back(cache.tensor(DType::kF32, state_shape));
     } else {
-      caches_.push_back({pages(), pages()});
+      caches_.push_back({pages(), pages(), config.head_dim});
     }
   }
   if (!arena.measuring()) fill_bytes(ctx, memory_.step.data, 0, sizeof(int32_t));

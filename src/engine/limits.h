@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "args/kv_cache.h"
 #include "base/integer.h"
+#include "qmill/kv_cache.h"
 
 namespace qmill::engine {
 

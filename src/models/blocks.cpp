@@ -71,7 +71,6 @@ void Attention::operator()(Runner& run, const SequenceBatch& batch, const KvCach
   run.self_attention({.qkv = qkv,
                       .out = attended,
                       .heads = config_.heads,
-                      .head_dim = config_.head_dim,
                       .cache = cache,
                       .batch = batch,
                       .rope = rope_,

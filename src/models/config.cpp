@@ -1,7 +1,7 @@
 #include "models/config.h"
 
 #include "args/experts.h"
-#include "args/self_attention.h"
+#include "qmill/self_attention.h"
 
 namespace qmill::models {
 namespace {

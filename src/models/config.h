@@ -6,10 +6,10 @@
 #include <optional>
 #include <vector>
 
-#include "args/rope.h"
 #include "models/loader.h"
 #include "models/settings.h"
 #include "qmill/matmul.h"
+#include "qmill/rope.h"
 
 namespace qmill::models {
 

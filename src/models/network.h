@@ -5,10 +5,10 @@
 #include <string>
 #include <utility>
 
-#include "args/kv_cache.h"
 #include "models/config.h"
 #include "models/loader.h"
 #include "models/runner.h"
+#include "qmill/kv_cache.h"
 
 namespace qmill::models {
 
@@ -35,6 +35,10 @@ class Network {
 
   /// Turns some rows of that output into `logits`, f32 [rows, vocab].
   virtual void project(Runner& run, const TensorView& rows, const TensorView& logits) const = 0;
+
+  /// What has turned the keys in a cache. A recurrent network, whose tokens never move, need not
+  /// say.
+  virtual Rope rope(size_t /*cache*/) const { return {}; }
 
  private:
   DecoderConfig config_;

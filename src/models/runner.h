@@ -5,10 +5,10 @@
 #include "models/arena.h"
 #include "ops/glue.h"
 #include "ops/sample.h"
-#include "ops/self_attention.h"
 #include "qmill/experts.h"
 #include "qmill/matmul.h"
 #include "qmill/recurrence.h"
+#include "qmill/self_attention.h"
 
 namespace qmill::models {
 

@@ -57,32 +57,61 @@ TokenAxes check_side(const Checks& checks, const char* name, const TensorView& v
   return axes;
 }
 
-AttentionCall checked(const AttentionArgs& args, const Checks& checks) {
-  const TokenAxes queries = check_side(checks, "q", args.q, kFloatTypes, "query", args.queries);
-  const TokenAxes keys = check_side(checks, "k", args.k, {args.q.dtype}, "key", args.keys);
-  require(queries.sequences == keys.sequences, kOp, ": the queries are of ", queries.sequences,
-          " sequences, and the keys of ", keys.sequences);
-  const int64_t heads = args.q.shape[args.q.rank - 2];
-  const int64_t kv_heads = args.k.shape[args.k.rank - 2];
-  require(args.k.shape[args.k.rank - 1] == args.q.shape[args.q.rank - 1], kOp, ": q is ", args.q,
-          " and k is ", args.k, ", whose heads differ in size");
-  require(heads % kv_heads == 0, kOp, ": q has ", heads, " heads, which is no multiple of k's ",
-          kv_heads);
+/// The keys and values, in tensors or in a cache.
+struct Memory {
+  int64_t sequences;
+  int64_t longest;
+  int64_t heads;
+  int64_t key_dim;
+  int64_t value_dim;
+};
 
-  keys.with([&](Shape shape) { checks.tensor("v", args.v, {args.q.dtype}, shape); }, kv_heads,
-            kAny);
+Memory check_tensors(const AttentionArgs& args, const Checks& checks) {
+  require(!args.cache.keys.data.present(), kOp, ": a cache needs a page_table");
+  const TokenAxes keys = check_side(checks, "k", args.k, {args.q.dtype}, "key", args.keys);
+  const int64_t heads = args.k.shape[args.k.rank - 2];
+  keys.with([&](Shape shape) { checks.tensor("v", args.v, {args.q.dtype}, shape); }, heads, kAny);
   const int64_t value_dim = args.v.shape[args.v.rank - 1];
   require(value_dim > 0, kOp, ": v is ", args.v, ", and must have channels");
   check_count(kOp, "channels", value_dim);
+  return {keys.sequences, keys.longest(), heads, args.k.shape[args.k.rank - 1], value_dim};
+}
+
+Memory check_pages(const AttentionArgs& args, const Checks& checks) {
+  const KvCache& cache = args.cache;
+  require(!args.k.present() && !args.v.present() && !args.keys.starts.present(), kOp,
+          ": with a cache, give neither k, v nor key_starts");
+  check_cache(kOp, checks, cache);
+  checks.tensor("key_lengths", args.keys.lengths, {DType::kI32}, {kAny});
+  check_page_table(kOp, checks, args.page_table, args.keys.lengths.shape[0]);
+  const DType type = is_quantized(cache.keys.type) ? DType::kBF16 : cache.keys.data.dtype;
+  require(args.q.dtype == type || !args.q.device.is_cuda(), kOp, ": q is ", args.q,
+          ", and this cache takes ", type, " on a GPU");
+  return {args.keys.lengths.shape[0], kAny, cache.keys.data.shape[1], cache.head_dim,
+          cache.head_dim};
+}
+
+AttentionCall checked(const AttentionArgs& args, const Checks& checks) {
+  const TokenAxes queries = check_side(checks, "q", args.q, kFloatTypes, "query", args.queries);
+  const Memory keys =
+      args.page_table.present() ? check_pages(args, checks) : check_tensors(args, checks);
+  require(queries.sequences == keys.sequences, kOp, ": the queries are of ", queries.sequences,
+          " sequences, and the keys of ", keys.sequences);
+  const int64_t heads = args.q.shape[args.q.rank - 2];
+  require(args.q.shape[args.q.rank - 1] == keys.key_dim, kOp, ": q is ", args.q,
+          ", and the keys have ", keys.key_dim, " channels");
+  require(heads % keys.heads == 0, kOp, ": q has ", heads, " heads, which is no multiple of k's ",
+          keys.heads);
+
   queries.with([&](Shape shape) { checks.output("out", args.out, kFloatTypes, shape); }, heads,
-               value_dim);
+               keys.value_dim);
   if (args.log_sum_exp.present()) {
     queries.with(
         [&](Shape shape) { checks.output("log_sum_exp", args.log_sum_exp, {DType::kF32}, shape); },
         heads);
   }
 
-  const ScoreShape shape{queries.sequences, heads, queries.longest(), keys.longest()};
+  const ScoreShape shape{queries.sequences, heads, queries.longest(), keys.longest};
   check_mask(kOp, checks, args.mask, args.causal, shape);
   check_scores(kOp, checks, args.scores, shape);
   return {kOp, attn::Problem::of(args), {}, args.path};

@@ -47,8 +47,8 @@ void check_pages(std::string_view op, const attn::Problem& problem,
                  const attn::Sequence& sequence) {
   const auto [index, queries, keys] = sequence;
   if (keys.tokens == 0 || queries.tokens == 0) return;
-  require(keys.tokens >= queries.tokens, op, ": sequence ", index, " brings ", queries.tokens,
-          " tokens, and its length is ", keys.tokens);
+  require(!problem.appends || keys.tokens >= queries.tokens, op, ": sequence ", index, " brings ",
+          queries.tokens, " tokens, and its length is ", keys.tokens);
   const attn::KeyChunks<kPageTokens> pages(problem.visibility, sequence.position(0),
                                            keys.tokens - 1, keys.tokens);
   for (int number = 0; number < pages.count(); ++number) {
@@ -58,7 +58,12 @@ void check_pages(std::string_view op, const attn::Problem& problem,
   }
 }
 
-/// For a batch in host memory.
+bool is_empty(const attn::Problem& problem) {
+  return problem.batch.sequences == 0 || problem.queries.tokens == 0;
+}
+
+}  // namespace
+
 void check_batch_contents(std::string_view op, const attn::Problem& problem) {
   const attn::Batch& batch = problem.batch;
   for (int index = 0; index < batch.sequences; ++index) {
@@ -76,17 +81,6 @@ void check_batch_contents(std::string_view op, const attn::Problem& problem) {
               " x ", table.last_column + 1);
     }
   }
-}
-
-bool is_empty(const attn::Problem& problem) {
-  return problem.batch.sequences == 0 || problem.queries.tokens == 0;
-}
-
-}  // namespace
-
-void check_count(std::string_view op, const char* what, int64_t count) {
-  require(count <= attn::kMaxCount, op, ": there are ", count, " ", what, ", and at most ",
-          attn::kMaxCount, " are possible");
 }
 
 void check_mask(std::string_view op, const Checks& checks, const AttentionMask& mask, bool causal,

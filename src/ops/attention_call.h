@@ -6,14 +6,11 @@
 #include <string>
 #include <string_view>
 
-#include "ops/checks.h"
+#include "ops/cache_checks.h"
 #include "plan/attention/preparation.h"
 #include "qmill/attention.h"
 
 namespace qmill {
-
-/// Refuses a count that the kernels' 32-bit indices cannot hold.
-void check_count(std::string_view op, const char* what, int64_t count);
 
 /// The shape of a call's scores. `Checks::kAny` stands for lengths that only the device knows.
 struct ScoreShape {
@@ -27,6 +24,9 @@ void check_mask(std::string_view op, const Checks& checks, const AttentionMask& 
                 const ScoreShape& shape);
 void check_scores(std::string_view op, const Checks& checks, const AttentionScores& scores,
                   const ScoreShape& shape);
+
+/// Checks the lengths, starts and pages of a batch in host memory.
+void check_batch_contents(std::string_view op, const attn::Problem& problem);
 
 /// A checked call, on its way to a back end.
 struct AttentionCall {

@@ -42,6 +42,8 @@ class Checks {
   void output(std::string_view name, const TensorView& view, std::initializer_list<DType> types,
               std::initializer_list<int64_t> shape) const;
 
+  bool has_pointers() const { return scope_ == Scope::kShapesAndPointers; }
+
   void weight(const Weight& weight) const;
   void workspace(Workspace workspace, size_t needed) const;
 

@@ -257,7 +257,7 @@ TEST_P(AttentionDoor, RejectsWrongArgumentsByName) {
   expect_rejected("out is", [](auto& a) { a.out.shape[3] = 32; });
   expect_rejected("out overlaps itself", [](auto& a) { a.out.strides[1] = 0; });
   expect_rejected("log_sum_exp is", [](auto& a) { a.log_sum_exp.shape[2] = 2; });
-  expect_rejected("differ in size", [](auto& a) { a.k.shape[3] = 32; });
+  expect_rejected("keys have 32 channels", [](auto& a) { a.k.shape[3] = 32; });
   expect_rejected("no multiple of k's 2", [](auto& a) { a.q.shape[2] = 3; });
   expect_rejected("queries are of 1 sequences", [](auto& a) { a.q.shape[0] = 1; });
   expect_rejected("key_lengths is", [](auto& a) { a.keys.lengths.shape[0] = 1; });

@@ -1,4 +1,4 @@
-#include "ops/self_attention.h"
+#include "qmill/self_attention.h"
 
 #include "cpu/attention/attention.h"
 #include "ops/context_state.h"
@@ -231,7 +231,7 @@ TEST_P(SelfAttention, AnglesAreAccurateAtPositionOneMillion) {
                                     std::vector<double>(tokens * 3 * kDim, 1));
   call.lengths().upload({kLength + 1});
   call.args.qkv = qkv.view();
-  call.args.cache = {{keys.view()}, {values.view()}};
+  call.args.cache = {{keys.view()}, {values.view()}, kDim};
   call.args.batch.page_table = pages.view();
   call.run();
 
@@ -260,7 +260,7 @@ TEST_P(SelfAttention, PagesBeyondFourBillionElementsMatch) {
   const std::vector<double> expected = call.output();
   fill_bytes(ctx(), call.args.out.data, 0xFF, 2 * expected.size());
   const TensorView pages = pool.view(DType::kF16, {kPages + 1, kKvHeads, kPageTokens, 128});
-  call.args.cache = {{pages.slice(0, 0, kPages)}, {pages.slice(0, 1, kPages)}};
+  call.args.cache = {{pages.slice(0, 0, kPages)}, {pages.slice(0, 1, kPages)}, 128};
   call.page_table().upload({kPages - 1, -1});
   call.run();
   EXPECT_EQ(call.output(), expected);
@@ -316,7 +316,7 @@ TEST_P(SelfAttentionDoor, RejectsWrongArgumentsByName) {
     spoil(args);
     EXPECT_THAT([&] { self_attention(ctx(), args, call.workspace()); }, Rejects(message));
   };
-  expect_rejected("head_dim is 257", [](auto& a) { a.head_dim = 257; });
+  expect_rejected("head_dim is 257", [](auto& a) { a.cache.head_dim = 257; });
   expect_rejected("heads is 3", [](auto& a) { a.heads = 3; });
   expect_rejected("qkv is", [](auto& a) { a.heads = 2; });
   expect_rejected("out is", [](auto& a) { a.out = a.out.slice(0, 0, 3); });

@@ -130,7 +130,7 @@ class TileTask {
 size_t attention_workspace_bytes(const ThreadPool& pool, const attn::Problem& problem) {
   const attn::HeadRows& queries = problem.queries;
   const size_t prepared =
-      problem.batch.paged ? size_t{1} * queries.tokens * queries.heads * queries.dim : 0;
+      problem.appends ? size_t{1} * queries.tokens * queries.heads * queries.dim : 0;
   return sizeof(float) * (pool.size() * scratch_floats(problem) + prepared);
 }
 
@@ -144,7 +144,7 @@ void attention(ThreadPool& pool, attn::Problem problem, const attn::Preparation&
   const auto scratch = [&](int thread) {
     return static_cast<float*>(workspace.data) + thread * scratch_floats(problem);
   };
-  if (preparation.appends) {
+  if (problem.appends) {
     const attn::HeadRows prepared =
         prepared_queries(problem, scratch(pool.size()), DType::kF32, problem.queries.dim);
     pool.run(prepared.tokens, [&](int64_t row, int) {

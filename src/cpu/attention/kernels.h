@@ -6,7 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "args/kv_cache.h"
+#include "qmill/kv_cache.h"
 
 namespace qmill::cpu {
 

@@ -8,7 +8,7 @@ void attention(const DeviceContext& ctx, const attn::Problem& problem,
                const attn::Preparation& preparation, const attn::Plan& plan, Workspace workspace) {
   using attn::TileKernel;
   attn::TileParams tiles{problem, plan.tiling};
-  if (preparation.appends && plan.tile_kernel != TileKernel::kNone) {
+  if (problem.appends && plan.tile_kernel != TileKernel::kNone) {
     void* queries = static_cast<std::byte*>(workspace.data) +
                     attn::WorkspaceLayout::of(problem, ctx.info()).queries_offset;
     tiles.queries = attn::prepared_queries(problem, queries, plan.operand_type, problem.keys.dim);

@@ -3,12 +3,14 @@
 
 #include "cuda/device_context.h"
 #include "plan/attention/plan.h"
-#include "plan/attention/preparation.h"
+#include "plan/attention/transfer.h"
 #include "qmill/context.h"
 
 namespace qmill::cuda {
 
 void attention(const DeviceContext& ctx, const attn::Problem& problem,
                const attn::Preparation& preparation, const attn::Plan& plan, Workspace workspace);
+
+void transfer(const DeviceContext& ctx, const attn::Transfer& transfer);
 
 }  // namespace qmill::cuda

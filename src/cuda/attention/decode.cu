@@ -30,6 +30,57 @@ constexpr int kBriefRounds = 4;
 template <int Dim>
 using TokenTile = cuda::SwizzledTile<16, Dim>;
 
+/// Through a shuffle, from which ptxas learns that all lanes have the same.
+__device__ int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
+
+/// A tile's first key, and where that lies. Both are negative for a tile that does not exist.
+struct TilePlace {
+  int start;
+  int outer;
+};
+
+/// A block's part of the work.
+template <int Dim>
+struct Share {
+  int warp;
+  int split;
+  int kv_head;
+  int first_query;  ///< Among the KV head's queries.
+  int queries;
+  Sequence sequence;
+  int length;
+  KeyChunks<kTileKeys<Dim>> tiles;
+  int splits;  ///< The blocks that have any tile of the unit.
+
+  __device__ static Share of(const DecodeParams& p) {
+    const unsigned unit = blockIdx.x % p.units;
+    const unsigned parts = ceil_div(p.group, kDecodeHeads);
+    const int first_query = unit % parts * kDecodeHeads;
+    const Sequence sequence = p.batch.sequence(unit / parts / p.keys.heads);
+    const int length = sequence.queries.tokens == 1 ? sequence.keys.tokens : 0;
+    const KeyChunks<kTileKeys<Dim>> tiles(p.visibility, length - 1, length - 1, length);
+    return {.warp = warp_index(),
+
+            .split = static_cast<int>(blockIdx.x / p.units),
+            .kv_head = static_cast<int>(unit / parts % p.keys.heads),
+            .first_query = first_query,
+            .queries = min(kDecodeHeads, p.group - first_query),
+            .sequence = sequence,
+            .length = length,
+            .tiles = tiles,
+            .splits = decode_splits(ceil_div(tiles.count(), kWarps<Dim>), p.max_splits)};
+  }
+
+  __device__ int head(const Problem& p, int query) const {
+    return kv_head * p.group + first_query + query;
+  }
+
+  /// The first key of the warp's tile in its `round`-th trip to memory. Negative after the last.
+  __device__ int start(int round) const {
+    return tiles.start((round * splits + split) * kWarps<Dim> + warp);
+  }
+};
+
 template <int Dim>
 struct Shared {
   static_assert(sizeof(Partial<Dim>) == decode_partial_bytes(Dim));
@@ -48,54 +99,6 @@ struct Shared {
   float staging[kFirstQueryMember][Dim];  ///< For quantizing the key and the value.
 };
 
-/// A tile's first key, and where that lies. Both are negative for a tile that does not exist.
-struct TilePlace {
-  int start;
-  int outer;
-};
-
-/// A block's part of the work.
-template <int Dim>
-struct Share {
-  int unit;
-  int split;
-  int kv_head;
-  int first_query;  ///< Among the KV head's queries.
-  int queries;
-  Sequence sequence;
-  int length;
-  KeyChunks<kTileKeys<Dim>> tiles;
-  int splits;  ///< The blocks that have any tile of the unit.
-
-  __device__ static Share of(const DecodeParams& p) {
-    const unsigned unit = blockIdx.x % p.units;
-    const unsigned parts = ceil_div(p.group, kDecodeHeads);
-    const int first_query = unit % parts * kDecodeHeads;
-    const Sequence sequence = p.batch.sequence(unit / parts / p.keys.heads);
-    const int length = sequence.queries.tokens == 1 ? sequence.keys.tokens : 0;
-    const KeyChunks<kTileKeys<Dim>> tiles(p.visibility, length - 1, length - 1, length);
-    return {.unit = static_cast<int>(unit),
-            .split = static_cast<int>(blockIdx.x / p.units),
-            .kv_head = static_cast<int>(unit / parts % p.keys.heads),
-            .first_query = first_query,
-            .queries = min(kDecodeHeads, p.group - first_query),
-            .sequence = sequence,
-            .length = length,
-            .tiles = tiles,
-            .splits = decode_splits(ceil_div(tiles.count(), kWarps<Dim>), p.max_splits)};
-  }
-
-  __device__ int head(const Problem& p, int query) const {
-    return kv_head * p.group + first_query + query;
-  }
-
-  /// The warp's tile in its `round`-th trip to memory.
-  __device__ TilePlace tile(const Problem& p, int round) const {
-    const int start = tiles.start((round * splits + split) * kWarps<Dim> + threadIdx.x / 32);
-    return {start, start >= 0 ? p.batch.key_outer(sequence, start) : -1};
-  }
-};
-
 /// The warp's heads of the new token, from the input to `Shared::token` and the cache.
 template <class T, int Dim, bool Quantized>
 class NewToken {
@@ -106,7 +109,7 @@ class NewToken {
     preparer_.set_position(share.sequence.queries.outer, position);
     // The first block has the newest tile. Each part of a KV head needs the new key and value, and
     // the first part stores them.
-    const bool appends = p.preparation.appends && share.split == 0 && position >= 0;
+    const bool appends = p.appends && share.split == 0 && position >= 0;
     page_ = appends && share.first_query == 0 ? p.batch.key_outer(share.sequence, position) : -1;
 #pragma unroll
     for (int i = 0; i < kHeads; ++i) {
@@ -159,7 +162,7 @@ class NewToken {
     uint16_t* slot;  ///< In a 16-bit cache, or null.
   };
 
-  __device__ static int token_row(int i) { return i * kWarps<Dim> + threadIdx.x / 32; }
+  __device__ int token_row(int i) const { return i * kWarps<Dim> + share_.warp; }
 
   const DecodeParams& p_;
   const Share<Dim>& share_;
@@ -168,73 +171,111 @@ class NewToken {
   int page_;
 };
 
-/// A warp's way through its tiles. It fetches the next keys as soon as it has used these, and the
-/// values likewise. Quantized tiles pass through registers, so L2 is asked for them a round ahead.
+/// A warp's way through its tiles.
 template <class T, int Dim, bool Quantized>
 class TileWalk {
  public:
   /// Starts fetching.
   __device__ TileWalk(const DecodeParams& p, const Share<Dim>& share, Shared<Dim>& shared)
-      : p_(p),
-        share_(share),
-        shared_(shared),
-        mine_(shared.warps[threadIdx.x / 32]),
-        query_{share.sequence.index, share.head(p, min(lane_row(0), share.queries - 1)), 0,
-               share.length - 1, share.length},
-        next_(share.tile(p, 1)),
-        after_next_(share.tile(p, 2)) {
-    const TilePlace first = share.tile(p, 0);
-    if (Quantized) prefetch(first);
-    prefetch(next_);
+      : p_(p), share_(share), shared_(shared), mine_(shared.warps[share.warp]) {
+    look_up(share, 0);
+    const TilePlace first = place(0);
+    prefetch(place(1));
     enter(first);
     if (first.start < 0) return;
-    fetch(mine_.tiles.keys, p.keys, first);
-    fetch(mine_.tiles.values, p.values, first);
+    if constexpr (Quantized) {
+      const Run keys = read(p.keys, first), values = read(p.values, first);
+      keys.store(mine_.tiles.keys, p.keys.encoding);
+      values.store(mine_.tiles.values, p.values.encoding);
+    } else {
+      copy(mine_.tiles.keys, p.keys, first);
+      copy(mine_.tiles.values, p.values, first);
+    }
   }
 
   /// Leaves the warp's results in place of its tiles.
   __device__ void attend() {
     if (start_ < 0) return;
-    auto& [keys, values] = mine_.tiles;
-    WarpAttention<T, kTileKeys<Dim>, Dim> attention(shared_.token);
-    const int new_row = query_.position - start_;
-    if (p_.preparation.appends && new_row < kTileKeys<Dim>) insert_token(new_row);
-
+    Attention attention(shared_.token);
+    const int new_row = share_.length - 1 - start_;
+    if (p_.appends && new_row < kTileKeys<Dim>) insert_token(new_row);
     for (int round = 0;; ++round) {
-      const bool more = next_.start >= 0;
-      ptx::cp_async_wait<1>();
-      __syncwarp();
-      attention.score(keys);
-      TilePlace later;
-      if (more) {
-        later = share_.tile(p_, round + 3);
-        if (Quantized) prefetch(after_next_);
-        __syncwarp();
-        fetch(keys, p_.keys, next_);
+      const TilePlace next = place(round + 1);
+      if constexpr (Quantized) {
+        prefetch(place(round + 2));
+        quantized_round(attention, next, round == 0);
       } else {
-        ptx::cp_async_commit();
+        plain_round(attention, next, round == 0);
       }
-      attention.weigh(p_.scoring, query_, start_, visible_, round == 0);
-
-      ptx::cp_async_wait<1>();
-      __syncwarp();
-      attention.accumulate(values);
-      __syncwarp();
-      if (!more) break;
-      fetch(values, p_.values, next_);
-      enter(next_);
-      next_ = after_next_;
-      after_next_ = later;
+      if (next.start < 0) break;
+      // Finding the share anew is rare, and cheaper than the registers that would keep it.
+      if (round % kLookUpRounds == kLookUpRounds - 1) look_up(Share<Dim>::of(p_), round + 1);
+      enter(next);
     }
     attention.store(mine_.results);
   }
 
  private:
   using Tile = cuda::SwizzledTile<kTileKeys<Dim>, Dim>;
+  using Attention = WarpAttention<T, kTileKeys<Dim>, Dim>;
+  using Run = QuantizedRun<32, kTileKeys<Dim>, kTileKeys<Dim> * Dim / kv::kBlockChannels / 32>;
+
+  /// Leaves enough of the 32 rounds that `look_up` covers for looking ahead.
+  static constexpr int kLookUpRounds = 28;
+
+  __device__ void look_up(const Share<Dim>& share, int round) {
+    const int start = share.start(round + (threadIdx.x - round) % 32);
+    outers_ = start >= 0 ? p_.batch.key_outer(share.sequence, start) : -1;
+  }
+
+  __device__ TilePlace place(int round) const {
+    return {share_.start(round), __shfl_sync(kAllLanes, outers_, round)};
+  }
+
+  /// The next keys set out as soon as these have been used, and the values likewise.
+  __device__ void plain_round(Attention& attention, const TilePlace& next, bool first) {
+    auto& [keys, values] = mine_.tiles;
+    ptx::cp_async_wait<1>();
+    __syncwarp();
+    attention.score(keys);
+    __syncwarp();
+    copy(keys, p_.keys, next);
+    attention.weigh(p_.scoring, query(), start_, visible_, first);
+    ptx::cp_async_wait<1>();
+    __syncwarp();
+    attention.accumulate(values);
+    __syncwarp();
+    copy(values, p_.values, next);
+  }
+
+  /// The next tiles come from L2 into registers meanwhile, and those after them are on their way to
+  /// L2.
+  __device__ void quantized_round(Attention& attention, const TilePlace& next, bool first) {
+    auto& [keys, values] = mine_.tiles;
+    const Run next_keys = read(p_.keys, next);
+    __syncwarp();
+    attention.score(keys);
+    const Run next_values = read(p_.values, next);
+    attention.weigh(p_.scoring, query(), start_, visible_, first);
+    attention.accumulate(values);
+    __syncwarp();
+    if (next.start < 0) return;
+    next_keys.store(keys, p_.keys.encoding);
+    next_values.store(values, p_.values.encoding);
+  }
+
+  /// That of the lane's row of scores.
+  __device__ Query query() const {
+    int row = threadIdx.x, length = share_.length;
+    ptx::forget(row);
+    ptx::forget(length);
+    return {share_.sequence.index, share_.head(p_, min(row % 32 / 4, share_.queries - 1)), 0,
+            length - 1, length};
+  }
 
   __device__ void enter(const TilePlace& place) {
     start_ = place.start;
-    visible_ = p_.visibility.bits<uint32_t>(query_, start_);
+    visible_ = p_.visibility.bits<uint32_t>(query(), start_);
   }
 
   __device__ const std::byte* address(const HeadRows& source, const TilePlace& place) const {
@@ -250,16 +291,20 @@ class TileWalk {
   }
 
   /// Slots past the sequence's end, and that of a new token, are not read and become zeros.
-  __device__ void fetch(Tile& tile, const HeadRows& source, const TilePlace& place) const {
-    const int rows =
-        source.has(place.outer) ? share_.length - p_.preparation.appends - place.start : 0;
-    const std::byte* first = address(source, place);
-    if constexpr (Quantized) {
-      dequantize<32, 4>(tile, source, first, rows, threadIdx.x % 32);
-    } else {
-      tile.template copy_async<32>(first, source.token_stride, rows, source.dim, threadIdx.x % 32);
-      ptx::cp_async_commit();
+  __device__ int rows(const TilePlace& place) const {
+    return p_.keys.has(place.outer) ? share_.length - p_.appends - place.start : 0;
+  }
+
+  __device__ Run read(const HeadRows& source, const TilePlace& place) const {
+    return {source, address(source, place), rows(place)};
+  }
+
+  __device__ void copy(Tile& tile, const HeadRows& source, const TilePlace& place) const {
+    if (place.start >= 0) {
+      tile.template copy_async<32>(address(source, place), source.token_stride, rows(place),
+                                   source.dim, threadIdx.x % 32);
     }
+    ptx::cp_async_commit();
   }
 
   __device__ void insert_token(int row) {
@@ -275,9 +320,7 @@ class TileWalk {
   const Share<Dim>& share_;
   Shared<Dim>& shared_;
   typename Shared<Dim>::Warp& mine_;
-  const Query query_;  ///< Of the lane's row of scores.
-  TilePlace next_;
-  TilePlace after_next_;
+  int outers_;  ///< Lane l has that of a coming round r with r % 32 == l.
   int start_;
   uint32_t visible_;
 };
@@ -355,7 +398,8 @@ __device__ bool arrives_last(uint32_t* counter, int blocks) {
 /// Merges the warps' results, then the blocks', and writes the unit's part of the output.
 template <class T, int Dim>
 __device__ void reduce(const DecodeParams& p, const Share<Dim>& share, Shared<Dim>& shared) {
-  auto* blocks = static_cast<Partial<Dim>(*)[kDecodeHeads]>(p.partials) + share.unit * p.max_splits;
+  const int unit = blockIdx.x - share.split * p.units;
+  auto* blocks = static_cast<Partial<Dim>(*)[kDecodeHeads]>(p.partials) + unit * p.max_splits;
   const int row = share.sequence.queries.outer;
   const int warps = min(kWarps<Dim>, share.tiles.count() - share.split * kWarps<Dim>);
   for_each_slice<Dim>(share.queries, [&](int query, int channel) {
@@ -368,7 +412,7 @@ __device__ void reduce(const DecodeParams& p, const Share<Dim>& share, Shared<Di
     reinterpret_cast<float4&>(part.out[channel]) = slice.out;
     if (channel == 0) reinterpret_cast<float2&>(part.max) = {slice.max, slice.sum};
   });
-  if (share.splits == 1 || !arrives_last(p.counters + share.unit, share.splits)) return;
+  if (share.splits == 1 || !arrives_last(p.counters + unit, share.splits)) return;
 
   for_each_slice<Dim>(share.queries, [&](int query, int channel) {
     const Slice slice = merge<16>(share.splits, [&](int split) {
@@ -411,7 +455,7 @@ __global__ void __launch_bounds__(32 * kWarps<Dim>, 2)
 void launch_decode(const cuda::DeviceContext& ctx, const Plan& plan, const DecodeParams& params) {
   // Half of the shared memory leaves room for one block of the next kernel, and no more.
   const int claimed =
-      params.spread && ctx.info().dependent_launch ? (ctx.info().shared_bytes - 1024) / 2 : 0;
+      params.spread && ctx.info().dependent_launch ? ctx.info().half_shared_bytes() : 0;
   with_type_and_dim<kMaxHeadDim>(plan, [&]<class T, int Dim>() {
     launch(ctx,
            params.keys.quantized() ? decode_kernel<nv_bfloat16, Dim, true>

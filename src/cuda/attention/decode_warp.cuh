@@ -55,7 +55,7 @@ class WarpAttention {
   /// `query` is that of the lane's row, and `visible` has a bit for each key from `start` on.
   __device__ void weigh(const Scoring& scoring, const Query& query, int start, uint32_t visible,
                         bool first) {
-    if (!scoring.plain) adjust(scoring, query, start, scores_, 0);
+    if (!scoring.plain) adjust<true>(scoring, query, start, scores_, 0);
     mask(scores_, 0, visible);
     const float shrink = softmax_.update(scores_, 0, exponent_factor(scoring));
     if (first || __all_sync(kAllLanes, shrink == 1)) return;

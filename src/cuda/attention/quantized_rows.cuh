@@ -3,6 +3,7 @@
 
 #include "cuda/attention/elements.cuh"
 #include "cuda/ptx/bits.cuh"
+#include "cuda/ptx/forget.cuh"
 #include "cuda/ptx/math.cuh"
 #include "cuda/tile/swizzled_tile.cuh"
 
@@ -57,9 +58,9 @@ __device__ void quantize_head(const float* head, kv::Group layout, int channels,
 
 /// 16 channels of a quantized head on their way from the cache to a tile. Until loaded, they are
 /// zeros.
-template <KvType Type>
 class QuantizedBlock {
  public:
+  template <KvType Type>
   __device__ void load(const std::byte* codes, const std::byte* block_scale) {
     if constexpr (Type == KvType::kNvfp4) {
       reinterpret_cast<uint2&>(words_) = __ldcg(reinterpret_cast<const uint2*>(codes));
@@ -70,6 +71,7 @@ class QuantizedBlock {
   }
 
   /// The first or the second eight channels.
+  template <KvType Type>
   __device__ uint4 decode(int half, float scale) const {
     if constexpr (Type == KvType::kNvfp4)
       scale *= __uint_as_float(words_[2] << 20 & 0x07F00000) * kE4M3Rebias;
@@ -80,8 +82,8 @@ class QuantizedBlock {
       low = from_e2m1(word & 0x77777777, ptx::prmt(word << 4, word, 0x5140));
       high = from_e2m1((word & 0x77777777) >> 16, ptx::prmt(word << 4, word, 0x7362));
     } else {
-      low = from_bytes(words_[2 * half]);
-      high = from_bytes(words_[2 * half + 1]);
+      low = from_bytes<Type>(words_[2 * half]);
+      high = from_bytes<Type>(words_[2 * half + 1]);
     }
     return {multiply(low.x, unit), multiply(low.y, unit), multiply(high.x, unit),
             multiply(high.y, unit)};
@@ -98,6 +100,7 @@ class QuantizedBlock {
   }
 
   /// Two codes, each extended by its sign to 16 bits.
+  template <KvType Type>
   __device__ static uint32_t from_extended(uint32_t codes) {
     if constexpr (Type == KvType::kFp8) {
       return multiply(codes << 4 & 0x87F087F0, pack<nv_bfloat16>(kE4M3Rebias, kE4M3Rebias));
@@ -111,8 +114,10 @@ class QuantizedBlock {
     }
   }
 
+  template <KvType Type>
   __device__ static uint2 from_bytes(uint32_t word) {
-    return {from_extended(ptx::prmt(word, 0, 0x9180)), from_extended(ptx::prmt(word, 0, 0xB3A2))};
+    return {from_extended<Type>(ptx::prmt(word, 0, 0x9180)),
+            from_extended<Type>(ptx::prmt(word, 0, 0xB3A2))};
   }
 
   /// Four codes, whose magnitudes are the low nibbles of `magnitudes` and whose signs are the top
@@ -126,49 +131,71 @@ class QuantizedBlock {
   alignas(16) uint32_t words_[4] = {};  ///< The codes. NVFP4 has its block scale in the third.
 };
 
-/// `Threads` threads fill `tile` from the first `rows` slots at `first`, which starts a
-/// `kv::Group`, and the rest with zeros. Each takes one row, and has `Batch` blocks in flight.
-template <int Threads, int Batch, int Rows, int Dim>
-__device__ void dequantize(cuda::SwizzledTile<Rows, Dim>& tile, const HeadRows& source,
-                           const std::byte* first, int rows, unsigned thread) {
-  constexpr int kStep = Threads / Rows;
-  const unsigned row = thread % Rows;
-  const unsigned slot = thread % kv::Group::kTokens;
-  const unsigned first_block = thread / Rows;
-  const std::byte* group = first + (row - slot) * static_cast<unsigned>(source.token_stride);
-  const bool valid = static_cast<int>(row) < rows;
-  const int blocks_left =
-      valid ? source.dim / kv::kBlockChannels - static_cast<int>(first_block) : 0;
-  const float scale =
-      valid ? __ldcg(reinterpret_cast<const float*>(group + kv::Group::scale(slot))) : 0;
+/// A thread's part of a tile while it passes from a quantized cache through registers. Each of
+/// `Threads` threads takes one row, and of that `Blocks` blocks at a time.
+template <int Threads, int Rows, int Blocks>
+class QuantizedRun {
+ public:
+  /// The blocks of a row that all threads together take at a time.
+  static constexpr int kSpan = Blocks * Threads / Rows;
 
-  const auto fill = [&]<KvType Type>() {
-    constexpr kv::Group kLayout{Type};
-    const std::byte* codes = group + kLayout.codes(slot, first_block);
-    const std::byte* block_scales = group + kLayout.block_scale(slot, first_block);
-#pragma unroll 1
-    for (int done = 0; done < Dim / kv::kBlockChannels; done += Batch * kStep) {
-      QuantizedBlock<Type> blocks[Batch];
+  /// Starts reading the blocks from `done` on. `first` starts a `kv::Group`; the rows from `rows`
+  /// on are not read, and become zeros.
+  __device__ QuantizedRun(const HeadRows& source, const std::byte* first, int rows, int done = 0) {
+    ptx::forget(thread_);
+    const unsigned slot = row() % kv::Group::kTokens;
+    const std::byte* group = first + (row() - slot) * static_cast<unsigned>(source.token_stride);
+    const int blocks_left =
+        static_cast<int>(row()) < rows ? source.dim / kv::kBlockChannels - block(done, 0) : 0;
+    if (blocks_left > 0)
+      scale_ = __ldcg(reinterpret_cast<const float*>(group + kv::Group::scale(slot)));
+    const auto load = [&]<KvType Type>() {
+      constexpr kv::Group kLayout{Type};
+      const std::byte* codes = group + kLayout.codes(slot, block(done, 0));
+      const std::byte* block_scales = group + kLayout.block_scale(slot, block(done, 0));
 #pragma unroll
-      for (int i = 0; i < Batch; ++i) {
-        const int block = done + i * kStep;
-        const int offset = block * static_cast<int>(kLayout.block_bytes());
-        if (block < blocks_left) blocks[i].load(codes + offset, block_scales + offset);
+      for (int i = 0; i < Blocks; ++i) {
+        const int offset = i * kStep * static_cast<int>(kLayout.block_bytes());
+        if (i * kStep < blocks_left)
+          blocks_[i].template load<Type>(codes + offset, block_scales + offset);
       }
-#pragma unroll
-      for (int i = 0; i < 2 * Batch; ++i) {
-        const unsigned chunk = 2 * (first_block + done + i / 2 * kStep) + i % 2;
-        tile.chunk(row, chunk) = blocks[i / 2].decode(i % 2, scale);
-      }
+    };
+    if (source.encoding == KvType::kNvfp4) {
+      load.template operator()<KvType::kNvfp4>();
+    } else {
+      load.template operator()<KvType::kInt8>();  // FP8 is laid out alike.
     }
-  };
-  if (source.encoding == KvType::kInt8) {
-    fill.template operator()<KvType::kInt8>();
-  } else if (source.encoding == KvType::kFp8) {
-    fill.template operator()<KvType::kFp8>();
-  } else {
-    fill.template operator()<KvType::kNvfp4>();
   }
-}
+
+  template <int Dim>
+  __device__ void store(cuda::SwizzledTile<Rows, Dim>& tile, KvType type, int done = 0) const {
+    const auto decode = [&]<KvType Type>() {
+#pragma unroll
+      for (int i = 0; i < 2 * Blocks; ++i) {
+        tile.chunk(row(), 2 * block(done, i / 2) + i % 2) =
+            blocks_[i / 2].template decode<Type>(i % 2, scale_);
+      }
+    };
+    if (type == KvType::kInt8) {
+      decode.template operator()<KvType::kInt8>();
+    } else if (type == KvType::kFp8) {
+      decode.template operator()<KvType::kFp8>();
+    } else {
+      decode.template operator()<KvType::kNvfp4>();
+    }
+  }
+
+ private:
+  static constexpr int kStep = Threads / Rows;
+
+  __device__ unsigned row() const { return thread_ % Rows; }
+  __device__ int block(int done, int i) const {
+    return done + i * kStep + thread_ % Threads / Rows;
+  }
+
+  unsigned thread_ = threadIdx.x;
+  QuantizedBlock blocks_[Blocks];
+  float scale_ = 0;
+};
 
 }  // namespace qmill::attn

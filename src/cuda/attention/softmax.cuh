@@ -69,8 +69,8 @@ __device__ inline void add_table(const ScoreTable& table, const Query& query, in
 }
 
 /// Applies a `Scoring` that is not plain to the dot products in row `half`, whose first column is
-/// that of `first_key`.
-template <int N>
+/// that of `first_key`. `Tables` says whether it may have any.
+template <bool Tables, int N>
 __device__ inline void adjust(const Scoring& scoring, const Query& query, int first_key,
                               float (&scores)[N], int half) {
   first_key += lane_column();
@@ -83,7 +83,7 @@ __device__ inline void adjust(const Scoring& scoring, const Query& query, int fi
     const float base = slope * static_cast<float>(first_key - query.position);
     for_row(scores, half, [&](float& score, int column) { score += fmaf(slope, column, base); });
   }
-  if (scoring.table_count > 0) {
+  if (Tables && scoring.table_count > 0) {
     for_row(scores, half, [&](float& score, int) { score *= scoring.log2_scale; });
 #pragma unroll 1
     for (int i = 0; i < scoring.table_count; ++i) {

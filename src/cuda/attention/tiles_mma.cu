@@ -73,7 +73,11 @@ __device__ void fetch(SwizzledTile<kKeys, Dim>& target, const HeadRows& source, 
   if (source.aligned) {
     target.template copy_async<kThreads>(first, source.token_stride, rows, channels, threadIdx.x);
   } else if (std::is_same_v<T, nv_bfloat16> && source.quantized()) {
-    dequantize<kThreads, 2>(target, source, first, rows, threadIdx.x);
+    using Run = QuantizedRun<kThreads, kKeys, 2>;
+#pragma unroll 1
+    for (int done = 0; done < Dim / kv::kBlockChannels; done += Run::kSpan) {
+      Run(source, first, rows, done).store(target, source.encoding, done);
+    }
   } else {
     gather(target, false, channels,
            [&](int row) { return row < rows ? first + row * source.token_stride : nullptr; });
@@ -119,15 +123,16 @@ class WarpRows {
   __device__ void weigh(const TileParams& p, const Shared<Dim>& shared, int start) {
     const QueryTile& tile = shared.tile;
     const auto for_rows = [&](auto body) {
+      int top = first_row(0) + lane_row(0);
+      ptx::forget(top);
 #pragma unroll
       for (int i = 0; i < 2 * kStrips; ++i) {
-        body(p.tiling.query(tile, first_row(i / 2) + lane_row(i % 2)), strips_[i / 2].scores,
-             i % 2);
+        body(p.tiling.query(tile, top + 8 * i), strips_[i / 2].scores, i % 2);
       }
     };
     if (!p.scoring.plain) {
       for_rows([&](const Query& query, auto& scores, int half) {
-        adjust(p.scoring, query, start, scores, half);
+        adjust<(Dim >= kMinTableDim)>(p.scoring, query, start, scores, half);
       });
     }
     if (!shared.walk.sees_all(p.visibility, tile, start)) {
@@ -140,21 +145,21 @@ class WarpRows {
     for (Strip& strip : strips_) {
       shrink_rows(strip.out, {strip.softmax[0].update(strip.scores, 0, factor),
                               strip.softmax[1].update(strip.scores, 1, factor)});
+#pragma unroll
+      for (int key = 0; key < kKeys; key += 16)
+        to_operand<T>(strip.weights[key / 16], strip.scores, key);
     }
   }
 
   __device__ void accumulate(Shared<Dim>& shared) {
 #pragma unroll
     for (int key = 0; key < kKeys; key += 16) {
-      uint32_t a[kStrips][4];
-#pragma unroll
-      for (int s = 0; s < kStrips; ++s) to_operand<T>(a[s], strips_[s].scores, key);
 #pragma unroll
       for (int col = 0; col < Dim; col += 16) {
         uint32_t b[4];
         shared.values.template load<Quarters::kDownFirst, true>(b, key, col);
 #pragma unroll
-        for (int s = 0; s < kStrips; ++s) multiply(strips_[s].out, col, a[s], b);
+        for (Strip& strip : strips_) multiply(strip.out, col, strip.weights[key / 16], b);
       }
     }
   }
@@ -171,6 +176,7 @@ class WarpRows {
 
   struct Strip {
     float scores[kKeys / 2];
+    uint32_t weights[kKeys / 16][4];
     float out[Dim / 2] = {};
     OnlineSoftmax softmax[2];
   };
@@ -189,7 +195,8 @@ class WarpRows {
 };
 
 template <class T, int Dim>
-__global__ void __launch_bounds__(kThreads, 2) mma_kernel(const __grid_constant__ TileParams p) {
+__global__ void __launch_bounds__(kThreads, Dim == 64 ? 3 : 2)
+    mma_kernel(const __grid_constant__ TileParams p) {
   extern __shared__ uint4 memory[];
   auto& shared = *reinterpret_cast<Shared<Dim>*>(memory);
   ptx::griddep_launch_dependents();

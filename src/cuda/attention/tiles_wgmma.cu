@@ -2,8 +2,8 @@
 //
 // A block stays resident and takes one query tile after another. Three threads feed it: one finds
 // the tiles and fetches their queries, one their keys and one their values, a step at a time from
-// the newest. Two warpgroups own 64 rows each, and take turns to issue their products, so that
-// one's softmax runs under the other's. A turn multiplies the keys of one step and the values of
+// the newest. Two or three warpgroups own 64 rows each, and take turns to issue their products, so
+// that one's softmax runs under another's. A turn multiplies the keys of one step and the values of
 // the step before, also across the border between two tiles.
 
 #include "cuda/attention/output_rows.cuh"
@@ -18,18 +18,22 @@ namespace {
 using cuda::SwizzledTile;
 
 constexpr int kGroupThreads = 128;
-constexpr int kConsumerThreads = kWgmmaRows / 64 * kGroupThreads;
-constexpr int kConsumerWarps = kConsumerThreads / 32;
 constexpr int kPanelRowBytes = 128;
 
 /// What fits in registers and in 227 KB of shared memory.
 template <int Dim>
 struct Config {
+  static constexpr int kRows = wgmma_rows(Dim);
+  static constexpr int kGroups = kRows / 64;
+  static constexpr int kConsumerWarps = 4 * kGroups;
+  static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
+  static constexpr int kProducerRegisters = kGroups == 2 ? 40 : 32;
+  static constexpr int kConsumerRegisters = kGroups == 2 ? 232 : 160;
   static constexpr int kValueDim = std::min(Dim, kMaxSliceChannels);
   static constexpr int kStepKeys = Dim <= 128 ? 128 : Dim == 256 ? 64 : 32;
   static constexpr int kChunkKeys = std::min(kStepKeys, kPageTokens);  ///< Those of one copy.
   static constexpr int kChunks = kStepKeys / kChunkKeys;
-  static constexpr int kQueryStages = 256 / std::min(Dim, 256);
+  static constexpr int kQueryStages = Dim == 64 ? 3 : Dim == 128 ? 2 : 1;
   static constexpr int kKeyStages = Dim == 64 ? 4 : Dim <= 256 ? 3 : 2;
   static constexpr int kValueStages = Dim == 64 ? 4 : 2;
 };
@@ -73,7 +77,7 @@ struct Ring {
     }
   };
 
-  __device__ void init(int readers = kConsumerWarps) {
+  __device__ void init(int readers) {
     for (int stage = 0; stage < Stages; ++stage) {
       ptx::mbarrier_init(&full[stage], 1);
       ptx::mbarrier_init(&free[stage], readers);
@@ -96,7 +100,7 @@ template <int Dim>
 struct Shared {
   using C = Config<Dim>;
 
-  SwizzledTile<kWgmmaRows, Dim> queries[C::kQueryStages];
+  SwizzledTile<C::kRows, Dim> queries[C::kQueryStages];
   SwizzledTile<C::kStepKeys, Dim> keys[C::kKeyStages];
   SwizzledTile<C::kStepKeys, C::kValueDim> values[C::kValueStages];
   QueryTile tiles[C::kQueryStages];  ///< Without tokens at the end of the work.
@@ -130,6 +134,7 @@ __device__ void schedule_tiles(const WgmmaParams& p, Shared<Dim>& shared) {
     const QueryTile tile = p.tiling.tile(p, slot);
     if (tile.tokens == 0) continue;
     const int stage = publish(tile);
+    ptx::griddep_wait();
     ptx::Mbarrier* full = &shared.query_ring.full[stage];
     ptx::mbarrier_arrive_expect_tx(full, p.tiling.tile_tokens * p.tiling.tile_heads * Dim * 2);
     // In a ragged batch, only the axis of tokens knows where the tensor ends.
@@ -156,12 +161,12 @@ __device__ void stream_steps(const WgmmaParams& p, Shared<Dim>& shared, Tile (&b
   typename decltype(shared.query_ring)::Cursor tiles;
   while (true) {
     ptx::mbarrier_wait(&shared.tile_known[tiles.stage], tiles.parity);
-    const QueryTile tile = shared.tiles[tiles.stage];
+    const QueryTile& tile = shared.tiles[tiles.stage];
     if (tile.tokens == 0) return;
-    ptx::mbarrier_arrive(&shared.query_ring.free[tiles.take()]);
 
     const KeyWalk<C::kChunkKeys> walk(p.visibility, tile);
     int chunk = walk.skip_hidden(p.visibility, tile, 0);
+    ptx::griddep_wait();
     for (Step<Dim> step{}; !step.last;) {
       int outers[C::kChunks];  // What lies outside the tensor maps comes as zeros.
       step.masked = false;
@@ -192,6 +197,7 @@ __device__ void stream_steps(const WgmmaParams& p, Shared<Dim>& shared, Tile (&b
       }
     }
     if (OfKeys) ptx::mbarrier_arrive(&shared.keys_requested);
+    ptx::mbarrier_arrive(&shared.query_ring.free[tiles.take()]);
   }
 }
 
@@ -204,8 +210,7 @@ class Consumer {
 
   __device__ void run() {
     if (!begin_tile()) return;
-    if (group() == 1) pass_turn();
-    await_turn();
+    if (group() == C::kGroups - 1) pass_turn();
     const int first_keys = issue_scores();
     pass_turn();
     weigh<0>(first_keys);
@@ -220,12 +225,16 @@ class Consumer {
         more = begin_tile();
       }
       if (more) {
-        await_turn();
         const int keys = issue_scores();
         const int values = issue_values();
         pass_turn();
-        weigh<1>(keys);
-        finish_values(values);
+        if constexpr (C::kGroups == 2) {
+          weigh<1>(keys);
+          finish_values(values);
+        } else {  // The softmax needs the registers of the previous weights.
+          finish_values(values);
+          weigh<0>(keys);
+        }
       } else {
         finish_values(issue_values());
       }
@@ -248,8 +257,10 @@ class Consumer {
   __device__ int first_row() const { return 16 * warp_; }
   __device__ const QueryTile& tile() const { return shared_.tiles[query_stage_]; }
 
-  __device__ void await_turn() const { ptx::bar_sync(1 + group(), kConsumerThreads); }
-  __device__ void pass_turn() const { ptx::bar_arrive(2 - group(), kConsumerThreads); }
+  __device__ void await_turn() const { ptx::bar_sync(1 + group(), 2 * kGroupThreads); }
+  __device__ void pass_turn() const {
+    ptx::bar_arrive(group() == C::kGroups - 1 ? 1 : 2 + group(), 2 * kGroupThreads);
+  }
 
   /// Gives back the tile before, if any, and tells whether there is another.
   __device__ bool begin_tile() {
@@ -260,9 +271,10 @@ class Consumer {
     return tile().tokens > 0;
   }
 
-  /// Starts scores = Q K^T, and returns the keys' stage.
+  /// Takes the turn, starts scores = Q K^T, and returns the keys' stage.
   __device__ int issue_scores() {
     const int stage = shared_.key_ring.await_full(key_cursor_);
+    await_turn();
     auto queries =
         ptx::MatrixDescriptor::swizzle128(shared_.queries[query_stage_].panels[0][64 * group()]);
     // A constant one would have the descriptors of all its steps kept in registers.
@@ -272,7 +284,7 @@ class Consumer {
 #pragma unroll
     for (int col = 0; col < Dim; col += 16) {
       const auto offset = [&](int rows) { return col / 64 * rows * kPanelRowBytes + col % 64 * 2; };
-      ptx::wgmma<T, C::kStepKeys>(scores_, queries.advanced(offset(kWgmmaRows)),
+      ptx::wgmma<T, C::kStepKeys>(scores_, queries.advanced(offset(C::kRows)),
                                   keys.advanced(offset(C::kStepKeys)), col > 0);
     }
     ptx::wgmma_commit();
@@ -317,7 +329,7 @@ class Consumer {
     };
     if (!p_.scoring.plain) {
       for_chunks([&](const Query& query, int, int origin, auto& scores, int half) {
-        adjust(p_.scoring, query, origin, scores, half);
+        adjust<(Dim >= kMinTableDim)>(p_.scoring, query, origin, scores, half);
       });
     }
     if (step.masked) {
@@ -366,9 +378,10 @@ class Consumer {
 };
 
 template <class T, int Dim>
-__global__ void __launch_bounds__(kConsumerThreads + kGroupThreads, 1)
+__global__ void __launch_bounds__(Config<Dim>::kThreads, 1)
     wgmma_kernel(const __grid_constant__ WgmmaParams p) {
   if constexpr (ptx::kHopper) {
+    constexpr int kConsumerWarps = Config<Dim>::kConsumerWarps;
     extern __shared__ __align__(1024) uint4 memory[];
     auto& shared = *reinterpret_cast<Shared<Dim>*>(memory);
     ptx::griddep_launch_dependents();
@@ -376,26 +389,27 @@ __global__ void __launch_bounds__(kConsumerThreads + kGroupThreads, 1)
       shared.query_ring.init(kConsumerWarps + 2);
       for (ptx::Mbarrier& known : shared.tile_known) ptx::mbarrier_init(&known, 1);
       ptx::mbarrier_init(&shared.keys_requested, 1);
-      shared.key_ring.init();
-      shared.value_ring.init();
+      shared.key_ring.init(kConsumerWarps);
+      shared.value_ring.init(kConsumerWarps);
       ptx::fence_mbarrier_init();
       ptx::prefetch_tensormap(&p.query_map);
       ptx::prefetch_tensormap(&p.key_map);
       ptx::prefetch_tensormap(&p.value_map);
     }
     __syncthreads();
-    ptx::griddep_wait();
+    // Uniform tiles follow from the shapes alone, so then only the copies wait.
+    if (!p.tiling.uniform) ptx::griddep_wait();
 
     const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);
     if (warp >= kConsumerWarps) {
-      ptx::setmaxnreg_dec<40>();
+      ptx::setmaxnreg_dec<Config<Dim>::kProducerRegisters>();
       if (!ptx::elect_one()) return;
       if (warp == kConsumerWarps) schedule_tiles(p, shared);
       if (warp == kConsumerWarps + 1) stream_steps<true>(p, shared, shared.keys, shared.key_ring);
       if (warp == kConsumerWarps + 2)
         stream_steps<false>(p, shared, shared.values, shared.value_ring);
     } else {
-      ptx::setmaxnreg_inc<232>();
+      ptx::setmaxnreg_inc<Config<Dim>::kConsumerRegisters>();
       Consumer<T, Dim>(p, shared, warp).run();
     }
   }
@@ -414,7 +428,7 @@ void launch_wgmma(const cuda::DeviceContext& ctx, const Plan& plan, const TilePa
   with_type_and_dim<kMaxWgmmaDim>(plan, [&]<class T, int Dim>() {
     launch(ctx, wgmma_kernel<T, Dim>,
            {.grid = dim3(plan.tile_blocks),
-            .block = dim3(kConsumerThreads + kGroupThreads),
+            .block = dim3(Config<Dim>::kThreads),
             .shared_bytes = sizeof(Shared<Dim>)},
            {params, ctx.counters(),
             map_of(params.queries, params.tiling.tile_heads, params.tiling.tile_tokens),

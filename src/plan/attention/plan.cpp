@@ -11,13 +11,15 @@ namespace {
 int widest_head(const Problem& problem) { return std::max(problem.keys.dim, problem.values.dim); }
 
 int padded_dim(const Problem& problem, int limit) {
-  return std::clamp(static_cast<int>(std::bit_ceil<unsigned>(widest_head(problem))), 64, limit);
+  const int smallest = problem.scoring.table_count > 0 ? kMinTableDim : 64;
+  return std::clamp(static_cast<int>(std::bit_ceil<unsigned>(widest_head(problem))), smallest,
+                    limit);
 }
 
-/// Whether tiles can be copied as they are. A cache's queries are prepared in such a form.
+/// Whether tiles can be copied as they are. New tokens' queries are prepared in such a form.
 bool is_direct(const Problem& problem) {
   return problem.keys.aligned && problem.values.aligned &&
-         (problem.batch.paged || problem.queries.aligned);
+         (problem.appends || problem.queries.aligned);
 }
 
 TileKernel choose_tile_kernel(const Problem& problem, AttentionPath path,
@@ -39,13 +41,21 @@ TileKernel choose_tile_kernel(const Problem& problem, AttentionPath path,
   return wgmma && problem.keys.tokens > 0 ? TileKernel::kWgmma : TileKernel::kMma;
 }
 
+/// Whether the shapes allow what `decodes` decides.
+bool may_decode(const Problem& problem) {
+  const Batch& batch = problem.batch;
+  return problem.appends || (batch.ragged ? batch.paged : batch.queries.limit == 1);
+}
+
 /// Whether the decode kernel takes the sequences that have one query.
 bool decodes(const Problem& problem, AttentionPath path) {
   const Batch& batch = problem.batch;
   // Only the device knows whether a ragged batch has such sequences, unless it has just one.
-  if (batch.paged) return batch.sequences > 1 || batch.queries.limit == 1;
-  return path == AttentionPath::kAuto && !batch.ragged && batch.queries.limit == 1 &&
-         problem.keys.aligned && problem.values.aligned && widest_head(problem) <= kMaxHeadDim;
+  if (problem.appends) return batch.sequences > 1 || batch.queries.limit == 1;
+  const bool readable =
+      problem.keys.quantized() || (problem.keys.aligned && problem.values.aligned);
+  return path == AttentionPath::kAuto && may_decode(problem) && readable &&
+         widest_head(problem) <= kMaxHeadDim;
 }
 
 }  // namespace
@@ -69,7 +79,7 @@ Plan plan_attention(const Problem& problem, AttentionPath path, const DeviceInfo
 
   int rows = kScalarRows;
   if (kernel == TileKernel::kMma) rows = mma_rows(plan.padded_dim);
-  if (kernel == TileKernel::kWgmma) rows = kWgmmaRows;
+  if (kernel == TileKernel::kWgmma) rows = wgmma_rows(plan.padded_dim);
   plan.tile_kernel = kernel;
   plan.tiling = QueryTiling::of(problem, rows, kMaxSliceChannels);
   if (plan.decode_units > 0) plan.tiling.min_tokens = 2;
@@ -95,12 +105,11 @@ std::string describe(const Plan& plan) {
 }
 
 WorkspaceLayout WorkspaceLayout::of(const Problem& problem, const DeviceInfo& device) {
-  const Batch& batch = problem.batch;
-  if (!batch.paged && batch.queries.limit != 1) return {};
+  if (!may_decode(problem)) return {};
   const size_t partials = decode_partial_bytes(padded_dim(problem, kMaxHeadDim)) * kDecodeHeads *
                           device.multiprocessors;
   const auto offset = round_up<size_t>(partials, 256);
-  const size_t tokens = batch.paged ? problem.queries.tokens : 0;
+  const size_t tokens = problem.appends ? problem.queries.tokens : 0;
   return {offset, offset + sizeof(uint16_t) * tokens * problem.queries.heads * problem.keys.dim};
 }
 

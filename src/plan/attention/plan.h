@@ -13,12 +13,16 @@ namespace qmill::attn {
 
 /// The query heads that one decode block serves: the columns of an mma.
 inline constexpr int kDecodeHeads = 8;
-inline constexpr int kWgmmaRows = 128;
 inline constexpr int kMaxWgmmaDim = 512;
 /// The most channels of the values that one tile computes. Wider heads take several.
 inline constexpr int kMaxSliceChannels = 256;
+/// The tile kernels for smaller heads run more warps, and have no registers left for score tables.
+inline constexpr int kMinTableDim = 128;
 inline constexpr int kScalarRows = 4;
 
+/// With small heads the softmax takes longer than the products, and a third warpgroup fills the
+/// gap.
+constexpr int wgmma_rows(int padded_dim) { return padded_dim == 64 ? 192 : 128; }
 constexpr int mma_rows(int padded_dim) { return padded_dim <= 128 ? 128 : 64; }
 
 /// The kernel for tiles of queries.

@@ -2,25 +2,31 @@
 
 namespace qmill::attn {
 
+Preparation Preparation::of(const Rope& rope, const TensorView& positions, const KvCache& cache) {
+  const auto [first, second] = rope.sections;
+  const bool sectioned = positions.rank == 2 && positions.shape[1] == 3;
+  Preparation steps{};
+  steps.frequencies = data_of<RopeFrequency>(rope.frequencies);
+  steps.rotated_pairs = rope.pairs();
+  steps.amplitude = rope.amplitude;
+  steps.pairing = rope.pairing;
+  steps.section_ends[0] = sectioned ? first : kMaxHeadDim;
+  steps.section_ends[1] = sectioned ? first + second : kMaxHeadDim;
+  steps.positions = data_of<int>(positions);
+  steps.positions_stride = positions.strides[0];
+  steps.query_factors = data_of<float>(rope.query_factors);
+  steps.last_query_factor = static_cast<int>(rope.query_factors.shape[0] - 1);
+  steps.fixed_scales[kKeyMember] = cache.keys.fixed_scale;
+  steps.fixed_scales[kValueMember] = cache.values.fixed_scale;
+  return steps;
+}
+
 Preparation Preparation::of(const SelfAttentionArgs& args) {
-  const TensorView& positions = args.batch.rope_positions;
-  const auto [first, second] = args.rope.sections;
-  const bool sectioned = positions.present() && positions.shape[1] == 3;
-  return {
-      .frequencies = data_of<RopeFrequency>(args.rope.frequencies),
-      .rotated_pairs = args.rope.pairs(),
-      .amplitude = args.rope.amplitude,
-      .pairing = args.rope.pairing,
-      .section_ends = {sectioned ? first : kMaxHeadDim, sectioned ? first + second : kMaxHeadDim},
-      .positions = data_of<int>(positions),
-      .positions_stride = positions.strides[0],
-      .query_factors = data_of<float>(args.rope.query_factors),
-      .last_query_factor = static_cast<int>(args.rope.query_factors.shape[0] - 1),
-      .appends = true,
-      .norm_eps = args.norm.eps,
-      .query_norm = data_of<float>(args.norm.query_weight),
-      .key_norm = data_of<float>(args.norm.key_weight),
-      .fixed_scales = {args.cache.keys.fixed_scale, args.cache.values.fixed_scale}};
+  Preparation steps = of(args.rope, args.batch.rope_positions, args.cache);
+  steps.norm_eps = args.norm.eps;
+  steps.query_norm = data_of<float>(args.norm.query_weight);
+  steps.key_norm = data_of<float>(args.norm.key_weight);
+  return steps;
 }
 
 HeadRows prepared_queries(const Problem& problem, void* data, DType type, int dim) {

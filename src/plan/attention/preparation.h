@@ -27,8 +27,7 @@ struct TokenPlace {
   int position;  ///< Negative for a row of padding.
 };
 
-/// What `self_attention` does to new tokens before it attends. All zeros, it changes no query and
-/// appends nothing.
+/// What `self_attention` does to new tokens before it attends. All zeros, it changes nothing.
 struct Preparation {
   const RopeFrequency* frequencies;
   int rotated_pairs;
@@ -39,13 +38,14 @@ struct Preparation {
   int64_t positions_stride;
   const float* query_factors;
   int last_query_factor;
-  bool appends;
   float norm_eps;
   const float* query_norm;  ///< Null without a norm.
   const float* key_norm;
   float fixed_scales[2];  ///< Of keys and of values.
 
   static Preparation of(const SelfAttentionArgs& args);
+  /// `positions` is absent, or has one or three for each token.
+  static Preparation of(const Rope& rope, const TensorView& positions, const KvCache& cache);
 
   /// The angle, between -pi and pi, of `pair` for the token in `row`, which lies at `position`.
   constexpr float radians(RopeFrequency frequency, int pair, int row, int position) const {

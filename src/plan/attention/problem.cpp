@@ -68,6 +68,17 @@ HeadRows heads_of(TensorView matrix, int heads, int dim) {
   return HeadRows::of(matrix);
 }
 
+void use_cache(Problem& problem, const KvCache& cache, const TensorView& page_table,
+               const TensorView& lengths) {
+  problem.keys = HeadRows::of(cache.keys, cache.head_dim);
+  problem.values = HeadRows::of(cache.values, cache.head_dim);
+  problem.batch.keys = {nullptr, data_of<int>(lengths),
+                        static_cast<int>(page_table.shape[1] * kPageTokens)};
+  problem.batch.paged = true;
+  problem.batch.page_table = data_of<int>(page_table);
+  problem.batch.table_stride = page_table.strides[0];
+}
+
 }  // namespace
 
 HeadRows HeadRows::of(const TensorView& view) {
@@ -94,11 +105,14 @@ HeadRows HeadRows::of(const TensorView& view) {
   return rows;
 }
 
-HeadRows HeadRows::of(const KvPages& pages, int head_dim) {
-  TensorView view = pages.data;
+HeadRows HeadRows::of_head_major(TensorView view) {
   std::swap(view.shape[1], view.shape[2]);
   std::swap(view.strides[1], view.strides[2]);
-  HeadRows rows = of(view);
+  return of(view);
+}
+
+HeadRows HeadRows::of(const KvPages& pages, int head_dim) {
+  HeadRows rows = of_head_major(pages.data);
   rows.dim = cache_channels(pages.type, head_dim);
   rows.encoding = pages.type;
   return rows;
@@ -107,8 +121,6 @@ HeadRows HeadRows::of(const KvPages& pages, int head_dim) {
 Problem Problem::of(const AttentionArgs& args) {
   Problem problem{};
   problem.queries = HeadRows::of(args.q);
-  problem.keys = HeadRows::of(args.k);
-  problem.values = HeadRows::of(args.v);
   problem.out = HeadRows::of(args.out);
   if (TensorView view = args.log_sum_exp; view.present()) {
     view.shape[view.rank++] = 1;
@@ -119,34 +131,47 @@ Problem Problem::of(const AttentionArgs& args) {
       static_cast<int>(starts.present() ? starts.shape[0] - 1 : args.q.shape[0]);
   problem.batch.ragged = starts.present();
   problem.batch.queries = extents_of(args.queries, problem.queries);
-  problem.batch.keys = extents_of(args.keys, problem.keys);
+  if (args.page_table.present()) {
+    use_cache(problem, args.cache, args.page_table, args.keys.lengths);
+  } else {
+    problem.keys = HeadRows::of(args.k);
+    problem.values = HeadRows::of(args.v);
+    problem.batch.keys = extents_of(args.keys, problem.keys);
+  }
   problem.group = problem.queries.heads / problem.keys.heads;
   problem.visibility = visibility_of(args.mask, args.causal, problem.queries.heads);
   problem.scoring = scoring_of(args.scores, args.mask, problem.queries.dim);
   return problem;
 }
 
+Problem Problem::of(const SoftmaxArgs& args) {
+  Problem problem{};
+  problem.queries = HeadRows::of_head_major(args.x);
+  problem.out = HeadRows::of_head_major(args.y);
+  problem.batch.sequences = problem.out.outers;
+  problem.batch.queries = {nullptr, data_of<int>(args.query_lengths), problem.out.tokens};
+  problem.batch.keys = {nullptr, data_of<int>(args.key_lengths), problem.out.dim};
+  problem.visibility = visibility_of(args.mask, args.causal, std::max(problem.out.heads, 1));
+  problem.scoring = scoring_of(args.scores, args.mask, 1);
+  return problem;
+}
+
 Problem Problem::of(const SelfAttentionArgs& args) {
   const SequenceBatch& batch = args.batch;
   Problem problem{};
-  problem.queries = heads_of(args.qkv, args.heads, args.head_dim);
-  problem.queries.head_stride = static_cast<int64_t>(args.head_dim * size_of(args.qkv.dtype));
-  problem.keys = HeadRows::of(args.cache.keys, args.head_dim);
-  problem.values = HeadRows::of(args.cache.values, args.head_dim);
-  problem.out = heads_of(args.out, args.heads, args.head_dim);
-  problem.batch = {.sequences = static_cast<int>(args.sequences()),
-                   .queries = {data_of<int>(batch.row_starts), nullptr,
-                               batch.row_starts.present() ? problem.queries.tokens : 1},
-                   .keys = {nullptr, data_of<int>(batch.lengths),
-                            static_cast<int>(batch.page_table.shape[1] * kPageTokens)},
-                   .ragged = batch.row_starts.present(),
-                   .paged = true,
-                   .settled = batch.settled,
-                   .page_table = data_of<int>(batch.page_table),
-                   .table_stride = batch.page_table.strides[0]};
+  problem.queries = heads_of(args.qkv, args.heads, args.cache.head_dim);
+  problem.queries.head_stride = static_cast<int64_t>(args.cache.head_dim * size_of(args.qkv.dtype));
+  problem.out = heads_of(args.out, args.heads, args.cache.head_dim);
+  problem.batch.sequences = static_cast<int>(args.sequences());
+  problem.batch.ragged = batch.row_starts.present();
+  problem.batch.queries = {data_of<int>(batch.row_starts), nullptr,
+                           problem.batch.ragged ? problem.queries.tokens : 1};
+  problem.batch.settled = batch.settled;
+  use_cache(problem, args.cache, batch.page_table, batch.lengths);
+  problem.appends = true;
   problem.group = args.heads / args.kv_heads();
   problem.visibility = visibility_of(args.mask, true, args.heads);
-  problem.scoring = scoring_of(args.scores, args.mask, args.head_dim);
+  problem.scoring = scoring_of(args.scores, args.mask, args.cache.head_dim);
   return problem;
 }
 

@@ -3,9 +3,10 @@
 
 #include <cfloat>
 
-#include "args/self_attention.h"
 #include "plan/attention/rows.h"
 #include "plan/attention/rules.h"
+#include "qmill/self_attention.h"
+#include "qmill/unfused.h"
 
 namespace qmill::attn {
 
@@ -15,7 +16,8 @@ struct Problem {
   HeadRows values;
   HeadRows out;
   Batch batch;
-  int group;  ///< The query heads of one KV head.
+  bool appends;  ///< Whether the queries come with keys and values for the cache.
+  int group;     ///< The query heads of one KV head.
   Visibility visibility;
   HeadRows log_sum_exp;  ///< Heads of one f32, or without data.
   Scoring scoring;
@@ -23,6 +25,16 @@ struct Problem {
   static Problem of(const AttentionArgs& args);
   /// Its queries are those of `qkv`, which are not yet normed or rotated.
   static Problem of(const SelfAttentionArgs& args);
+  /// Its queries are the rows of dot products, and it has no keys or values.
+  static Problem of(const SoftmaxArgs& args);
+
+  // The rows of a [batch, heads, queries, keys] matrix of scores.
+  constexpr int64_t score_rows() const { return int64_t{batch.sequences} * out.heads * out.tokens; }
+  constexpr Query query_of_row(uint64_t row) const {
+    const uint64_t matrix = row / out.tokens;
+    return batch.sequence(static_cast<int>(matrix / out.heads))
+        .query(static_cast<int>(matrix % out.heads), static_cast<int>(row % out.tokens));
+  }
 
   /// Ends the softmax of a query whose weights 2^(exponent - `max`) add up to `sum`. Writes the
   /// log-sum-exp if `report`, and returns the factor that normalizes those weights.

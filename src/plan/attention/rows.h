@@ -4,8 +4,9 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "args/kv_cache.h"
+#include "base/integer.h"
 #include "formats/kv_codes.h"
+#include "qmill/kv_cache.h"
 
 namespace qmill::attn {
 
@@ -34,6 +35,8 @@ struct HeadRows {
 
   /// From a [batch, tokens, heads, dim] view, or one without the first axis.
   static HeadRows of(const TensorView& view);
+  /// From a [batch, heads, tokens, dim] view.
+  static HeadRows of_head_major(TensorView view);
   static HeadRows of(const KvPages& pages, int head_dim);
 
   constexpr bool has(int outer) const { return outer >= 0 && outer < outers; }
@@ -53,8 +56,6 @@ struct HeadRows {
 struct Span {
   int outer;
   int tokens;
-
-  constexpr bool operator==(const Span&) const = default;
 };
 
 /// Where each sequence has its queries, or its keys.
@@ -75,13 +76,24 @@ struct Extents {
   }
 };
 
+/// One head of one query token.
+struct Query {
+  int sequence;
+  int head;
+  int token;  ///< Counted within the sequence.
+  int position;
+  int keys;  ///< Of the sequence, or 0 for a token of padding.
+};
+
 struct Sequence {
   int index;
   Span queries;
   Span keys;
 
   constexpr int position(int query) const { return query + keys.tokens - queries.tokens; }
-  constexpr bool operator==(const Sequence&) const = default;
+  constexpr Query query(int head, int token) const {
+    return {index, head, token, position(token), token < queries.tokens ? keys.tokens : 0};
+  }
 };
 
 struct Batch {

@@ -9,22 +9,13 @@
 
 #include "base/float16.h"
 #include "base/host_device.h"
-#include "qmill/tensor.h"
+#include "plan/attention/rows.h"
 
 namespace qmill::attn {
 
 /// Kernels count tokens and heads in 32 bits, with room to add two counts and to round them up.
 inline constexpr int kMaxCount = 1 << 29;
 inline constexpr float kLog2E = std::numbers::log2e_v<float>;
-
-/// One head of one query token.
-struct Query {
-  int sequence;
-  int head;
-  int token;  ///< Counted within the sequence.
-  int position;
-  int keys;  ///< Of the sequence, or 0 for a token of padding.
-};
 
 /// A word whose lowest `count` bits are set, for any `count`.
 template <class Word>

@@ -144,10 +144,8 @@ struct QueryTiling {
 
   constexpr Query query(const QueryTile& tile, int row) const {
     const int offset = static_cast<int>(row * heads_reciprocal >> 16);
-    const int token = tile.first_token + offset;
-    const Sequence& sequence = tile.sequence;
-    return {sequence.index, tile.first_head + row - offset * tile_heads, token,
-            sequence.position(token), token < sequence.queries.tokens ? sequence.keys.tokens : 0};
+    return tile.sequence.query(tile.first_head + row - offset * tile_heads,
+                               tile.first_token + offset);
   }
 };
 

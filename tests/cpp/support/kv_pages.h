@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "args/kv_cache.h"
+#include "qmill/kv_cache.h"
 #include "support/device_tensor.h"
 #include "support/random.h"
 

@@ -4,6 +4,8 @@
 #include <numeric>
 #include <ostream>
 
+#include "base/integer.h"
+
 namespace qmill::test {
 namespace {
 
@@ -133,8 +135,8 @@ SelfAttentionArgs SelfAttentionCase::make_args() const {
       .qkv = qkv_.view(),
       .out = out_.view(),
       .heads = spec_.heads,
-      .head_dim = spec_.head_dim,
-      .cache = {keys_.pages(), values_.pages()},
+
+      .cache = {keys_.pages(), values_.pages(), spec_.head_dim},
       .batch = {lengths_.view(),
                 page_table_.view(),
                 optional(spec_.ragged, row_starts_),

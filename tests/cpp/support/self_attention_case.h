@@ -7,7 +7,7 @@
 #include <optional>
 #include <vector>
 
-#include "ops/self_attention.h"
+#include "qmill/self_attention.h"
 #include "support/attention_rules.h"
 #include "support/device_tensor.h"
 #include "support/kv_pages.h"

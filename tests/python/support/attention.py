@@ -8,11 +8,16 @@ def normal(*shape, dtype=torch.float16, device="cpu"):
 
 
 def plain_attention(q, k, v, causal=False, **options):
-    group = q.shape[2] // k.shape[2]
-    k, v = (x.repeat_interleave(group, 2) for x in (k, v))
-    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * options.get("scale", q.shape[3] ** -0.5)
-    keys = torch.arange(k.shape[1], device=q.device)
-    offsets = keys - torch.arange(k.shape[1] - q.shape[1], k.shape[1], device=q.device)[:, None]
+    k, v = (x.repeat_interleave(q.shape[2] // k.shape[2], 2) for x in (k, v))
+    options.setdefault("scale", q.shape[3] ** -0.5)
+    weights = plain_weights(torch.einsum("bqhd,bkhd->bhqk", q, k), causal, **options)
+    return torch.einsum("bhqk,bkhd->bqhd", weights, v)
+
+
+def plain_weights(products, causal=False, **options):
+    scores = products * options.get("scale", 1)
+    keys = torch.arange(scores.shape[3], device=scores.device)
+    offsets = keys - torch.arange(len(keys) - scores.shape[2], len(keys)).to(keys)[:, None]
     if cap := options.get("soft_cap"):
         scores = cap * torch.tanh(scores / cap)
     if "alibi_slopes" in options:
@@ -23,6 +28,6 @@ def plain_attention(q, k, v, causal=False, **options):
         seen &= (offsets.abs() < window) | (keys < options.get("sink_tokens", 0))
     scores = scores.masked_fill(~seen, -torch.inf)
     if "sink_logits" in options:
-        sinks = options["sink_logits"].to(q.dtype)[:, None, None].expand(*scores.shape[:3], 1)
+        sinks = options["sink_logits"].to(scores)[:, None, None].expand(*scores.shape[:3], 1)
         scores = torch.cat([scores, sinks], -1)
-    return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1)[..., : k.shape[1]], v)
+    return scores.softmax(-1)[..., : len(keys)]

@@ -6,9 +6,13 @@
 #include <variant>
 #include <vector>
 
+#include "qmill/context.h"
 #include "qmill/tensor.h"
 
 namespace qmill {
+
+/// The widest head that can be rotated or cached.
+inline constexpr int kMaxHeadDim = 256;
 
 /// Divides every frequency by `factor`.
 struct LinearRopeScaling {
@@ -95,5 +99,15 @@ struct Rope {
 
   int pairs() const { return frequencies.present() ? static_cast<int>(frequencies.shape[0]) : 0; }
 };
+
+/// y = x with each head turned to its token's position. `rope` has no `query_factors`.
+struct RotateArgs {
+  TensorView x{};          ///< f32, f16 or bf16 [tokens, heads, head_dim], with any outer strides.
+  TensorView y{};          ///< Likewise. It may be `x` itself.
+  TensorView positions{};  ///< i32 [tokens, 1 or 3].
+  Rope rope{};
+};
+
+void rotate(Context& ctx, const RotateArgs& args);
 
 }  // namespace qmill

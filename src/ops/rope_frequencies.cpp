@@ -1,4 +1,4 @@
-#include "args/rope.h"
+#include "qmill/rope.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include "qmill/attention.h"
+#include "qmill/kv_cache.h"
+#include "qmill/rope.h"
+#include "qmill/tensor.h"
+
+namespace qmill {
+
+/// The sequences of one step, the same for every layer. All tensors are i32 on the op's device.
+///
+/// A sequence that brings n tokens has them at the positions from `length - n` to `length - 1`.
+/// Position t lies in slot `t % kPageTokens` of page `page_table[sequence, t / kPageTokens]`.
+/// A sequence with no new token, or with length 0, is padding.
+struct SequenceBatch {
+  TensorView lengths{};     ///< [sequences], counting the new tokens.
+  TensorView page_table{};  ///< [sequences, max_pages]. Entries past a length may hold anything.
+  /// Optional [sequences + 1], ascending from 0: sequence s brings the rows from `row_starts[s]` up
+  /// to `row_starts[s + 1]`. Without it, it brings row s alone, which is the fastest way to decode.
+  TensorView row_starts{};
+  /// Optional [tokens, 1 or 3]: the positions that RoPE takes in place of the tokens' own, as for a
+  /// tree of drafts or an image. They change neither slots nor masks.
+  TensorView rope_positions{};
+  /// Promises that no kernel which may still be running writes these tensors or the cache, as in a
+  /// CUDA graph that takes one step. A GPU then fetches keys and values while the kernel before it
+  /// is still making `qkv`.
+  bool settled = false;
+};
+
+/// RMS norm over each head: x * weight / sqrt(mean(x^2) + eps).
+struct HeadNorm {
+  TensorView query_weight{};  ///< Optional f32 [head_dim].
+  TensorView key_weight{};    ///< Optional f32 [head_dim].
+  float eps = 1e-6F;
+};
+
+/// All that a decoder layer does between its projections. For each token, in order:
+///
+///     q, k, v = the token's row: `heads` query heads, then the key heads, then the value heads
+///     q, k    = rope(norm(q)), rope(norm(k))           at the token's position
+///     cache   gets k and v at that position, rounded to its type
+///     out     = softmax(scores) V                      over the visible positions up to its own
+///
+/// The cache gives `head_dim` and `kv_heads`, which divides `heads`; query head h reads KV head
+/// `h / (heads / kv_heads)`. `qkv` and `out` are f32, f16 or bf16, with a contiguous last axis and
+/// any row stride and alignment. `qkv` is not modified, and `out` overlaps no input. Rows of
+/// padding, and rows that no sequence brings, get zeros. The same call gives the same bits.
+///
+/// A GPU kernel reads `norm` and `rope` while the kernel before it on the stream still runs, so
+/// that kernel must not be the one that writes them.
+struct SelfAttentionArgs {
+  TensorView qkv{};  ///< [tokens, (heads + 2 * kv_heads) * head_dim].
+  TensorView out{};  ///< [tokens, heads * head_dim].
+  int heads = 0;
+  KvCache cache{};
+  SequenceBatch batch{};
+  Rope rope{};
+  HeadNorm norm{};
+  AttentionMask mask{};  ///< A sequence's queries are the tokens that it brings.
+  AttentionScores scores{};
+  AttentionPath path = AttentionPath::kAuto;  ///< For sequences that bring several tokens.
+
+  int64_t tokens() const { return qkv.shape[0]; }
+  int64_t sequences() const { return batch.lengths.shape[0]; }
+  int kv_heads() const { return static_cast<int>(cache.keys.data.shape[1]); }
+};
+
+/// The size of the workspace that `self_attention` needs. It also serves the same call with fewer
+/// tokens or sequences, or without `row_starts`, and depends on no data pointer and no length.
+size_t self_attention_workspace_bytes(const Context& ctx, const SelfAttentionArgs& args);
+
+/// The kernels and work split that `self_attention` would use, as a line for people to read.
+std::string describe_self_attention(const Context& ctx, const SelfAttentionArgs& args);
+
+/// What it launches depends on shapes alone, so one CUDA graph serves every length.
+///
+/// The CPU throws if `batch` is inconsistent or names a page that the cache lacks. A GPU cannot:
+/// there such a sequence has an unspecified result, but nothing outside the tensors is touched.
+void self_attention(Context& ctx, const SelfAttentionArgs& args, Workspace workspace);
+
+}  // namespace qmill

@@ -1,0 +1,56 @@
+"""The steps of attention that an engine needs when it multiplies the matrices itself."""
+
+from typing import TYPE_CHECKING
+
+from qmill._attention import Rules, pack_rules
+from qmill._frameworks import Tensor, export_named, export_output, framework_of
+from qmill._native import library
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+def softmax(
+    x: Tensor,
+    causal: bool = False,
+    *,
+    query_lengths: Tensor | None = None,
+    key_lengths: Tensor | None = None,
+    out: Tensor | None = None,
+    **rules: "Unpack[Rules]",
+) -> Tensor:
+    """The weights that `attention` gives for the dot products `x` [batch, heads, queries, keys].
+
+    The options are those of `attention`, but `scale` is 1 by default. A hidden key gets exactly 0,
+    and so does all of a row that sees none. `out` has any float type, and may be `x` itself.
+    """
+    framework = framework_of("softmax: x", x)
+    y = framework.empty(x, x.shape, None) if out is None else export_output("softmax: out", out)
+    source, *lengths = export_named(
+        "softmax", x=x, query_lengths=query_lengths, key_lengths=key_lengths
+    )
+    library().softmax(source, y, *lengths, bool(causal), pack_rules("softmax", rules))
+    return framework.result(x, y) if out is None else out
+
+
+def convert(
+    x: Tensor,
+    out: Tensor,
+    *,
+    scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    gain: Tensor | None = None,
+    rows: Tensor | None = None,
+) -> Tensor:
+    """Writes `(x * scale + bias) * gain` to `out`, and returns that.
+
+    `x` and `out` are float32, float16, bfloat16, float8_e4m3fn or int8. They have one shape of up
+    to four axes, and any outer strides. The last two types saturate. `scale` is float32 [1]; the
+    outer axes of `bias` and `gain` are broadcast.
+
+    With int32 `rows` [batch, tokens], one of the two is [batch, tokens, heads, dim] and the other
+    [rows, heads, dim]. A token whose row is -1 is padding, which in `out` becomes zeros.
+    """
+    source, *others = export_named("convert", x=x, scale=scale, bias=bias, gain=gain, rows=rows)
+    library().convert(source, export_output("convert: out", out), *others)
+    return out

@@ -1,0 +1,87 @@
+#include "cpu/attention/unfused.h"
+
+#include <cmath>
+
+#include "base/float16.h"
+
+namespace qmill::cpu {
+namespace {
+
+using attn::Element;
+
+constexpr uint32_t kFp8Nan = 0x7F;
+/// The channels of one task, so that a single long line is shared too.
+constexpr int64_t kTaskChannels = 1 << 16;
+
+float load(const std::byte* row, Element type, int64_t index) {
+  if (type == Element::kF32) return reinterpret_cast<const float*>(row)[index];
+  if (type == Element::kF16) return reinterpret_cast<const Half*>(row)[index].to_float();
+  if (type == Element::kBF16) return reinterpret_cast<const BFloat16*>(row)[index].to_float();
+  const auto code = std::to_integer<uint32_t>(row[index]);
+  if (type == Element::kInt8) return kv::decode(KvType::kInt8, code);
+  return (code & kFp8Nan) == kFp8Nan ? NAN : kv::E4M3::decode(code);
+}
+
+void store(std::byte* row, Element type, int64_t index, float value) {
+  if (type == Element::kF32) {
+    reinterpret_cast<float*>(row)[index] = value;
+  } else if (type == Element::kF16) {
+    reinterpret_cast<Half*>(row)[index] = Half::from_float(value);
+  } else if (type == Element::kBF16) {
+    reinterpret_cast<BFloat16*>(row)[index] = BFloat16::from_float(value);
+  } else if (type == Element::kInt8) {
+    row[index] =
+        static_cast<std::byte>(std::isnan(value) ? 0 : kv::encode(KvType::kInt8, value, 1));
+  } else {
+    row[index] = static_cast<std::byte>(std::isnan(value) ? kFp8Nan : kv::E4M3::encode(value));
+  }
+}
+
+void softmax_row(const attn::Problem& p, const attn::Query& query) {
+  const std::byte* x = p.queries.row(query.sequence, query.token, query.head);
+  const auto exponent = [&](int key) {
+    if ((p.visibility.bits<uint32_t>(query, key) & 1) == 0) return -INFINITY;
+    return p.scoring.exponent(query, key, load(x, attn::element_of(p.queries.type), key));
+  };
+  float max = -FLT_MAX;
+  for (int key = 0; key < p.out.dim; ++key) max = std::max(max, exponent(key));
+  double sum = 0;
+  for (int key = 0; key < p.out.dim; ++key) sum += std::exp2(exponent(key) - max);
+  const float factor =
+      p.finish(query.sequence, query.token, query.head, max, static_cast<float>(sum), false);
+  std::byte* y = p.out.row(query.sequence, query.token, query.head);
+  for (int key = 0; key < p.out.dim; ++key) {
+    store(y, attn::element_of(p.out.type), key, std::exp2(exponent(key) - max) * factor);
+  }
+}
+
+}  // namespace
+
+void softmax(ThreadPool& pool, const attn::Problem& problem) {
+  pool.run(problem.score_rows(),
+           [&](int64_t row, int) { softmax_row(problem, problem.query_of_row(row)); });
+}
+
+void convert(ThreadPool& pool, const attn::Conversion& conversion) {
+  const float scale = conversion.scale != nullptr ? *conversion.scale : 1;
+  const int64_t parts = ceil_div(conversion.channels, kTaskChannels);
+  pool.run(conversion.lines() * parts, [&](int64_t task, int) {
+    const attn::Line line = conversion.line(task / parts);
+    const auto ends = conversion.ends(line, 0);
+    if (ends.to == nullptr) return;
+    const int64_t first = task % parts * kTaskChannels;
+    for (int64_t i = first; i < std::min(first + kTaskChannels, conversion.channels); ++i) {
+      float value = 0;
+      if (ends.from != nullptr) {
+        value = load(ends.from, conversion.x.type, i) * scale;
+        if (conversion.bias.data != nullptr)
+          value += load(conversion.bias.at(line, 0), conversion.bias.type, i);
+        if (conversion.gain.data != nullptr)
+          value *= load(conversion.gain.at(line, 0), conversion.gain.type, i);
+      }
+      store(ends.to, conversion.y.type, i, value);
+    }
+  });
+}
+
+}  // namespace qmill::cpu

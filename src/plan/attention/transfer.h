@@ -1,0 +1,60 @@
+// Copies of heads among tensors and caches, with a rotation on the way.
+#pragma once
+
+#include "plan/attention/preparation.h"
+
+namespace qmill::attn {
+
+/// One end of a `Transfer`.
+struct HeadPlaces {
+  struct Place {
+    int outer;
+    int token;
+  };
+
+  HeadRows rows[2];  ///< The keys and the values.
+  bool paged;
+  const int* slots;  ///< Null if token t lies in slot t.
+  int64_t token_stride;
+  int64_t head_stride;
+
+  constexpr Place place(int token, int head) const {
+    if (!paged) return {token, 0};
+    const int slot = slots != nullptr ? slots[token * token_stride + head * head_stride] : token;
+    return slot < 0 ? Place{-1, 0} : Place{slot / kPageTokens, slot % kPageTokens};
+  }
+};
+
+struct Transfer {
+  HeadPlaces from;
+  HeadPlaces to;
+  int members;  ///< 2, or 1 without values.
+  int tokens;
+  int heads;
+  Preparation preparation;  ///< Its RoPE turns the keys.
+
+  constexpr bool rotates(int member) const {
+    return member == kKeyMember && preparation.rotated_pairs > 0;
+  }
+
+  /// Whether quantized heads stay as they are.
+  constexpr bool keeps_codes(int member) const {
+    return from.rows[member].quantized() && to.rows[member].quantized() && !rotates(member);
+  }
+};
+
+/// Copies one block of a quantized head, and with the first also the head's scale. A null `from`
+/// gives zeros.
+constexpr void copy_codes(kv::Group layout, int block, const std::byte* from, int from_slot,
+                          std::byte* to, int to_slot) {
+  const auto copy = [&](unsigned source, unsigned target, unsigned bytes) {
+    for (unsigned i = 0; i < bytes; ++i)
+      to[target + i] = from != nullptr ? from[source + i] : std::byte{0};
+  };
+  copy(layout.codes(from_slot, block), layout.codes(to_slot, block), layout.code_bytes());
+  if (layout.type == KvType::kNvfp4)
+    copy(layout.block_scale(from_slot, block), layout.block_scale(to_slot, block), 1);
+  if (block == 0) copy(kv::Group::scale(from_slot), kv::Group::scale(to_slot), sizeof(float));
+}
+
+}  // namespace qmill::attn

@@ -1,0 +1,117 @@
+"""`qmill.Rope` against transformers and float64."""
+
+import pytest
+import torch
+
+import qmill
+
+CONTEXT = "original_max_position_embeddings"
+LISTS = {"short_factor": [1 + m / 40 for m in range(32)], "long_factor": list(range(1, 33))}
+
+
+def rotated(x, angles, amplitude=1.0, adjacent=False):
+    """`x` [tokens, heads, dim] turned by `angles` [tokens, pairs], in float64."""
+    pairs = angles.shape[1]
+    first, second = (
+        (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2))
+        if adjacent
+        else (slice(pairs), slice(pairs, 2 * pairs))
+    )
+    y = x.double().cpu()
+    z = torch.complex(y[..., first], y[..., second]) * amplitude * torch.exp(1j * angles[:, None])
+    y[..., first], y[..., second] = z.real, z.imag
+    return y
+
+
+def frequencies(width):
+    return 10000 ** (-torch.arange(0, width, 2, dtype=torch.float64) / width)
+
+
+def heads(tokens, dim, device):
+    return torch.randn(tokens, 3, dim, generator=torch.Generator().manual_seed(0)).to(device)
+
+
+@pytest.mark.parametrize(
+    ("scaling", "length"),
+    [
+        ({"rope_type": "linear", "factor": 4.0}, 0),
+        ({"rope_type": "dynamic", "factor": 2.0}, 4000),
+        ({"rope_type": "dynamic", "factor": 2.0}, 20000),
+        (
+            {
+                "rope_type": "llama3",
+                "factor": 8.0,
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+                CONTEXT: 2048,
+            },
+            0,
+        ),
+        ({"rope_type": "yarn", "factor": 4.0, CONTEXT: 2048}, 0),
+        (
+            {
+                "rope_type": "yarn",
+                "factor": 4.0,
+                CONTEXT: 2048,
+                "truncate": False,
+                "mscale": 0.7,
+                "mscale_all_dim": 1.0,
+            },
+            0,
+        ),
+        ({"rope_type": "yarn", "factor": 4.0, CONTEXT: 2048, "attention_factor": 0.9}, 0),
+        ({"rope_type": "longrope", "factor": 4.0, CONTEXT: 2048, **LISTS}, 2048),
+        ({"rope_type": "longrope", "factor": 4.0, CONTEXT: 2048, **LISTS}, 2049),
+    ],
+)
+def test_scalings_match_transformers(device, scaling, length):
+    from transformers import LlamaConfig
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    config = LlamaConfig(
+        head_dim=64, max_position_embeddings=8192, rope_scaling={**scaling, "rope_theta": 10000.0}
+    )
+    theirs, amplitude = ROPE_INIT_FUNCTIONS[scaling["rope_type"]](config, "cpu", seq_len=length)
+    if scaling["rope_type"] == "dynamic":
+        scaling = {**scaling, CONTEXT: 8192}
+    positions = torch.tensor([0, 1, 77, 3000], dtype=torch.int32)
+    x = heads(4, 64, device)
+    ours = qmill.Rope(64, scaling=scaling, length=length, device=device)(x, positions.to(device))
+    # Their frequencies are float32, so their angles at position 3000 are off by up to 4e-4.
+    assert torch.allclose(
+        ours.cpu().double(), rotated(x, positions[:, None] * theirs.double(), amplitude), atol=2e-3
+    )
+
+
+@pytest.mark.parametrize("pairing", ["halves", "adjacent"])
+def test_part_of_a_head_is_turned_accurately_at_any_position(device, pairing):
+    positions = torch.tensor([257, 131071, 1_000_000, 2**31 - 1, -5], dtype=torch.int32)
+    x = heads(5, 100, device)
+    ours = qmill.Rope(40, pairing=pairing, device=device)(x, positions.to(device))
+    expected = rotated(x, positions[:, None] * frequencies(40), adjacent=pairing == "adjacent")
+    assert torch.allclose(ours.cpu().double(), expected, atol=1e-5)
+
+
+def test_each_section_turns_with_its_own_position(device):
+    positions = torch.tensor([[3, 50, 700], [9, 0, 1]], dtype=torch.int32)
+    x = heads(2, 32, device)
+    ours = qmill.Rope(32, sections=(4, 5, 7), device=device)(x, positions.to(device))
+    angles = positions.repeat_interleave(torch.tensor([4, 5, 7]), 1) * frequencies(32)
+    assert torch.allclose(ours.cpu().double(), rotated(x, angles), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"width": 7}, "must be even"),
+        ({"base": 0}, "the base is 0"),
+        ({"pairing": "neox"}, "unknown pairing"),
+        ({"sections": (1, 1, 1)}, "three counts of 4 pairs"),
+        ({"scaling": {"type": "su"}}, "unknown rope_type 'su'"),
+        ({"scaling": {"type": "yarn", "factor": 2}}, f"needs {CONTEXT}"),
+        ({"scaling": {"type": "linear", "factor": 2, "beta": 1}}, "no setting 'beta'"),
+    ],
+)
+def test_wrong_settings_are_named(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        qmill.Rope(**{"width": 8, "device": "cpu", **arguments})
