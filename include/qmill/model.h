@@ -102,6 +102,10 @@ class Model {
   int length(int sequence) const;
   /// Keeps a sequence's first `length` tokens. A recurrent model can keep all or none.
   void truncate(int sequence, int length);
+  /// Drops `count` tokens from `first` on, and moves the later ones down to their positions, which
+  /// makes room to generate on. Those keep what they learned from the dropped ones, and a sample
+  /// stays valid. Waits for the device. A recurrent model refuses.
+  void discard(int sequence, int first, int count);
   /// Applies to later steps. A sequence starts with `Sampling{}`.
   void set_sampling(int sequence, const Sampling& sampling);
 

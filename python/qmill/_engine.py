@@ -5,6 +5,7 @@ import math
 import numbers
 import os
 import secrets
+import sys
 import threading
 from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ import numpy.typing as npt
 
 from qmill._native import ffi, library, resolve_device
 
+DEFAULT_KEEP = 4
+"""The tokens that a context shift keeps: models park their spare attention on the first few."""
 KV_TYPES = ("f16", "bf16", "int8", "fp8", "nvfp4")
 DEFAULT_CHUNK = 2048
 
@@ -152,19 +155,31 @@ class Engine:
         sampling: Sampling,
         stop: Container[int] = (),
         reuse: bool = False,
+        sinks: int | None = None,
     ) -> Iterator[int]:
         """Yields tokens up to one in `stop`, `max_tokens` or the context's end.
 
         With `reuse`, what the prompt shares with the last generation is not computed again, which
-        may change the rounding.
+        may change the rounding. With `sinks`, a full context keeps that many tokens at its start,
+        drops the older half of the rest, and goes on.
         """
         prompt = self.checked(ids)
         if not prompt:
             raise ValueError("the prompt is empty")
         count = self.context - len(prompt) + 1  # The last token is never fed back.
+        if sinks is not None:
+            if self.recurrent:
+                raise ValueError(
+                    "a recurrent model needs no context shift: give it a longer context"
+                )
+            if not 0 <= sinks <= self.context - 2:
+                raise ValueError(
+                    f"cannot keep {sinks} tokens and shift a context of {self.context}"
+                )
+            count = sys.maxsize
         if max_tokens is not None:
             count = min(count, _count("max_tokens", max_tokens, 0))
-        return self._generate(prompt, count, sampling, stop, reuse)
+        return self._generate(prompt, count, sampling, stop, reuse, sinks)
 
     def checked(self, ids: npt.ArrayLike) -> list[int]:
         array = np.asarray(ids)
@@ -183,7 +198,13 @@ class Engine:
         return list(array.tolist())
 
     def _generate(
-        self, prompt: list[int], count: int, sampling: Sampling, stop: Container[int], reuse: bool
+        self,
+        prompt: list[int],
+        count: int,
+        sampling: Sampling,
+        stop: Container[int],
+        reuse: bool,
+        sinks: int | None,
     ) -> Iterator[int]:
         if count == 0:
             return
@@ -199,19 +220,30 @@ class Engine:
                 self.submit([piece])
             self._held = prompt.copy()
 
+        shifted = False
         for remaining in reversed(range(count)):
             with self._lock:
                 if self._owner is not owner:
                     raise RuntimeError("this generation was ended by a later use of its model")
+                if remaining and sinks is not None and self._make_room(sinks):
+                    shifted = True
                 # The next step is in flight while the caller handles this token.
                 if remaining:
                     self.submit([()])
                 (token,) = self.collect()
-                if remaining:
+                if remaining and not shifted:
                     self._held.append(token)
             if token in stop:
                 return
             yield token
+
+    def _make_room(self, sinks: int) -> bool:
+        """Shifts sequence 0 if it fills the context, and tells whether it did."""
+        if self._library.model_length(self._model, 0) < self.context:
+            return False
+        self._library.model_discard(self._model, 0, sinks, (self.context - sinks) // 2)
+        del self._held[sinks:]
+        return True
 
     def _take_over(self, keep: int) -> object:
         """Drops what an abandoned generation left in flight, and keeps `keep` tokens."""

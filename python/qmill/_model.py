@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import numpy.typing as npt
 
-from qmill._engine import DEFAULT_CHUNK, Engine, LoadOptions, Sampling
+from qmill._engine import DEFAULT_CHUNK, DEFAULT_KEEP, Engine, LoadOptions, Sampling
 from qmill._hub import locate
 
 if TYPE_CHECKING:
@@ -62,16 +62,27 @@ class Model:
         min_p: float = Sampling.min_p,
         seed: int | None = None,
         raw: bool = False,
+        context_shift: bool = False,
+        keep: int = DEFAULT_KEEP,
     ) -> Iterator[str]:
         """Yields the answer in pieces, until the model stops, `max_tokens` or the context's end.
 
         `prompt` is a user's message, or a conversation of `{"role": ..., "content": ...}`. With
         `raw`, or if the model has no chat template, it is text for the model to continue.
+
+        With `context_shift`, a full context keeps its first `keep` tokens, drops the older half of
+        the rest, and goes on.
         """
         sampling = Sampling(temperature, top_k, top_p, min_p, seed)
         tokenizer = self._tokenizer
         encoded = tokenizer.encode_prompt(prompt, raw)
-        tokens = self._engine.generate(encoded.ids, max_tokens, sampling, tokenizer.stop_ids)
+        tokens = self._engine.generate(
+            encoded.ids,
+            max_tokens,
+            sampling,
+            tokenizer.stop_ids,
+            sinks=keep if context_shift else None,
+        )
         return tokenizer.stream(tokens, mid_text=encoded.mid_text)
 
     @functools.cached_property

@@ -76,6 +76,10 @@ ffi::Map<ffi::String, ffi::Any> info(ModelObject* self) {
 
 int length(ModelObject* self, int sequence) { return self->model.length(sequence); }
 
+void discard(ModelObject* self, int sequence, int first, int count) {
+  self->model.discard(sequence, first, count);
+}
+
 void truncate(ModelObject* self, int sequence, int length) {
   self->model.truncate(sequence, length);
 }
@@ -108,6 +112,7 @@ TVM_FFI_STATIC_INIT_BLOCK() { ModelObject::_GetOrAllocRuntimeTypeIndex(); }
 QMILL_EXPORT(model_load, load);
 QMILL_EXPORT(model_info, info);
 QMILL_EXPORT(model_length, length);
+QMILL_EXPORT(model_discard, discard);
 QMILL_EXPORT(model_truncate, truncate);
 QMILL_EXPORT(model_set_sampling, set_sampling);
 QMILL_EXPORT(model_submit, submit);

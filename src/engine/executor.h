@@ -46,6 +46,8 @@ class Executor {
   /// The size of the arena that the largest steps need.
   size_t measure();
 
+  std::span<const KvCache> caches() const { return caches_; }
+
   /// Runs one token of each sequence and samples, by replaying a graph. Without `ids`, the tokens
   /// are those that the step before sampled, row for row.
   void decode(Batch batch, std::span<const int32_t> ids);

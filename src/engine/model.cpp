@@ -8,6 +8,7 @@
 #include "engine/history.h"
 #include "engine/memory_plan.h"
 #include "engine/sequences.h"
+#include "engine/shift.h"
 
 namespace qmill {
 namespace {
@@ -81,6 +82,16 @@ class Model::Engine {
     if (length == sequences_.at(sequence).length) return;
     sequences_.truncate(sequence, length);
     history_.forget_sample(sequence);
+  }
+
+  void discard(int sequence, int first, int count) {
+    const engine::Sequence& held = sequences_.at(sequence);
+    require(!info_.recurrent, "a recurrent model cannot discard tokens");
+    require(first >= 0 && count >= 0 && first <= held.length - count, "cannot discard ", count,
+            " tokens from ", first, " on: sequence ", sequence, " has ", held.length);
+    if (count == 0) return;
+    engine::shift_cache(ctx_, *network_, executor_->caches(), held, first, count);
+    sequences_.truncate(sequence, held.length - count);
   }
 
   void submit(std::span<const Input> inputs) {
@@ -203,6 +214,9 @@ Model::~Model() = default;
 const ModelInfo& Model::info() const { return engine_->info(); }
 int Model::length(int sequence) const { return engine_->sequences().at(sequence).length; }
 void Model::truncate(int sequence, int length) { engine_->truncate(sequence, length); }
+void Model::discard(int sequence, int first, int count) {
+  engine_->discard(sequence, first, count);
+}
 void Model::submit(std::span<const Input> inputs) { engine_->submit(inputs); }
 int Model::pending() const { return engine_->pending(); }
 std::vector<int32_t> Model::collect() { return engine_->collect(); }

@@ -28,6 +28,8 @@ class Attention {
   void operator()(Runner& run, const SequenceBatch& batch, const KvCache& cache,
                   const TensorView& residual, const Projection* next = nullptr) const;
 
+  const Rope& rope() const { return rope_; }
+
  private:
   const AttentionConfig& config_;
   int window_;

@@ -14,11 +14,12 @@ class Transformer final : public Network {
       : Network(std::move(described)),
         vocabulary_(loader, config(), {"output_norm", "model.norm"}) {
     const AttentionConfig& attention = config().attention;
-    const Rope rope = load_rope(loader, attention.rope, attention.pairing);
-    const Rope window_rope =
-        attention.window_rope ? load_rope(loader, *attention.window_rope, attention.pairing) : rope;
+    const Rope full_rope = load_rope(loader, attention.rope, attention.pairing);
+    const Rope window_rope = attention.window_rope
+                                 ? load_rope(loader, *attention.window_rope, attention.pairing)
+                                 : full_rope;
     for (const LayerConfig& layer : config().layers) {
-      add_layer(loader, layer, layer.window > 0 ? window_rope : rope);
+      add_layer(loader, layer, layer.window > 0 ? window_rope : full_rope);
     }
   }
 
@@ -35,6 +36,8 @@ class Transformer final : public Network {
   void project(Runner& run, const TensorView& rows, const TensorView& logits) const override {
     vocabulary_.project(run, rows, logits);
   }
+
+  Rope rope(size_t cache) const override { return layers_[cache].attention.rope(); }
 
  private:
   struct Layer {

@@ -103,6 +103,20 @@ def test_generation_ends_with_the_context(device, tiny):
     assert list(engine.generate(IDS[:30], 0, GREEDY)) == []
 
 
+def test_a_shifted_context_goes_on_as_if_it_had_never_held_the_dropped_tokens(device, tmp_path):
+    # With one layer, a token's key and value do not depend on the tokens before it.
+    save_random_llama(tmp_path, num_hidden_layers=1)
+    shifting, fresh = (Engine(tmp_path, LoadOptions(device, context=100)) for _ in range(2))
+    held = list(range(5, 95))
+    tokens = list(shifting.generate(held, 120, Sampling(temperature=1, seed=1), sinks=3))
+    assert len(tokens) == 120
+    for token in tokens:
+        if len(held) == 100:
+            del held[3:51]
+        held.append(token)
+    assert row_error(shifting.last_logits([held[-1:]]), fresh.logits(held)[-1:]) < 0.005
+
+
 def test_a_seed_fixes_the_text(device, tiny):
     model = qmill.Model(tiny, device)
     texts = ["".join(model.generate("Hello", 24, 1.0, seed=seed)) for seed in (1, 1, 2)]

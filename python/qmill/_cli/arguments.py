@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from qmill._cli.terminal import print_error
-from qmill._engine import DEFAULT_CHUNK, KV_TYPES, Sampling
+from qmill._engine import DEFAULT_CHUNK, DEFAULT_KEEP, KV_TYPES, Sampling
 
 
 class _Parser(argparse.ArgumentParser):
@@ -70,6 +70,14 @@ def _add_generation(parser: argparse.ArgumentParser) -> None:
     add("-n", "--n-predict", type=_at_least(-1), default=-1, metavar="N", help="the most tokens")
     add("-c", "--ctx-size", type=_at_least(0), default=0, metavar="CTX", help="context length")
     default = "(default: %(default)s)"
+    add("--context-shift", action="store_true", help="drop old tokens when the context is full")
+    add(
+        "--keep",
+        type=_at_least(0),
+        default=DEFAULT_KEEP,
+        metavar="N",
+        help=f"but not the first N {default}",
+    )
     add("--temp", type=float, default=Sampling.temperature, help=f"0 is greedy {default}")
     add("--top-k", type=_at_least(0), default=Sampling.top_k, help=f"0 keeps all {default}")
     add("--top-p", type=float, default=Sampling.top_p, help=f"1 keeps all {default}")

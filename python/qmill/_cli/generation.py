@@ -18,6 +18,7 @@ class Speaker:
         seed = None if args.seed < 0 else args.seed
         self._sampling = Sampling(args.temp, args.top_k, args.top_p, args.min_p, seed)
         self._max_tokens = None if args.n_predict < 0 else args.n_predict
+        self._sinks = args.keep if args.context_shift else None
         self._options = load_options(args, args.ctx_size or None)
         self._path = locate(args.model)
         self.tokenizer = load_tokenizer(self._path)
@@ -29,7 +30,12 @@ class Speaker:
 
     def answer(self, prompt: Prompt) -> None:
         tokens = self.engine.generate(
-            prompt.ids, self._max_tokens, self._sampling, self.tokenizer.stop_ids, reuse=True
+            prompt.ids,
+            self._max_tokens,
+            self._sampling,
+            self.tokenizer.stop_ids,
+            reuse=True,
+            sinks=self._sinks,
         )
         times = [time.perf_counter()]
 
@@ -57,6 +63,6 @@ class Speaker:
         report += f", {count} generated"
         if count > 1:
             report += f" at {(count - 1) / (times[-1] - times[1]):.1f} tokens/s"
-        if prompt_tokens + count > self.engine.context:
+        if self._sinks is None and prompt_tokens + count > self.engine.context:
             report += f"; stopped because the context of {self.engine.context} is full"
         note(report)
