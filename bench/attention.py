@@ -1,0 +1,179 @@
+"""Times attention in bf16, beside the kernels of PyTorch's `scaled_dot_product_attention`."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from harness import Report, Row, argument_parser, check, copies_to_rotate, time_calls
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import qmill
+
+Call = Callable[[], torch.Tensor]
+Inputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+
+PEERS = {
+    "cuDNN": SDPBackend.CUDNN_ATTENTION,
+    "FA2": SDPBackend.FLASH_ATTENTION,
+    "CUTLASS": SDPBackend.EFFICIENT_ATTENTION,
+}
+TOLERANCES = {"int8": 0.03, "fp8": 0.1, "nvfp4": 0.3}
+"""For a quantized cache: twice the error that its keys and values bring on average."""
+
+
+@dataclass(frozen=True)
+class Case:
+    batch: int
+    heads: int
+    kv_heads: int
+    queries: int
+    keys: int
+    head_dim: int
+    causal: bool = False
+
+    def flops(self) -> float:
+        scores = self.batch * self.heads * self.queries * self.keys
+        return (2 if self.causal else 4) * scores * self.head_dim
+
+    def inputs(self) -> list[Inputs]:
+        def draw(tokens: int, heads: int) -> torch.Tensor:
+            shape = (self.batch, tokens, heads, self.head_dim)
+            return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+        rows = self.queries * self.heads + 2 * self.keys * self.kv_heads
+        return [
+            (
+                draw(self.queries, self.heads),
+                draw(self.keys, self.kv_heads),
+                draw(self.keys, self.kv_heads),
+            )
+            for _ in range(copies_to_rotate(2 * self.batch * rows * self.head_dim))
+        ]
+
+
+CASES = {
+    "llm-2k": Case(4, 32, 8, 2048, 2048, 128, causal=True),
+    "llm-8k": Case(1, 32, 8, 8192, 8192, 128, causal=True),
+    "flux": Case(1, 24, 24, 4608, 4608, 128),
+    "sdxl": Case(2, 10, 10, 4096, 4096, 64),
+    "sd15-40": Case(2, 8, 8, 4096, 4096, 40),
+    "sd15-80": Case(2, 8, 8, 1024, 1024, 80),
+    "sd15-160": Case(2, 8, 8, 256, 256, 160),
+    "sd15-cross": Case(2, 8, 8, 4096, 77, 40),
+    "vae-512": Case(1, 1, 1, 4096, 4096, 512),
+    "decode-1x1k": Case(1, 32, 8, 1, 1024, 128),
+    "decode-1x32k": Case(1, 32, 8, 1, 32768, 128),
+    "decode-64x4k": Case(64, 32, 8, 1, 4096, 128),
+}
+
+
+def torch_call(case: Case, inputs: Inputs) -> torch.Tensor:
+    q, k, v = (x.transpose(1, 2) for x in inputs)
+    out = torch.nn.functional.scaled_dot_product_attention(
+        q, k, v, is_causal=case.causal, enable_gqa=case.heads != case.kv_heads
+    )
+    return out.transpose(1, 2)
+
+
+def dense_call(case: Case, inputs: Inputs, **options: Any) -> Call:
+    return partial(qmill.attention, *inputs, case.causal, **options)
+
+
+def packed_call(case: Case, inputs: Inputs) -> Call:
+    """Keys and values, and queries too if they have the same shape, interleaved head by head."""
+    first = 0 if inputs[0].shape == inputs[1].shape else 1
+    views = torch.stack(inputs[first:], 3).unbind(3)
+    return partial(qmill.attention, *inputs[:first], *views, case.causal)
+
+
+def paged_call(case: Case, inputs: Inputs, kv_type: str = "bf16") -> Call:
+    """Over a cache whose pages are shuffled."""
+    q, k, v = inputs
+    page = qmill.KvCache.PAGE_TOKENS
+    pages = case.batch * -(-case.keys // page)
+    table = torch.randperm(pages, dtype=torch.int32, device="cuda").view(case.batch, -1)
+    tokens = torch.arange(case.keys, dtype=torch.int32, device="cuda")
+    cache = qmill.KvCache(pages, case.kv_heads, case.head_dim, kv_type, device="cuda")
+    slots = table[:, tokens // page] * page + tokens % page
+    cache.write(slots.flatten(), k.flatten(0, 1), v.flatten(0, 1))
+    lengths = torch.full_like(table[:, 0], case.keys).contiguous()
+    return partial(cache.attention, q, table, lengths, case.causal)
+
+
+def variants(name: str, case: Case) -> dict[str, Callable[[Case, Inputs], Call]]:
+    """Other ways to the same result."""
+    if case.queries == 1:
+        types = ("bf16", *TOLERANCES)
+        return {kind: partial(paged_call, kv_type=kind) for kind in types}
+    if name not in ("llm-2k", "llm-8k", "flux", "sdxl"):
+        return {}
+    return {"packed": packed_call, "paged": paged_call, "mma": partial(dense_call, path="mma")}
+
+
+def time_peer(backend: SDPBackend, case: Case, copies: list[Inputs]) -> float | None:
+    with sdpa_kernel(backend), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            torch_call(case, copies[0])
+        except RuntimeError:  # It has no kernel for this shape.
+            return None
+        return time_calls([partial(torch_call, case, inputs) for inputs in copies]).median
+
+
+def measure(name: str, case: Case) -> tuple[Row, list[Row]]:
+    """The case beside its peers, and its variants."""
+    copies = case.inputs()
+    reference = torch_call(case, copies[0])
+
+    def time_checked(label: str, make: Callable[[Case, Inputs], Call]) -> tuple[float, float]:
+        calls = [make(case, inputs) for inputs in copies]
+        check(f"{name} {label}", calls[0](), reference, TOLERANCES.get(label, 0.02))
+        timing = time_calls(calls)
+        return timing.median, timing.spread
+
+    ours, spread = time_checked("", dense_call)
+    peers = {peer: time_peer(backend, case, copies) for peer, backend in PEERS.items()}
+    row: Row = {"case": name, "qmill": ours, "spread": spread, **peers}
+    row["TFLOP/s"] = case.flops() / ours / 1e6
+    row["TB/s"] = sum(x.nbytes for x in (*copies[0], reference)) / ours / 1e6
+    others: list[Row] = []
+    for label, make in variants(name, case).items():
+        median = time_checked(label, make)[0]
+        others.append({"case": name, "variant": label, "us": median, "of plain": median / ours})
+    if name == "llm-8k":
+        for label, options in score_options(case).items():
+            median = time_calls([dense_call(case, inputs, **options) for inputs in copies]).median
+            others.append({"case": name, "variant": label, "us": median, "of plain": median / ours})
+    return row, others
+
+
+def score_options(case: Case) -> dict[str, dict[str, Any]]:
+    """The window and the pattern each keep about a quarter of the causal scores."""
+    slopes = 2 ** (-8 * torch.arange(1, case.heads + 1, device="cuda") / case.heads)
+    return {
+        "soft cap": {"soft_cap": 30},
+        "ALiBi": {"alibi_slopes": slopes},
+        "window": {"window": round(0.134 * case.keys)},
+        "block-sparse": {"block_sparsity": qmill.BlockSparsity(64, 4, 5)},
+    }
+
+
+def main() -> None:
+    parser = argument_parser(__doc__)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    args = parser.parse_args()
+    report = Report(args.json)
+    others = []
+    for name in args.cases:
+        row, more = measure(name, CASES[name])
+        report.add(row)
+        others += more
+    for row in others:
+        report.add(row)
+
+
+if __name__ == "__main__":
+    main()
