@@ -14,7 +14,7 @@ namespace {
 constexpr int kUnitClocksPerToken = 20;  // The tensor cores' rate.
 constexpr int kUnpackClocks = 1400;      // The two overlap in part, and add as squares.
 constexpr int kStoreClocksPerToken = 20;
-constexpr int kHandOverClocks = 2000;  // Until partial sums reach another block.
+constexpr int kHandOverClocks = 4000;  // Until partial sums reach another block.
 constexpr int kHandOverClocksPerToken = 16;
 /// A launch that runs beside another starts later, and with few tokens that matters.
 constexpr int kLateStartPercent = 150;

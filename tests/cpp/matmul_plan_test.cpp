@@ -105,6 +105,11 @@ TEST(MatmulPlan, FewTilesAreSplitOverTheGpu) {
   EXPECT_GT(plan_int8(shape, kRtx4090).blocks(), kRtx4090.multiprocessors / 2);
 }
 
+TEST(MatmulPlan, ShortTilesThatNearlyFillTheGpuStayWhole) {
+  const Weight weight{Format::kQ4_K, 14336, 4096, Device::cuda()};
+  EXPECT_EQ(plan_wgmma({16, weight.cols, {&weight, 1}}, kH100).schedule.split_tiles(), 0);
+}
+
 TEST(MatmulPlan, StreamingCoversTheProductAndFitsTheGpu) {
   for (const DeviceInfo& device : {kH100, kRtx4090}) {
     for (uint64_t seed = 0; seed < 1000; ++seed) {

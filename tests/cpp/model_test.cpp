@@ -96,8 +96,8 @@ TEST_P(ModelTest, DenseWeightsMatchReference) { expect_prefill_and_decode_match(
 
 TEST_P(ModelTest, MixedFormatsMatchReference) {
   llama_ = TinyLlama(mixed);
-  // The CPU rounds the inputs of nine products to 8 bits, which costs 0.5% each.
-  if (!device().is_cuda()) tolerance_ = 0.04;
+  // The CPU and the int8 path round the inputs of nine products to 8 bits, which costs 0.5% each.
+  if (!on_hopper()) tolerance_ = 0.04;
   expect_prefill_and_decode_match();
 }
 

@@ -113,7 +113,7 @@ def wide(tmp_path_factory):
 def check(record_property):
     def within_tolerance(actual, expected):
         error = row_error(actual, expected)
-        record_property("error", error)
+        record_property("error", float(error))
         assert error < TOLERANCE
 
     return within_tolerance

@@ -18,17 +18,17 @@ namespace {
 using cuda::SwizzledTile;
 
 constexpr int kGroupThreads = 128;
-constexpr int kPanelRowBytes = 128;
+[[maybe_unused]] constexpr int kPanelRowBytes = 128;
 
 /// What fits in registers and in 227 KB of shared memory.
 template <int Dim>
 struct Config {
   static constexpr int kRows = wgmma_rows(Dim);
   static constexpr int kGroups = kRows / 64;
-  static constexpr int kConsumerWarps = 4 * kGroups;
+  [[maybe_unused]] static constexpr int kConsumerWarps = 4 * kGroups;
   static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
-  static constexpr int kProducerRegisters = kGroups == 2 ? 40 : 32;
-  static constexpr int kConsumerRegisters = kGroups == 2 ? 232 : 160;
+  [[maybe_unused]] static constexpr int kProducerRegisters = kGroups == 2 ? 40 : 32;
+  [[maybe_unused]] static constexpr int kConsumerRegisters = kGroups == 2 ? 232 : 160;
   static constexpr int kValueDim = std::min(Dim, kMaxSliceChannels);
   static constexpr int kStepKeys = Dim <= 128 ? 128 : Dim == 256 ? 64 : 32;
   static constexpr int kChunkKeys = std::min(kStepKeys, kPageTokens);  ///< Those of one copy.
@@ -381,7 +381,7 @@ template <class T, int Dim>
 __global__ void __launch_bounds__(Config<Dim>::kThreads, 1)
     wgmma_kernel(const __grid_constant__ WgmmaParams p) {
   if constexpr (ptx::kHopper) {
-    constexpr int kConsumerWarps = Config<Dim>::kConsumerWarps;
+    [[maybe_unused]] constexpr int kConsumerWarps = Config<Dim>::kConsumerWarps;
     extern __shared__ __align__(1024) uint4 memory[];
     auto& shared = *reinterpret_cast<Shared<Dim>*>(memory);
     ptx::griddep_launch_dependents();
