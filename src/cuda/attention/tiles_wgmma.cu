@@ -12,23 +12,26 @@
 #include "cuda/tensor_map.h"
 #include "cuda/tile/swizzled_tile.cuh"
 
+// Code for other GPUs leaves the kernel's body out, and its constants then look unused.
+#pragma nv_diag_suppress declared_but_not_referenced
+
 namespace qmill::attn {
 namespace {
 
 using cuda::SwizzledTile;
 
 constexpr int kGroupThreads = 128;
-[[maybe_unused]] constexpr int kPanelRowBytes = 128;
+constexpr int kPanelRowBytes = 128;
 
 /// What fits in registers and in 227 KB of shared memory.
 template <int Dim>
 struct Config {
   static constexpr int kRows = wgmma_rows(Dim);
   static constexpr int kGroups = kRows / 64;
-  [[maybe_unused]] static constexpr int kConsumerWarps = 4 * kGroups;
+  static constexpr int kConsumerWarps = 4 * kGroups;
   static constexpr int kThreads = (kGroups + 1) * kGroupThreads;
-  [[maybe_unused]] static constexpr int kProducerRegisters = kGroups == 2 ? 40 : 32;
-  [[maybe_unused]] static constexpr int kConsumerRegisters = kGroups == 2 ? 232 : 160;
+  static constexpr int kProducerRegisters = kGroups == 2 ? 40 : 32;
+  static constexpr int kConsumerRegisters = kGroups == 2 ? 232 : 160;
   static constexpr int kValueDim = std::min(Dim, kMaxSliceChannels);
   static constexpr int kStepKeys = Dim <= 128 ? 128 : Dim == 256 ? 64 : 32;
   static constexpr int kChunkKeys = std::min(kStepKeys, kPageTokens);  ///< Those of one copy.
@@ -381,7 +384,7 @@ template <class T, int Dim>
 __global__ void __launch_bounds__(Config<Dim>::kThreads, 1)
     wgmma_kernel(const __grid_constant__ WgmmaParams p) {
   if constexpr (ptx::kHopper) {
-    [[maybe_unused]] constexpr int kConsumerWarps = Config<Dim>::kConsumerWarps;
+    constexpr int kConsumerWarps = Config<Dim>::kConsumerWarps;
     extern __shared__ __align__(1024) uint4 memory[];
     auto& shared = *reinterpret_cast<Shared<Dim>*>(memory);
     ptx::griddep_launch_dependents();
