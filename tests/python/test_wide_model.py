@@ -156,6 +156,7 @@ def test_batch_of_different_lengths(wide, check, sequences):
 
 
 def test_a_model_too_big_for_the_gpu_is_refused_and_the_gpu_stays_usable(wide):
+    """Takes all of the GPU's memory for a moment, so no other GPU test can run beside it."""
     free, _ = torch.cuda.mem_get_info()
     hoard = torch.empty(free - wide.path.stat().st_size // 2, dtype=torch.uint8, device="cuda")
     try:
