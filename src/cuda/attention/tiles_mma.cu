@@ -103,7 +103,8 @@ class WarpRows {
   }
 
   __device__ void add_scores(Shared<Dim>& shared) {
-#pragma unroll
+    constexpr int kUnroll = Dim == 128 ? 4 : Dim / 16;  // At 128, unrolling it all spills.
+#pragma unroll kUnroll
     for (int col = 0; col < Dim; col += 16) {
       uint32_t a[kStrips][4];
 #pragma unroll

@@ -20,7 +20,7 @@ using tiled::kTileSteps;
 
 constexpr int kTokens = Int8Plan::kTileTokens;
 constexpr int kThreads = TilePlan::kPanelSlabs * kLanes;
-using Sums = TileSums<kTokens>;
+using Sums = float[TileSums<kTokens>::kCount];
 
 /// A piece's steps on their way through shared memory. A warp copies its own slab, and a share of
 /// the activations.
@@ -122,13 +122,15 @@ __device__ __forceinline__ void multiply_step(const TileReader<Encoding>& reader
   using Levels = StepLevels<Encoding>;
   using tiled::Int8Record;
   constexpr int kCols = Levels::kGroupCols;
+  constexpr bool kSumsCodes = Levels::kHasOffsets && kCols != Int8Record::kRunCols;
+  constexpr int kBurstTokens = kSumsCodes ? 8 : 16;
   const int lane = threadIdx.x % kLanes;
   Levels levels;
   reader.unpack_levels(stages.weights(step), step, levels);
 #pragma unroll
   for (int token = 0; token < kTokens; token += 8) {
     // The branch also keeps ptxas from starting more products than the registers hold.
-    if (token % 16 == 0 && token > 0 && token >= stages.tokens()) break;
+    if (token % kBurstTokens == 0 && token > 0 && token >= stages.tokens()) break;
     uint32_t codes[4];
     ptx::ldmatrix_x4(codes, stages.activations(step, token + lane % 8) + 16 * (lane / 8));
     const auto* const records =
@@ -138,7 +140,7 @@ __device__ __forceinline__ void multiply_step(const TileReader<Encoding>& reader
       const int first = group * kCols / 16;
       Int8Record::Run runs[] = {records[0].runs[first / 2], records[1].runs[first / 2]};
       int biased[4];
-      if constexpr (Levels::kHasOffsets && kCols != Int8Record::kRunCols) {
+      if constexpr (kSumsCodes) {
         constexpr uint32_t kOnes[] = {0x01010101, 0x01010101};
         ptx::imma_m16n8<kCols>(biased, kOnes, &codes[first], kBiasBits);
 #pragma unroll
@@ -150,7 +152,7 @@ __device__ __forceinline__ void multiply_step(const TileReader<Encoding>& reader
       for (int i = 0; i < 4; ++i) {
         // A scale has only the bits of an fp16, so its product with the bias is exact.
         const float scale = levels.scales[group][i / 2];
-        float& sum = sums.values[token / 2 + i];
+        float& sum = sums[token / 2 + i];
         sum = fmaf(fmaf(__int_as_float(biased[i]), scale, -kBias * scale), runs[i % 2].size, sum);
         if constexpr (Levels::kHasOffsets)
           sum = fmaf(levels.offsets[group][i / 2], runs[i % 2].sum, sum);
@@ -170,7 +172,7 @@ __device__ __forceinline__ void multiply_step(const TileReader<Dense<T>>& reader
   for (int i = 0; i < tiled::kStepFragments; i += 2) {
 #pragma unroll
     for (int token = 0; token < kTokens; token += 8) {
-      auto& eight = reinterpret_cast<float(&)[4]>(sums.values[token / 2]);
+      auto& eight = reinterpret_cast<float(&)[4]>(sums[token / 2]);
       uint32_t b[4];
       ptx::ldmatrix_x4(b, stages.activations(step, token + lane % 8) + 32 * i + 16 * (lane / 8));
       ptx::mma_m16n8k16<half>(eight, a[i], b[0], b[1]);
@@ -222,11 +224,14 @@ __global__ void __launch_bounds__(kThreads, 2) int8_matmul(const __grid_constant
     }
     __syncthreads();  // Also, each warp is done with the previous piece's stages.
     if (uniform(piece.end) == 0) return;
-    Sums sums(p, p.plan, piece, warp);
+    Sums sums = {};
     visit_encoding(format, [&]<class Encoding>(Encoding) {
       multiply(Stages<Encoding>(p, shared, piece, warp), codebook, sums);
     });
-    sums.finish();
+    TileSums<kTokens> tile(p, p.plan, piece, warp);  // Only now: it holds registers of its own.
+#pragma unroll
+    for (int j = 0; j < tile.kCount; ++j) tile.values[j] = sums[j];
+    tile.finish();
   }
 }
 

@@ -107,7 +107,7 @@ __device__ void store_codes(std::byte* row, int column, int cols, const Run& val
   if (column == cols) *reinterpret_cast<uint4*>(&record + 1) = {};
 }
 
-template <class T, bool Aligned>
+template <class T, bool Aligned, bool Int8>
 __device__ void prepare_token(const PrepareParams& p, int64_t token, int input) {
   constexpr int kHeldRuns = Aligned ? kMaxHeldRuns : 1;
   const Input& in = p.in;
@@ -154,10 +154,10 @@ __device__ void prepare_token(const PrepareParams& p, int64_t token, int input) 
 
   for_each_row(p, token, input, [&](int64_t row) {
     std::byte* const out = p.rows.data + row * p.rows.stride;
-    if (threadIdx.x == 0 && !p.rows.int8) p.rows.scales[row] = peak.scale() * factor;
+    if (threadIdx.x == 0 && !Int8) p.rows.scales[row] = peak.scale() * factor;
     const auto store = [&](const StoredRun<T>& stored, int run) {
       const Run values = weighted(stored, run);
-      if (p.rows.int8) {
+      if constexpr (Int8) {
         store_codes(out, column(run), in.cols, values, factor);
       } else if (column(run) < in.cols) {
         *reinterpret_cast<uint4*>(out + 2 * column(run)) = peak.to_fp16(values);
@@ -171,8 +171,8 @@ __device__ void prepare_token(const PrepareParams& p, int64_t token, int input) 
   });
 }
 
-template <class T, bool Aligned>
-__global__ void __launch_bounds__(kMaxThreads, 2)
+template <class T, bool Aligned, bool Int8>
+__global__ void __launch_bounds__(kMaxThreads, Int8 ? 1 : 2)
     prepare_activations(const __grid_constant__ PrepareParams p) {
   // The product reads the list of tiles without waiting, so it may start only once that is
   // complete.
@@ -181,18 +181,19 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   prefetch_norm_weights(p.in);
   ptx::griddep_wait();
   const unsigned inputs = max(p.routing.inputs, 1);
-  prepare_token<T, Aligned>(p, blockIdx.x / inputs, blockIdx.x % inputs);
+  prepare_token<T, Aligned, Int8>(p, blockIdx.x / inputs, blockIdx.x % inputs);
 }
 
-template <class T>
+template <class T, bool Int8>
 auto kernel_for(bool aligned) {
-  return aligned ? prepare_activations<T, true> : prepare_activations<T, false>;
+  return aligned ? prepare_activations<T, true, Int8> : prepare_activations<T, false, Int8>;
 }
 
+template <bool Int8>
 auto kernel_for(const Input& in) {
-  if (in.dtype == DType::kF32) return kernel_for<float>(in.aligned);
-  return in.dtype == DType::kF16 ? kernel_for<half>(in.aligned)
-                                 : kernel_for<nv_bfloat16>(in.aligned);
+  if (in.dtype == DType::kF32) return kernel_for<float, Int8>(in.aligned);
+  return in.dtype == DType::kF16 ? kernel_for<half, Int8>(in.aligned)
+                                 : kernel_for<nv_bfloat16, Int8>(in.aligned);
 }
 
 }  // namespace
@@ -203,7 +204,8 @@ void launch_prepare_activations(const DeviceContext& ctx, const PrepareParams& p
   const bool few = static_cast<int>(blocks) <= ctx.info().multiprocessors;
   const int wanted = round_up(ceil_div(params.in.cols, (few ? 1 : kMaxHeldRuns) * kRunCols), 32);
   const int threads = std::min(wanted, few ? kGuestThreads : kMaxThreads);
-  launch(ctx, kernel_for(params.in), {dim3(blocks), dim3(threads)}, params);
+  const auto kernel = params.rows.int8 ? kernel_for<true>(params.in) : kernel_for<false>(params.in);
+  launch(ctx, kernel, {dim3(blocks), dim3(threads)}, params);
 }
 
 }  // namespace qmill::cuda

@@ -116,7 +116,7 @@ struct TileRun {
   TileRun() = default;
   __device__ TileRun(const Block& block, int warp) {
     const int first = warp * block.p.plan.warp_tiles.value();
-    slab = first / block.p.plan.slab_tiles;
+    slab = uniform(first / block.p.plan.slab_tiles);
     begin = first - slab * block.p.weights.tiles;
     count = min(block.slabs * block.p.weights.tiles - first, block.p.plan.warp_tiles.value());
   }
