@@ -28,6 +28,12 @@ struct Translated<kFunction> {
 
 }  // namespace qmill::bindings
 
-/// Python sees `function` as `name`, and releases the GIL while it runs.
-#define QMILL_EXPORT(name, function) \
-  TVM_FFI_DLL_EXPORT_TYPED_FUNC(name, ::qmill::bindings::Translated<function>::call)
+/// Python sees `function` as `name`, and releases the GIL while it runs. tvm-ffi's macro leaves a
+/// parameter unused, which Clang blames on the line that expands it.
+// clang-format off
+#define QMILL_EXPORT(name, function)                                                 \
+  _Pragma("GCC diagnostic push")                                                     \
+  _Pragma("GCC diagnostic ignored \"-Wunused-parameter\"")                           \
+  TVM_FFI_DLL_EXPORT_TYPED_FUNC(name, ::qmill::bindings::Translated<function>::call) \
+  _Pragma("GCC diagnostic pop")
+// clang-format on
