@@ -54,7 +54,7 @@ struct SequenceBounds {
   /// [batch]: the leading tokens of each sequence that count. The others may hold anything.
   TensorView lengths{};
   /// [batch + 1], ascending, for tensors without a batch axis: sequence b has the tokens from
-  /// `starts[b]` up to `starts[b + 1]`.
+  /// `starts[b]` up to `starts[b + 1]`. The output of a token of no sequence is not written.
   TensorView starts{};
 };
 
@@ -70,7 +70,8 @@ enum class AttentionPath : uint8_t {
 /// q, k and v share one type of f32, f16 and bf16. They have a contiguous last axis and any other
 /// strides, so they may be views of one packed tensor. `kv_heads` divides `heads`, and query head h
 /// reads KV head `h / (heads / kv_heads)`. `out` overlaps no input. A query that sees no key, and
-/// one past its sequence's length, gets zeros. The same call gives the same bits.
+/// one past its sequence's length, gets zeros. The same call gives the same bits. On a GPU, scaled
+/// scores must stay below 1e7 in size.
 struct AttentionArgs {
   TensorView q{};    ///< [batch, queries, heads, head_dim].
   TensorView k{};    ///< [batch, keys, kv_heads, head_dim].

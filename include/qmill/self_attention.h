@@ -31,11 +31,11 @@ struct SequenceBatch {
   bool settled = false;
 };
 
-/// RMS norm over each head: x * weight / sqrt(mean(x^2) + eps).
+/// RMS norm over each head: x * weight / sqrt(mean(x^2) + eps). On a GPU, |x| is below 1e18.
 struct HeadNorm {
   TensorView query_weight{};  ///< Optional f32 [head_dim].
   TensorView key_weight{};    ///< Optional f32 [head_dim].
-  float eps = 1e-6F;
+  float eps = 1e-6F;          ///< Positive.
 };
 
 /// All that a decoder layer does between its projections. For each token, in order:
@@ -49,6 +49,8 @@ struct HeadNorm {
 /// `h / (heads / kv_heads)`. `qkv` and `out` are f32, f16 or bf16, with a contiguous last axis and
 /// any row stride and alignment. `qkv` is not modified, and `out` overlaps no input. Rows of
 /// padding, and rows that no sequence brings, get zeros. The same call gives the same bits.
+///
+/// A GPU also rounds the queries to the cache's type, or to bf16 if that is quantized.
 ///
 /// A GPU kernel reads `norm` and `rope` while the kernel before it on the stream still runs, so
 /// that kernel must not be the one that writes them.

@@ -6,6 +6,7 @@
 
 #include "base/float_key.h"
 #include "base/integer.h"
+#include "base/rows.h"
 #include "qmill/experts.h"
 
 namespace qmill {
@@ -30,8 +31,17 @@ constexpr float ranked_logit(uint64_t rank) { return value_of(static_cast<uint32
 struct ExpertSumArgs {
   const float* outputs;  ///< [tokens, used, cols], contiguous.
   TensorView weights;    ///< f32 [tokens, used].
-  TensorView y;          ///< [tokens, cols].
+  TensorView ids;        ///< i32 [tokens, used].
+  int experts;
+  TensorView y;  ///< [tokens, cols].
   bool accumulate;
+
+  /// A slot without an expert has outputs of zero, and a weight that may be NaN.
+  constexpr float weight(int64_t token, int64_t slot) const {
+    const float given = row_of<float>(weights, token)[slot];
+    const int32_t id = row_of<int32_t>(ids, token)[slot];
+    return id >= 0 && id < experts ? given : 0;
+  }
 };
 
 }  // namespace qmill

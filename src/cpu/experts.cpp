@@ -134,7 +134,7 @@ void sum_experts(ThreadPool& pool, const ExpertSumArgs& args) {
       const int64_t offset = token * args.y.strides[0] + first;
       std::array<float, kPiece> sums{};
       for (int64_t u = 0; u < used; ++u) {
-        const float weight = row_of<float>(args.weights, token)[u];
+        const float weight = args.weight(token, u);
         const float* output = args.outputs + (token * used + u) * cols + first;
         for (int64_t i = 0; i < count; ++i) sums[i] += weight * output[i];
       }

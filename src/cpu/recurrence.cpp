@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <numbers>
 #include <span>
 
+#include "cpu/activation.h"
 #include "cpu/float_rows.h"
 #include "qmill/recurrence.h"
 
@@ -55,11 +55,6 @@ float sigmoid(float z) { return 1 / (1 + std::exp(-z)); }
 
 float softplus(float z) { return std::max(z, 0.0F) + std::log1p(std::exp(-std::abs(z))); }
 
-float gelu_tanh(float z) {
-  constexpr float kScale = 2 * std::numbers::sqrt2_v<float> * std::numbers::inv_sqrtpi_v<float>;
-  return z * sigmoid(kScale * (z + 0.044715F * z * z * z));
-}
-
 /// As `Strip::load`, for a row of gates or their bias.
 Values load_gates(const recurrence::RgLru& op, const Strip& strip, const void* data,
                   int64_t row = 0) {
@@ -98,7 +93,9 @@ void rg_lru(ThreadPool& pool, const recurrence::RgLru& op) {
         const float loss = -std::expm1(rate[i] * sigmoid(gate_a[i] + gate_a_bias[i]));
         const bool starts = token == 0 && !sequence.resumes;
         h[i] = starts ? u : (1 - loss) * h[i] + std::sqrt(loss * (2 - loss)) * u;
-        out[i] = h[i] * (op.y_bias ? gelu_tanh(y[i] + y_bias[i]) : op.y.data ? y[i] : 1);
+        out[i] = h[i] * (op.y_bias   ? activate(Activation::kGeluTanh, y[i] + y_bias[i])
+                         : op.y.data ? y[i]
+                                     : 1);
       }
       strip.store(out, op.out.data, row(op.out));
     }

@@ -91,6 +91,19 @@ Memory check_pages(const AttentionArgs& args, const Checks& checks) {
           cache.head_dim};
 }
 
+void check_outputs_apart(const AttentionArgs& args, const Checks& checks) {
+  const Checks::Named out{"out", args.out}, log_sum_exp{"log_sum_exp", args.log_sum_exp};
+  checks.apart(out, {log_sum_exp});
+  for (const Checks::Named& output : {out, log_sum_exp}) {
+    checks.apart(output, {{"q", args.q},
+                          {"k", args.k},
+                          {"v", args.v},
+                          {"bias", args.scores.bias},
+                          {"cache.keys", args.cache.keys.data},
+                          {"cache.values", args.cache.values.data}});
+  }
+}
+
 AttentionCall checked(const AttentionArgs& args, const Checks& checks) {
   const TokenAxes queries = check_side(checks, "q", args.q, kFloatTypes, "query", args.queries);
   const Memory keys =
@@ -114,6 +127,7 @@ AttentionCall checked(const AttentionArgs& args, const Checks& checks) {
   const ScoreShape shape{queries.sequences, heads, queries.longest(), keys.longest};
   check_mask(kOp, checks, args.mask, args.causal, shape);
   check_scores(kOp, checks, args.scores, shape);
+  check_outputs_apart(args, checks);
   return {kOp, attn::Problem::of(args), {}, args.path};
 }
 

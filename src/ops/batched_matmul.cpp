@@ -62,7 +62,7 @@ void batched_matmul(Context& ctx, const BatchedMatmulArgs& args, Workspace works
   const Checks checks(kOp, ctx);
   check(checks, args);
   if (args.y.elements() == 0) return;
-  check_apart(kOp, args.x, "y", args.y);
+  checks.apart({"y", args.y}, {{"x", args.x}});
   checks.workspace(workspace, batched_matmul_workspace_bytes(ctx, args));
   const int64_t outer_share = args.x.shape[0] / (args.weights.count / args.inner_weights);
   const int64_t inner_share = args.x.shape[1] / args.inner_weights;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <numeric>
 #include <string>
 
 #include "base/require.h"
@@ -18,6 +19,43 @@ std::string describe(std::initializer_list<DType> types, std::initializer_list<i
     extents += concat(extents.empty() ? "" : ", ", extent == Checks::kAny ? "any" : concat(extent));
   }
   return concat(text, " [", extents, "]");
+}
+
+/// The bytes of a tensor that is not empty.
+struct Footprint {
+  explicit Footprint(const TensorView& view) : begin(reinterpret_cast<intptr_t>(view.data)) {
+    const auto element = static_cast<int64_t>(size_of(view.dtype));
+    row = view.shape[view.rank - 1] * element;
+    end = begin + row;
+    for (int axis = 0; axis + 1 < view.rank; ++axis) {
+      const int64_t reach = (view.shape[axis] - 1) * view.strides[axis] * element;
+      (reach < 0 ? begin : end) += reach;
+      if (reach != 0) period = std::gcd(period, view.strides[axis] * element);
+    }
+  }
+
+  bool overlaps(const Footprint& other) const {
+    if (end <= other.begin || other.end <= begin) return false;
+    // They may be different columns of one tensor.
+    const int64_t common = std::gcd(period, other.period);
+    if (common == 0) return true;
+    const int64_t shift = ((other.begin - begin) % common + common) % common;
+    return shift < row || shift + other.row > common;
+  }
+
+  int64_t begin;
+  int64_t end;
+  int64_t row;
+  int64_t period = 0;  ///< Every row starts a multiple of this from `begin`.
+};
+
+bool same_elements(const TensorView& a, const TensorView& b) {
+  if (a.data != b.data || size_of(a.dtype) != size_of(b.dtype) || a.rank != b.rank) return false;
+  for (int axis = 0; axis < a.rank; ++axis) {
+    if (a.shape[axis] != b.shape[axis]) return false;
+    if (a.shape[axis] > 1 && a.strides[axis] != b.strides[axis]) return false;
+  }
+  return true;
 }
 
 }  // namespace
@@ -59,6 +97,20 @@ void Checks::output(std::string_view name, const TensorView& view,
     require(stride >= span, op_, ": ", name, " overlaps itself: axis ", axis, " of ", view,
             " has stride ", view.strides[axis]);
   }
+}
+
+void Checks::apart(Named output, std::initializer_list<Named> others) const {
+  const auto empty = [](const TensorView& view) { return !view.present() || view.elements() == 0; };
+  if (scope_ == Scope::kShapes || empty(output.view)) return;
+  const Footprint written(output.view);
+  for (const auto& [name, view] : others) {
+    require(empty(view) || !written.overlaps(Footprint(view)), op_, ": ", output.name, " overlaps ",
+            name);
+  }
+}
+
+void Checks::apart_or_same(Named output, Named input) const {
+  if (!same_elements(output.view, input.view)) apart(output, {input});
 }
 
 void check_weight_shape(std::string_view op, const Weight& weight) {

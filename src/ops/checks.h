@@ -27,6 +27,11 @@ class Checks {
   /// Queries about a call, which come before its memory exists, check shapes alone.
   enum class Scope : uint8_t { kShapes, kShapesAndPointers };
 
+  struct Named {
+    std::string_view name;
+    const TensorView& view;
+  };
+
   Checks(std::string_view op, const Context& ctx, Scope scope = Scope::kShapesAndPointers)
       : op_(op), device_(ctx.device()), scope_(scope) {}
   /// For tensors that are on `device` whatever the context.
@@ -41,6 +46,12 @@ class Checks {
   /// As `tensor`, and no two of its elements share an address.
   void output(std::string_view name, const TensorView& view, std::initializer_list<DType> types,
               std::initializer_list<int64_t> shape) const;
+
+  /// `output` shares no byte with any of `others`. All have passed `tensor`, or are absent.
+  void apart(Named output, std::initializer_list<Named> others) const;
+
+  /// As `apart`, for an op that can work in place: the two may also be the same elements.
+  void apart_or_same(Named output, Named input) const;
 
   bool has_pointers() const { return scope_ == Scope::kShapesAndPointers; }
 

@@ -158,6 +158,8 @@ void route(Context& ctx, const RouteArgs& args) {
           " of ", args.logits.shape[1], " experts");
   require(args.score <= RouteScore::kSigmoid, "route: score ", static_cast<int>(args.score),
           " does not exist");
+  checks.apart({"weights", args.weights}, {{"logits", args.logits}, {"ids", args.ids}});
+  checks.apart({"ids", args.ids}, {{"logits", args.logits}});
   if (args.ids.elements() == 0) return;
   if (!ctx.device().is_cuda()) {
     cpu::route(*ctx.state().pool, args);
@@ -187,7 +189,8 @@ void expert_matmul(Context& ctx, const ExpertMatmulArgs& args, Workspace workspa
   const Checks checks(kMatmul, ctx);
   check(kMatmul, checks, args);
   check_path(kMatmul, ctx, args.path);
-  if (args.y.elements() > 0) check_apart(kMatmul, args.x, "y", args.y);
+  checks.apart({"y", args.y},
+               {{"x", args.x}, {"ids", args.ids}, {"norm_weight", args.norm_weight}});
   checks.workspace(workspace, workspace_bytes(ctx, args));
   launch(ctx, args, workspace);
 }
@@ -201,11 +204,16 @@ void expert_feed_forward(Context& ctx, const ExpertFeedForwardArgs& args, Worksp
   Products::check_tensors(checks, args);
   Products products(ctx, args);
   if (args.y.elements() == 0) return;
+  checks.apart({"y", args.y}, {{"weights", args.weights}, {"ids", args.ids}});
   checks.workspace(workspace, products.bytes);
   workspace = products.place(workspace);
   launch(ctx, products.up, workspace);
   launch(ctx, products.down, workspace, /*same_ids=*/true);
-  const ExpertSumArgs sum{static_cast<const float*>(products.down.y.data), args.weights, args.y,
+  const ExpertSumArgs sum{static_cast<const float*>(products.down.y.data),
+                          args.weights,
+                          args.ids,
+                          static_cast<int>(args.down.count),
+                          args.y,
                           args.accumulate};
   if (!ctx.device().is_cuda()) {
     cpu::sum_experts(*ctx.state().pool, sum);

@@ -54,6 +54,7 @@ void copy_tokens(Context& ctx, const char* op, const CacheTokensArgs& args, bool
   const auto check = reads ? &Checks::output : &Checks::tensor;
   (checks.*check)("keys", args.keys, kFloatTypes, {tokens, heads, args.cache.head_dim});
   (checks.*check)("values", args.values, kFloatTypes, {tokens, heads, args.cache.head_dim});
+  if (reads) checks.apart({"keys", args.keys}, {{"values", args.values}});
   attn::Transfer transfer{places_of(args.keys, args.values),
                           places_of(args.cache, args.slots),
                           2,
@@ -132,6 +133,7 @@ void rotate(Context& ctx, const RotateArgs& args) {
   require(!args.rope.query_factors.present(), kOp,
           ": rope.query_factors is for self_attention alone");
   check_rope(kOp, checks, args.rope, args.x.shape[2], args.positions, tokens);
+  checks.apart_or_same({"y", args.y}, {"x", args.x});
   run(ctx, {places_of(args.x, args.x), places_of(args.y, args.y), 1, static_cast<int>(tokens),
             static_cast<int>(heads), attn::Preparation::of(args.rope, args.positions, {})});
 }

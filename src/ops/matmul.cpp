@@ -1,7 +1,6 @@
 #include "qmill/matmul.h"
 
 #include <algorithm>
-
 #include <utility>
 
 #include "base/require.h"
@@ -119,7 +118,8 @@ void matmul(Context& ctx, const MatmulArgs& args, Workspace workspace) {
   const Checks checks("matmul", ctx);
   check(ctx, args, checks);
   if (args.y.elements() == 0) return;
-  check_apart("matmul", args.x, "y", args.y);
+  checks.apart({"y", args.y},
+               {{"x", args.x}, {"norm_weight", args.norm_weight}, {"bias", args.bias}});
   checks.workspace(workspace, workspace_bytes(ctx, args));
   if (args.lora != nullptr) {
     const LoraProducts lora(args, workspace.data);

@@ -1,7 +1,6 @@
 #include "ops/matmul_checks.h"
 
 #include <cmath>
-#include <numeric>
 
 #include "base/require.h"
 #include "formats/list.h"
@@ -9,42 +8,6 @@
 #include "ops/stored_weight.h"
 
 namespace qmill {
-namespace {
-
-/// The bytes of a tensor that is not empty.
-struct Footprint {
-  explicit Footprint(const TensorView& view) : begin(reinterpret_cast<intptr_t>(view.data)) {
-    const auto element = static_cast<int64_t>(size_of(view.dtype));
-    row = view.shape[view.rank - 1] * element;
-    end = begin + row;
-    for (int axis = 0; axis + 1 < view.rank; ++axis) {
-      const int64_t reach = (view.shape[axis] - 1) * view.strides[axis] * element;
-      (reach < 0 ? begin : end) += reach;
-      if (reach != 0) period = std::gcd(period, view.strides[axis] * element);
-    }
-  }
-
-  bool overlaps(const Footprint& other) const {
-    if (end <= other.begin || other.end <= begin) return false;
-    // They may be different columns of one tensor.
-    const int64_t common = std::gcd(period, other.period);
-    if (common == 0) return true;
-    const int64_t shift = ((other.begin - begin) % common + common) % common;
-    return shift < row || shift + other.row > common;
-  }
-
-  int64_t begin;
-  int64_t end;
-  int64_t row;
-  int64_t period = 0;  ///< Every row starts a multiple of this from `begin`.
-};
-
-}  // namespace
-
-void check_apart(std::string_view op, const TensorView& x, std::string_view name,
-                 const TensorView& output) {
-  require(!Footprint(x).overlaps(Footprint(output)), op, ": ", name, " overlaps x");
-}
 
 void check_path(std::string_view op, const Context& ctx, MatmulPath path) {
   require(path <= MatmulPath::kInt8, op, ": path ", static_cast<int>(path), " does not exist");

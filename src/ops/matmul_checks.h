@@ -8,10 +8,6 @@
 
 namespace qmill {
 
-/// Neither tensor is empty.
-void check_apart(std::string_view op, const TensorView& x, std::string_view name,
-                 const TensorView& output);
-
 void check_path(std::string_view op, const Context& ctx, MatmulPath path);
 
 /// Passes if `weight` is absent.

@@ -30,7 +30,7 @@ void quantize_activations(Context& ctx, const QuantizeActivationsArgs& args) {
   checks.output("out", args.out, {DType::kU8}, {args.x.shape[0], Checks::kAny});
   check_norm(kOp, checks, args.norm_weight, args.norm_eps, args.x.shape[1]);
   if (args.x.shape[0] == 0) return;
-  check_apart(kOp, args.x, "out", args.out);
+  checks.apart({"out", args.out}, {{"x", args.x}});
   if (!ctx.device().is_cuda()) {
     cpu::quantize_activations(*ctx.state().pool, args);
   } else if constexpr (kHasCuda) {

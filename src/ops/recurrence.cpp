@@ -166,6 +166,11 @@ recurrence::RgLru checked(const Context& ctx, const RgLruArgs& a, Checks::Scope 
                        .state = static_cast<float*>(a.state.data),
                        .slot_stride = a.state.strides[0]};
   set_gates(op, operands, a);
+  const Checks::Named out{"out", a.out};
+  operands.checks().apart(
+      out, {{"gate_x", a.gate_x}, {"gate_a", a.gate_a}, {"gates", a.gates}, {"state", a.state}});
+  operands.checks().apart_or_same(out, {"x", a.x});
+  operands.checks().apart_or_same(out, {"y", a.y});
   return op;
 }
 
@@ -215,7 +220,7 @@ void causal_conv(Context& ctx, const CausalConvArgs& a) {
                                   .slot_stride = a.state.strides[0],
                                   .state_token_stride = a.state.strides[1]};
   if (op.batch.size == 0 || channels == 0) return;
-  require(a.x.elements() == 0 || a.out.data != a.x.data, "causal_conv: out must not be x");
+  operands.checks().apart({"out", a.out}, {{"x", a.x}, {"state", a.state}});
   if (!ctx.device().is_cuda()) {
     check_contents("causal_conv", op.batch);
     cpu::causal_conv(*ctx.state().pool, op);

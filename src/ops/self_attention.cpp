@@ -33,8 +33,10 @@ void check_transforms(const SelfAttentionArgs& args, const Checks& checks) {
   if (norm.key_weight.present()) {
     checks.tensor("norm.key_weight", norm.key_weight, {DType::kF32}, {args.cache.head_dim});
   }
-  require(std::isfinite(norm.eps) && norm.eps >= 0, kOp, ": norm.eps is ", norm.eps,
-          ", and must not be negative");
+  if (!norm.query_weight.present() && !norm.key_weight.present()) return;
+  // With 0, a head of zeros would put NaN into the cache.
+  require(std::isnormal(norm.eps) && norm.eps > 0, kOp, ": norm.eps is ", norm.eps,
+          ", and must be positive");
 }
 
 AttentionCall checked(const SelfAttentionArgs& args, const Checks& checks) {
@@ -51,6 +53,10 @@ AttentionCall checked(const SelfAttentionArgs& args, const Checks& checks) {
   const ScoreShape shape{args.sequences(), args.heads, kAny, kAny};
   check_mask(kOp, checks, args.mask, true, shape);
   check_scores(kOp, checks, args.scores, shape);
+  checks.apart({"out", args.out}, {{"qkv", args.qkv},
+                                   {"bias", args.scores.bias},
+                                   {"cache.keys", args.cache.keys.data},
+                                   {"cache.values", args.cache.values.data}});
   return {kOp, attn::Problem::of(args), attn::Preparation::of(args), args.path};
 }
 

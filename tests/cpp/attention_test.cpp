@@ -1,37 +1,21 @@
 #include "qmill/attention.h"
 
 #include "support/attention_case.h"
-#include "support/device_test.h"
+#include "support/attention_fixture.h"
+#include "support/random_cases.h"
 
 namespace qmill::test {
 namespace {
 
-struct Variant {
-  const char* name;
-  Device device;
-  AttentionPath path;
-  bool single_query;  ///< Whether each sequence keeps its last query alone.
-  bool f32;
-};
-
-void PrintTo(const Variant& variant, std::ostream* out) { *out << variant.name; }
-
-/// Runs on each kernel.
-class Attention : public ContextTest, public testing::WithParamInterface<Variant> {
+class Attention : public AttentionFixture {
  protected:
-  void SetUp() override {
-    use(GetParam().device);
-    if (IsSkipped() || HasFatalFailure()) return;
-    if (GetParam().path == AttentionPath::kWgmma && !on_hopper()) GTEST_SKIP() << "needs sm_90a";
-  }
-
   static AttentionSpec adapted(AttentionSpec spec) {
     const bool pieces =
         (spec.head_dim | spec.value_dim | spec.placement.offset | spec.placement.row_gap) % 8 == 0;
     const bool fits = pieces && std::max(spec.head_dim, spec.value_dim) <= 512;
     if (fits || GetParam().path != AttentionPath::kWgmma) spec.path = GetParam().path;
     if (GetParam().f32) spec.type = DType::kF32;
-    if (!GetParam().single_query) return spec;
+    if (!GetParam().decodes) return spec;
     for (Lengths& sequence : spec.sequences) sequence.queries = std::min(sequence.queries, 1);
     if (spec.query_bounds == Bounds::kStarts) spec.query_bounds = Bounds::kLengths;
     return spec;
@@ -46,13 +30,14 @@ class Attention : public ContextTest, public testing::WithParamInterface<Variant
 
 INSTANTIATE_TEST_SUITE_P(
     , Attention,
-    testing::Values(Variant{"cpu", Device::cpu(), AttentionPath::kAuto, false, false},
-                    Variant{"cpu_f32", Device::cpu(), AttentionPath::kAuto, false, true},
-                    Variant{"cuda_f32", Device::cuda(), AttentionPath::kAuto, false, true},
-                    Variant{"cuda_decode", Device::cuda(), AttentionPath::kAuto, true, false},
-                    Variant{"cuda_mma", Device::cuda(), AttentionPath::kMma, false, false},
-                    Variant{"cuda_wgmma", Device::cuda(), AttentionPath::kWgmma, false, false}),
-    [](const auto& test_info) { return test_info.param.name; });
+    testing::ValuesIn(std::vector<AttentionKernel>{
+        {.name = "cpu", .device = Device::cpu()},
+        {.name = "cpu_f32", .device = Device::cpu(), .f32 = true},
+        {.name = "cuda_f32", .device = Device::cuda(), .f32 = true},
+        {.name = "cuda_decode", .device = Device::cuda(), .decodes = true},
+        {.name = "cuda_mma", .device = Device::cuda(), .path = AttentionPath::kMma},
+        {.name = "cuda_wgmma", .device = Device::cuda(), .path = AttentionPath::kWgmma}}),
+    AttentionFixture::name);
 
 TEST_P(Attention, TileEdgesMatch) {
   for (const bool causal : {false, true}) {
@@ -152,31 +137,34 @@ TEST_P(Attention, MoreTilesThanMultiprocessorsMatch) {
   }
 }
 
+TEST_P(Attention, SeventyThousandSequencesOrQueriesMatch) {
+  for (const auto& sequences : {std::vector<Lengths>(70000, {1, 2}), {{70000, 2}}}) {
+    EXPECT_TRUE(matches({.sequences = sequences, .heads = 1, .kv_heads = 1, .head_dim = 8}));
+  }
+}
+
 TEST_P(Attention, RandomCallsMatch) {
-  for (uint64_t seed = 0; seed < 80; ++seed) {
-    Random random(seed);
-    const auto integer = [&](int low, int high) {
-      return static_cast<int>(random.integer(low, high));
-    };
+  for_random_cases(80, [&](Random& random, uint64_t seed) {
     const auto bounds = [&] {
       return random.pick({Bounds::kNone, Bounds::kLengths, Bounds::kStarts});
     };
-    AttentionSpec spec{.kv_heads = integer(1, 2),
-                       .head_dim = random.pick({64, 128, 8 * integer(1, 40), integer(1, 99)}),
-                       .value_dim = random.pick({0, 0, 8 * integer(1, 40)}),
-                       .type = random.pick({DType::kF16, DType::kBF16}),
-                       .causal = random.coin(),
-                       .query_bounds = bounds(),
-                       .key_bounds = bounds(),
-                       .placement = {random.pick({0, 0, 0, 8, 1}), random.pick({0, 0, 16, 8, 3})},
-                       .check_every = 7};
-    spec.heads = spec.kv_heads * integer(1, 4);
+    AttentionSpec spec{
+        .kv_heads = random.count(1, 2),
+        .head_dim = random.pick({64, 128, 8 * random.count(1, 40), random.count(1, 99)}),
+        .value_dim = random.pick({0, 0, 8 * random.count(1, 40)}),
+        .type = random.pick({DType::kF16, DType::kBF16}),
+        .causal = random.coin(),
+        .query_bounds = bounds(),
+        .key_bounds = bounds(),
+        .placement = {random.pick({0, 0, 0, 8, 1}), random.pick({0, 0, 16, 8, 3})},
+        .check_every = 7};
+    spec.heads = spec.kv_heads * random.count(1, 4);
     if (random.coin()) spec.out_type = random.pick({DType::kF32, DType::kF16, DType::kBF16});
     spec.rules = RulesSpec::random(random, spec.causal);
-    for (int s = integer(1, 3); s > 0; --s)
-      spec.sequences.push_back({integer(1, 140), integer(1, 300)});
-    EXPECT_TRUE(matches(spec, seed)) << "seed " << seed;
-  }
+    for (int s = random.count(1, 3); s > 0; --s)
+      spec.sequences.push_back({random.count(1, 140), random.count(1, 300)});
+    EXPECT_TRUE(matches(spec, seed));
+  });
 }
 
 TEST_P(Attention, RepeatsBitForBitInAGraph) {
@@ -227,7 +215,7 @@ TEST_P(Attention, BoundsOutOfRangeTouchNothingElse) {
   expect_harmless(Bounds::kLengths, true, {71, -1}, "has 71 keys, and there is room for 70");
   expect_harmless(Bounds::kLengths, false, {-4, 1 << 30}, "has -4 queries");
   expect_harmless(Bounds::kStarts, true, {0, 900, 75}, "keys from 0 to 900 of 75");
-  if (!GetParam().single_query)
+  if (!GetParam().decodes)
     expect_harmless(Bounds::kStarts, false, {-7, 4, 2}, "queries from -7 to 4");
 }
 
@@ -256,6 +244,9 @@ TEST_P(AttentionDoor, RejectsWrongArgumentsByName) {
   expect_rejected("v is", [](auto& a) { a.v.shape[1] = 8; });
   expect_rejected("out is", [](auto& a) { a.out.shape[3] = 32; });
   expect_rejected("out overlaps itself", [](auto& a) { a.out.strides[1] = 0; });
+  expect_rejected("out overlaps q", [](auto& a) { a.out = a.q; });
+  expect_rejected("out overlaps bias", [](auto& a) { a.scores.bias.data = a.out.data; });
+  expect_rejected("log_sum_exp overlaps v", [](auto& a) { a.log_sum_exp.data = a.v.data; });
   expect_rejected("log_sum_exp is", [](auto& a) { a.log_sum_exp.shape[2] = 2; });
   expect_rejected("keys have 32 channels", [](auto& a) { a.k.shape[3] = 32; });
   expect_rejected("no multiple of k's 2", [](auto& a) { a.q.shape[2] = 3; });

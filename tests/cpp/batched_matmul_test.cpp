@@ -5,7 +5,7 @@
 #include "ops/runtime.h"
 #include "support/device_tensor.h"
 #include "support/device_test.h"
-#include "support/random.h"
+#include "support/random_cases.h"
 #include "support/reference_decode.h"
 
 namespace qmill::test {
@@ -17,7 +17,7 @@ constexpr int64_t kCols = 64;
 class BatchedMatmul : public DeviceTest {
  protected:
   /// Packs `count` random matrices, and keeps their values.
-  ExpertWeights pack(int64_t count) {
+  ExpertWeights pack(int64_t count, Random random = Random(1)) {
     ExpertWeights weights{{Format::kF16, kRows, kCols, device()}, count};
     memory = Buffer(device(), packed_bytes(weights));
     weights.first.data = memory.data();
@@ -35,37 +35,40 @@ class BatchedMatmul : public DeviceTest {
     batched_matmul(ctx(), args, workspace.workspace());
   }
 
-  Random random{1};
   Buffer memory;
   std::vector<std::vector<double>> values;
 };
 QMILL_TEST_ON_EVERY_DEVICE(BatchedMatmul);
 
-TEST_P(BatchedMatmul, ConsecutiveEntriesShareAMatrix) {
-  constexpr int64_t kOuter = 4, kInner = 6;
-  const ExpertWeights weights = pack(2 * 3);
-  for (const int64_t tokens : {0, 1, 11}) {
-    for (const int64_t unused_tokens : {0, 2}) {  // Which keep neighbours from being merged.
-      const int64_t stored = tokens + unused_tokens;
-      const auto x = rounded(DType::kF16, random.normals(kOuter * kInner * stored * kCols));
-      const auto device_x =
-          DeviceTensor::of(ctx(), DType::kF16, {kOuter, kInner, stored, kCols}, x);
-      const DeviceTensor y(ctx(), DType::kF32, {kOuter, kInner, tokens, kRows});
-      run({device_x.view().slice(2, 0, tokens), weights, 3, y.view()});
-      const std::vector<double> got = y.download();
-      for (int64_t i = 0; i < std::ssize(got); ++i) {
-        const int64_t entry = i / kRows / tokens;
-        const double* w = &values[entry / kInner / 2 * 3 + entry % kInner / 2][i % kRows * kCols];
-        const double* row = &x[(entry * stored + i / kRows % tokens) * kCols];
-        double sum = 0, magnitude = 0;
-        for (int64_t k = 0; k < kCols; ++k) {
-          sum += w[k] * row[k];
-          magnitude += std::abs(w[k] * row[k]);
-        }
-        ASSERT_NEAR(got[i], sum, kCols * 0x1p-24 * magnitude) << tokens << " tokens, element " << i;
+TEST_P(BatchedMatmul, RandomBatchesShareMatricesAmongConsecutiveEntries) {
+  for_random_cases(20, [&](Random& random, uint64_t) {
+    const int64_t outer_weights = random.integer(1, 2), outer_share = random.integer(1, 2);
+    const int64_t inner_weights = random.integer(1, 3), inner_share = random.integer(1, 3);
+    const int64_t outer = outer_weights * outer_share, inner = inner_weights * inner_share;
+    const int64_t tokens = random.pick({0, 1, 3, 11});
+    const int64_t stored = tokens + random.pick({0, 2});  // Unused tokens keep neighbours apart.
+    const ExpertWeights weights = pack(outer_weights * inner_weights, random);
+    const auto x = rounded(DType::kF16, random.normals(outer * inner * stored * kCols));
+    const auto device_x = DeviceTensor::of(ctx(), DType::kF16, {outer, inner, stored, kCols}, x,
+                                           random_placement(random));
+    const DeviceTensor y(ctx(), DType::kF32, {outer, inner, tokens, kRows},
+                         random_placement(random));
+    run({device_x.view().slice(2, 0, tokens), weights, inner_weights, y.view()});
+    const std::vector<double> got = y.download();
+    for (int64_t i = 0; i < std::ssize(got); ++i) {
+      const int64_t entry = i / kRows / tokens;
+      const int64_t matrix =
+          entry / inner / outer_share * inner_weights + entry % inner / inner_share;
+      const double* w = &values[matrix][i % kRows * kCols];
+      const double* row = &x[(entry * stored + i / kRows % tokens) * kCols];
+      double sum = 0, magnitude = 0;
+      for (int64_t k = 0; k < kCols; ++k) {
+        sum += w[k] * row[k];
+        magnitude += std::abs(w[k] * row[k]);
       }
+      ASSERT_NEAR(got[i], sum, kCols * 0x1p-24 * magnitude) << "element " << i;
     }
-  }
+  });
 }
 
 TEST_P(BatchedMatmul, OutputMayNotReachAnotherEntrysInput) {

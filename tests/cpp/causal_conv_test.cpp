@@ -3,6 +3,7 @@
 
 #include "qmill/recurrence.h"
 #include "support/device_test.h"
+#include "support/random_cases.h"
 #include "support/recurrent_batch.h"
 
 namespace qmill::test {
@@ -10,18 +11,19 @@ namespace {
 
 class CausalConv : public DeviceTest {
  protected:
-  void check(const BatchShape& batch, int width, bool with_bias) {
+  void check(const BatchShape& batch, int width, bool with_bias, Random random = Random(1)) {
     SCOPED_TRACE(testing::Message() << batch << "; width " << width);
     const int64_t channels = batch.channels, kept = width - 1;
-    const auto x = batch.random_tokens(random_, channels);
-    const auto weight = rounded(batch.dtype, random_.normals(channels * width));
-    const auto bias = rounded(batch.dtype, random_.normals(with_bias ? channels : 0));
-    const auto before = batch.random_states(random_, kept * channels);
+    const auto x = batch.random_tokens(random, channels);
+    const auto weight = rounded(batch.dtype, random.normals(channels * width));
+    const auto bias = rounded(batch.dtype, random.normals(with_bias ? channels : 0));
+    const auto before = batch.random_states(random, kept * channels);
 
     Expected outputs{std::vector(x.size(), kUnwritten)}, after{before};
+    const std::vector<int64_t> first_rows = batch.first_rows();
     for (int b = 0; b < batch.size(); ++b) {
       for (int c = 0; c < channels && !batch.skipped(b); ++c) {
-        const auto at = [&](int64_t t) { return (batch.first_row(b) + t) * channels + c; };
+        const auto at = [&](int64_t t) { return (first_rows[b] + t) * channels + c; };
         const auto slot = [&](int64_t j) { return (batch.slot(b) * kept + j) * channels + c; };
         const auto input = [&](int64_t t) {
           return t >= 0 ? x[at(t)] : batch.resumes(b) ? before[slot(t + kept)] : 0;
@@ -52,15 +54,18 @@ class CausalConv : public DeviceTest {
     EXPECT_EQ(outputs.first_miss(out.download()), -1);
     EXPECT_EQ(after.first_miss(state.download()), -1);
   }
-
-  Random random_{1};
 };
 QMILL_TEST_ON_EVERY_DEVICE(CausalConv);
 
 TEST_P(CausalConv, RandomCallsMatchReference) {
-  for (int trial = 0; trial < 160; ++trial) {
-    check(BatchShape::random(random_), 1 + trial % CausalConvArgs::kMaxWidth, random_.coin());
-  }
+  for_random_cases(160, [&](Random& random, uint64_t seed) {
+    const BatchShape batch = BatchShape::random(random);
+    check(batch, static_cast<int>(1 + seed % CausalConvArgs::kMaxWidth), random.coin(), random);
+  });
+}
+
+TEST_P(CausalConv, NoTokensAndSeventyThousandMatchReference) {
+  for (const BatchShape& batch : BatchShape::extremes()) check(batch, 4, true);
 }
 
 TEST_P(CausalConv, SequencesShorterThanTheStateOrNearARunsEndMatchReference) {
@@ -84,7 +89,7 @@ TEST_P(CausalConv, BadArgumentsAreNamed) {
   };
   EXPECT_THAT([&] { call(9, out); }, Rejects("width must be from 1 to 8"));
   EXPECT_THAT([&] { call(3, out); }, Rejects("state is f32[1, 3, 8]"));
-  EXPECT_THAT([&] { call(4, x); }, Rejects("out must not be x"));
+  EXPECT_THAT([&] { call(4, x); }, Rejects("out overlaps x"));
 }
 
 }  // namespace

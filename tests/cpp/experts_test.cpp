@@ -10,7 +10,7 @@
 #include "support/device_test.h"
 #include "support/device_weight.h"
 #include "support/matmul_problem.h"
-#include "support/random.h"
+#include "support/random_cases.h"
 #include "support/reference_decode.h"
 
 namespace qmill::test {
@@ -48,6 +48,7 @@ struct ExpertCase {
   int64_t used = 2;
   int64_t inputs = 1;
   std::vector<double> ids{};  ///< Random by default, with some outside the range.
+  int repeats = 1;            ///< Further calls, which must give the same bits.
 };
 
 class Experts : public DeviceTest {
@@ -73,8 +74,9 @@ class Experts : public DeviceTest {
       problems.emplace_back(own).distinct_x = shared.distinct_x;
       problems.back().norm_weight = shared.norm_weight;
     }
+    Random random(spec.seed);
     const std::vector<double> ids =
-        c.ids.empty() ? random_ids(random_, slots, -1, c.experts) : c.ids;
+        c.ids.empty() ? random_ids(random, slots, -1, c.experts) : c.ids;
 
     const DeviceExperts w(ctx(), spec.weights[0], spec.cols, c.experts,
                           [&](int64_t e) { return problems[e].blocks(0); });
@@ -92,7 +94,6 @@ class Experts : public DeviceTest {
     const GuardedBuffer workspace(ctx(), expert_matmul_workspace_bytes(ctx(), args));
     expert_matmul(ctx(), args, workspace.workspace());
     const std::vector<double> got = y.download();
-    expert_matmul(ctx(), args, workspace.workspace());
 
     std::vector<std::vector<double>> outputs(c.experts);
     for (int64_t slot = 0; slot < slots; ++slot) {
@@ -112,41 +113,48 @@ class Experts : public DeviceTest {
       ASSERT_TRUE(matches_reference(problems[e], {device(), plan}, outputs[e]))
           << "expert " << e << ", " << plan;
     }
-    ASSERT_TRUE(y.download() == got) << "a second call gave other bits";
+    for (int call = 0; call < c.repeats; ++call) {
+      expert_matmul(ctx(), args, workspace.workspace());
+      ASSERT_TRUE(y.download() == got) << "a later call gave other bits";
+    }
   }
-
-  Random random_{1};
 };
 QMILL_TEST_ON_EVERY_DEVICE(Experts);
 
 TEST_P(Experts, EveryFormatMatchesReference) {
   for (const Format format : all_formats()) {
     for (const int64_t tokens : {1, 90}) {
-      check({{.weights = {{format, 70}}, .tokens = tokens, .cols = 512}, 3});
+      ExpertCase c{{.weights = {{format, 70}}, .tokens = tokens, .cols = 512}, 3};
+      if (tokens == 1) c.ids = {2, 0};
+      check(c);
     }
   }
 }
 
-TEST_P(Experts, RandomOptionsMatchReference) {
-  for (uint64_t seed = 1; seed <= 40 && !HasFailure(); ++seed) {
-    const Format format = random_.pick({Format::kQ4_K, Format::kQ6_K, Format::kQ8_0, Format::kF16});
-    const auto type = [&] { return random_.pick({DType::kF32, DType::kF16, DType::kBF16}); };
-    const auto place = [&] { return Placement{random_.pick({0, 0, 1}), random_.pick({0, 3, 8})}; };
-    const int64_t used = random_.pick({1, 2, 4, 6});
-    check({{.weights = {{format, random_.pick({2, 34, 128, 258})}},
-            .tokens = random_.pick({1, 2, 7, 16, 33, 150}),
-            .cols = round_up(random_.pick({40, 256, 600}), format_info(format).block_values),
-            .x_type = type(),
-            .y_type = type(),
-            .norm = random_.coin(),
-            .gate = random_.pick({Activation::kNone, Activation::kSilu, Activation::kGeluTanh}),
-            .x_placement = place(),
-            .y_placement = place(),
+TEST_P(Experts, RandomCasesMatchReference) {
+  for_random_cases(40, [&](Random& random, uint64_t seed) {
+    const FormatInfo& format = formats()[random.bits() % formats().size()];
+    const int64_t used = random.pick({1, 2, 4, 6});
+    check({{.weights = {{format.format, random.pick({2, 34, 128, 258})}},
+            .tokens = random.pick({1, 2, 7, 16, 33, 150}),
+            .cols = round_up(random.pick({40, 256, 600}), format.block_values),
+            .x_type = random_float_type(random),
+            .y_type = random_float_type(random),
+            .norm = random.coin(),
+            .gate = random.pick({Activation::kNone, Activation::kSilu, Activation::kGeluTanh}),
+            .x_placement = random_placement(random),
+            .y_placement = random_placement(random),
             .seed = seed},
-           random_.pick({1, 3, 20}),
+           random.pick({1, 3, 20}),
            used,
-           random_.pick<int64_t>({1, used, used % 2 == 0 ? 2 : 1})});
-  }
+           random.pick<int64_t>({1, used, used % 2 == 0 ? 2 : 1})});
+  });
+}
+
+TEST_P(Experts, AThousandCallsGiveTheSameBits) {
+  check({.product = {.weights = {{Format::kQ4_K, 64}}, .cols = 4096},
+         .ids = {5, 2},
+         .repeats = 1000});
 }
 
 TEST_P(Experts, AnyRoutingWritesEveryOutput) {
@@ -170,7 +178,8 @@ TEST_P(Experts, LargeActivationsStayFinite) {
             .tokens = tokens,
             .x_type = DType::kF32,
             .edit_x = [](int64_t, std::span<double> x) { std::fill_n(x.begin(), 32, 1e5); }},
-           2});
+           2,
+           8});
   }
 }
 
@@ -243,13 +252,19 @@ class ExpertFeedForward : public DeviceTest {
 QMILL_TEST_ON_EVERY_DEVICE(ExpertFeedForward);
 
 TEST_P(ExpertFeedForward, MatchesReferenceInAGraphWithOtherIds) {
-  for (const int64_t tokens : {1, 5, 130}) {
+  for (const int64_t tokens : {0, 1, 5, 130}) {
     for (const int64_t hidden : {64, 301}) {
       prepare(tokens, hidden);
       args_.accumulate = random_.coin();
       const GuardedBuffer workspace(ctx(), expert_feed_forward_workspace_bytes(ctx(), args_));
       const Graph graph(ctx(), [&] { expert_feed_forward(ctx(), args_, workspace.workspace()); });
-      tensors_.at("ids").upload(random_ids(random_, tokens * kUsed, 0, kExperts));
+      const std::vector<double> ids = random_ids(random_, tokens * kUsed, 0, kExperts);
+      std::vector<double> weights = tensors_.at("weights").download();
+      for (size_t slot = 0; slot < ids.size(); ++slot) {
+        if (ids[slot] == kExperts) weights[slot] = NAN;  // It has no expert.
+      }
+      tensors_.at("ids").upload(ids);
+      tensors_.at("weights").upload(weights);
       const std::vector<double> wanted = reference();
       graph.replay(ctx());
       const std::vector<double> got = tensors_.at("x").download();

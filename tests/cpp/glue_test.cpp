@@ -80,6 +80,24 @@ TEST_P(Glue, AddNormMatchesReferenceAtEveryScale) {
   }
 }
 
+TEST_P(Glue, NoRowsAndSeventyThousandMatch) {
+  for (const int64_t rows : {0, 70000}) {
+    const std::vector<double> x = floats(rows);
+    std::vector<double> reversed(rows), expected;
+    std::iota(reversed.rbegin(), reversed.rend(), 0);
+    for (const double row : reversed) expected.push_back(x[static_cast<size_t>(row)]);
+    const auto input = DeviceTensor::of(ctx(), DType::kF32, {rows, 1}, x);
+    const DeviceTensor y(ctx(), DType::kF32, {rows, 1});
+    select_rows(ctx(), {input.view(), integers(reversed).view(), y.view()});
+    rescale(ctx(), {y.view(), 2, 0});
+    const auto weight = DeviceTensor::of(ctx(), DType::kF32, {1}, {3});
+    add_norm(ctx(), {input.view(), weight.view(), 1, y.view()});
+    for (int64_t i = 0; i < rows; ++i)
+      expected[i] = 2 * expected[i] + 3 * x[i] / std::hypot(x[i], 1);
+    EXPECT_THAT(y.download(), testing::Pointwise(testing::DoubleNear(0x1p-19), expected));
+  }
+}
+
 TEST_P(Glue, RescaleMultipliesAndThenCaps) {
   const std::vector<double> x = floats(2 * 5000, 20);
   for (const float cap : {0.0F, 30.0F}) {

@@ -11,6 +11,7 @@
 #include "support/device_test.h"
 #include "support/device_weight.h"
 #include "support/grouped_layer.h"
+#include "support/random_cases.h"
 
 namespace qmill::test {
 namespace {
@@ -133,8 +134,9 @@ class GroupedFixture : public ContextTest {
     ContextTest::TearDown();
   }
 
- private:
   std::deque<GuardedBuffer> buffers_;
+
+ private:
   Random random_{5};
 };
 
@@ -210,6 +212,30 @@ TEST_P(GroupedCalls, OneProductTakesWeightsInAnyOrderOfColumns) {
        {std::array{plain, shuffled, uneven}, {uneven, plain, plain}, {plain, plain, shuffled}}) {
     for (const int64_t tokens : {1, 20}) check_product(layers, {tokens, DType::kF32, true});
   }
+}
+
+TEST_P(GroupedCalls, RandomLayersExpandAndMultiplyOnEveryPath) {
+  for_random_cases(30, [&](Random& random, uint64_t seed) {
+    GroupedSpec spec{.format = random.pick({kGptq, kGptqV2, kAwq}),
+                     .group_size = random.pick({-1, 32, 64, 128, random.count(1, 200)}),
+                     .rows = 8 * random.integer(1, 20),
+                     .cols = random.pick({128, 32, 8}) * random.integer(1, 9)};
+    if (spec.format != kAwq) {
+      spec.bits = random.pick({4, 8});
+      spec.order = random.pick({kNoIndex, kPlain, kShuffled});
+    }
+    SCOPED_TRACE(spec);
+    std::array layers = {GroupedLayer(spec, seed)};
+    EXPECT_TRUE(expanded(packed(layers[0])) == layers[0].values);
+    Options options{random.integer(0, random.pick({9, 70})), random_float_type(random),
+                    random.coin()};
+    if (device().is_cuda()) {
+      const MatmulPath tiles = on_hopper() ? MatmulPath::kWgmma : MatmulPath::kAuto;
+      options.path = random.pick({MatmulPath::kStream, MatmulPath::kInt8, tiles});
+    }
+    check_product(layers, options);
+    buffers_.clear();
+  });
 }
 
 TEST_P(GroupedCalls, BothZeroConventionsGiveTheSameWeight) {

@@ -5,7 +5,7 @@
 #include "support/device_tensor.h"
 #include "support/device_test.h"
 #include "support/device_weight.h"
-#include "support/random.h"
+#include "support/random_cases.h"
 #include "support/reference_decode.h"
 
 namespace qmill::test {
@@ -35,14 +35,15 @@ struct Matrix {
 class LoraTest : public DeviceTest {};
 QMILL_TEST_ON_EVERY_DEVICE(LoraTest);
 
-TEST_P(LoraTest, AppliesAfterTheNormAndBeforeTheGate) {
-  Random random(1);
-  const Matrix w(ctx(), kRows, kCols, random);
-  const auto norm = rounded(DType::kF32, random.normals(kCols, 0.5, 1));
-  const auto bias = rounded(DType::kF32, random.normals(kRows));
-  const auto device_norm = DeviceTensor::of(ctx(), DType::kF32, {kCols}, norm);
-  const auto device_bias = DeviceTensor::of(ctx(), DType::kF32, {kRows}, bias);
-  for (const auto& [tokens, rank] : {std::pair{1, 1}, {3, 16}, {70, 7}, {20, 300}}) {
+TEST_P(LoraTest, RandomAdaptersApplyAfterTheNormAndBeforeTheGate) {
+  for_random_cases(12, [&](Random& random, uint64_t) {
+    const Matrix w(ctx(), kRows, kCols, random);
+    const auto norm = rounded(DType::kF32, random.normals(kCols, 0.5, 1));
+    const auto bias = rounded(DType::kF32, random.normals(kRows));
+    const auto device_norm = DeviceTensor::of(ctx(), DType::kF32, {kCols}, norm);
+    const auto device_bias = DeviceTensor::of(ctx(), DType::kF32, {kRows}, bias);
+    const int tokens = random.count(0, random.pick({3, 70}));
+    const int rank = random.pick({1, 16, random.count(2, 300)});
     const Matrix a(ctx(), rank, kCols, random);
     const Matrix b(ctx(), kRows, rank, random);
     const Lora lora{a.packed.weight(), b.packed.weight()};
@@ -76,7 +77,7 @@ TEST_P(LoraTest, AppliesAfterTheNormAndBeforeTheGate) {
       }
       ASSERT_LE(std::sqrt(errors / values), 4 * 0x1p-11) << "rank " << rank << ", token " << token;
     }
-  }
+  });
 }
 
 TEST_P(LoraTest, WrongShapesAreNamed) {

@@ -1,11 +1,10 @@
 // What all formats share: options, types, views, extreme activations and sizes.
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 
 #include "base/integer.h"
 #include "support/matmul_fixture.h"
-#include "support/random.h"
+#include "support/random_cases.h"
 
 namespace qmill::test {
 namespace {
@@ -272,7 +271,7 @@ TEST_P(Matmul, RepeatsBitForBit) {
     call.enqueue();
     const std::vector<double> first = call.y.download();
     EXPECT_TRUE(matches_reference(problem, call.arithmetic(), first)) << problem.spec;
-    for (int round = 0; round < (tokens == 1 ? 50 : 3); ++round) {
+    for (int round = 0; round < (tokens == 1 ? 334 : 3); ++round) {
       for (int i = 0; i < 3; ++i) call.enqueue();  // Back to back, so that they overlap.
       ASSERT_TRUE(call.y.download() == first) << problem.spec << ", round " << round;
     }
@@ -310,8 +309,7 @@ TEST_P(Matmul, WorkspaceServesFewerTokens) {
   }
 }
 
-MatmulCase random_case(uint64_t seed) {
-  Random random(seed);
+MatmulCase random_case(Random& random, uint64_t seed) {
   MatmulCase c{.seed = seed};
   c.gate =
       random.pick({Activation::kNone, Activation::kNone, Activation::kSilu, Activation::kGeluTanh});
@@ -333,13 +331,12 @@ MatmulCase random_case(uint64_t seed) {
   return c;
 }
 
-// QMILL_TEST_CASES sets the number of cases, for a long run.
 TEST_P(Matmul, RandomCasesMatch) {
-  const char* setting = std::getenv("QMILL_TEST_CASES");
-  const int cases = setting != nullptr ? std::atoi(setting) : 25;
   const uint64_t stream =
       static_cast<uint64_t>(format()) * 4 + static_cast<uint64_t>(kernel().path);
-  for (int i = 0; i < cases; ++i) check(random_case(stream * 1000000 + i));
+  for_random_cases(
+      25, [&](Random& random, uint64_t seed) { check(random_case(random, seed)); },
+      stream * 1000000);
 }
 
 }  // namespace

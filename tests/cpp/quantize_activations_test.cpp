@@ -2,7 +2,7 @@
 
 #include "qmill/matmul.h"
 #include "support/matmul_fixture.h"
-#include "support/random.h"
+#include "support/random_cases.h"
 
 namespace qmill::test {
 namespace {
@@ -26,26 +26,33 @@ class QuantizeActivations : public DeviceTest {
     matmul(ctx(), args, workspace.workspace());
   }
 
+  void check(const MatmulCase& c) {
+    const MatmulProblem problem(c);
+    MatmulCall call(ctx(), problem, kernel());
+    const GuardedBuffer rows = quantize(call.args);
+    multiply(call.args);
+    EXPECT_TRUE(matches_reference(problem, call.arithmetic(), call.y.download())) << c;
+  }
+
   MatmulKernel kernel() const { return device().is_cuda() ? kCudaAuto : kCpuBest; }
 };
 QMILL_TEST_ON_EVERY_DEVICE(QuantizeActivations);
 
-TEST_P(QuantizeActivations, SeveralWeightsShareThem) {
-  Random random(1);
-  for (uint64_t seed = 0; seed < 20; ++seed) {
-    const MatmulProblem problem({.weights = {{Format::kQ4_1, 40}, {Format::kQ8_0, 130}},
-                                 .tokens = random.pick({0, 1, 9, 70}),
-                                 .cols = 32 * random.integer(1, random.pick({5, 600})),
-                                 .x_type = random.pick({DType::kF32, DType::kF16, DType::kBF16}),
-                                 .norm = random.coin(),
-                                 .bias = true,
-                                 .x_placement = {random.integer(0, 1)},
-                                 .seed = seed});
-    MatmulCall call(ctx(), problem, kernel());
-    const GuardedBuffer rows = quantize(call.args);
-    multiply(call.args);
-    EXPECT_TRUE(matches_reference(problem, call.arithmetic(), call.y.download())) << problem.spec;
-  }
+TEST_P(QuantizeActivations, RandomProductsShareThem) {
+  for_random_cases(20, [&](Random& random, uint64_t seed) {
+    check({.weights = {{Format::kQ4_1, 40}, {Format::kQ8_0, 130}},
+           .tokens = random.pick({0, 1, 9, 70}),
+           .cols = 32 * random.integer(1, random.pick({5, 600})),
+           .x_type = random_float_type(random),
+           .norm = random.coin(),
+           .bias = true,
+           .x_placement = random_placement(random),
+           .seed = seed});
+  });
+}
+
+TEST_P(QuantizeActivations, SeventyThousandTokensMatch) {
+  check({.weights = {{Format::kQ8_0, 5}}, .tokens = 70000, .cols = 32});
 }
 
 TEST_P(QuantizeActivations, RoundHalfAwayFromZero) {

@@ -5,6 +5,7 @@
 #include "args/recurrence.h"
 #include "qmill/recurrence.h"
 #include "support/device_test.h"
+#include "support/random_cases.h"
 #include "support/recurrent_batch.h"
 
 namespace qmill::test {
@@ -55,6 +56,7 @@ struct Reference {
     constexpr double kRounding = 0x1p-24;
     const auto sigmoid = [](double z) { return 1 / (1 + std::exp(-z)); };
     const BatchShape& batch = p.batch;
+    const std::vector<int64_t> first_rows = batch.first_rows();
     for (int b = 0; b < batch.size(); ++b) {
       for (int c = 0; c < batch.channels && !batch.skipped(b); ++c) {
         const auto bias = [&](const Values& values) { return values.empty() ? 0 : values[c]; };
@@ -62,7 +64,7 @@ struct Reference {
         const int64_t slot = batch.slot(b) * batch.channels + c;
         double h = batch.resumes(b) ? p.state[slot] : 0, error = 0;
         for (int t = 0; t < batch.lengths[b]; ++t) {
-          const int64_t i = (batch.first_row(b) + t) * batch.channels + c;
+          const int64_t i = (first_rows[b] + t) * batch.channels + c;
           const double log_a = -8 * softplus * sigmoid(p.gate_a[i] + bias(p.gate_a_bias));
           const double gain = t == 0 && !batch.resumes(b) ? 1 : std::sqrt(-std::expm1(2 * log_a));
           const double input = gain * p.x[i] * sigmoid(p.gate_x[i] + bias(p.gate_x_bias));
@@ -175,16 +177,20 @@ TEST_P(RgLru, GivesValuesWorkedOutFromTheFormulas) {
 }
 
 TEST_P(RgLru, RandomCallsMatchReference) {
-  for (int trial = 0; trial < 150; ++trial) {
-    Problem p = problem(BatchShape::random(random_));
+  for_random_cases(150, [&](Random& random, uint64_t) {
+    Problem p = Problem::random(BatchShape::random(random), random);
     const int channels = p.batch.channels;
-    if (random_.coin()) p.gate_block = random_.pick({1, channels, channels % 2 ? 1 : channels / 2});
-    if (random_.coin()) p.gate_x_bias.clear();
-    if (p.gate_block > 0 ? p.gate_x_bias.empty() : random_.coin()) p.gate_a_bias.clear();
-    if (random_.coin()) p.y_bias.clear();
-    if (p.y_bias.empty() && random_.coin()) p.y.clear();
+    if (random.coin()) p.gate_block = random.pick({1, channels, channels % 2 ? 1 : channels / 2});
+    if (random.coin()) p.gate_x_bias.clear();
+    if (p.gate_block > 0 ? p.gate_x_bias.empty() : random.coin()) p.gate_a_bias.clear();
+    if (random.coin()) p.y_bias.clear();
+    if (p.y_bias.empty() && random.coin()) p.y.clear();
     check(p);
-  }
+  });
+}
+
+TEST_P(RgLru, NoTokensAndSeventyThousandMatchReference) {
+  for (const BatchShape& batch : BatchShape::extremes()) check(problem(batch));
 }
 
 TEST_P(RgLru, LengthsAroundChunkEdgesMatchReference) {
@@ -282,6 +288,8 @@ TEST_P(RgLru, BadArgumentsAreNamed) {
   rejects("gates is f32[2, 5, 8]", [&](RgLruArgs& a) { fuse(a), a.gate_block = 4; });
   rejects("gate_a is f16", [](RgLruArgs& a) { a.gate_a.dtype = DType::kF16; });
   rejects("state is bf16", [](RgLruArgs& a) { a.state.dtype = DType::kBF16; });
+  rejects("out overlaps gate_a", [](RgLruArgs& a) { a.out = a.gate_a; });
+  rejects("out overlaps y", [](RgLruArgs& a) { a.out.data = a.y.slice(1, 1, 1).data; });
   rejects("a slot for each of 2", [](RgLruArgs& a) { a.state.shape[0] = 1; });
   rejects("x, with ends,", [](RgLruArgs& a) { a.sequences.ends = a.sequences.lengths; });
   rejects("resume or resumed",

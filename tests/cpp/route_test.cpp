@@ -5,7 +5,7 @@
 #include "qmill/experts.h"
 #include "support/device_tensor.h"
 #include "support/device_test.h"
-#include "support/random.h"
+#include "support/random_cases.h"
 
 namespace qmill::test {
 namespace {
@@ -48,13 +48,12 @@ class Route : public DeviceTest {
 QMILL_TEST_ON_EVERY_DEVICE(Route);
 
 TEST_P(Route, RandomCasesMatchReference) {
-  Random random(1);
-  for (int trial = 0; trial < 100; ++trial) {
+  for_random_cases(100, [&](Random& random, uint64_t) {
     const int64_t experts = random.pick({1, 8, 33, 128, 129, 500});
     const int64_t used = std::min(experts, random.pick<int64_t>({1, 2, 8, 32, 33, 70}));
     const int64_t tokens = random.integer(1, 9);
     // bf16 makes many ties.
-    const DType type = random.pick({DType::kF32, DType::kF16, DType::kBF16});
+    const DType type = random_float_type(random);
     const RouteArgs args{.score = random.pick({RouteScore::kSoftmax, RouteScore::kSigmoid}),
                          .renormalize = random.coin()};
     const std::vector<double> logits = rounded(type, random.normals(tokens * experts, 3));
@@ -62,12 +61,12 @@ TEST_P(Route, RandomCasesMatchReference) {
     for (int64_t t = 0; t < tokens; ++t) {
       const Result wanted = reference(&logits[t * experts], experts, used, args);
       for (int64_t u = 0; u < used; ++u) {
-        ASSERT_EQ(got.ids[t * used + u], wanted.ids[u]) << trial;
+        ASSERT_EQ(got.ids[t * used + u], wanted.ids[u]);
         // The exponent, at most 32 in size, is rounded to fp32.
         ASSERT_NEAR(got.weights[t * used + u], wanted.weights[u], 0x1p-18 * wanted.weights[u]);
       }
     }
-  }
+  });
 }
 
 TEST_P(Route, ExtremeLogitsNeitherOverflowNorVanish) {

@@ -2,32 +2,20 @@
 
 #include "cpu/attention/attention.h"
 #include "ops/context_state.h"
-#include "support/device_test.h"
+#include "support/attention_fixture.h"
+#include "support/device_rope.h"
+#include "support/random_cases.h"
 #include "support/self_attention_case.h"
 
 namespace qmill::test {
 namespace {
 
-struct Variant {
-  const char* name;
-  Device device;
-  AttentionPath path;
-  bool ragged;
-};
-
-void PrintTo(const Variant& variant, std::ostream* out) { *out << variant.name; }
-
-/// Runs on each kernel. For the decode variants, a sequence brings its last token alone.
-class SelfAttention : public ContextTest, public testing::WithParamInterface<Variant> {
+class SelfAttention : public AttentionFixture {
  protected:
-  void SetUp() override {
-    use(GetParam().device);
-    if (IsSkipped() || HasFatalFailure()) return;
-    if (GetParam().path == AttentionPath::kWgmma && !on_hopper()) GTEST_SKIP() << "needs sm_90a";
-  }
+  static bool ragged() { return !GetParam().decodes; }
 
   static SelfAttentionSpec adapted(SelfAttentionSpec spec) {
-    spec.ragged = GetParam().ragged;
+    spec.ragged = ragged();
     spec.path = is_quantized(spec.cache_type) ? AttentionPath::kAuto : GetParam().path;
     if (spec.ragged) return spec;
     spec.spare_rows = 0;
@@ -44,12 +32,13 @@ class SelfAttention : public ContextTest, public testing::WithParamInterface<Var
 
 INSTANTIATE_TEST_SUITE_P(
     , SelfAttention,
-    testing::Values(Variant{"cpu_decode", Device::cpu(), AttentionPath::kAuto, false},
-                    Variant{"cpu_prefill", Device::cpu(), AttentionPath::kAuto, true},
-                    Variant{"cuda_decode", Device::cuda(), AttentionPath::kAuto, false},
-                    Variant{"cuda_mma", Device::cuda(), AttentionPath::kMma, true},
-                    Variant{"cuda_wgmma", Device::cuda(), AttentionPath::kWgmma, true}),
-    [](const auto& test_info) { return test_info.param.name; });
+    testing::ValuesIn(std::vector<AttentionKernel>{
+        {.name = "cpu_decode", .device = Device::cpu(), .decodes = true},
+        {.name = "cpu_prefill", .device = Device::cpu()},
+        {.name = "cuda_decode", .device = Device::cuda(), .decodes = true},
+        {.name = "cuda_mma", .device = Device::cuda(), .path = AttentionPath::kMma},
+        {.name = "cuda_wgmma", .device = Device::cuda(), .path = AttentionPath::kWgmma}}),
+    AttentionFixture::name);
 
 TEST_P(SelfAttention, WholePromptsMatchAtTileEdges) {
   for (const int head_dim : {64, 128}) {
@@ -85,7 +74,7 @@ TEST_P(SelfAttention, AnyGroupRatioMatches) {
     EXPECT_TRUE(matches({.sequences = {{600, 21}, {40, 40}},
                          .heads = heads,
                          .kv_heads = kv_heads,
-                         .check_every = GetParam().ragged ? 5 : 1}));
+                         .check_every = ragged() ? 5 : 1}));
   }
 }
 
@@ -106,7 +95,7 @@ TEST_P(SelfAttention, PaddingYieldsZerosAndLeavesTheCacheAlone) {
 
 TEST_P(SelfAttention, MoreTilesThanMultiprocessorsMatch) {
   SelfAttentionSpec spec{
-      .heads = 16, .kv_heads = 4, .head_dim = 72, .check_every = GetParam().ragged ? 23 : 1};
+      .heads = 16, .kv_heads = 4, .head_dim = 72, .check_every = ragged() ? 23 : 1};
   for (int s = 0; s < 48; ++s) spec.sequences.push_back({40 + 7 * s, 1 + s % 6 * 7});
   EXPECT_TRUE(matches(spec));
 }
@@ -122,6 +111,45 @@ TEST_P(SelfAttention, WindowsAndSinksMatch) {
          .rules = {
              .window = window, .sink_tokens = sinks, .soft_cap = 20, .sink_logits = sinks == 4}}));
   }
+}
+
+TEST_P(SelfAttention, EachSinkCountsOnceInEveryTypeOfCache) {
+  for (const KvType type : kKvTypes) {
+    EXPECT_TRUE(matches({.sequences = {{1}, {4096, 2}},
+                         .heads = 2,
+                         .kv_heads = 1,
+                         .cache_type = type,
+                         .rules = {.window = 4, .sink_tokens = 4, .sink_logits = true}}));
+    EXPECT_TRUE(matches({.sequences = {{1}, {4096, 2}},
+                         .heads = 2,
+                         .kv_heads = 1,
+                         .cache_type = type,
+                         .rules = {.sink_logits = true}}));
+  }
+}
+
+TEST_P(SelfAttention, UnusedSlotsChangeNoBit) {
+  for (const KvType type : kKvTypes) {
+    const std::vector<TestSequence> sequences = {{17, 17}, {65, 65}};
+    SelfAttentionCase call(ctx(), adapted({.sequences = sequences, .cache_type = type}));
+    if (!ragged()) call.lengths().upload({1, 1});  // So that no token has a past.
+    call.run();
+    const std::vector<double> among_nans = call.output();
+    for (const TensorView& pages : {call.args.cache.keys.data, call.args.cache.values.data}) {
+      fill_bytes(ctx(), pages.data, 0, pages.elements() * size_of(pages.dtype));
+    }
+    call.run();
+    EXPECT_EQ(call.output(), among_nans);
+  }
+}
+
+TEST_P(SelfAttention, SeventyThousandTokensMatch) {
+  EXPECT_TRUE(matches({.sequences = {{70000, 70000}},
+                       .heads = 1,
+                       .kv_heads = 1,
+                       .head_dim = 8,
+                       .rules = {.window = 3},
+                       .check_every = ragged() ? 6999 : 1}));
 }
 
 TEST_P(SelfAttention, PagesBehindTheWindowAreNotNeeded) {
@@ -152,8 +180,8 @@ TEST_P(SelfAttention, QuantizedCachesMatch) {
 
 TEST_P(SelfAttention, ZerosStayExactInQuantizedCaches) {
   for (const KvType type : {KvType::kInt8, KvType::kFp8, KvType::kNvfp4}) {
-    SelfAttentionCase call(
-        ctx(), adapted({.sequences = {{GetParam().ragged ? 20 : 1, 20}}, .cache_type = type}));
+    SelfAttentionCase call(ctx(),
+                           adapted({.sequences = {{ragged() ? 20 : 1, 20}}, .cache_type = type}));
     fill_bytes(ctx(), call.args.qkv.data, 0, 2 * call.args.qkv.elements());
     call.run();
     EXPECT_THAT(call.output(), testing::Each(0.0));
@@ -161,33 +189,29 @@ TEST_P(SelfAttention, ZerosStayExactInQuantizedCaches) {
 }
 
 TEST_P(SelfAttention, RandomCallsMatch) {
-  for (uint64_t seed = 0; seed < 60; ++seed) {
-    Random random(seed);
-    const auto integer = [&](int low, int high) {
-      return static_cast<int>(random.integer(low, high));
-    };
-    SelfAttentionSpec spec{.kv_heads = integer(1, 3),
-                           .head_dim = random.pick({64, 128, integer(2, 256)}),
+  for_random_cases(60, [&](Random& random, uint64_t seed) {
+    SelfAttentionSpec spec{.kv_heads = random.count(1, 3),
+                           .head_dim = random.pick({64, 128, random.count(2, 256)}),
                            .cache_type = random.pick({KvType::kF16, KvType::kBF16, KvType::kF16,
                                                       KvType::kInt8, KvType::kFp8, KvType::kNvfp4}),
                            .row_type = random.pick({DType::kF16, DType::kBF16, DType::kF32}),
                            .placement = {random.pick({0, 0, 1}), random.pick({0, 3, 8})},
-                           .spare_rows = integer(0, 2),
+                           .spare_rows = random.count(0, 2),
                            .pairing = random.pick({RopePairing::kAdjacent, RopePairing::kHalves}),
                            .query_norm = random.coin(),
                            .key_norm = random.coin(),
                            .rope_amplitude = random.pick({1.0F, 1.25F}),
                            .rules = random.coin() ? RulesSpec::random(random, true) : RulesSpec{},
                            .settled = random.coin(),
-                           .check_every = GetParam().ragged ? 3 : 1};
-    spec.heads = spec.kv_heads * integer(1, 9);
-    spec.rope_width = random.pick({0, -1, 2 * integer(1, spec.head_dim / 2)});
-    for (int s = integer(1, 4); s > 0; --s) {
-      const int tokens = random.pick({1, integer(1, 40)});
-      spec.sequences.push_back({tokens + random.pick({0, integer(0, 400)}), tokens});
+                           .check_every = ragged() ? 3 : 1};
+    spec.heads = spec.kv_heads * random.count(1, 9);
+    spec.rope_width = random.pick({0, -1, 2 * random.count(1, spec.head_dim / 2)});
+    for (int s = random.count(1, 4); s > 0; --s) {
+      const int tokens = random.pick({1, random.count(1, 40)});
+      spec.sequences.push_back({tokens + random.pick({0, random.count(0, 400)}), tokens});
     }
-    EXPECT_TRUE(matches(spec, seed)) << "seed " << seed;
-  }
+    EXPECT_TRUE(matches(spec, seed));
+  });
 }
 
 TEST_P(SelfAttention, RepeatsBitForBit) {
@@ -217,7 +241,7 @@ TEST_P(SelfAttention, AnglesAreAccurateAtPositionOneMillion) {
   constexpr int kLength = 1'000'001;
   constexpr int kDim = 8;
   constexpr int kTokens = 2;
-  const int tokens = GetParam().ragged ? kTokens : 1;
+  const int tokens = ragged() ? kTokens : 1;
   SelfAttentionCase call(
       ctx(),
       adapted({.sequences = {{kTokens, kTokens}}, .heads = 1, .kv_heads = 1, .head_dim = kDim}));
@@ -235,7 +259,7 @@ TEST_P(SelfAttention, AnglesAreAccurateAtPositionOneMillion) {
   call.args.batch.page_table = pages.view();
   call.run();
 
-  const Head expected = rotated(Head(kDim, 1), kLength, kDim, 10000, false);
+  const Head expected = rotated(Head(kDim, 1), kLength, kDim, kRopeBase, false);
   const std::vector<double> cache = keys.download();
   for (int i = 0; i < kDim; ++i) {
     EXPECT_NEAR(cache[(kPageTokens + kLength % kPageTokens) * kDim + i], expected[i],
@@ -251,7 +275,7 @@ TEST_P(SelfAttention, PagesBeyondFourBillionElementsMatch) {
   if (free_memory(device()) < 1.1 * kPages * kPageBytes) GTEST_SKIP() << "needs 10 GB of memory";
   const Buffer pool(device(), (kPages + 1) * kPageBytes);
 
-  SelfAttentionCase call(ctx(), adapted({.sequences = {{GetParam().ragged ? 5 : 1, 5}},
+  SelfAttentionCase call(ctx(), adapted({.sequences = {{ragged() ? 5 : 1, 5}},
                                          .heads = kKvHeads,
                                          .kv_heads = kKvHeads,
                                          .head_dim = 128}));
@@ -281,7 +305,7 @@ TEST_P(SelfAttention, InconsistentBatchesTouchNothingElse) {
   expect_harmless("names page 4", [](SelfAttentionCase& c) {
     c.page_table().upload({0, 4, 0, -2, 0, 0});
   });
-  if (!GetParam().ragged) return;
+  if (!ragged()) return;
   expect_harmless("its length is 3", [](SelfAttentionCase& c) { c.lengths().upload({3, 5}); });
   expect_harmless("queries from 0 to 900", [](SelfAttentionCase& c) {
     c.row_starts().upload({0, 900, 6});
@@ -333,6 +357,8 @@ TEST_P(SelfAttentionDoor, RejectsWrongArgumentsByName) {
   expect_rejected("RoPE has 33 pairs", [](auto& a) { a.rope.frequencies.shape[0] = 33; });
   expect_rejected("norm.query_weight is", [](auto& a) { a.norm.query_weight.shape[0] = 63; });
   expect_rejected("norm.eps is -1", [](auto& a) { a.norm.eps = -1; });
+  expect_rejected("norm.eps is 0", [](auto& a) { a.norm.eps = 0; });
+  expect_rejected("out overlaps qkv", [](auto& a) { a.out = a.qkv.slice(1, 0, a.out.shape[1]); });
   expect_rejected("scale is 0", [](auto& a) { a.scores.scale = 0; });
   expect_rejected("window is -1", [](auto& a) { a.mask.window = -1; });
   expect_rejected("needs a quantized type", [](auto& a) { a.cache.keys.fixed_scale = 1; });

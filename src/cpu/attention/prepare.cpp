@@ -2,7 +2,6 @@
 
 #include <array>
 #include <cmath>
-#include <numeric>
 
 #include "cpu/attention/heads.h"
 #include "cpu/attention/rotation.h"
@@ -12,9 +11,11 @@ namespace {
 
 void normalize(std::span<float> head, const float* weights, float eps) {
   if (weights == nullptr) return;
-  const float squares = std::inner_product(head.begin(), head.end(), head.begin(), 0.0F);
-  const float factor = 1 / std::sqrt(squares / static_cast<float>(head.size()) + eps);
-  for (size_t i = 0; i < head.size(); ++i) head[i] *= factor * weights[i];
+  double squares = 0;
+  for (const double value : head) squares += value * value;
+  const double factor = 1 / std::sqrt(squares / static_cast<double>(head.size()) + eps);
+  for (size_t i = 0; i < head.size(); ++i)
+    head[i] = static_cast<float>(head[i] * factor * weights[i]);
 }
 
 }  // namespace

@@ -10,6 +10,11 @@ namespace qmill::test {
 
 using Head = std::vector<double>;
 
+inline double largest_magnitude(std::span<const double> values) {
+  const auto [low, high] = std::ranges::minmax(values);
+  return std::max(-low, high);
+}
+
 inline Head normed(Head head, std::span<const double> weight, double eps) {
   double squares = 0;
   for (const double x : head) squares += x * x;

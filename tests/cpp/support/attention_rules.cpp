@@ -5,19 +5,17 @@
 namespace qmill::test {
 
 RulesSpec RulesSpec::random(Random& random, bool causal) {
-  const auto integer = [&](int low, int high) {
-    return static_cast<int>(random.integer(low, high));
-  };
-  const auto sometimes = [&] { return integer(0, 3) == 0; };
+  const auto sometimes = [&] { return random.count(0, 3) == 0; };
   RulesSpec spec;
   if (sometimes()) spec.scale = static_cast<float>(random.uniform(0.02, 0.3));
-  if (sometimes()) spec.window = integer(1, 200);
-  if (spec.window > 0 && random.coin()) spec.sink_tokens = integer(1, 80);
+  if (sometimes()) spec.window = random.count(1, 200);
+  if (spec.window > 0 && random.coin()) spec.sink_tokens = random.count(1, 80);
   if (causal && sometimes()) {
-    spec.blocks = {random.pick({1, 7, 16, 64, 100}), integer(0, 3), integer(1, 9), random.coin()};
+    spec.blocks = {random.pick({1, 7, 16, 64, 100}), random.count(0, 3), random.count(1, 9),
+                   random.coin()};
   }
   if (sometimes()) spec.soft_cap = random.pick({1.5F, 30.0F});
-  if (sometimes()) spec.relative_radius = integer(1, 90);
+  if (sometimes()) spec.relative_radius = random.count(1, 90);
   spec.alibi = sometimes();
   spec.sink_logits = sometimes();
   spec.bias = sometimes();

@@ -54,13 +54,17 @@ class AttentionRules {
   /// The score of a scaled dot product, or minus infinity if the key is hidden.
   double score(const TestQuery& query, int key, double product) const;
 
+  /// The score of the key without a value, or minus infinity if there is none.
+  double sink(const TestQuery& query) const {
+    return spec_.sink_logits ? sinks_[query.head] : -INFINITY;
+  }
+
   template <class Key, class Value>
   AttentionResult attend(const TestQuery& query, const Head& q, int keys, size_t value_dim, Key key,
                          Value value) const {
     return test::attend(
         q, keys, spec_.scale.value_or(1 / std::sqrt(q.size())), value_dim, key, value,
-        [&](int j, double product) { return score(query, j, product); },
-        spec_.sink_logits ? sinks_[query.head] : -INFINITY);
+        [&](int j, double product) { return score(query, j, product); }, sink(query));
   }
 
  private:

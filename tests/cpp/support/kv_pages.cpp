@@ -8,14 +8,6 @@
 #include "support/attention_rules.h"
 
 namespace qmill::test {
-namespace {
-
-double largest(std::span<const double> values) {
-  const auto [low, high] = std::ranges::minmax(values);
-  return std::max(-low, high);
-}
-
-}  // namespace
 
 double e4m3_value(int code) {
   const int exponent = code >> 3 & 15;
@@ -103,7 +95,7 @@ std::vector<double> TestPages::download() const {
 }
 
 std::vector<double> TestPages::error_bounds(std::span<const double> head) const {
-  const double top = largest(head);
+  const double top = largest_magnitude(head);
   const auto scale = [&](double limit) {
     return spec_.fixed_scale > 0 ? spec_.fixed_scale : top / limit;
   };
@@ -117,7 +109,7 @@ std::vector<double> TestPages::error_bounds(std::span<const double> head) const 
       bound = std::max(size / 16, scale(448) * 0x1p-10);
     } else if (spec_.type == KvType::kNvfp4) {
       // The codes are half a unit apart, or at most two fifths of the value between them.
-      const double unit = largest(head.subspan(i / 16 * 16, 16)) / 6 * (1 + 1.0 / 16);
+      const double unit = largest_magnitude(head.subspan(i / 16 * 16, 16)) / 6 * (1 + 1.0 / 16);
       bound = std::max(unit / 4, size / 5) + 6 * scale(448 * 6) * 0x1p-10;
     } else {
       bound = rounding_error(cache_dtype(spec_.type), size);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
 #include <span>
 #include <vector>
 
@@ -10,6 +11,9 @@
 #include "support/random.h"
 
 namespace qmill::test {
+
+inline constexpr std::initializer_list<KvType> kKvTypes = {
+    KvType::kF16, KvType::kBF16, KvType::kInt8, KvType::kFp8, KvType::kNvfp4};
 
 double e4m3_value(int code);
 double e2m1_value(int code);

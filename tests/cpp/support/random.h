@@ -30,6 +30,9 @@ class Random {
     return low + static_cast<int64_t>(bits() % static_cast<uint64_t>(high - low + 1));
   }
 
+  /// As `integer`, for the sizes that are ints.
+  int count(int low, int high) { return static_cast<int>(integer(low, high)); }
+
   bool coin() { return (bits() & 1) != 0; }
 
   template <class T>

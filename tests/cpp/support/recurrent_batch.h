@@ -34,10 +34,14 @@ struct BatchShape {
   bool resumes(int b) const { return !resumed.empty() && resumed[b] != 0; }
   int64_t longest() const { return std::ranges::max(lengths); }
 
-  int64_t first_row(int b) const {
-    return packed ? std::reduce(lengths.begin(), lengths.begin() + b) : b * longest();
+  /// Of each sequence, and then the number of rows.
+  std::vector<int64_t> first_rows() const {
+    const int64_t padded = longest();
+    std::vector<int64_t> firsts = {0};
+    for (const int length : lengths) firsts.push_back(firsts.back() + (packed ? length : padded));
+    return firsts;
   }
-  int64_t rows() const { return first_row(size()); }
+  int64_t rows() const { return first_rows().back(); }
 
   std::vector<int64_t> shape(int64_t width) const {
     if (packed) return {rows(), width};
@@ -47,9 +51,10 @@ struct BatchShape {
   /// Rounded normal values for each token, and NaN for padding.
   std::vector<double> random_tokens(Random& random, int64_t width, double deviation = 1) const {
     std::vector<double> values(rows() * width, kUnwritten);
+    const std::vector<int64_t> firsts = first_rows();
     for (int b = 0; b < size(); ++b) {
       std::ranges::copy(rounded(dtype, random.normals(lengths[b] * width, deviation)),
-                        values.begin() + first_row(b) * width);
+                        values.begin() + firsts[b] * width);
     }
     return values;
   }
@@ -62,6 +67,15 @@ struct BatchShape {
         std::fill_n(values.begin() + slot(b) * width, width, kUnwritten);
     }
     return values;
+  }
+
+  /// No tokens, and more tokens and more sequences than one axis of a GPU's grid holds.
+  static std::vector<BatchShape> extremes() {
+    return {{.lengths = {0, 0}},
+            {.lengths = {0}, .packed = true},
+            {.lengths = {70000}, .channels = 2},
+            {.lengths = std::vector(70000, 1), .channels = 2},
+            {.lengths = std::vector(70000, 2), .channels = 2, .packed = true}};
   }
 
   static BatchShape random(Random& random) {
@@ -85,7 +99,8 @@ struct BatchShape {
 inline std::ostream& operator<<(std::ostream& out, const BatchShape& batch) {
   out << batch.dtype << (batch.packed ? " packed, " : " padded, ") << batch.channels
       << " channels, offset " << batch.placement.offset << ", gap " << batch.placement.row_gap;
-  for (int b = 0; b < batch.size(); ++b) {
+  constexpr int kMostShown = 20;
+  for (int b = 0; b < std::min(batch.size(), kMostShown); ++b) {
     out << "; " << batch.lengths[b] << " tokens in slot " << batch.slot(b)
         << (batch.resumes(b) ? ", resumed" : "");
   }

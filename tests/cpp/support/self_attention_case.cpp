@@ -5,11 +5,11 @@
 #include <ostream>
 
 #include "base/integer.h"
+#include "support/device_rope.h"
 
 namespace qmill::test {
 namespace {
 
-constexpr double kRopeBase = 10000;
 constexpr float kNormEps = 0.01F;  // Large enough to show.
 
 SelfAttentionSpec completed(SelfAttentionSpec spec) {
@@ -61,15 +61,6 @@ std::vector<double> shuffled_table(const SelfAttentionSpec& spec, Random& random
   return table;
 }
 
-std::vector<double> frequency_words(int width) {
-  std::vector<double> words;
-  for (const auto [low, high] : rope_frequencies({.width = width, .base = kRopeBase})) {
-    words.push_back(static_cast<int32_t>(low));
-    words.push_back(static_cast<int32_t>(high));
-  }
-  return words;
-}
-
 std::vector<double> norm_weight(bool present, int dim, Random& random) {
   return rounded(DType::kF32, random.normals(present ? dim : 0, 0.2, 1));
 }
@@ -115,8 +106,7 @@ SelfAttentionCase::SelfAttentionCase(Context& ctx, SelfAttentionSpec spec, uint6
                                    {std::ssize(spec_.sequences), table_columns(spec_)}, host_table_,
                                    spec_.placement)),
       row_starts_(vector_of(ctx, DType::kI32, starts_of(spec_))),
-      frequencies_(DeviceTensor::of(ctx, DType::kI32, {spec_.rope_width / 2, 2},
-                                    frequency_words(spec_.rope_width))),
+      frequencies_(device_frequencies(ctx, spec_.rope_width)),
       query_norm_(vector_of(ctx, DType::kF32, host_query_norm_)),
       key_norm_(vector_of(ctx, DType::kF32, host_key_norm_)),
       workspace_(ctx, self_attention_workspace_bytes(ctx, args = make_args())) {
@@ -135,7 +125,6 @@ SelfAttentionArgs SelfAttentionCase::make_args() const {
       .qkv = qkv_.view(),
       .out = out_.view(),
       .heads = spec_.heads,
-
       .cache = {keys_.pages(), values_.pages(), spec_.head_dim},
       .batch = {lengths_.view(),
                 page_table_.view(),
