@@ -30,9 +30,6 @@ constexpr int kBriefRounds = 4;
 template <int Dim>
 using TokenTile = cuda::SwizzledTile<16, Dim>;
 
-/// Through a shuffle, from which ptxas learns that all lanes have the same.
-__device__ int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
-
 /// A tile's first key, and where that lies. Both are negative for a tile that does not exist.
 struct TilePlace {
   int start;
@@ -59,7 +56,7 @@ struct Share {
     const Sequence sequence = p.batch.sequence(unit / parts / p.keys.heads);
     const int length = sequence.queries.tokens == 1 ? sequence.keys.tokens : 0;
     const KeyChunks<kTileKeys<Dim>> tiles(p.visibility, length - 1, length - 1, length);
-    return {.warp = warp_index(),
+    return {.warp = cuda::warp_index(),
 
             .split = static_cast<int>(blockIdx.x / p.units),
             .kv_head = static_cast<int>(unit / parts % p.keys.heads),

@@ -7,10 +7,11 @@
 #include <type_traits>
 
 #include "cuda/attention/params.h"
+#include "cuda/tile/warp.cuh"
 
 namespace qmill::attn {
 
-inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
+using cuda::kAllLanes;
 
 template <class T>
 inline constexpr DType kTypeOf = std::is_same_v<T, half> ? DType::kF16 : DType::kBF16;

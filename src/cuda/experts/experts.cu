@@ -5,7 +5,7 @@
 #include "cuda/ptx/sync.cuh"
 #include "cuda/small_launch.cuh"
 #include "cuda/tile/floats.cuh"
-#include "cuda/tile/warp_max.cuh"
+#include "cuda/tile/warp.cuh"
 
 namespace qmill::cuda {
 namespace {
@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(kThreads) sum_outputs(const __grid_constant__ 
   float sums[Width] = {};
 #pragma unroll 8
   for (int64_t u = 0; u < used; ++u) {
-    const float weight = row_of<float>(p.weights, token)[u];
+    const float weight = p.weight(token, u);
     const auto terms =
         *reinterpret_cast<const Floats*>(p.outputs + (token * used + u) * cols + col);
     for (int i = 0; i < Width; ++i) sums[i] += weight * terms.values[i];

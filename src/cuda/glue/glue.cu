@@ -9,6 +9,7 @@
 #include "cuda/small_launch.cuh"
 #include "cuda/tile/activation.cuh"
 #include "cuda/tile/floats.cuh"
+#include "cuda/tile/warp.cuh"
 
 namespace qmill::cuda {
 namespace {

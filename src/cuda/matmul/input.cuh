@@ -9,6 +9,7 @@
 #include "cuda/ptx/copy.cuh"
 #include "cuda/tile/floats.cuh"
 #include "cuda/tile/half2.cuh"
+#include "cuda/tile/warp.cuh"
 
 namespace qmill::cuda {
 
@@ -82,7 +83,7 @@ struct Peak {
     bits = __float_as_uint(peak);
   }
 
-  __device__ void reduce_over_warp() { bits = __reduce_max_sync(0xFFFFFFFF, bits); }
+  __device__ void reduce_over_warp() { bits = __reduce_max_sync(kAllLanes, bits); }
 
   /// What `to_fp16`'s results must be multiplied by.
   __device__ float scale() const { return __uint_as_float((exponent() - 14) << 23); }
@@ -116,7 +117,7 @@ __device__ inline double warp_sum_of_squares(const Run& run) {
     const float scaled = run.value[i] * peak.gain();
     squares = fmaf(scaled, scaled, squares);
   }
-  const double units = __reduce_add_sync(0xFFFFFFFF, __float2uint_rn(squares / kUnit));
+  const double units = __reduce_add_sync(kAllLanes, __float2uint_rn(squares / kUnit));
   return units * kUnit * peak.scale() * peak.scale();
 }
 

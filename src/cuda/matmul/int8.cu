@@ -11,6 +11,7 @@
 #include "cuda/matmul/tile_sums.cuh"
 #include "cuda/ptx/imma.cuh"
 #include "cuda/ptx/mma.cuh"
+#include "cuda/tile/warp.cuh"
 
 namespace qmill::cuda {
 namespace {

@@ -8,6 +8,7 @@
 #include "cuda/matmul/prepare.h"
 #include "cuda/ptx/sync.cuh"
 #include "cuda/ptx/wgmma.cuh"
+#include "cuda/tile/warp.cuh"
 #include "formats/int8_rows.h"
 
 namespace qmill::cuda {
@@ -54,7 +55,7 @@ __device__ void for_each_row(const PrepareParams& p, int64_t token, int input, W
       p.groups.output_offsets[row] = token * p.y_stride + use * routing.use_stride;
 #pragma unroll 1
     for (int lane = 0; lane < 32 && first + lane * routing.inputs < routing.used; ++lane) {
-      if (const int found = __shfl_sync(0xFFFFFFFF, row, lane); found >= 0) {
+      if (const int found = __shfl_sync(kAllLanes, row, lane); found >= 0) {
         write(found);
         continue;
       }
@@ -74,8 +75,8 @@ __device__ void store_codes(std::byte* row, int column, int cols, const Run& val
   uint32_t largest = 0;  // As bits, among which a NaN is the largest.
 #pragma unroll
   for (const float value : values.value) largest = max(largest, __float_as_uint(fabsf(value)));
-  largest = max(largest, __shfl_xor_sync(0xFFFFFFFF, largest, 1));
-  largest = max(largest, __shfl_xor_sync(0xFFFFFFFF, largest, 2));
+  largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 1));
+  largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 2));
   const Peak peak{largest};  // Its gain keeps the reciprocal in range.
   const float to_code = largest == 0 ? 0 : __fdividef(127, __uint_as_float(largest) * peak.gain());
   uint32_t words[2] = {};
@@ -87,11 +88,11 @@ __device__ void store_codes(std::byte* row, int column, int cols, const Run& val
     words[i / 4] |= (rounded & 0xFF) << 8 * (i % 4);
     sum += rounded;
   }
-  sum += __shfl_xor_sync(0xFFFFFFFF, sum, 1);
-  sum += __shfl_xor_sync(0xFFFFFFFF, sum, 2);
+  sum += __shfl_xor_sync(kAllLanes, sum, 1);
+  sum += __shfl_xor_sync(kAllLanes, sum, 2);
   // Two neighbours hold 16 columns, whose pairs they interleave.
   const bool second = column % 16 != 0;
-  const uint32_t other = __shfl_xor_sync(0xFFFFFFFF, second ? words[0] : words[1], 1);
+  const uint32_t other = __shfl_xor_sync(kAllLanes, second ? words[0] : words[1], 1);
   const uint32_t low = second ? other : words[0];
   const uint32_t high = second ? words[1] : other;
 

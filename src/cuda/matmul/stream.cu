@@ -12,6 +12,7 @@
 #include "cuda/matmul/stream_block.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/tile/params.cuh"
+#include "cuda/tile/warp.cuh"
 
 namespace qmill::cuda {
 namespace stream {
@@ -150,8 +151,8 @@ __device__ void find_norm_factors(const Block& block, int lane) {
 #pragma unroll 1
   for (int tile = lane % 4; tile < block.p.weights.tiles; tile += 4)
     squares += block.tile_squares(tile)[token];
-  squares += __shfl_xor_sync(0xFFFFFFFF, squares, 1);
-  squares += __shfl_xor_sync(0xFFFFFFFF, squares, 2);
+  squares += __shfl_xor_sync(kAllLanes, squares, 1);
+  squares += __shfl_xor_sync(kAllLanes, squares, 2);
   block.norm_factors()[lane / 4] = norm_factor(block.p.in, squares);
 }
 
@@ -170,7 +171,7 @@ __device__ void multiply_tiles(const Block& block, WeightRing& ring, const std::
     float products[4] = {};
 #pragma unroll
     for (int step = 0; step < kTileSteps; ++step) {
-      if (kShape.has_short_tiles() && tile * kTileSteps + step == block.p.weights.steps) break;
+      if (kShape.short_tiles && tile * kTileSteps + step == block.p.weights.steps) break;
       StepFragments a;
       reader.unpack(data + kShape.tile_bytes(step), step, a);
 #pragma unroll

@@ -5,6 +5,7 @@
 #include "cuda/ptx/copy.cuh"
 #include "cuda/tile/half2.cuh"
 #include "cuda/tile/ring.cuh"
+#include "cuda/tile/warp.cuh"
 
 namespace qmill::cuda::stream {
 

@@ -4,7 +4,7 @@
 #include "cuda/matmul/output.cuh"
 #include "cuda/matmul/tiles.h"
 #include "cuda/ptx/copy.cuh"
-#include "cuda/tile/ring.cuh"
+#include "cuda/tile/warp.cuh"
 
 namespace qmill::cuda {
 

@@ -5,6 +5,7 @@
 #include "cuda/matmul/wgmma.h"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/tile/ring.cuh"
+#include "cuda/tile/warp.cuh"
 
 namespace qmill::cuda::wgmma_matmul {
 

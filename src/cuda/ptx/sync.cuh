@@ -24,17 +24,6 @@ __device__ inline void bar_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-/// Orders this thread's ordinary shared-memory accesses before those of wgmma and bulk copies.
-__device__ inline void fence_proxy_async() {
-  if constexpr (kSm90) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
-__device__ inline uint32_t cluster_ctarank() {
-  uint32_t rank = 0;
-  if constexpr (kSm90) asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-  return rank;
-}
-
 /// A barrier for every thread of the cluster.
 __device__ inline void cluster_sync() {
   if constexpr (kSm90) asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "cuda/tile/floats.cuh"
-#include "cuda/tile/warp_max.cuh"
+#include "cuda/tile/warp.cuh"
 
 namespace qmill::cuda {
 
@@ -63,11 +63,11 @@ class BlockSelect {
     const unsigned lane = threadIdx.x % 32;
     uint32_t through = value;
     for (unsigned step = 1; step < 32; step *= 2) {
-      const uint32_t earlier = __shfl_up_sync(~0U, through, step);
+      const uint32_t earlier = __shfl_up_sync(kAllLanes, through, step);
       if (lane >= step) through += earlier;
     }
-    const auto of_warp = static_cast<uint32_t>(exchange(__shfl_sync(~0U, through, 31)));
-    return __reduce_add_sync(~0U, lane < threadIdx.x / 32 ? of_warp : 0) + through - value;
+    const auto of_warp = static_cast<uint32_t>(exchange(__shfl_sync(kAllLanes, through, 31)));
+    return __reduce_add_sync(kAllLanes, lane < threadIdx.x / 32 ? of_warp : 0) + through - value;
   }
 
   uint64_t of_warps_[kThreads / 32];

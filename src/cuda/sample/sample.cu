@@ -14,6 +14,7 @@
 #include "cuda/launch.cuh"
 #include "cuda/ptx/sync.cuh"
 #include "cuda/sample/block_select.cuh"
+#include "cuda/tile/warp.cuh"
 
 namespace qmill::cuda {
 namespace {
@@ -68,14 +69,14 @@ class Candidates {
     const unsigned lane = threadIdx.x % 32;
     const unsigned warp = threadIdx.x / 32;
     const bool live = group_key_ >= floor_;
-    const uint32_t live_lanes = __ballot_sync(~0U, live);
+    const uint32_t live_lanes = __ballot_sync(kAllLanes, live);
     if (lane == 0) shared_.live_in_warp[warp] = __popc(live_lanes);
     __syncthreads();  // The counts are there, and the old list has been read.
     const int count = shared_.live_in_warp[lane];
-    const int slot =
-        __reduce_add_sync(~0U, lane < warp ? count : 0) + __popc(live_lanes & ((1U << lane) - 1));
+    const int slot = __reduce_add_sync(kAllLanes, lane < warp ? count : 0) +
+                     __popc(live_lanes & ((1U << lane) - 1));
     if (live) shared_.live_groups[slot] = static_cast<int>(threadIdx.x);
-    listed_tokens_ = __reduce_add_sync(~0U, count) << p_.group_shift;
+    listed_tokens_ = __reduce_add_sync(kAllLanes, count) << p_.group_shift;
     __syncthreads();  // The list is there.
   }
 

@@ -43,13 +43,4 @@ __device__ inline uint32_t narrow_pair(float2 pair) {
   }
 }
 
-template <class T>
-__device__ inline T warp_sum(T value) {
-#pragma unroll
-  for (int distance = 16; distance > 0; distance /= 2) {
-    value += __shfl_xor_sync(0xFFFFFFFF, value, distance);
-  }
-  return value;
-}
-
 }  // namespace qmill::cuda

@@ -17,9 +17,4 @@ struct RingPosition {
   }
 };
 
-/// A value that is the same in every lane, in a form that the compiler knows to be.
-__device__ inline int uniform(int value) { return __shfl_sync(0xFFFFFFFF, value, 0); }
-
-__device__ inline int warp_index() { return uniform(threadIdx.x / 32); }
-
 }  // namespace qmill::cuda

@@ -3,8 +3,8 @@
 
 #include "base/integer.h"
 #include "base/rows.h"
-#include "cuda/launch.cuh"
 #include "cuda/ptx/sync.cuh"
+#include "cuda/small_launch.cuh"
 #include "cuda/weights/weights.h"
 
 namespace qmill::cuda {
@@ -59,14 +59,9 @@ __global__ void __launch_bounds__(kThreads) reorder(const __grid_constant__ Reor
 }  // namespace
 
 void reorder_inputs(const DeviceContext& ctx, const ReorderArgs& args) {
-  const DeviceInfo& device = ctx.info();
   const int64_t blocks = blocks_per_token(args) * ceil_div(args.x.shape[0], kBlockTokens);
-  LaunchShape shape{dim3(blocks), dim3(kThreads)};
-  // In this shape, a streaming product may start beside it.
-  if (device.dependent_launch && blocks <= device.multiprocessors) {
-    shape = {dim3(device.multiprocessors), dim3(kThreads), device.half_shared_bytes()};
-  }
-  launch(ctx, args.x.dtype == DType::kF32 ? reorder<float> : reorder<uint16_t>, shape, args);
+  launch(ctx, args.x.dtype == DType::kF32 ? reorder<float> : reorder<uint16_t>,
+         between_products(ctx, blocks, kThreads), args);
 }
 
 }  // namespace qmill::cuda

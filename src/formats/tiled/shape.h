@@ -50,8 +50,6 @@ struct Shape {
   bool short_tiles = false;
   int codebook_bytes = 0;  ///< Of shared memory, for each block of a kernel.
 
-  constexpr bool has_short_tiles() const { return short_tiles; }
-
   /// The first `steps` steps of a tile, with its header.
   constexpr int tile_bytes(int steps = kTileSteps) const {
     return header_bytes + steps * step_bytes;
