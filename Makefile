@@ -2,6 +2,7 @@
 # make run        also answers PROMPT with MODEL
 # make test       runs every test; those for the GPU are skipped without one
 # make gpu-test   runs the GPU tests of an existing build, offline; FILTER picks some by name
+# make sanitize   runs the C++ tests on the CPU under ASan and UBSan, and then under TSan
 # make dist       builds the sdist, and from it the wheel for every GPU in RELEASE_ARCHS
 # make lint       checks layout, types, layers and likely bugs;  make format  mends the layout
 #
@@ -25,10 +26,11 @@ SOURCES = $(shell git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cuh' '*.c
 # The package is installed in place and without its library, which CMake builds in $(BUILD).
 PIP_INSTALL := $(PYTHON) -m pip install --quiet --disable-pip-version-check \
 	--config-settings wheel.cmake=false --editable
+WITH_PYTHON := '-DPython_EXECUTABLE=$(abspath $(PYTHON))'
 CONFIGURE := $(VENV)/bin/cmake --preset release -B $(BUILD) '-DQMILL_CUDA_ARCHS=$(CUDA_ARCHS)' \
-	-DQMILL_WERROR=$(WERROR) -DQMILL_BUILD_PYTHON=ON '-DPython_EXECUTABLE=$(abspath $(VENV))/bin/python'
+	-DQMILL_WERROR=$(WERROR) -DQMILL_BUILD_PYTHON=ON $(WITH_PYTHON)
 
-.PHONY: all run test gpu-test dist lint format configure-tests clean
+.PHONY: all run test gpu-test sanitize dist lint format configure-tests gtest clean
 .NOTPARALLEL:
 
 all: $(VENV)/.build
@@ -57,6 +59,15 @@ gpu-test:
 	python3 -m pytest -m gpu $(if $(FILTER),-k '$(FILTER)'); python=$$?; \
 	test $$cpp = 0 && { test $$python = 0 || test $$python = 5; } # 5: the filter chose nothing.
 
+# The thread sanitizer is slow, so it takes the tests that spread each op and model over threads.
+sanitize: $(VENV)/.build gtest
+	for preset in asan tsan; do \
+		$(VENV)/bin/cmake --preset $$preset $(WITH_PYTHON) && \
+		$(VENV)/bin/cmake --build --preset $$preset --target qmill_tests || exit; \
+	done
+	build-asan/tests/cpp/qmill_tests --gtest_brief=1
+	build-tsan/tests/cpp/qmill_tests --gtest_brief=1 --gtest_filter='*Thread*:*.Random*'
+
 dist: $(VENV)/.build
 	$(PYTHON) -m build '--config-setting=cmake.define.QMILL_CUDA_ARCHS=$(RELEASE_ARCHS)'
 
@@ -75,10 +86,12 @@ format: $(VENV)/.lint
 	$(VENV)/bin/ruff check --fix-only
 	$(VENV)/bin/ruff format
 
-configure-tests: $(VENV)/.build
+configure-tests: $(VENV)/.build gtest
+	$(CONFIGURE) -DQMILL_BUILD_TESTS=ON
+
+gtest:
 	@echo '#include <gmock/gmock.h>' | $(CXX) -std=c++20 -x c++ -E - >/dev/null 2>&1 || \
 		scripts/install_packages.sh libgtest-dev libgmock-dev
-	$(CONFIGURE) -DQMILL_BUILD_TESTS=ON
 
 clean:
 	rm -rf build build-* python/qmill/*.so
