@@ -12,6 +12,30 @@
 #include "io/readers.h"
 
 namespace qmill::io {
+namespace {
+
+/// Checks what concerns the tensors together. Since none overlap, a small file is a small model.
+Checkpoint checked(Checkpoint checkpoint, const std::filesystem::path& path) {
+  checkpoint.name = path.string();
+  std::unordered_set<std::string_view> names;
+  std::vector<const StoredTensor*> placed;
+  for (const StoredTensor& tensor : checkpoint.tensors) {
+    require<FileError>(names.insert(tensor.name).second, checkpoint.name, " holds tensor ",
+                       printable(tensor.name), " twice");
+    if (!tensor.data.empty()) placed.push_back(&tensor);
+  }
+  std::ranges::sort(placed, {}, [](const StoredTensor* tensor) { return tensor->data.data(); });
+  const auto overlap = std::ranges::adjacent_find(placed, [](const auto* a, const auto* b) {
+    return std::less()(b->data.data(), a->data.data() + a->data.size());
+  });
+  if (overlap != placed.end()) {
+    fail<FileError>(checkpoint.name, " is damaged: tensors ", printable(overlap[0]->name), " and ",
+                    printable(overlap[1]->name), " overlap");
+  }
+  return checkpoint;
+}
+
+}  // namespace
 
 int64_t StoredTensor::elements() const {
   return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
@@ -19,7 +43,7 @@ int64_t StoredTensor::elements() const {
 
 StoredTensor declare_tensor(const MappedFile& file, std::string name, std::string type,
                             std::span<const uint64_t> shape) {
-  const std::string where = concat(file.name(), ": tensor ", printable(name));
+  const std::string where = file.name() + ": tensor " + printable(name);
   require<FileError>(name.size() <= kMaxNameBytes, where, " has a name of over ", kMaxNameBytes,
                      " bytes");
   require<FileError>(shape.size() <= kMaxRank, where, " has over ", kMaxRank, " axes");
@@ -38,16 +62,12 @@ StoredTensor declare_tensor(const MappedFile& file, std::string name, std::strin
 
 Checkpoint open_checkpoint(const std::filesystem::path& path) {
   std::error_code ignored;  // Opening the file reports it.
-  Checkpoint checkpoint = std::filesystem::is_directory(path, ignored)
-                              ? read_safetensors_folder(path)
-                              : read_gguf(path);
-  checkpoint.name = path.string();
-  std::unordered_set<std::string_view> names;
-  for (const StoredTensor& tensor : checkpoint.tensors) {
-    require<FileError>(names.insert(tensor.name).second, checkpoint.name, " holds tensor ",
-                       printable(tensor.name), " twice");
-  }
-  return checkpoint;
+  const bool folder = std::filesystem::is_directory(path, ignored);
+  return checked(folder ? read_safetensors_folder(path) : read_gguf(path), path);
+}
+
+Checkpoint open_adapter(const std::filesystem::path& folder) {
+  return checked(read_adapter_folder(folder), folder);
 }
 
 }  // namespace qmill::io

@@ -28,10 +28,10 @@ struct StoredTensor {
 enum class Container : uint8_t { kGguf, kSafetensors };
 
 struct Checkpoint {
-  std::string name;  ///< The path that it was opened by.
+  std::string name{};  ///< The path that it was opened by.
   Container container = Container::kGguf;
   Metadata metadata;
-  std::vector<StoredTensor> tensors{};  ///< Their names are distinct.
+  std::vector<StoredTensor> tensors{};  ///< Their names and their bytes are distinct.
   std::vector<MappedFile> files{};      ///< What `tensors` point into.
 };
 

@@ -64,12 +64,15 @@ enum class ValueType : uint32_t {
 /// Reads one file from start to end, checking each step against its size and the limits.
 class Parser {
  public:
-  explicit Parser(const MappedFile& file) : file_(file) {}
+  /// Strings and arrays take several times their size in memory. To check a file, leave them empty.
+  enum class Values : uint8_t { kLeftEmpty, kKept };
+
+  Parser(const MappedFile& file, Values values) : file_(file), keep_(values == Values::kKept) {}
 
   /// Appends the file's tensors to `tensors`.
   Metadata parse(std::vector<StoredTensor>& tensors) {
     read_signature();
-    const uint64_t tensor_count = read_count(kMaxTensors - tensors.size(), "tensors");
+    const uint64_t tensor_count = read_count(kMaxGgufTensors - tensors.size(), "tensors");
     Metadata metadata(file_.name(), read_entries(read_count(kMaxKeys, "keys")));
     const int64_t alignment = metadata.integer("general.alignment", 32);
     expect(alignment > 0 && std::has_single_bit(static_cast<uint64_t>(alignment)),
@@ -122,7 +125,8 @@ class Parser {
   template <class Stored>
   auto read_scalar() {
     if constexpr (std::is_same_v<Stored, std::string>) {
-      return std::string(take(read<uint64_t>()));
+      const std::string_view text = take(read<uint64_t>());
+      return std::string(keep_ ? text : "");
     } else if constexpr (std::is_floating_point_v<Stored>) {
       return double{read<Stored>()};
     } else {
@@ -135,7 +139,11 @@ class Parser {
   Metadata::Value read_as(std::optional<uint64_t> count) {
     if (!count) return read_scalar<Stored>();
     std::vector<decltype(read_scalar<Stored>())> values;
-    while (values.size() < *count) values.push_back(read_scalar<Stored>());
+    if (keep_) values.reserve(*count);
+    for (uint64_t i = 0; i < *count; ++i) {
+      auto value = read_scalar<Stored>();
+      if (keep_) values.push_back(std::move(value));
+    }
     return values;
   }
 
@@ -216,12 +224,16 @@ class Parser {
   }
 
   const MappedFile& file_;
+  bool keep_;
   uint64_t position_ = 0;
   uint64_t array_values_left_ = kMaxArrayValues;
 };
 
 Metadata add_file(const std::filesystem::path& path, Checkpoint& checkpoint) {
-  return Parser(checkpoint.files.emplace_back(path)).parse(checkpoint.tensors);
+  const MappedFile& file = checkpoint.files.emplace_back(path);
+  std::vector<StoredTensor> unwanted;
+  Parser(file, Parser::Values::kLeftEmpty).parse(unwanted);
+  return Parser(file, Parser::Values::kKept).parse(checkpoint.tensors);
 }
 
 /// How the name of a split file's part ends. Parts count from 0 in the metadata.
@@ -234,7 +246,7 @@ std::string part_suffix(int64_t part, int64_t parts) {
 Checkpoint read_parts(const std::string& path, const Metadata& opened) {
   const int64_t parts = opened.integer("split.count");
   const int64_t own_part = opened.integer("split.no");
-  require<FileError>(parts <= kMaxParts && own_part >= 0 && own_part < parts, path,
+  require<FileError>(parts <= kMaxFiles && own_part >= 0 && own_part < parts, path,
                      ": split.no is ", own_part, " and split.count ", parts,
                      ", which is impossible");
   const std::string suffix = part_suffix(own_part, parts);

@@ -16,21 +16,21 @@ std::string dump(const json& value) {
   return value.dump(-1, ' ', false, json::error_handler_t::replace);
 }
 
-/// How deeply the brackets outside strings nest. The parser's own callback could tell, but makes
-/// it quadratic in an object's members.
-int64_t nesting_depth(std::string_view text) {
-  int64_t depth = 0;
-  int64_t deepest = 0;
-  bool in_string = false;
-  for (size_t i = 0; i < text.size(); ++i) {
-    const char c = text[i];
-    if (c == '\\') ++i;
-    if (c == '"') in_string = !in_string;
-    if (in_string) continue;
-    if (c == '[' || c == '{') deepest = std::max(deepest, ++depth);
-    if (c == ']' || c == '}') --depth;
+std::string_view characters_of(std::span<const std::byte> text) {
+  return {reinterpret_cast<const char*>(text.data()), text.size()};
+}
+
+json parse(std::string_view text, const std::string& source,
+           const json::parser_callback_t& callback = nullptr) {
+  try {
+    json object = json::parse(text, callback);
+    require<FileError>(object.is_object(), source, " does not hold a JSON object");
+    return object;
+  } catch (const json::exception& error) {
+    const std::string_view reason = error.what();  // "[its id] the reason"
+    fail<FileError>(
+        source, " is not valid JSON in UTF-8: ", printable(reason.substr(reason.find(' ') + 1)));
   }
-  return deepest;
 }
 
 Metadata::Value to_value(const json& value) {
@@ -70,20 +70,57 @@ void flatten(const json& object, const std::string& prefix, const std::string& s
 
 }  // namespace
 
-json parse_json_object(std::span<const std::byte> text, const std::string& source) {
+JsonSize measure_json(std::span<const std::byte> text, const std::string& source) {
   require<FileError>(text.size() <= kMaxHeaderBytes, source, " has over ", kMaxHeaderBytes,
                      " bytes of JSON");
-  const std::string_view characters(reinterpret_cast<const char*>(text.data()), text.size());
-  require<FileError>(nesting_depth(characters) <= kMaxJsonDepth, source, " nests JSON over ",
-                     kMaxJsonDepth, " deep");
-  try {
-    json object = json::parse(characters);
-    require<FileError>(object.is_object(), source, " does not hold a JSON object");
-    return object;
-  } catch (const json::exception& error) {
-    const std::string_view reason = error.what();  // "[its id] the reason"
-    fail<FileError>(source, " is not valid JSON: ", printable(reason.substr(reason.find(' ') + 1)));
+  const std::string_view characters = characters_of(text);
+  JsonSize size;
+  int depth = 0;
+  size_t value_start = 0;
+  bool in_string = false;
+  for (size_t i = 0; i < characters.size(); ++i) {
+    require<FileError>(i - value_start <= kMaxJsonValueBytes, source, " has a JSON value of over ",
+                       kMaxJsonValueBytes, " bytes");
+    const char c = characters[i];
+    if (c == '\\') ++i;
+    if (c == '"') in_string = !in_string;
+    if (in_string) continue;
+    if (c == ']' || c == '}') --depth;
+    if (c != '[' && c != '{' && c != ',') continue;
+    require<FileError>(c == ',' || ++depth <= kMaxJsonDepth, source, " nests JSON over ",
+                       kMaxJsonDepth, " deep");
+    ++size.values;
+    if (c == '{') ++size.objects;
+    value_start = i;
   }
+  return size;
+}
+
+json parse_json_object(std::span<const std::byte> text, const std::string& source) {
+  require<FileError>(measure_json(text, source).values <= kMaxJsonValues, source, " has over ",
+                     kMaxJsonValues, " JSON values");
+  return parse(characters_of(text), source);
+}
+
+void for_each_member(std::span<const std::byte> text, const std::string& source,
+                     const std::function<void(const std::string&, const json&)>& visit) {
+  using enum json::parse_event_t;
+  std::string name;
+  size_t values = 0;
+  // The parser drops what its callback does not return true for.
+  parse(characters_of(text), source, [&](int depth, json::parse_event_t event, json& parsed) {
+    if (depth == 0) return event != array_start;
+    if (depth == 1 && event == key) {
+      name = parsed.get<std::string>();
+      values = 0;
+    }
+    if (event == key || event == object_start || event == array_start) return true;
+    if (++values > kMaxMemberValues) {
+      fail<FileError>(source, ": ", printable(name), " has over ", kMaxMemberValues, " values");
+    }
+    if (depth == 1) visit(name, parsed);
+    return depth > 1;
+  });
 }
 
 Metadata to_metadata(const json& object, const std::string& source) {

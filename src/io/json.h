@@ -1,6 +1,8 @@
+// JSON within the limits. Each fault is a `FileError` that names `source`.
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <nlohmann/json.hpp>
 #include <span>
 #include <string>
@@ -9,8 +11,19 @@
 
 namespace qmill::io {
 
-/// Parses a JSON object within the limits. Throws a `FileError` that names `source`.
+struct JsonSize {
+  size_t values = 0;  ///< An empty list or object counts twice.
+  size_t objects = 0;
+};
+
+/// Measures a text without parsing it, so that one past the limits costs no memory.
+JsonSize measure_json(std::span<const std::byte> text, const std::string& source);
+
 nlohmann::json parse_json_object(std::span<const std::byte> text, const std::string& source);
+
+/// Parses an object of many small members, and holds one at a time. `text` has been measured.
+void for_each_member(std::span<const std::byte> text, const std::string& source,
+                     const std::function<void(const std::string&, const nlohmann::json&)>& visit);
 
 Metadata to_metadata(const nlohmann::json& object, const std::string& source);
 

@@ -1,5 +1,5 @@
-// Bounds on what a file may declare, well above what real files need. They keep a damaged file
-// from costing much time or memory.
+// Bounds on what a model's files may declare, above what real files need. They keep a damaged file
+// from costing much time or memory. docs/models.md lists them.
 #pragma once
 
 #include <cstddef>
@@ -7,14 +7,22 @@
 
 namespace qmill::io {
 
-inline constexpr size_t kMaxTensors = 1 << 20;
+/// Of a GGUF header, of a JSON file, and of a folder's safetensors headers together.
+inline constexpr size_t kMaxHeaderBytes = 1 << 25;
+inline constexpr size_t kMaxKeys = 1 << 16;
+inline constexpr size_t kMaxNameBytes = 1 << 9;  ///< Of a key, a tensor or a shard.
 inline constexpr size_t kMaxRank = 8;
 inline constexpr int64_t kMaxElements = int64_t{1} << 40;  ///< Of one tensor.
-inline constexpr size_t kMaxKeys = 1 << 16;
+inline constexpr int64_t kMaxFiles = 9999;                 ///< A model's parts or shards.
+
+inline constexpr size_t kMaxGgufTensors = 1 << 16;
 inline constexpr size_t kMaxArrayValues = 1 << 22;  ///< Over all arrays of a GGUF file.
-inline constexpr size_t kMaxNameBytes = 1 << 10;    ///< Of a key or a tensor.
-inline constexpr size_t kMaxHeaderBytes = 1 << 27;  ///< Of a GGUF header, or of any JSON text.
+
+/// A folder has up to four tensors for each matrix of each expert.
+inline constexpr size_t kMaxFolderTensors = 200'000;
+inline constexpr size_t kMaxJsonValues = 250'000;      ///< Of a JSON file.
+inline constexpr size_t kMaxMemberValues = 1 << 10;    ///< Of one entry of a safetensors header.
+inline constexpr size_t kMaxJsonValueBytes = 1 << 20;  ///< With its key, and the space around it.
 inline constexpr int kMaxJsonDepth = 32;
-inline constexpr int64_t kMaxParts = 9999;  ///< Of a split GGUF file.
 
 }  // namespace qmill::io

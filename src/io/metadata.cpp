@@ -3,6 +3,7 @@
 #include <type_traits>
 
 #include "base/require.h"
+#include "io/printable.h"
 
 namespace qmill::io {
 
@@ -10,6 +11,10 @@ template <class T>
 T Metadata::get(std::string_view key, const std::optional<T>& fallback, const char* kind) const {
   const auto entry = entries_.find(key);
   if (entry == entries_.end()) {
+    const std::string nested = concat(key, ".");
+    const auto next = entries_.lower_bound(nested);
+    require<FileError>(next == entries_.end() || !next->first.starts_with(nested), source_,
+                       ": the setting ", key, " must be ", kind);
     require<FileError>(fallback.has_value(), source_, " lacks the setting ", key);
     return *fallback;
   }
@@ -17,7 +22,8 @@ T Metadata::get(std::string_view key, const std::optional<T>& fallback, const ch
     if (const auto* whole = std::get_if<int64_t>(&entry->second)) return static_cast<T>(*whole);
   }
   const T* value = std::get_if<T>(&entry->second);
-  if (value == nullptr) fail<FileError>(source_, ": the setting ", key, " must be ", kind);
+  if (value == nullptr)
+    fail<FileError>(source_, ": the setting ", printable(key), " must be ", kind);
   return *value;
 }
 

@@ -6,7 +6,6 @@
 #include <cstring>
 #include <map>
 #include <set>
-#include <string_view>
 
 #include "base/require.h"
 #include "io/json.h"
@@ -20,8 +19,8 @@ namespace {
 namespace fs = std::filesystem;
 using nlohmann::json;
 
-constexpr std::string_view kSingleFile = "model.safetensors";
-constexpr std::string_view kIndexFile = "model.safetensors.index.json";
+constexpr const char* kSingleFile = "model.safetensors";
+constexpr const char* kIndexFile = "model.safetensors.index.json";
 
 /// 0 for a type that qmill does not know.
 uint64_t element_bytes(const std::string& type) {
@@ -42,6 +41,11 @@ bool is_listed(const fs::path& path) {
 json read_json(const fs::path& path) {
   const MappedFile file(path);
   return parse_json_object(file.bytes(), file.name());
+}
+
+Checkpoint with_settings(const fs::path& config) {
+  return {.container = Container::kSafetensors,
+          .metadata = to_metadata(read_json(config), config.string())};
 }
 
 StoredTensor read_tensor(const MappedFile& file, uint64_t data_start, const std::string& name,
@@ -70,19 +74,45 @@ StoredTensor read_tensor(const MappedFile& file, uint64_t data_start, const std:
   return tensor;
 }
 
-void add_file(const fs::path& path, Checkpoint& checkpoint) {
-  const MappedFile& file = checkpoint.files.emplace_back(path);
+std::span<const std::byte> header_of(const MappedFile& file) {
   uint64_t length = 0;
   std::memcpy(&length, file.range(0, sizeof(length), "its header").data(), sizeof(length));
-  require<FileError>(length <= kMaxHeaderBytes, file.name(), " is not a safetensors file");
-  const json header = parse_json_object(file.range(sizeof(length), length, "its header"),
-                                        "the header of " + file.name());
-  require<FileError>(checkpoint.tensors.size() + header.size() <= kMaxTensors, file.name(),
-                     " brings the model to over ", kMaxTensors, " tensors");
-  for (const auto& [name, entry] : header.items()) {
-    if (name == "__metadata__") continue;
-    checkpoint.tensors.push_back(read_tensor(file, sizeof(length) + length, name, entry));
+  require<FileError>(length <= kMaxHeaderBytes, file.name(),
+                     " is not a safetensors file, or its header has over ", kMaxHeaderBytes,
+                     " bytes");
+  return file.range(sizeof(length), length, "its header");
+}
+
+/// Measures every header before it parses one.
+void add_files(const fs::path& folder, const std::set<std::string>& names, Checkpoint& checkpoint) {
+  size_t bytes = 0;
+  size_t objects = 0;
+  for (const std::string& name : names) {
+    const MappedFile& file = checkpoint.files.emplace_back(folder / name);
+    const auto header = header_of(file);
+    bytes += header.size();
+    require<FileError>(bytes <= kMaxHeaderBytes, file.name(), " brings the model to over ",
+                       kMaxHeaderBytes, " bytes of headers");
+    objects += measure_json(header, "the header of " + file.name()).objects;
+    // Each header is an object itself, and its metadata is another.
+    require<FileError>(objects <= kMaxFolderTensors + 2 * checkpoint.files.size(), file.name(),
+                       " brings the model to over ", kMaxFolderTensors, " tensors");
   }
+  for (const MappedFile& file : checkpoint.files) {
+    const auto header = header_of(file);
+    const uint64_t data_start = sizeof(uint64_t) + header.size();
+    const auto add = [&](const std::string& name, const json& entry) {
+      if (name == "__metadata__") return;
+      checkpoint.tensors.push_back(read_tensor(file, data_start, name, entry));
+    };
+    for_each_member(header, "the header of " + file.name(), add);
+  }
+}
+
+/// Whether a name stays in its folder, and is fit for a message.
+bool is_plain_file_name(const std::string& name) {
+  return !name.empty() && name.size() <= kMaxNameBytes &&
+         std::ranges::all_of(name, [](char c) { return c != '/' && is_printable(c); });
 }
 
 /// The files that an index lists, each of which lies beside it.
@@ -93,44 +123,41 @@ std::set<std::string> read_shard_names(const fs::path& path) {
   std::set<std::string> shards;
   for (const auto& [tensor, shard] : map->items()) {
     const std::string name = shard.is_string() ? shard.get<std::string>() : "";
-    const auto leaves_folder = [](unsigned char c) { return c == '/' || c < ' '; };
-    require<FileError>(!name.empty() && std::ranges::none_of(name, leaves_folder), path.string(),
-                       ": tensor ", printable(tensor), " must map to a file in the same folder");
+    require<FileError>(is_plain_file_name(name), path.string(), ": tensor ", printable(tensor),
+                       " must map to a file in the same folder, with a name in ASCII");
     shards.insert(name);
+    require<FileError>(std::ssize(shards) <= kMaxFiles, path.string(), " lists over ", kMaxFiles,
+                       " files");
   }
   return shards;
 }
 
 }  // namespace
 
-Checkpoint open_adapter(const fs::path& folder) {
+Checkpoint read_adapter_folder(const fs::path& folder) {
   const fs::path config = folder / "adapter_config.json";
   require<FileError>(is_listed(config), folder.string(),
                      " is not the folder of a PEFT adapter, which holds adapter_config.json");
-  Checkpoint checkpoint{.name = folder.string(),
-                        .container = Container::kSafetensors,
-                        .metadata = to_metadata(read_json(config), config.string())};
-  add_file(folder / "adapter_model.safetensors", checkpoint);
+  Checkpoint checkpoint = with_settings(config);
+  add_files(folder, {"adapter_model.safetensors"}, checkpoint);
   return checkpoint;
 }
 
 Checkpoint read_safetensors_folder(const fs::path& folder) {
-  const auto holds = [&](std::string_view name) { return is_listed(folder / name); };
+  const auto holds = [&](const char* name) { return is_listed(folder / name); };
   require<FileError>(holds("config.json"), folder.string(),
                      " has no config.json; for a GGUF model, give the file itself");
   const fs::path config = folder / "config.json";
-  Checkpoint checkpoint;
-  checkpoint.container = Container::kSafetensors;
-  checkpoint.metadata = to_metadata(read_json(config), config.string());
+  Checkpoint checkpoint = with_settings(config);
+  require<FileError>(!checkpoint.metadata.contains("transformers_weights"), config.string(),
+                     " names its weights' file in transformers_weights, which qmill does not read");
 
   if (holds(kSingleFile)) {  // As in transformers, it wins over an index.
-    add_file(folder / kSingleFile, checkpoint);
-    return checkpoint;
-  }
-  require<FileError>(holds(kIndexFile), folder.string(), " has neither ", kSingleFile, " nor ",
-                     kIndexFile);
-  for (const std::string& shard : read_shard_names(folder / kIndexFile)) {
-    add_file(folder / shard, checkpoint);
+    add_files(folder, {kSingleFile}, checkpoint);
+  } else {
+    require<FileError>(holds(kIndexFile), folder.string(), " has neither ", kSingleFile, " nor ",
+                       kIndexFile);
+    add_files(folder, read_shard_names(folder / kIndexFile), checkpoint);
   }
   return checkpoint;
 }

@@ -191,8 +191,27 @@ TEST_F(FolderReader, ReadsOnlyTheShardsThatTheIndexLists) {
   EXPECT_THAT(opening_with("2", file("u")), Rejects<FileError>("holds tensor u twice"));
   folder_.write("2", file("v"));
   EXPECT_EQ(io::open_checkpoint(folder_.path()).tensors.size(), 2);
-  EXPECT_THAT(opening_with(index, R"({"weight_map": {"u": "../1"}})"),
-              Rejects<FileError>("must map to a file in the same folder"));
+  for (const char* name : {"../1", "/1", "a/../1", "", "1\\u0000", "\\u001b[2J", "\\u009b2J"}) {
+    EXPECT_THAT(opening_with(index, concat(R"({"weight_map": {"u": ")", name, "\"}}")),
+                Rejects<FileError>("must map to a file in the same folder"));
+  }
+  EXPECT_THAT(opening_with(index, R"({"weight_map": {"u": ".."}})"),
+              Rejects<FileError>("is not a regular file"));
+}
+
+TEST_F(FolderReader, FollowsLinksAsInTheHubsCache) {
+  const TempFolder blobs;
+  create_symlink(blobs.write("1f", file("w")), folder_.path() / "model.safetensors");
+  EXPECT_EQ(bytes_in(io::open_checkpoint(folder_.path()).tensors.at(0).data), "wxyz");
+}
+
+TEST_F(FolderReader, RefusesTensorsThatShareANameOrBytes) {
+  const auto two = [](const char* second) {
+    return safetensors_bytes(concat(R"({"w": {)", kFields, "}, \"", second, "\": {", kFields, "}}"),
+                             "wxyz");
+  };
+  EXPECT_THAT(opening_with("model.safetensors", two("w")), Rejects<FileError>("tensor w twice"));
+  EXPECT_THAT(opening_with("model.safetensors", two("v")), Rejects<FileError>("overlap"));
 }
 
 TEST_F(FolderReader, NamesWhatIsWrong) {
