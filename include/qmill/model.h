@@ -85,9 +85,11 @@ enum class LogitRows : uint8_t {
 ///       use(model.collect()[0]);
 ///     }
 ///
-/// A call that throws `InvalidArgument` has changed nothing. The same calls give the same bits;
-/// another split into chunks or batches changes rounding alone. Use a model from one thread at a
-/// time.
+/// A call that throws `InvalidArgument` has changed nothing. After a want of memory, each sequence
+/// that the call named holds a prefix of what it held, which `length` tells, and maybe no sample.
+///
+/// The same calls give the same bits; another split into chunks or batches changes rounding alone.
+/// Use a model from one thread at a time. Separate models may work at once.
 class Model {
  public:
   /// `path` is a GGUF file or a Hugging Face folder of safetensors.

@@ -241,8 +241,8 @@ class Engine:
         """Shifts sequence 0 if it fills the context, and tells whether it did."""
         if self._library.model_length(self._model, 0) < self.context:
             return False
+        del self._held[sinks:]  # First, so that it stays true whatever interrupts the shift.
         self._library.model_discard(self._model, 0, sinks, (self.context - sinks) // 2)
-        del self._held[sinks:]
         return True
 
     def _take_over(self, keep: int) -> object:

@@ -73,11 +73,10 @@ size_t Executor::measure() {
 
 TensorView Executor::forward(int64_t tokens, int64_t sequences, const TensorView& row_starts) {
   // Without `row_starts` this starts a graph, so all earlier work has ended.
-  const SequenceBatch batch{memory_.lengths.first(sequences),
-                            memory_.page_table.first(sequences),
-                            row_starts,
-                            {},
-                            !row_starts.present()};
+  const SequenceBatch batch{.lengths = memory_.lengths.first(sequences),
+                            .page_table = memory_.page_table.first(sequences),
+                            .row_starts = row_starts,
+                            .settled = !row_starts.present()};
   const TensorView residual = first(memory_.residual, tokens);
   const RecurrentBatch recurrent{
       .ends = row_starts.present() ? row_starts.slice(0, 1, sequences) : TensorView{},

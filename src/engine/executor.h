@@ -59,6 +59,9 @@ class Executor {
   /// Samples from the logits that `prefill` left.
   void sample(Batch batch);
 
+  /// Sets the device's count of the steps that have sampled.
+  void set_steps(uint32_t steps) { copy_bytes(ctx_, memory_.step.data, &steps, sizeof(steps)); }
+
   /// Waits for the device, and copies the first rows of its logits to the host.
   void read_logits(int64_t rows, float* out);
 

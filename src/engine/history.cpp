@@ -20,8 +20,11 @@ void History::make_room() {
 
 void History::add(Context& ctx, std::vector<int> sequences) {
   written_[steps_ % kDepth].record(ctx);
-  for (const int sequence : sequences) latest_[sequence] = {.valid = true, .step = steps_};
-  steps_pending_.push_back({std::move(sequences), {}, steps_++});
+  steps_pending_.push_back({std::move(sequences), {}, steps_});
+  for (const int sequence : steps_pending_.back().sequences) {
+    latest_[sequence] = {.valid = true, .step = steps_};
+  }
+  ++steps_;
 }
 
 void History::receive() {

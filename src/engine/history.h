@@ -23,6 +23,8 @@ class History {
   void add(Context& ctx, std::vector<int> sequences);
   /// As `add`, for a step whose samples nobody wants.
   void add_unwanted() { ++steps_; }
+  /// How many steps have been added, in either way.
+  uint32_t steps() const { return steps_; }
 
   struct Step {
     std::vector<int> sequences;

@@ -90,20 +90,27 @@ class Model::Engine {
     require(first >= 0 && count >= 0 && first <= held.length - count, "cannot discard ", count,
             " tokens from ", first, " on: sequence ", sequence, " has ", held.length);
     if (count == 0) return;
-    engine::shift_cache(ctx_, *network_, executor_->caches(), held, first, count);
+    try {
+      engine::shift_cache(ctx_, *network_, executor_->caches(), held, first, count);
+    } catch (...) {
+      truncate(sequence, first);  // The later tokens may have moved in some layers alone.
+      throw;
+    }
     sequences_.truncate(sequence, held.length - count);
   }
 
   void submit(std::span<const Input> inputs) {
     check(inputs);
-    history_.make_room();
-    if (is_decode(inputs)) {
-      decode(inputs);
-    } else {
-      executor_->sample(prefill(inputs, nullptr));
-    }
-    sampled_rows_ = sequences_of(inputs);
-    history_.add(ctx_, sampled_rows_);
+    run_or_undo(inputs, [&] {
+      history_.make_room();
+      if (is_decode(inputs)) {
+        decode(inputs);
+      } else {
+        executor_->sample(prefill(inputs, nullptr));
+      }
+      sampled_rows_ = sequences_of(inputs);
+      history_.add(ctx_, sampled_rows_);
+    });
   }
 
   std::vector<int32_t> collect() {
@@ -123,17 +130,19 @@ class Model::Engine {
     require(std::ssize(out) == count * info_.vocab_size, "logits: out has ", out.size(),
             " values, and must have ", count, " rows of ", info_.vocab_size);
 
-    if (is_decode(inputs)) {
-      history_.make_room();
-      decode(inputs);
-      history_.add_unwanted();
-      executor_->read_logits(count, out.data());
-    } else if (rows == LogitRows::kAll) {
-      prefill(inputs, out.data());
-    } else {
-      prefill(inputs, nullptr);
-      executor_->read_logits(count, out.data());
-    }
+    run_or_undo(inputs, [&] {
+      if (is_decode(inputs)) {
+        history_.make_room();
+        decode(inputs);
+        history_.add_unwanted();
+        executor_->read_logits(count, out.data());
+      } else if (rows == LogitRows::kAll) {
+        prefill(inputs, out.data());
+      } else {
+        prefill(inputs, nullptr);
+        executor_->read_logits(count, out.data());
+      }
+    });
     sampled_rows_.clear();
     for (const Input& input : inputs) history_.forget_sample(input.sequence);
   }
@@ -149,6 +158,24 @@ class Model::Engine {
         require(token >= 0 && token < info_.vocab_size, "token id ", token,
                 " is outside the vocabulary of ", info_.vocab_size);
       }
+    }
+  }
+
+  /// If `step` fails, as for want of memory, no sequence counts a token that may not have run.
+  template <class Step>
+  void run_or_undo(std::span<const Input> inputs, const Step& step) {
+    std::vector<int> lengths;
+    for (const Input& input : inputs) lengths.push_back(sequences_.at(input.sequence).length);
+    try {
+      step();
+    } catch (...) {
+      for (size_t i = 0; i < inputs.size(); ++i) {
+        if (sequences_.at(inputs[i].sequence).length == lengths[i]) continue;
+        truncate(inputs[i].sequence, info_.recurrent ? 0 : lengths[i]);
+      }
+      sampled_rows_.clear();
+      executor_->set_steps(history_.steps());
+      throw;
     }
   }
 

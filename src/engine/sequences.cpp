@@ -65,8 +65,9 @@ void Sequences::require_room(std::span<const Input> inputs) const {
 
 void Sequences::extend(int sequence, int tokens) {
   Sequence& extended = sequences_[sequence];
-  extended.length += tokens;
   std::vector<int32_t>& pages = extended.pages;
+  pages.reserve(limits_.pages_per_sequence());  // After this, nothing can fail.
+  extended.length += tokens;
   for (; std::ssize(pages) < owned_pages(extended.length); free_pages_.pop()) {
     pages.push_back(free_pages_.top());
   }

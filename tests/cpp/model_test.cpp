@@ -2,8 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <future>
+#include <new>
 
 #include "engine/memory_plan.h"
+#include "support/allocation_budget.h"
 #include "support/device_test.h"
 #include "support/random.h"
 #include "support/tiny_llama.h"
@@ -181,6 +184,29 @@ TEST_P(ModelTest, TheSameBatchGivesTheSameBits) {
   EXPECT_EQ(logits(model, next), first.second);
 }
 
+TEST_P(ModelTest, APromptInALargeBatchMatchesItsLoneRun) {
+  const Ids ids = random_ids(40);
+  Model model = load({.sequences = 33});
+  std::vector<Input> prompts, next;
+  for (int s = 0; s < 33; ++s) {
+    const bool copy = s == 0 || s == 31;
+    prompts.push_back({s, copy ? std::span(ids).first(39) : std::span(ids).last(1 + s)});
+    next.push_back({s, {&ids[copy ? 39 : s], 1}});
+  }
+  Rows alone;
+  for (const Input& input : {prompts[0], next[0]}) {
+    const std::vector<float> row = logits(model, {input}, LogitRows::kLast);
+    alone.emplace_back(row.begin(), row.end());
+  }
+  model.truncate(0, 0);
+  for (const int step : {0, 1}) {
+    const std::vector<float> rows = logits(model, step == 0 ? prompts : next, LogitRows::kLast);
+    for (const int s : {0, 31}) {
+      EXPECT_TRUE(matches(std::span(rows).subspan(s * kVocab, kVocab), {&alone[step], 1}));
+    }
+  }
+}
+
 TEST_P(ModelTest, StepsSubmittedFarAheadGenerateGreedily) {
   std::vector<Ids> ids = {random_ids(55), random_ids(3)};
   Model model = load({.sequences = 2});
@@ -254,6 +280,70 @@ TEST_P(ModelTest, ARejectedStepChangesNothing) {
       },
       Rejects("must have 1 rows of 203"));
   EXPECT_TRUE(matches(logits(model, {{0, first(128)}}), llama_.logits(first(128))));
+}
+
+TEST_P(ModelTest, AFullCacheServesAgainOnceASequenceLeaves) {
+  Ids ids = random_ids(64);
+  Model model = load({.context = 128, .sequences = 2, .cache_tokens = 128});
+  model.submit(std::vector<Input>{{0, ids}, {1, ids}});
+  EXPECT_THAT([&] { model.submit(std::vector<Input>{{0}}); }, Rejects("the KV cache is full"));
+  model.truncate(1, 0);
+  model.submit(std::vector<Input>{{0}});
+  while (model.pending() > 0) ids.push_back(model.collect().at(0));
+  expect_greedy(ids, 64);
+}
+
+TEST_P(ModelTest, AStepThatRunsOutOfMemoryCanBeRepeated) {
+  Ids ids = random_ids(60);
+  Model model = load({.chunk = 32});
+  int failures = 0;
+  // Each allocation of each step fails in turn. Steps cross a page, and wrap the table of samples.
+  for (size_t held = 0; ids.size() < 72; held = ids.size() - 1) {
+    const Input input{0, std::span(ids).subspan(held)};
+    for (int64_t calls = 0; model.pending() == 0; ++calls) {
+      try {
+        const AllocationBudget budget({.calls = calls});
+        model.submit({&input, 1});
+      } catch (const std::bad_alloc&) {
+        ++failures;
+        ASSERT_EQ(model.length(0), held);
+      }
+    }
+    ids.push_back(model.collect().at(0));
+  }
+  EXPECT_GT(failures, 12);
+  expect_greedy(ids, 60);
+}
+
+TEST_P(ModelTest, ALoadThatRunsOutOfMemoryCanBeRepeated) {
+  const auto path = folder_.write("m.gguf", llama_.file.bytes());
+  std::optional<Model> model;
+  for (int64_t calls = 0; !model; calls += 1 + calls / 8) {
+    try {
+      const AllocationBudget budget({.calls = calls});
+      model.emplace(path, ModelOptions{.device = device(), .threads = 2});
+    } catch (const std::bad_alloc&) {
+      continue;
+    }
+  }
+  const Ids ids = random_ids(5);
+  EXPECT_TRUE(matches(logits(*model, {{0, ids}}), llama_.logits(ids)));
+}
+
+TEST_P(ModelTest, TwoThreadsLoadAndRunTheirOwnModelsAtOnce) {
+  const auto path = folder_.write("m.gguf", llama_.file.bytes());
+  const auto generate = [&](Ids ids) {
+    Model model(path, {.device = device(), .threads = 2});
+    model.submit(std::vector<Input>{{0, ids}});
+    for (int step = 0; step < 80; ++step) model.submit(std::vector<Input>{{0}});
+    while (model.pending() > 0) ids.push_back(model.collect().at(0));
+    return ids;
+  };
+  const Ids first = random_ids(30), second = random_ids(7);
+  std::future<Ids> other = std::async(std::launch::async, generate, first);
+  const Ids own = generate(second);
+  EXPECT_EQ(other.get(), generate(first));
+  EXPECT_EQ(own, generate(second));
 }
 
 TEST_P(ModelTest, DamagedWeightsAreAnErrorAndNoToken) {
