@@ -2,11 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
-#include <optional>
-#include <regex>
 
 #include "base/float16.h"
-#include "io/printable.h"
 #include "models/settings.h"
 
 namespace qmill::models {
@@ -32,7 +29,10 @@ void check_settings(const io::Metadata& metadata) {
 }  // namespace
 
 Adapter::Adapter(Context& ctx, const std::filesystem::path& folder)
-    : checkpoint_(io::open_adapter(folder)), tensors_(ctx, checkpoint_) {
+    : checkpoint_(io::open_adapter(folder)),
+      tensors_(ctx, checkpoint_),
+      rank_(checkpoint_.metadata, "r", "rank_pattern"),
+      alpha_(checkpoint_.metadata, "lora_alpha", "alpha_pattern") {
   check_settings(checkpoint_.metadata);
   require<FileError>(!checkpoint_.tensors.empty(), checkpoint_.name, " holds no tensors");
   // A model that also takes images keeps its layers one level down.
@@ -40,37 +40,18 @@ Adapter::Adapter(Context& ctx, const std::filesystem::path& folder)
   tensors_.rename_all("base_model.model.language_model.", "base_model.model.");
 }
 
-double Adapter::setting_for(const std::string& module, const char* name,
-                            std::string_view overrides) const {
-  const io::Metadata& metadata = checkpoint_.metadata;
-  std::optional<double> value;
-  for (const auto& [key, unused] : metadata.entries()) {
-    if (!key.starts_with(overrides)) continue;
-    try {
-      const std::regex pattern(concat(R"((.*\.)?()", key.substr(overrides.size()), ")"));
-      if (!std::regex_match(module, pattern)) continue;
-    } catch (const std::regex_error&) {
-      fail<FileError>(metadata.source(), ": cannot read the pattern ", io::printable(key));
-    }
-    require<FileError>(!value || *value == metadata.number(key), metadata.source(), ": ", module,
-                       " matches patterns that disagree, such as ", io::printable(key));
-    value = metadata.number(key);
-  }
-  return value ? *value : metadata.number(name, 8);
-}
-
 LowRank Adapter::take(const Name& module, int64_t rows, int64_t cols) {
   const Name stem = Name{{}, "base_model.model."} + module;
   if (!tensors_.find(stem + ".lora_A.weight")) return {};
-  const double rank = setting_for(module.hf, "r", "rank_pattern.");
+  const double rank = rank_.of(module.hf);
   require<FileError>(rank >= 1 && rank <= Settings::kMaxSize, checkpoint_.name, ": ", module.hf,
                      " has the impossible rank ", rank);
   LowRank term{static_cast<int64_t>(rank)};
   term.a = tensors_.floats(stem + ".lora_A.weight", {term.rank, cols});
   term.b = tensors_.floats(stem + ".lora_B.weight", {rows, term.rank});
   const bool stabilized = checkpoint_.metadata.flag("use_rslora", false);
-  const auto scale = static_cast<float>(setting_for(module.hf, "lora_alpha", "alpha_pattern.") /
-                                        (stabilized ? std::sqrt(rank) : rank));
+  const auto scale =
+      static_cast<float>(alpha_.of(module.hf) / (stabilized ? std::sqrt(rank) : rank));
   for (float& value : term.b) value *= scale;
   const auto fits = [](float value) { return std::isfinite(Half::from_float(value).to_float()); };
   require<FileError>(std::ranges::all_of(term.a, fits) && std::ranges::all_of(term.b, fits),

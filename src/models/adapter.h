@@ -2,10 +2,10 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <string>
 #include <vector>
 
 #include "io/checkpoint.h"
+#include "models/module_setting.h"
 #include "models/tensor_set.h"
 
 namespace qmill::models {
@@ -30,11 +30,10 @@ class Adapter {
   void finish() const;
 
  private:
-  /// The setting `name`, unless a pattern under `overrides` matches `module`.
-  double setting_for(const std::string& module, const char* name, std::string_view overrides) const;
-
   io::Checkpoint checkpoint_;
   TensorSet tensors_;
+  ModuleSetting rank_;
+  ModuleSetting alpha_;
 };
 
 }  // namespace qmill::models

@@ -38,7 +38,7 @@ DecoderConfig read_gguf_config(const Loader& loader, Settings& settings) {
   }
   config.vocab = settings.size("vocab_size", embedded);
   config.context = settings.size("context_length");
-  config.norm_eps = static_cast<float>(settings.number("attention.layer_norm_rms_epsilon"));
+  config.norm_eps = static_cast<float>(settings.positive("attention.layer_norm_rms_epsilon"));
   config.tied_head = true;
 
   AttentionConfig& attention = config.attention;
@@ -58,6 +58,33 @@ DecoderConfig read_gguf_config(const Loader& loader, Settings& settings) {
   return config;
 }
 
+RopeConfig read_main_hf_rope(Settings& settings, const DecoderConfig& config,
+                             const HfDefaults& defaults) {
+  // A model with two RoPEs nests them, and older versions of transformers wrote `rope_scaling`.
+  const char* nested = "rope_parameters.full_attention";
+  Settings newer = settings.within(settings.within(nested).unread() ? nested : "rope_parameters");
+  const Settings older = settings.within("rope_scaling");
+  RopeConfig rope = read_hf_rope(older.unread() ? older : newer, config,
+                                 settings.number("rope_theta", defaults.rope_base),
+                                 settings.number("partial_rotary_factor", defaults.rotated_share));
+  const double stated_base = newer.number("rope_theta", rope.base);
+  newer.expect(stated_base == rope.base, "rope_theta", stated_base,
+               "rope_scaling overrides that: move its settings into rope_parameters");
+  // Only an architecture that rotates part of a head by default heeds that setting.
+  settings.expect(defaults.rotated_share < 1 || rope.width == config.attention.head_dim,
+                  "partial_rotary_factor", "not 1");
+  settings.only("rope_interleaved", false);
+
+  const auto heed_outer_context = [&](auto& scaling) {  // It wins, as in transformers.
+    if constexpr (requires { scaling.original_context; }) {
+      scaling.original_context =
+          settings.size("original_max_position_embeddings", scaling.original_context);
+    }
+  };
+  std::visit(heed_outer_context, rope.scaling);
+  return rope;
+}
+
 DecoderConfig read_hf_config(Settings& settings, const HfDefaults& defaults) {
   DecoderConfig config;
   config.layers.resize(settings.size("num_hidden_layers", {}, kMaxLayers));
@@ -65,7 +92,7 @@ DecoderConfig read_hf_config(Settings& settings, const HfDefaults& defaults) {
   config.feed_forward = settings.size("intermediate_size");
   config.vocab = settings.size("vocab_size", defaults.vocab);
   config.context = settings.size("max_position_embeddings", defaults.context);
-  config.norm_eps = static_cast<float>(settings.number("rms_norm_eps", defaults.norm_eps));
+  config.norm_eps = static_cast<float>(settings.positive("rms_norm_eps", defaults.norm_eps));
   config.tied_head = settings.flag("tie_word_embeddings", defaults.tied_head);
   if (defaults.activation == Activation::kSilu) {
     settings.choice("hidden_act", "silu", {"silu", "swish"});
@@ -81,18 +108,8 @@ DecoderConfig read_hf_config(Settings& settings, const HfDefaults& defaults) {
       "head_dim", defaults.head_dim.value_or(config.hidden / attention.heads), kMaxHeadDim);
   attention.input_bias = attention.output_bias = settings.flag("attention_bias", false);
 
-  // A model with two RoPEs nests them, and older versions of transformers wrote `rope_scaling`.
-  const char* rope = "rope_parameters";
-  for (const char* name : {"rope_parameters.full_attention", "rope_scaling"}) {
-    if (settings.within(name).unread()) rope = name;
-  }
-  attention.rope =
-      read_hf_rope(settings.within(rope), config, settings.number("rope_theta", defaults.rope_base),
-                   settings.number("partial_rotary_factor", defaults.rotated_share));
-  // Only an architecture that rotates part of a head by default heeds that setting.
-  settings.expect(defaults.rotated_share < 1 || attention.rope.width == attention.head_dim,
-                  "partial_rotary_factor", "not 1");
-  settings.only("rope_interleaved", false);
+  attention.rope = read_main_hf_rope(settings, config, defaults);
+  settings.only("is_causal", true);
   settings.only("use_bidirectional_attention", false);
   return config;
 }

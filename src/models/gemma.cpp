@@ -12,7 +12,8 @@ struct Generation {
   int gguf_window = 0;  ///< For a file that states none.
   double attention_cap = 0;
   double logit_cap = 0;
-  /// GGUF does not state the scores' scale. It is unusual in the 27B model, of this many layers.
+  /// GGUF does not state the scores' scale, which is unusual in the 27B model. As in llama.cpp,
+  /// this number of layers tells that model.
   int layers_of_27b;
 };
 

@@ -30,10 +30,11 @@ int64_t group_size_for(int64_t stated, int64_t cols, int64_t groups) {
 }  // namespace
 
 std::optional<GroupedScheme> read_grouped_scheme(const io::Checkpoint& checkpoint) {
-  const std::string prefix = "quantization_config.";
-  Settings settings(checkpoint.metadata, prefix);
+  Settings settings = Settings(checkpoint.metadata, "").within("quantization_config");
   if (!settings.unread()) return std::nullopt;
-  GroupedScheme scheme{Format::kAwq, checkpoint.metadata.integer(prefix + "group_size", 128)};
+  GroupedScheme scheme{Format::kAwq, settings.integer("group_size", 128)};
+  settings.expect(scheme.group_size >= -1 && scheme.group_size <= Settings::kMaxSize, "group_size",
+                  scheme.group_size, concat("must be from -1 to ", Settings::kMaxSize));
   // Each tool has its own name for the layout.
   if (settings.choice("quant_method", "absent", {"gptq", "awq"}) == "awq") {
     for (const char* name : {"version", "format", "checkpoint_format"}) {
@@ -44,6 +45,7 @@ std::optional<GroupedScheme> read_grouped_scheme(const io::Checkpoint& checkpoin
     const std::string layout =
         settings.choice("checkpoint_format", settings.choice("format", "gptq", layouts), layouts);
     scheme.format = layout == "gptq" ? Format::kGptq : Format::kGptqV2;
+    scheme.act_order = settings.flag("desc_act", false);
     settings.only("is_marlin_format", false);
   }
   settings.choice("rotation", "", {""});
@@ -61,7 +63,9 @@ GroupedTensors use_grouped(TensorSet& tensors, const GroupedScheme& scheme, cons
                        .qweight = part(".qweight", DType::kI32, 2, rows * cols),
                        .qzeros = part(".qzeros", DType::kI32, 2),
                        .scales = part(".scales", DType::kF16, 2)};
-  if (tensors.find(module + ".g_idx")) layer.g_idx = part(".g_idx", DType::kI32, 1);
+  if (scheme.act_order || tensors.find(module + ".g_idx")) {
+    layer.g_idx = part(".g_idx", DType::kI32, 1);
+  }
   layer.bits =
       static_cast<int>(std::min<int64_t>(32 * layer.qweight.elements() / (rows * cols), 32));
   layer.group_size = group_size_for(scheme.group_size, cols, layer.scales.shape[0]);

@@ -13,6 +13,7 @@ namespace qmill::models {
 struct GroupedScheme {
   Format format;
   int64_t group_size;
+  bool act_order = false;  ///< Whether a layer cannot do without its `g_idx`.
 };
 
 /// Nothing for a checkpoint without one. Throws `FileError` for another kind of quantization.

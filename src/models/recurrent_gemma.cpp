@@ -179,6 +179,7 @@ std::unique_ptr<Network> load_recurrent_gemma(Loader& loader, Settings& settings
                                       .rotated_share = 0.5,
                                       .tied_head = true,
                                       .activation = Activation::kGeluTanh});
+  settings.expect(config.feed_forward >= 2, "intermediate_size", 1, "must be at least 2");
   config.feed_forward /= 2;  // The setting counts the rows of gate and up together.
   config.feed_forward_bias = config.attention.output_bias = true;
   config.norm_offset = 1;

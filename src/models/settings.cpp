@@ -1,11 +1,16 @@
 #include "models/settings.h"
 
 #include <algorithm>
-#include <limits>
 
 #include "io/printable.h"
 
 namespace qmill::models {
+
+Settings Settings::within(std::string_view name) const {
+  require<FileError>(!has(name), metadata_.source(), ": the setting ", prefix_, name,
+                     " must be an object");
+  return {metadata_, concat(prefix_, name, ".")};
+}
 
 int Settings::size(std::string_view name, std::optional<int64_t> fallback, int64_t most) {
   const int64_t value = metadata_.integer(key(name), fallback);
@@ -21,8 +26,14 @@ int Settings::count(std::string_view name, int fallback) {
 
 double Settings::number(std::string_view name, std::optional<double> fallback) {
   const double value = metadata_.number(key(name), fallback);
-  expect(value >= 0 && value <= std::numeric_limits<float>::max(), name, value,
-         "must be finite and not negative");
+  expect(value == 0 || (value >= 1e-30 && value <= 1e30), name, value,
+         "must be 0, or from 1e-30 to 1e30");
+  return value;
+}
+
+double Settings::positive(std::string_view name, std::optional<double> fallback) {
+  const double value = number(name, fallback);
+  expect(value > 0, name, value, "must be positive");
   return value;
 }
 

@@ -23,7 +23,8 @@ class Settings {
       : metadata_(metadata), prefix_(std::move(prefix)) {}
 
   /// The settings of a nested object.
-  Settings within(std::string_view name) const { return {metadata_, concat(prefix_, name, ".")}; }
+  Settings within(std::string_view name) const;
+  const std::string& prefix() const { return prefix_; }
 
   bool has(std::string_view name) const { return metadata_.contains(concat(prefix_, name)); }
 
@@ -31,11 +32,15 @@ class Settings {
   int size(std::string_view name, std::optional<int64_t> fallback = {}, int64_t most = kMaxSize);
   /// A size or 0, which JSON's null also gives.
   int count(std::string_view name, int fallback = 0);
-  /// Finite and not negative.
+  /// 0, or positive and well within the range of a float.
   double number(std::string_view name, std::optional<double> fallback = {});
+  double positive(std::string_view name, std::optional<double> fallback = {});
   /// As `number`, and 0 for JSON's null.
   double number_or_null(std::string_view name, double fallback);
   bool flag(std::string_view name, bool fallback) { return metadata_.flag(key(name), fallback); }
+  int64_t integer(std::string_view name, int64_t fallback) {
+    return metadata_.integer(key(name), fallback);
+  }
   std::vector<int64_t> integers(std::string_view name) { return metadata_.integers(key(name)); }
 
   using Choices = std::initializer_list<std::string_view>;
