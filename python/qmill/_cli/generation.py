@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from qmill._cli.terminal import load, load_options, note
 from qmill._engine import Sampling
 from qmill._hub import locate
+from qmill._printable import printable
 from qmill._text import load_tokenizer
 from qmill._text.tokenizer import Prompt
 
@@ -44,11 +45,12 @@ class Speaker:
                 times.append(time.perf_counter())
                 yield token
 
+        on_terminal = sys.stdout.isatty()  # A vocabulary can spell any escape sequence.
         self.last_answer = ""
         try:
             for piece in self.tokenizer.stream(timed(), prompt.mid_text):
                 self.last_answer += piece
-                sys.stdout.write(piece)
+                sys.stdout.write(printable(piece, keep="\r\n\t") if on_terminal else piece)
                 sys.stdout.flush()
         finally:
             print(flush=True)

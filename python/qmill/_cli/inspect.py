@@ -7,9 +7,10 @@ from collections.abc import Iterable, Sequence
 from rich.table import Table
 
 from qmill._checkpoint import StoredTensor, read_checkpoint
-from qmill._cli.terminal import console, load_options, printable, size
+from qmill._cli.terminal import console, load_options, size
 from qmill._engine import LoadOptions
 from qmill._hub import locate
+from qmill._printable import printable
 
 _LONGEST_VALUE = 60
 _LONGEST_LIST = 8

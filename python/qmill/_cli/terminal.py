@@ -1,7 +1,6 @@
 """What the commands share: messages and progress on stderr, and loading a model."""
 
 import argparse
-import re
 import sys
 from pathlib import Path
 
@@ -9,13 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn
 
 from qmill._engine import Engine, LoadOptions
-
-_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
-
-
-def printable(text: object) -> str:
-    """One line, with control characters spelled out so that a file cannot drive the terminal."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
+from qmill._printable import printable
 
 
 def console(stderr: bool = False) -> Console:

@@ -1,21 +1,22 @@
 """The tokenizer of a Hugging Face folder."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from qmill._text.files import read_text
+from qmill._printable import printable
+from qmill._text.files import read_model_file, read_settings
 from qmill._text.tokenizer import Tokenizer
 
+_MAX_VOCABULARY_BYTES = 1 << 27
 _TOKEN_NAMES = ("bos_token", "eos_token", "unk_token", "pad_token")
 
 
 def tokenizer_of_folder(folder: Path) -> Tokenizer:
     backend = _read_backend(folder / "tokenizer.json")
-    config = _read_json(folder / "special_tokens_map.json")
-    config |= _read_json(folder / "tokenizer_config.json")
+    config = read_settings(folder / "special_tokens_map.json")
+    config |= read_settings(folder / "tokenizer_config.json")
 
     names = {}
     for name in _TOKEN_NAMES:
@@ -40,38 +41,24 @@ def tokenizer_of_folder(folder: Path) -> Tokenizer:
 
 
 def _read_backend(path: Path) -> tokenizers.Tokenizer:
-    if not path.exists():
+    text = read_model_file(path, _MAX_VOCABULARY_BYTES)
+    if text is None:
         raise FileNotFoundError(f"{path.parent} has no {path.name}, so it cannot work on text")
-    text = read_text(path)
-    if text.startswith("version https://git-lfs"):
-        raise OSError(f"{path} is a Git LFS pointer: run `git lfs pull` to get the file")
     try:
         backend = tokenizers.Tokenizer.from_str(text)
+        backend.encode("a")  # Some faults show only now.
     except Exception as error:  # `tokenizers` raises nothing narrower.
-        raise OSError(f"{path} is not a tokenizer: {error}") from error
+        raise OSError(f"{path} is not a tokenizer: {printable(error)}") from None
     # These are left over from training, and would silently change a prompt.
     backend.no_truncation()
     backend.no_padding()
     return backend
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    """An absent file counts as empty."""
-    if not path.exists():
-        return {}
-    try:
-        value = json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise OSError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(value, dict):
-        raise OSError(f"{path} must hold a JSON object")
-    return value
-
-
 def _stop_ids(path: Path) -> set[int]:
-    value = _read_json(path).get("eos_token_id")
+    value = read_settings(path).get("eos_token_id")
     ids = [] if value is None else value if isinstance(value, list) else [value]
-    if not all(isinstance(token, int) for token in ids):
+    if not all(type(token) is int for token in ids):
         raise OSError(
             f"{path}: eos_token_id is {value!r}, and must be an integer or a list of them"
         )
@@ -79,11 +66,11 @@ def _stop_ids(path: Path) -> set[int]:
 
 
 def _chat_template(folder: Path, config: dict[str, Any]) -> str | None:
-    if (file := folder / "chat_template.jinja").exists():
-        return read_text(file)
+    if text := read_model_file(folder / "chat_template.jinja"):
+        return text
     template = config.get("chat_template")
     if isinstance(template, list):
-        named = {entry.get("name"): entry for entry in template if isinstance(entry, dict)}
+        named = {str(entry.get("name")): entry for entry in template if isinstance(entry, dict)}
         template = named.get("default", {}).get("template", template)
     if template is not None and not isinstance(template, str):
         raise OSError(f"{folder / 'tokenizer_config.json'}: chat_template has no default template")

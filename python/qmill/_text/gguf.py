@@ -9,9 +9,11 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
+from qmill._printable import printable
 from qmill._text.tokenizer import Tokenizer
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
+_MAX_TOKEN_LENGTH = 4096  # Finding merges takes time in its square.
 
 
 class _TokenType(IntEnum):
@@ -80,10 +82,14 @@ class _Vocabulary:
         if self.get("model", "none") in ("none", "no_vocab"):
             raise OSError(f"{path} has no vocabulary, so it cannot work on text")
         self.tokens: list[str] = self.array("tokens", str)
+        if not self.tokens or max(map(len, self.tokens)) > _MAX_TOKEN_LENGTH:
+            raise OSError(f"{path} has no tokens, or one of over {_MAX_TOKEN_LENGTH} characters")
         self.types: list[int] = [_TokenType.NORMAL] * len(self.tokens)
         if self.get("token_type") is not None:
             self.types = self.array("token_type", int, len(self.tokens))
         self.ids = {token: index for index, token in enumerate(self.tokens)}
+        for text in self.ids.keys() & _STOP_TEXTS:  # Some converters took these for ordinary text.
+            self.types[self.ids[text]] = _TokenType.CONTROL
 
     def get(self, key: str, default: object = None) -> Any:
         return self._metadata.get(f"tokenizer.ggml.{key}", default)
@@ -100,7 +106,9 @@ class _Vocabulary:
         value = self.get(f"{name}_token_id")
         if value is None or (isinstance(value, int) and 0 <= value < len(self.tokens)):
             return value
-        raise OSError(f"{self.path}: tokenizer.ggml.{name}_token_id is {value}, which is no token")
+        raise OSError(
+            f"{self.path}: tokenizer.ggml.{name}_token_id is {value!r}, which is no token"
+        )
 
 
 def tokenizer_of_gguf(path: Path, metadata: Mapping[str, Any]) -> Tokenizer:
@@ -154,7 +162,8 @@ def _bpe(vocabulary: _Vocabulary, merges: list[Any], **options: Any) -> tokenize
     try:
         return tokenizers.Tokenizer(models.BPE(vocabulary.ids, merges, **options))
     except Exception as error:  # `tokenizers` raises nothing narrower.
-        raise OSError(f"{vocabulary.path}: the vocabulary is inconsistent: {error}") from error
+        reason = printable(error)
+        raise OSError(f"{vocabulary.path}: the vocabulary is inconsistent: {reason}") from None
 
 
 def _byte_level(vocabulary: _Vocabulary, pre: _PreTokenizer) -> tokenizers.Tokenizer:

@@ -1,4 +1,4 @@
-"""Chat templates, rendered as transformers renders them. A template is untrusted code."""
+"""Chat templates, rendered as transformers renders them."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,9 @@ from typing import Any, NoReturn
 from jinja2 import TemplateError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from qmill._printable import printable
+from qmill._text.sandbox import Sandbox
 
 Messages = Sequence[Mapping[str, str]]
 
@@ -33,15 +35,21 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
 
 def render(template: str, messages: Messages, token_names: Mapping[str, str]) -> str:
     """The conversation, up to where the assistant speaks. `token_names` holds `bos_token` etc."""
-    environment = ImmutableSandboxedEnvironment(
+    environment = Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise_exception
     environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
     try:
-        return environment.from_string(template).render(
-            messages=messages, add_generation_prompt=True, tools=None, documents=None, **token_names
+        return environment.run(
+            template,
+            messages=messages,
+            add_generation_prompt=True,
+            tools=None,
+            documents=None,
+            **token_names,
         )
     except Exception as error:  # A template's expressions can raise anything.
-        raise ValueError(f"the model's chat template failed: {error}") from error
+        reason = printable(error) or type(error).__name__
+        raise ValueError(f"the model's chat template failed: {reason}") from None

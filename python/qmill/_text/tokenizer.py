@@ -4,9 +4,11 @@ import functools
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import tokenizers
 
+from qmill._printable import printable
 from qmill._text.template import Messages, render
 
 # A noncharacter, which Unicode keeps for a program's own use. It marks hidden special tokens.
@@ -41,26 +43,39 @@ class Tokenizer:
         if self.chat_template is None:
             raise ValueError("the model has no chat template")
         _check_messages(messages)
-        hidden: list[str] = []
+        hidden: dict[str, str] = {}
 
         def hide(match: re.Match[str]) -> str:
-            hidden.append(match[0])
-            return f"{_MARKER}{len(hidden) - 1}{_MARKER}"
+            marked = f"{_MARKER}{len(hidden)}{_MARKER}"
+            hidden[marked] = match[0]
+            return marked
 
         def restore(text: str) -> str:
-            return re.sub(f"{_MARKER}([0-9]+){_MARKER}", lambda m: hidden[int(m[1])], text)
+            return re.sub(f"{_MARKER}[0-9]+{_MARKER}", lambda m: hidden.get(m[0], m[0]), text)
 
         disguise = re.compile("|".join(map(re.escape, [_MARKER, *self._specials.values()])))
-        safe = [{**m, "content": disguise.sub(hide, m["content"])} for m in messages]
-        text = render(self.chat_template, safe, self.token_names)
+
+        def disguised(value: Any) -> Any:
+            if isinstance(value, Mapping):
+                return {disguised(key): disguised(item) for key, item in value.items()}
+            if isinstance(value, list | tuple):
+                return [disguised(item) for item in value]
+            return disguise.sub(hide, value) if isinstance(value, str) else value
+
+        text = render(self.chat_template, disguised(messages), self.token_names)
 
         # Between two special tokens, a stretch that holds hidden ones is encoded again as text.
+        # So is one in which a normalizer has made some, as from full-width brackets.
+        forbidden = self._specials.keys() - {
+            self.backend.token_to_id(self.token_names.get("unk_token", ""))
+        }
         ids: list[int] = []
-        for stretch, stretch_ids in self._stretches(text):
-            if _MARKER in stretch:
+        for stretch, run, special in self._stretches(text):
+            if _MARKER in stretch or not forbidden.isdisjoint(run):
                 ids += _encode(self._literal_backend, restore(stretch)).ids
             else:
-                ids += stretch_ids
+                ids += run
+            ids += special
         return self._with_one_bos(ids)
 
     def encode_prompt(self, prompt: str | Messages, raw: bool) -> Prompt:
@@ -99,20 +114,19 @@ class Tokenizer:
     def _with_one_bos(self, ids: list[int]) -> list[int]:
         return ids if self.bos_id is None or ids[:1] == [self.bos_id] else [self.bos_id, *ids]
 
-    def _stretches(self, text: str) -> Iterator[tuple[str, list[int]]]:
-        """Encodes `text`, and yields each special token and each run of others with its text."""
+    def _stretches(self, text: str) -> Iterator[tuple[str, list[int], list[int]]]:
+        """Encodes `text`. Yields the text and ids up to each special token, and then that."""
         encoding = _encode(self.backend, text)
         run: list[int] = []
         run_start = 0
         for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
             # The unknown token is special, but stands for other text than its own.
             if token in self._specials and self._specials[token] in text[start:end]:
-                yield text[run_start:start], run
-                yield text[start:end], [token]
+                yield text[run_start:start], run, [token]
                 run, run_start = [], end
             else:
                 run.append(token)
-        yield text[run_start:], run
+        yield text[run_start:], run, []
 
     @functools.cached_property
     def _specials(self) -> dict[int, str]:
@@ -131,7 +145,10 @@ def _encode(backend: tokenizers.Tokenizer, text: str) -> tokenizers.Encoding:
         text.encode()
     except UnicodeEncodeError as error:
         raise ValueError(f"the text is not valid UTF-8 at character {error.start}") from None
-    return backend.encode(text, add_special_tokens=False)
+    try:
+        return backend.encode(text, add_special_tokens=False)
+    except Exception as error:  # `tokenizers` raises nothing narrower.
+        raise ValueError(f"the vocabulary cannot encode the text: {printable(error)}") from None
 
 
 def _check_messages(messages: object) -> None:
