@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 
@@ -41,8 +42,14 @@ def tiny(tmp_path_factory):
     return folder
 
 
+@pytest.fixture
+def folder(tiny, tmp_path):
+    """A copy of `tiny` that a test may change."""
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
 @pytest.fixture(scope="session")
 def tiny_gguf(tiny):
-    from support.checkpoints import convert_to_gguf
+    from support.gguf_files import convert_to_gguf
 
     return convert_to_gguf(tiny, tiny.with_name("tiny.gguf"))

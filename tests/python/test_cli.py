@@ -2,6 +2,7 @@
 
 import json
 import os
+import pty
 import re
 import shutil
 import signal
@@ -15,13 +16,8 @@ import torch
 
 import qmill
 from qmill._text import load_tokenizer
-from support.checkpoints import (
-    TRAINING_TEXT,
-    edit_json,
-    finish,
-    load_reference,
-    reference_logits,
-)
+from support.checkpoints import TRAINING_TEXT, edit_json, load_reference, reference_logits
+from support.gguf_files import finish
 
 ENVIRONMENT = os.environ | {"HF_HUB_OFFLINE": "1", "LC_ALL": "C"}
 
@@ -124,8 +120,23 @@ def test_inspect_lists_settings_and_tensors(tiny, tiny_gguf):
 def test_control_characters_in_metadata_do_not_reach_the_terminal(tmp_path):
     writer = gguf.GGUFWriter(tmp_path / "m.gguf", "llama")
     writer.add_name("[bold]a\x1b[2Jb")
+    writer.add_array("key\x07", ["\x9b", "\u202e"])
+    writer.add_tensor("tensor\r\x1b", np.zeros(1, np.float32))
     finish(writer)
-    assert r"[bold]a\x1b[2Jb" in output_of("inspect", tmp_path / "m.gguf")
+    output = output_of("inspect", tmp_path / "m.gguf")
+    assert r"[bold]a\x1b[2Jb" in output
+    assert output.replace("\n", "").isprintable()
+
+
+def test_control_characters_in_an_answer_reach_a_pipe_and_no_terminal(folder):
+    decoder = {"type": "Replace", "pattern": {"Regex": ".+"}, "content": "\x1b[2J"}
+    edit_json(folder / "tokenizer.json", decoder=decoder)
+    args = ["run", folder, "-p", "Hi", "-n", 1, "--temp", 0]
+    assert output_of(*args) == "\x1b[2J\n"
+    ours, theirs = pty.openpty()
+    with os.fdopen(ours, "rb", 0) as screen, os.fdopen(theirs, "wb", 0) as terminal:
+        subprocess.run(command(*args), stdout=terminal, env=ENVIRONMENT, timeout=120, check=True)
+        assert screen.read(7) == rb"\x1b[2J"
 
 
 @pytest.mark.parametrize(
@@ -183,8 +194,7 @@ def test_a_bad_text_is_one_line(tiny, tmp_path, content, message):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGPIPE])
-def test_ctrl_c_and_a_closed_pipe_stop_quietly(device, tiny, tmp_path, stop):
-    folder = shutil.copytree(tiny, tmp_path / "endless")
+def test_ctrl_c_and_a_closed_pipe_stop_quietly(device, folder, stop):
     edit_json(folder / "config.json", max_position_embeddings=100_000, eos_token_id=None)
     edit_json(folder / "tokenizer_config.json", eos_token=None)
     (folder / "generation_config.json").unlink()

@@ -6,7 +6,7 @@ import torch
 
 import qmill.diffusers
 from qmill.torch import Linear
-from support.checkpoints import finish
+from support.gguf_files import finish
 
 diffusers = pytest.importorskip("diffusers")
 

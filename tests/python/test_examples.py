@@ -12,7 +12,7 @@ import pytest
 
 import qmill
 from qmill._engine import Engine, LoadOptions, Sampling
-from support.checkpoints import convert_to_gguf
+from support.gguf_files import convert_to_gguf
 
 ROOT = Path(__file__).parents[2]
 BUILD = ROOT / os.environ.get("QMILL_BUILD_DIR", "build")

@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 
 import qmill
 from support.checkpoints import edit_json
-from support.families import FAMILIES, WINDOW, assert_matches, family_model, save_gguf
+from support.families import FAMILIES, WINDOW, assert_matches, family_model
+from support.gguf_files import save_gguf
 
 LINEAR_ROPE = {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6}
 
@@ -44,6 +45,16 @@ def test_a_familys_options_match_transformers(device, tmp_path, family, settings
     model = family_model(family, **settings)
     model.save_pretrained(tmp_path)
     assert_matches(model, tmp_path, device)
+
+
+@pytest.mark.parametrize(("family", "layers"), [("gemma2", 46), ("gemma3_text", 62)])
+def test_a_gguf_file_with_the_layers_of_gemma_27b_has_its_scale(tmp_path, family, layers):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    model = family_model(family, num_hidden_layers=layers, query_pre_attn_scalar=16, **sizes)
+    model.save_pretrained(tmp_path)
+    file = save_gguf(model, tmp_path / "model.gguf")
+    expected = qmill.Model(tmp_path, "cpu").logits(range(30))
+    np.testing.assert_array_equal(qmill.Model(file, "cpu").logits(range(30)), expected)
 
 
 def test_gemma3_with_images_runs_its_text_model(tmp_path):
@@ -110,6 +121,9 @@ def test_quantizing_experts_at_load_is_the_same_for_both_containers(device, tmp_
         ("mixtral", {"num_experts_per_tok": 5}, "num_experts_per_tok is 5"),
         ("gemma2", {"layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
         ("gemma2", {"layer_types": ["full_attention"]}, "must name each layer"),
+        ("gemma2", {"attn_logit_softcapping": 3e38}, "attn_logit_softcapping is 3e.38"),
+        ("gemma2", {"final_logit_softcapping": 1e-45}, "final_logit_softcapping is 1e-45"),
+        ("qwen3", {"rms_norm_eps": 0}, "rms_norm_eps is 0"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
     ],
 )

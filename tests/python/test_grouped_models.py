@@ -2,60 +2,11 @@
 
 import numpy as np
 import pytest
-import torch
-from safetensors.numpy import save_file
 
 import qmill
 from support.checkpoints import edit_json
 from support.families import TOLERANCE, assert_matches, family_model
-
-AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
-
-
-def pack(codes, bits, order=slice(None)):
-    """Packs the last axis into int32 words, lowest bits first."""
-    fields = codes.reshape(len(codes), -1, 32 // bits)[..., order].astype(np.uint32)
-    shifts = bits * np.arange(32 // bits, dtype=np.uint32)
-    return np.ascontiguousarray((fields << shifts).sum(-1, dtype=np.uint32).view(np.int32))
-
-
-def quantize(linear, layout, bits=4, group_size=64, order_seed=None):
-    """Rounds a module's weight in place, and returns its tensors."""
-    w = linear.weight.detach().numpy().T
-    size = len(w) if group_size == -1 else group_size
-    g_idx = np.arange(len(w), dtype=np.int32) // size
-    if order_seed is not None:
-        np.random.default_rng(order_seed).shuffle(g_idx)
-    groups = [w[g_idx == g] for g in range(g_idx.max() + 1)]
-    scales = np.stack([np.ptp(group, axis=0) / (2**bits - 1) for group in groups]).astype(
-        np.float16
-    )
-    zeros = (-np.stack([group.min(0) for group in groups]) / scales).round().clip(1, 2**bits - 1)
-    codes = (w / scales[g_idx] + zeros[g_idx]).round().clip(0, 2**bits - 1)
-    linear.weight.data = torch.tensor((scales[g_idx] * (codes - zeros[g_idx])).T.copy())
-    if layout == "gemm":
-        qweight, qzeros = pack(codes, bits, AWQ_ORDER), pack(zeros, bits, AWQ_ORDER)
-        return {"qweight": qweight, "qzeros": qzeros, "scales": scales}
-    qweight, qzeros = pack(codes.T, bits).T.copy(), pack(zeros - (layout == "gptq"), bits)
-    return {"qweight": qweight, "qzeros": qzeros, "scales": scales, "g_idx": g_idx}
-
-
-def save_quantized(model, folder, layout, options=lambda name: {}, edit=lambda tensors: None):
-    """`options(name)` gives a projection's own settings, or None to leave it as it is."""
-    model.save_pretrained(folder)
-    tensors = {name: tensor.numpy().copy() for name, tensor in model.state_dict().items()}
-    for name, module in model.named_modules():
-        if name.endswith("_proj") and options(name) is not None:
-            del tensors[f"{name}.weight"]
-            tensors.setdefault(f"{name}.bias", np.zeros(module.out_features, np.float16))
-            for part, values in quantize(module, layout, **options(name)).items():
-                tensors[f"{name}.{part}"] = values
-    edit(tensors)
-    save_file(tensors, folder / "model.safetensors")
-    method = {"quant_method": "awq", "version": layout, "zero_point": True}
-    if layout != "gemm":
-        method = {"quant_method": "gptq", "checkpoint_format": layout}
-    edit_json(folder / "config.json", quantization_config=method | {"bits": 4, "group_size": 64})
+from support.grouped_models import save_quantized
 
 
 def each_its_own(name):
@@ -95,6 +46,7 @@ def test_logits_match_transformers(device, tmp_path, layout, options):
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "checkpoint_format is marlin"),
         ({"quant_method": "awq", "version": "gemv"}, "version is gemv"),
         ({"quant_method": "awq"}, "layer model.layers.0.self_attn.q_proj"),
+        ({"quant_method": "gptq", "group_size": 2**63 - 1}, "group_size is 9223372036854775807"),
         (None, "lacks tensor model.layers.0.self_attn.q_proj.weight"),
     ],
 )
@@ -119,6 +71,18 @@ def test_a_damaged_layer_is_named(tmp_path, part, damage, message):
     model = family_model("mistral")
     save_quantized(model, tmp_path, "gptq", edit=lambda t: t.update({name: damage(t[name])}))
     with pytest.raises(OSError, match=message):
+        qmill.Model(tmp_path, "cpu")
+
+
+def test_act_order_without_its_order_is_refused(tmp_path):
+    name = "model.layers.1.mlp.up_proj.g_idx"
+    save_quantized(
+        family_model("mistral"), tmp_path, "gptq", edit=lambda tensors: tensors.pop(name)
+    )
+    edit_json(
+        tmp_path / "config.json", quantization_config={"quant_method": "gptq", "desc_act": True}
+    )
+    with pytest.raises(OSError, match=f"lacks tensor {name}"):
         qmill.Model(tmp_path, "cpu")
 
 

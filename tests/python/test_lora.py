@@ -1,31 +1,22 @@
 """Adapters that `peft` writes, against its own model."""
 
 import numpy as np
-import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 import qmill
+from support.adapters import adapt
 from support.blocks import row_error
 from support.checkpoints import edit_json, reference_logits
-from support.families import TOLERANCE, assert_matches, family_model, save_gguf
-
-
-def adapt(model, folder, **settings):
-    """Gives `model` an adapter, and saves that."""
-    defaults = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
-    adapted = peft.get_peft_model(model, peft.LoraConfig(**defaults | settings))
-    for name, parameter in adapted.named_parameters():
-        if "lora_B" in name:
-            torch.nn.init.normal_(parameter, std=0.05)
-    adapted.save_pretrained(folder)
-    return adapted.eval()
+from support.families import TOLERANCE, assert_matches, family_model
+from support.gguf_files import save_gguf
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gemma2"])
 def test_every_projection_matches_peft_from_both_containers(device, tmp_path, family):
-    model = family_model(family)
+    heads = {"num_attention_heads": 8, "head_dim": 64} if family == "llama" else {}
+    model = family_model(family, **heads)
     model.save_pretrained(tmp_path)
     file = save_gguf(model, tmp_path / "model.gguf")  # It reorders Llama's Q and K, not Qwen's.
     adapted = adapt(model, tmp_path / "lora")
@@ -53,6 +44,7 @@ def test_every_projection_matches_peft_from_both_containers(device, tmp_path, fa
                 "alpha_pattern": {"1.self_attn.o_proj": 7},
             },
         ),
+        ("mistral", {"use_rslora": True, "target_modules": ["q_proj", "k_proj"], "lora_alpha": 32}),
         ("qwen3_moe", {"target_modules": ["q_proj", "v_proj"]}),
         ("recurrent_gemma", {}),
     ],
@@ -96,6 +88,12 @@ def saved(tmp_path):
         ({"layer_replication": [[0, 2], [0, 2]]}, "layer_replication is set"),
         ({"r": 8}, r"lora_A.weight is \[16, 256\], and the settings call for \[8, 256\]"),
         ({"alpha_pattern": {"(": 1}}, "cannot read the pattern"),
+        ({"alpha_pattern": {"a{99999}": 1}}, "counted repeats"),
+        ({"alpha_pattern": {f"{i}?": 1 for i in range(300)}}, "over 256 regular expressions"),
+        ({"alpha_pattern": {"((.*)*)*x": 1}, "lora_alpha": 1e9}, "not finite in fp16"),
+        ({"r": 10**9}, "impossible rank"),
+        ({"alpha_pattern": ["q_proj"]}, "alpha_pattern must be an object"),
+        ({"alpha_pattern": {"\x1b": "1"}}, r"alpha_pattern.\? must be one number"),
         ({"alpha_pattern": {"q_proj": 1, ".*": 2}}, "patterns that disagree"),
     ],
 )

@@ -1,7 +1,5 @@
 """`qmill.Model` against transformers."""
 
-import shutil
-
 import numpy as np
 import pytest
 import torch
@@ -12,12 +10,12 @@ from support.blocks import row_error
 from support.checkpoints import (
     CONTEXT,
     VOCAB,
-    convert_to_gguf,
     edit_json,
     load_reference,
     reference_logits,
     save_random_llama,
 )
+from support.gguf_files import convert_to_gguf
 
 IDS = np.random.default_rng(0).integers(VOCAB, size=150).tolist()
 GREEDY = Sampling(temperature=0)
@@ -124,11 +122,10 @@ def test_a_seed_fixes_the_text(device, tiny):
 
 
 @pytest.mark.parametrize("file", ["config.json", "generation_config.json"])
-def test_generation_stops_on_any_eos_id(tiny, tmp_path, file):
-    model = qmill.Model(tiny, "cpu")
+def test_generation_stops_on_any_eos_id(folder, file):
+    model = qmill.Model(folder, "cpu")
     assert list(model.generate("Hi", 4, 0))
     first = model.logits(model._tokenizer.encode_prompt("Hi", raw=False).ids)[-1].argmax()
-    folder = shutil.copytree(tiny, tmp_path / "model")
     edit_json(folder / file, eos_token_id=[1, int(first)])
     assert list(qmill.Model(folder, "cpu").generate("Hi", 4, 0)) == []
 

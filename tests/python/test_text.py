@@ -3,15 +3,17 @@
 import io
 import json
 import random
-import shutil
 
 import gguf
 import pytest
 import sentencepiece
 import transformers
+from transformers.utils.chat_template_utils import render_jinja_template
 
-from qmill._text import load_tokenizer
-from support.checkpoints import TRAINING_TEXT, add_vocabulary, edit_json, finish
+from qmill._text import load_tokenizer, sandbox
+from qmill._text.template import render
+from support.checkpoints import TRAINING_TEXT, edit_json
+from support.gguf_files import add_vocabulary, finish
 
 BOS, EOS, USER, ASSISTANT = range(4)
 FRAGMENTS = [
@@ -39,11 +41,6 @@ def vocabulary_gguf(folder, path, pre):
 @pytest.fixture(params=["folder", "gguf"])
 def tokenizer(request, tiny, tiny_gguf):
     return load_tokenizer(tiny if request.param == "folder" else tiny_gguf)
-
-
-@pytest.fixture
-def folder(tiny, tmp_path):
-    return shutil.copytree(tiny, tmp_path / "model")
 
 
 @pytest.fixture(scope="module")
@@ -116,7 +113,7 @@ def test_a_ggufs_vocabulary_equals_its_folders(tiny, tiny_gguf):
 
 def test_a_sentencepiece_vocabulary_gives_the_reference_ids_and_text(pieces):
     reference, ours = pieces
-    for text in random_texts():
+    for text in [*random_texts(), "themill" * 15_000]:
         ids = ours.encode(text)
         assert ids == reference.encode(text, add_bos=True)
         assert "".join(ours.stream(ids)) == text
@@ -152,8 +149,38 @@ def test_special_token_text_in_a_message_stays_text(tokenizer, typed):
     assert "".join(tokenizer.stream(ids)) == typed
 
 
+def test_special_token_text_in_any_other_field_stays_text(folder):
+    message = {"role": "<|user|>", "content": "", "calls": [{"<|eos|>": "<|eos|>"}]}
+    (folder / "chat_template.jinja").write_text("{{ messages[0] | tojson }}")
+    tokenizer = load_tokenizer(folder)
+    assert tokenizer.encode_chat([message]) == tokenizer.encode(json.dumps(message), special=False)
+
+
+def test_a_normalizer_does_not_make_a_special_token_of_a_message(folder):
+    added = json.loads((folder / "tokenizer.json").read_bytes())["added_tokens"]
+    added = [token | {"normalized": True} for token in added]
+    edit_json(folder / "tokenizer.json", normalizer={"type": "NFKC"}, added_tokens=added)
+    tokenizer = load_tokenizer(folder)
+    typed = "\N{FULLWIDTH LESS-THAN SIGN}|eos|>"
+    assert EOS in tokenizer.encode(typed)
+    assert tokenizer.encode_prompt(typed, raw=False).ids.count(EOS) == 1
+
+
+def test_a_turns_end_is_special_whatever_type_a_gguf_gives_it(tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "gemma2")
+    tokens = ["<unk>", *"<end_of_turn>", "<end_of_turn>"]
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(tokens)
+    writer.add_token_scores([0.0] * len(tokens))
+    writer.add_token_types([gguf.TokenType.NORMAL] * 14 + [gguf.TokenType.USER_DEFINED])
+    writer.add_chat_template("{{ messages[0].content }}<end_of_turn>")
+    finish(writer)
+    assert load_tokenizer(writer.path).encode_prompt("<end_of_turn>", False).ids.count(14) == 1
+
+
 def test_pieces_are_whole_characters_and_join_to_the_full_decode(tokenizer):
     assert list(tokenizer.stream(tokenizer.encode("😀😀"))) == ["😀", "😀"]
+    assert list(tokenizer.stream(tokenizer.encode("😀😀")[:-1])) == ["😀", "\ufffd"]
     rng = random.Random(0)
     for _ in range(300):  # Ids past the vocabulary too, as a padded model can produce.
         ids = [rng.randrange(330) for _ in range(rng.randrange(12))]
@@ -165,6 +192,10 @@ def test_pieces_are_whole_characters_and_join_to_the_full_decode(tokenizer):
     [
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ raise_exception.__globals__.json }}", "unsafe"),
+        ("{{ (cycler | attr('__init__')).__globals__ }}", "unsafe"),
+        ("{{ ('{0.__globals__[json]}' | attr('format'))(strftime_now) }}", "unsafe"),
+        ("{% include 'config.json' %}", "no loader"),
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{% for %}", "chat template failed"),
     ],
@@ -175,12 +206,56 @@ def test_a_template_is_confined_and_its_failure_named(folder, template, message)
         load_tokenizer(folder).encode_prompt("Hi", raw=False)
 
 
-def test_files_saved_on_windows_give_the_same_ids(tiny, folder):
-    for name in ("tokenizer.json", "tokenizer_config.json", "config.json"):
-        text = json.dumps(json.loads((folder / name).read_bytes()), indent=1)
-        (folder / name).write_text(text, encoding="utf-8-sig", newline="\r\n")
-    expected = load_tokenizer(tiny).encode_prompt(TRAINING_TEXT, raw=False)
-    assert load_tokenizer(folder).encode_prompt(TRAINING_TEXT, raw=False) == expected
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{% for a in 'a' * 99999 %}{% for b in 'b' * 99999 %}{% endfor %}{% endfor %}", "seconds"),
+        ("{% set s = 'a' * 9999999 %}{% for a in s if 'b' in s %}{% endfor %}", "seconds"),
+        (
+            "{% macro f(n) %}{{ n and f(n - 1) ~ f(n - 1) }}{% endmacro %}{{ f(60) }}",
+            "seconds",
+        ),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
+        ("{{ 'a' * 10**10 }}", "items"),
+        ("{{ 9 ** (9 ** 9) }}", "power"),
+        ("{% set s = 'a' * 999999 %}{% for a in s %}{{ s }}{% endfor %}", "items"),
+        *(
+            (
+                "{% set n = namespace(s='a') %}{% for _ in range(60) %}"
+                f"{{% set n.s = {twice} %}}{{% endfor %}}",
+                "items",
+            )
+            for twice in ("n.s + n.s", "n.s ~ n.s", "[n.s, n.s] | join", "''.join([n.s, n.s])")
+        ),
+    ],
+)
+def test_a_template_that_runs_away_is_stopped(monkeypatch, template, message):
+    monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.1 if message == "seconds" else 5)
+    with pytest.raises(ValueError, match=message):
+        render(template, [], {})
+
+
+def test_a_templates_constructs_render_as_in_transformers():
+    template = """{% set ns = namespace(n=0) %}
+    {% macro tag(name) %}<{{ name | upper }}>{{ caller() }}{% endmacro %}
+    {% for m in messages if m.role != 'system' %}
+        {% set ns.n = ns.n + loop.index0 % 2 * 3 %}
+        {% set body | trim | title %} {{ m.content ~ '!' }} {% endset %}
+        {% call tag(m.role) %}{% filter upper %}{{ body | tojson }}{% endfilter %}{% endcall %}
+        {% if loop.last %}{% generation %}{{ ns.n }}{% endgeneration %}{% break %}{% endif %}
+    {% else %}none{% endfor %}"""
+    messages = [{"role": role, "content": "é <a>"} for role in ("system", "user", "assistant")]
+    (expected,), _ = render_jinja_template([messages], chat_template=template)
+    assert render(template, messages, {}) == expected
+
+
+def test_merges_may_be_strings_or_pairs(tiny, folder):
+    model = json.loads((folder / "tokenizer.json").read_bytes())["model"]
+    joined = [" ".join([left, right]) for left, right in model["merges"]]
+    edit_json(folder / "tokenizer.json", model=model | {"merges": joined})
+    assert load_tokenizer(folder).encode(TRAINING_TEXT) == load_tokenizer(tiny).encode(
+        TRAINING_TEXT
+    )
 
 
 def test_truncation_left_in_a_tokenizer_does_not_cut_the_prompt(tiny, folder):

@@ -9,7 +9,8 @@ import transformers
 import qmill.transformers
 from qmill.torch import Linear
 from support.blocks import row_error
-from support.checkpoints import convert_to_gguf, finish, llama_writer, load_reference
+from support.checkpoints import load_reference
+from support.gguf_files import convert_to_gguf, finish, llama_writer
 
 IDS = torch.randint(320, (2, 40), generator=torch.Generator().manual_seed(0))
 SMALL = {

@@ -13,7 +13,7 @@ from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 import qmill
 from qmill._engine import Engine, LoadOptions, Sampling
 from support.blocks import decode, random_bytes, row_error, set_scale
-from support.checkpoints import finish, llama_writer
+from support.gguf_files import finish, llama_writer
 
 pytestmark = pytest.mark.gpu
 

@@ -1,14 +1,13 @@
-"""A small random model of each family, its conversion to GGUF, and the check of its logits."""
+"""A small random model of each family, and the check of its logits."""
 
 import copy
 
-import gguf
 import numpy as np
 import torch
 
 from qmill._engine import Engine, LoadOptions
 from support.blocks import row_error
-from support.checkpoints import VOCAB, finish, random_model, reference_logits
+from support.checkpoints import VOCAB, random_model, reference_logits
 
 WINDOW = 24
 LENGTH = 80
@@ -85,65 +84,3 @@ def assert_matches(model, path, device, tolerance=TOLERANCE, **options):
         counts = [1, 1, 7 if step == 5 else 1]
         batch = [s[end : end + count] for s, end, count in zip(ids, ends, counts, strict=True)]
         ends += counts
-
-
-def _gguf_tensors(model):
-    """The model's tensors under the names of Hugging Face's files, with experts stacked."""
-    for name, tensor in model.state_dict().items():
-        if name.endswith("gate_up_proj"):
-            gate, up = tensor.chunk(2, dim=1)
-            yield name.replace("gate_up_proj", "gate_proj.weight"), gate
-            yield name.replace("gate_up_proj", "up_proj.weight"), up
-        elif name != "lm_head.weight" or not model.config.tie_word_embeddings:
-            yield name + ".weight" * name.endswith("down_proj"), tensor
-
-
-def save_gguf(model, path, **writer_options):
-    config = model.config
-    family = config.model_type
-    renamed = {
-        "mistral": "llama",
-        "mixtral": "llama",
-        "qwen3_moe": "qwen3moe",
-        "gemma3_text": "gemma3",
-    }
-    architecture = renamed.get(family, family)
-    head_dim = model.model.layers[0].self_attn.head_dim
-    rope = config.rope_parameters
-    writer = gguf.GGUFWriter(path, architecture, **writer_options)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(head_dim)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_freq_base(rope.get("full_attention", rope)["rope_theta"])
-    if rope.get("rope_type") == "yarn":
-        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
-        writer.add_rope_scaling_factor(rope["factor"])
-        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
-    if hasattr(config, "num_experts"):
-        writer.add_expert_count(config.num_experts)
-        writer.add_expert_used_count(config.num_experts_per_tok)
-    if family == "qwen3_moe":
-        writer.add_expert_feed_forward_length(config.moe_intermediate_size)
-    if "gemma" in family:
-        writer.add_sliding_window(config.sliding_window)
-        writer.add_sliding_window_pattern(config.layer_types.index("full_attention") + 1)
-    if family == "gemma2":
-        writer.add_attn_logit_softcapping(config.attn_logit_softcapping)
-        writer.add_final_logit_softcapping(config.final_logit_softcapping)
-
-    known = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
-    names = gguf.get_tensor_name_map(known[architecture], config.num_hidden_layers)
-    for name, tensor in _gguf_tensors(model):
-        values = tensor.numpy() + ("gemma" in family and "norm" in name)
-        if architecture == "llama" and ("q_proj" in name or "k_proj" in name):
-            # GGUF makes neighbours of the two rows that RoPE turns together.
-            halves = np.arange(len(values)).reshape(-1, 2, head_dim // 2)
-            values = values[halves.transpose(0, 2, 1).ravel()]
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), values)
-    finish(writer)
-    return path

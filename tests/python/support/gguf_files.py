@@ -1,0 +1,130 @@
+"""Writes transformers' models as GGUF files, with the `gguf` package."""
+
+import json
+
+import gguf
+import numpy as np
+
+from support.checkpoints import load_reference
+
+_ARCHITECTURES = {
+    "mistral": "llama",
+    "mixtral": "llama",
+    "qwen3_moe": "qwen3moe",
+    "gemma3_text": "gemma3",
+}
+
+
+def _head_dim(config):
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def llama_writer(path, config, theta, architecture="llama", **options):
+    """A GGUF writer with the settings of a transformers `config`."""
+    writer = gguf.GGUFWriter(path, architecture, **options)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(_head_dim(config))
+    writer.add_value_length(_head_dim(config))
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_freq_base(theta)
+    return writer
+
+
+def finish(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def add_vocabulary(writer, folder, pre):
+    saved = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
+    config = json.loads((folder / "tokenizer_config.json").read_text(encoding="utf-8"))
+    ids = saved["model"]["vocab"]
+    tokens = sorted(ids, key=ids.get)
+    special = {token["content"] for token in saved["added_tokens"]}
+    types = [gguf.TokenType.CONTROL if t in special else gguf.TokenType.NORMAL for t in tokens]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(pre)
+    writer.add_token_list(tokens)
+    writer.add_token_types(types)
+    merges = saved["model"]["merges"]
+    writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in merges])
+    writer.add_bos_token_id(ids[config["bos_token"]])
+    writer.add_eos_token_id(ids[config["eos_token"]])
+    writer.add_add_bos_token((saved["post_processor"] or {}).get("type") == "TemplateProcessing")
+    writer.add_chat_template(config["chat_template"])
+
+
+def _gguf_tensors(model):
+    """The model's tensors under the names of Hugging Face's files, with experts stacked."""
+    for name, tensor in model.state_dict().items():
+        if name.endswith("gate_up_proj"):
+            gate, up = tensor.chunk(2, dim=1)
+            yield name.replace("gate_up_proj", "gate_proj.weight"), gate
+            yield name.replace("gate_up_proj", "up_proj.weight"), up
+        elif name != "lm_head.weight" or not model.config.tie_word_embeddings:
+            yield name + ".weight" * name.endswith("down_proj"), tensor
+
+
+def _family_writer(path, config, **options):
+    family = config.model_type
+    rope = config.rope_parameters
+    theta = rope.get("full_attention", rope)["rope_theta"]
+    writer = llama_writer(path, config, theta, _ARCHITECTURES.get(family, family), **options)
+    if rope.get("rope_type") == "yarn":
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_rope_scaling_factor(rope["factor"])
+        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+    if hasattr(config, "num_experts"):
+        writer.add_expert_count(config.num_experts)
+        writer.add_expert_used_count(config.num_experts_per_tok)
+    if family == "qwen3_moe":
+        writer.add_expert_feed_forward_length(config.moe_intermediate_size)
+    if "gemma" in family:
+        writer.add_sliding_window(config.sliding_window)
+        writer.add_sliding_window_pattern(config.layer_types.index("full_attention") + 1)
+    if family == "gemma2":
+        writer.add_attn_logit_softcapping(config.attn_logit_softcapping)
+        writer.add_final_logit_softcapping(config.final_logit_softcapping)
+    return writer
+
+
+def _add_tensors(writer, model, format="F32", head_format=None):
+    config = model.config
+    known = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
+    names = gguf.get_tensor_name_map(known[writer.arch], config.num_hidden_layers)
+    for name, tensor in _gguf_tensors(model):
+        values = tensor.numpy() + ("gemma" in writer.arch and "norm" in name)
+        if writer.arch == "llama" and ("q_proj" in name or "k_proj" in name):
+            # GGUF makes neighbours of the two rows that RoPE turns together.
+            halves = np.arange(len(values)).reshape(-1, 2, _head_dim(config) // 2)
+            values = values[halves.transpose(0, 2, 1).ravel()]
+        wanted = head_format if name == "lm_head.weight" and head_format else format
+        kind = gguf.GGMLQuantizationType[wanted if values.ndim == 2 else "F32"]
+        stored_name = names.get_name(name, try_suffixes=(".weight", ".bias"))
+        writer.add_tensor(stored_name, gguf.quantize(values, kind), raw_dtype=kind)
+
+
+def save_gguf(model, path, format="F32", **writer_options):
+    """The model alone, with no vocabulary."""
+    writer = _family_writer(path, model.config, **writer_options)
+    _add_tensors(writer, model, format)
+    finish(writer)
+    return path
+
+
+def convert_to_gguf(folder, path, format="F32", head_format=None, pre="gpt-2"):
+    """A folder's model, and its vocabulary if it has one."""
+    model = load_reference(folder)
+    writer = _family_writer(path, model.config)
+    if (folder / "tokenizer.json").exists():
+        add_vocabulary(writer, folder, pre)
+    _add_tensors(writer, model, format, head_format)
+    finish(writer)
+    return path

@@ -1,0 +1,119 @@
+"""Long and interrupted use: nothing leaks, and the model stays usable."""
+
+import ctypes
+import gc
+import itertools
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+import qmill
+from qmill._engine import Engine, LoadOptions, Sampling
+from support.checkpoints import edit_json, save_random_llama, save_tokenizer
+
+GREEDY = Sampling(temperature=0)
+# Room for the interpreter's own caches, and less than a byte for each token.
+SLACK_BYTES = 90_000
+
+
+class MallocStatistics(ctypes.Structure):
+    _fields_ = (("values", ctypes.c_size_t * 10),)
+
+
+def in_use(device):
+    """What the process holds, of each resource."""
+    gc.collect()
+    mallinfo2 = ctypes.CDLL(None).mallinfo2
+    mallinfo2.restype = MallocStatistics
+    statistics = mallinfo2().values
+    return {
+        "bytes": statistics[4] + statistics[7] + 16 * sys.getallocatedblocks(),  # Mapped, in heaps.
+        "gpu bytes": -torch.cuda.mem_get_info()[0] if device == "cuda" else 0,
+        "files": len(list(Path("/proc/self/fd").iterdir())),
+        "mapped models": Path("/proc/self/maps").read_text().count("model.safetensors"),
+    }
+
+
+def assert_no_growth(before, after):
+    assert after["bytes"] < before["bytes"] + SLACK_BYTES
+    assert all(after[name] <= before[name] for name in before if name != "bytes"), (before, after)
+
+
+@pytest.fixture(scope="module")
+def endless(tmp_path_factory):
+    """A very small model that has no token to stop at."""
+    folder = tmp_path_factory.mktemp("endless")
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 1}
+    save_random_llama(folder, eos_token_id=None, **sizes, **heads)
+    save_tokenizer(folder)
+    edit_json(folder / "tokenizer_config.json", eos_token=None)
+    return folder
+
+
+def test_loading_and_freeing_leaks_nothing(device, endless):
+    def use(times):
+        for _ in range(times):
+            model = qmill.Model(endless, device, quant="Q8_0")
+            assert next(model.generate("An abandoned generation", seed=0))
+            with pytest.raises(qmill.OutOfMemoryError):
+                Engine(endless, LoadOptions(device, context=1 << 24, sequences=1024))
+
+    use(3)
+    before = in_use(device)
+    use(20)
+    assert_no_growth(before, in_use(device))
+
+
+def test_generating_100000_tokens_leaks_nothing(device, endless):
+    engine = Engine(endless, LoadOptions(device, context=128, threads=1))
+    tokens = engine.generate([0], None, Sampling(seed=0), sinks=4)
+
+    def take(count):
+        assert sum(1 for _ in itertools.islice(tokens, count)) == count
+
+    take(1000)
+    before = in_use(device)
+    take(100_000)
+    assert_no_growth(before, in_use(device))
+
+
+def test_ctrl_c_at_any_line_leaves_the_model_usable(device, endless):
+    engine = Engine(endless, LoadOptions(device, context=8, chunk=1))  # Every split rounds alike.
+    prompt = [5, 6, 7, 8, 9, 10]
+    expected = list(engine.generate(prompt, 6, GREEDY, sinks=2))
+
+    def interrupt(frame, event, argument):
+        if frame.f_code.co_filename != Engine.generate.__code__.co_filename:
+            return None
+        # Python delivers no signal between the end of a `with` block and the lock's release.
+        source = lines[frame.f_lineno - 1]
+        if event == "line" and "with self._lock" not in source and next(countdown) == 0:
+            raise KeyboardInterrupt
+        return interrupt
+
+    lines = Path(Engine.generate.__code__.co_filename).read_text().splitlines()
+    tracer = sys.gettrace()
+    for survived in itertools.count():
+        countdown = itertools.count(survived, -1)
+        try:
+            sys.settrace(interrupt)
+            list(engine.generate(prompt, 6, GREEDY, reuse=True, sinks=2))
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(tracer)
+        assert list(engine.generate(prompt, 6, GREEDY, reuse=True, sinks=2)) == expected, survived
+    assert survived > 50
+
+
+def test_two_threads_generate_with_their_own_models(device, endless):
+    def text(seed):
+        return "".join(qmill.Model(endless, device).generate("Hello", 100, seed=seed))
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(text, range(4))) == [text(seed) for seed in range(4)]
