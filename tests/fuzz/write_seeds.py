@@ -1,44 +1,86 @@
-"""Writes small valid inputs for readers.cpp into the folder that is its argument."""
+"""Writes a very small model of each family, as inputs for each target, into the given folder."""
 
 import json
-import struct
 import sys
 from pathlib import Path
 
+import gguf
 
-def string(text):
-    return struct.pack("<Q", len(text)) + text.encode()
+from support.adapters import adapt
+from support.families import FAMILIES, family_model
+from support.gguf_files import save_gguf
+from support.grouped_models import save_quantized
+
+OUT = Path(sys.argv[1])
+SIZES = {
+    "vocab_size": 8,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+}
+RECURRENT_SIZES = {"num_hidden_layers": 2, "block_types": ["recurrent", "attention"]}
+PATTERNS = {"r": 2, "rank_pattern": {r"0\..*v_proj": 3}, "alpha_pattern": {"o_proj": 7}}
+ROPE = {"rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 64}
+OTHER_SETTINGS = [
+    {},
+    {"rope_scaling": {"type": "linear", "factor": 2.0}, "partial_rotary_factor": 1},
+    {
+        "rope_parameters": ROPE
+        | {"rope_type": "llama3", "low_freq_factor": 1, "high_freq_factor": 4}
+    },
+    {"rope_parameters": ROPE | {"rope_type": "yarn", "beta_fast": 32, "beta_slow": 1, "mscale": 1}},
+]
 
 
-def gguf():
-    keys = [
-        string("general.architecture") + struct.pack("<I", 8) + string("llama"),
-        string("general.alignment") + struct.pack("<II", 4, 32),
-        string("split.count") + struct.pack("<IH", 2, 1),
-        string("floats") + struct.pack("<IIQ2f", 9, 6, 2, 1, 2),
-        string("strings") + struct.pack("<IIQ", 9, 8, 2) + string("a") + string("b"),
-    ]
-    tensors = [
-        string("q8_0") + struct.pack("<I2QIQ", 2, 32, 1, 8, 0),
-        string("f32") + struct.pack("<IQIQ", 1, 2, 0, 64),
-    ]
-    header = b"GGUF" + struct.pack("<IQQ", 3, len(tensors), len(keys)) + b"".join(keys + tensors)
-    return header + bytes(-len(header) % 32) + bytes(range(72))
+def small_model(family, **settings):
+    return family_model(family, **SIZES | settings)
 
 
-def folder(index):
-    config = {"model_type": "llama", "size": 8, "rope": {"factor": 1.5}, "list": [1, None, True]}
-    tensors = {
-        "__metadata__": {"format": "pt"},
-        "a": {"dtype": "F16", "shape": [2, 2], "data_offsets": [0, 8]},
-        "b": {"dtype": "I32", "shape": [1], "data_offsets": [8, 12]},
-    }
-    return f"{json.dumps(config)}\n{index}\n".encode() + string(json.dumps(tensors)) + bytes(12)
+def write_seed(target, name, data):
+    (OUT / "corpus" / target).mkdir(parents=True, exist_ok=True)
+    (OUT / "corpus" / target / name).write_bytes(data)
+
+
+def write_gguf_seeds(name, model, format="F32", **options):
+    save_gguf(model, OUT / f"{name}.gguf", format, **options)
+    for path in OUT.glob("*.gguf"):
+        header = path.read_bytes()[: gguf.GGUFReader(path).data_offset]
+        write_seed("gguf", path.name, header + b"\0")
+        path.unlink()
+
+
+def write_folder_seeds(folder):
+    config = json.loads((folder / "config.json").read_text())
+    data = (folder / "model.safetensors").read_bytes()
+    header = data[8 : 8 + int.from_bytes(data[:8], "little")]
+    index = json.dumps({"weight_map": dict.fromkeys(list(json.loads(header))[:3], "shard")})
+    write_seed("safetensors", folder.name, f"{json.dumps(config)}\n\n".encode() + header)
+    write_seed("safetensors", f"{folder.name}-index", f"{{}}\n{index}\n".encode() + header)
+    write_seed("safetensors", "whole", b"{}\n\n" + (2).to_bytes(8, "little") + b"{}")
+
+    for number, settings in enumerate(OTHER_SETTINGS):
+        parts = {"weights": folder.name, "config": config | settings}
+        if (adapter := folder / "adapter_config.json").exists():
+            parts["adapter"] = json.loads(adapter.read_text())
+        write_seed("config", f"{folder.name}-{number}", json.dumps(parts).encode())
 
 
 if __name__ == "__main__":
-    corpus = Path(sys.argv[1])
-    corpus.mkdir(parents=True, exist_ok=True)
-    (corpus / "gguf").write_bytes(gguf())
-    (corpus / "single").write_bytes(folder(""))
-    (corpus / "sharded").write_bytes(folder('{"weight_map": {"a": "shard", "b": "shard"}}'))
+    weights = OUT / "weights"
+    for family in FAMILIES:
+        model = small_model(family, **RECURRENT_SIZES if family == "recurrent_gemma" else {})
+        model.save_pretrained(weights / family)
+    for family in sorted(FAMILIES.keys() - {"recurrent_gemma", "gemma2", "gemma3_text"}):
+        write_gguf_seeds(family, small_model(family))
+    for family in ("gemma2", "gemma3_text"):
+        write_gguf_seeds(family, small_model(family, num_hidden_layers=2), "Q8_0")
+    write_gguf_seeds("split", small_model("qwen2"), split_max_tensors=10)
+    for layout in ("gptq", "gemm"):
+        save_quantized(small_model("mistral"), weights / layout, layout)
+    small_model("mistral").save_pretrained(weights / "adapted")
+    adapt(small_model("mistral"), weights / "adapted", **PATTERNS)
+    for folder in weights.iterdir():
+        write_folder_seeds(folder)
