@@ -1,9 +1,11 @@
 #include "ops/checks.h"
 
 #include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <numeric>
 #include <string>
+#include <utility>
 
 #include "base/require.h"
 #include "formats/list.h"
@@ -21,32 +23,43 @@ std::string describe(std::initializer_list<DType> types, std::initializer_list<i
   return concat(text, " [", extents, "]");
 }
 
-/// The bytes of a tensor that is not empty.
+/// The bytes of a tensor that is not empty: runs without gaps, between `begin` and `end`.
 struct Footprint {
-  explicit Footprint(const TensorView& view) : begin(reinterpret_cast<intptr_t>(view.data)) {
-    const auto element = static_cast<int64_t>(size_of(view.dtype));
-    row = view.shape[view.rank - 1] * element;
-    end = begin + row;
-    for (int axis = 0; axis + 1 < view.rank; ++axis) {
-      const int64_t reach = (view.shape[axis] - 1) * view.strides[axis] * element;
-      (reach < 0 ? begin : end) += reach;
-      if (reach != 0) period = std::gcd(period, view.strides[axis] * element);
+  explicit Footprint(const TensorView& view)
+      : begin(reinterpret_cast<intptr_t>(view.data)),
+        run(static_cast<int64_t>(size_of(view.dtype))) {
+    std::array<std::pair<int64_t, int64_t>, TensorView::kMaxRank> steps_and_reaches{};
+    for (int axis = 0; axis < view.rank; ++axis) {
+      const int64_t step = view.strides[axis] * run;
+      const int64_t reach = (view.shape[axis] - 1) * step;
+      begin += std::min<int64_t>(reach, 0);
+      if (reach != 0) steps_and_reaches[axis] = {std::abs(step), std::abs(reach)};
+    }
+    std::ranges::sort(steps_and_reaches);
+    end = begin + run;
+    for (const auto& [step, reach] : steps_and_reaches) {
+      end += reach;
+      if (step <= run) {
+        run += reach;
+      } else {
+        period = std::gcd(period, step);
+      }
     }
   }
 
   bool overlaps(const Footprint& other) const {
     if (end <= other.begin || other.end <= begin) return false;
-    // They may be different columns of one tensor.
+    // The runs of one may lie in the gaps of the other.
     const int64_t common = std::gcd(period, other.period);
     if (common == 0) return true;
     const int64_t shift = ((other.begin - begin) % common + common) % common;
-    return shift < row || shift + other.row > common;
+    return shift < run || shift + other.run > common;
   }
 
   int64_t begin;
   int64_t end;
-  int64_t row;
-  int64_t period = 0;  ///< Every row starts a multiple of this from `begin`.
+  int64_t run;
+  int64_t period = 0;  ///< Every run starts a multiple of this from `begin`.
 };
 
 bool same_elements(const TensorView& a, const TensorView& b) {

@@ -60,11 +60,15 @@ attn::Conversion checked(const ConvertArgs& args, const Checks& checks) {
   checks.output("y", y, kConvertibleTypes,
                 {mapped ? kAny : shape[0], mapped ? kAny : shape[1], shape[2], shape[3]});
   if (mapped) checks.tensor("rows", args.rows, {DType::kI32}, {shape[0], shape[1]});
+  checks.apart_or_same({"y", args.y}, {"x", args.x});
   if (args.scale.present()) checks.tensor("scale", args.scale, {DType::kF32}, {1});
+  const attn::Operand bias = broadcast_operand(checks, "bias", args.bias, padded);
+  const attn::Operand gain = broadcast_operand(checks, "gain", args.gain, padded);
+  checks.apart({"y", args.y}, {{"scale", args.scale}, {"bias", args.bias}, {"gain", args.gain}});
   return {.x = operand_of(x, args.x_bytes),
           .y = operand_of(y, args.y_bytes),
-          .bias = broadcast_operand(checks, "bias", args.bias, padded),
-          .gain = broadcast_operand(checks, "gain", args.gain, padded),
+          .bias = bias,
+          .gain = gain,
           .scale = attn::data_of<float>(args.scale),
           .sequences = shape[0],
           .tokens = shape[1],
@@ -90,6 +94,8 @@ attn::Problem checked(const SoftmaxArgs& args, const Checks& checks) {
     checks.tensor("key_lengths", args.key_lengths, {DType::kI32}, {shape.sequences});
   check_mask(kOp, checks, args.mask, args.causal, shape);
   check_scores(kOp, checks, args.scores, shape);
+  checks.apart_or_same({"y", args.y}, {"x", args.x});
+  checks.apart({"y", args.y}, {{"bias", args.scores.bias}});
   return attn::Problem::of(args);
 }
 

@@ -1,6 +1,8 @@
 #include "cpu/attention/unfused.h"
 
+#include <algorithm>
 #include <cmath>
+#include <cstring>
 
 #include "base/float16.h"
 
@@ -65,12 +67,20 @@ void softmax(ThreadPool& pool, const attn::Problem& problem) {
 void convert(ThreadPool& pool, const attn::Conversion& conversion) {
   const float scale = conversion.scale != nullptr ? *conversion.scale : 1;
   const int64_t parts = ceil_div(conversion.channels, kTaskChannels);
+  const bool copies = conversion.x.type == conversion.y.type && conversion.scale == nullptr &&
+                      conversion.bias.data == nullptr && conversion.gain.data == nullptr;
   pool.run(conversion.lines() * parts, [&](int64_t task, int) {
     const attn::Line line = conversion.line(task / parts);
     const auto ends = conversion.ends(line, 0);
     if (ends.to == nullptr) return;
     const int64_t first = task % parts * kTaskChannels;
-    for (int64_t i = first; i < std::min(first + kTaskChannels, conversion.channels); ++i) {
+    const int64_t end = std::min(first + kTaskChannels, conversion.channels);
+    if (copies && ends.from != nullptr) {
+      const int64_t bytes = attn::element_bytes(conversion.x.type);
+      std::memmove(ends.to + first * bytes, ends.from + first * bytes, (end - first) * bytes);
+      return;
+    }
+    for (int64_t i = first; i < end; ++i) {
       float value = 0;
       if (ends.from != nullptr) {
         value = load(ends.from, conversion.x.type, i) * scale;
