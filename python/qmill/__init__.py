@@ -1,6 +1,13 @@
 """Fast kernels and a small engine for quantized transformer inference."""
 
-from qmill._attention import BlockSparsity, attention, t5_buckets
+from qmill._attention import BlockSparsity, attention, describe_attention, t5_buckets
+from qmill._context_parallel import (
+    cut_sequences,
+    gather_heads,
+    join_sequences,
+    piece_rows,
+    scatter_heads,
+)
 from qmill._experts import (
     batched_matmul,
     describe_expert_matmul,
@@ -29,15 +36,21 @@ __all__ = [
     "batched_matmul",
     "causal_conv",
     "convert",
+    "cut_sequences",
+    "describe_attention",
     "describe_expert_matmul",
     "describe_matmul",
     "expert_feed_forward",
     "expert_matmul",
+    "gather_heads",
     "gather_rows",
+    "join_sequences",
     "matmul",
+    "piece_rows",
     "quantize_activations",
     "rg_lru",
     "route",
+    "scatter_heads",
     "softmax",
     "t5_buckets",
 ]

@@ -1,13 +1,14 @@
 """Fused attention over tensors."""
 
-import operator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 import numpy as np
 import numpy.typing as npt
 
-from qmill._frameworks import Tensor, export_named, export_strided, framework_of
-from qmill._native import library
+from qmill._frameworks import DType, Tensor, export_input, export_named, framework_of
+from qmill._native import kernels, library, without_kernels
+from qmill._options import integer, real
 from qmill._tracing import traceable
 
 if TYPE_CHECKING:
@@ -43,25 +44,52 @@ class Rules(TypedDict, total=False):
     path: str | None
 
 
+def _window(name: str, value: int) -> int:
+    if (window := integer(name, value)) == 0:
+        raise ValueError(f"{name} is 0, and must be positive or None")
+    return window
+
+
+def _blocks(name: str, value: BlockSparsity) -> list[int]:
+    if not isinstance(value, tuple | list) or not 1 <= len(value) <= 4 or value[0] == 0:
+        raise ValueError(f"{name} is {value!r}, and must be a BlockSparsity with a positive size")
+    *counts, per_head = BlockSparsity(*value)
+    return [*(integer(f"{name}'s count", count) for count in counts), int(bool(per_head))]
+
+
+_RULES: dict[str, tuple[Any, Callable[[str, Any], Any]]] = {
+    "window": (0, _window),
+    "sink_tokens": (1, integer),
+    "block_sparsity": (slice(2, 6), _blocks),
+    "mask": (6, export_input),
+    "scale": (7, real),
+    "soft_cap": (8, real),
+    "alibi_slopes": (9, export_input),
+    "relative_bias": (10, export_input),
+    "bias": (11, export_input),
+    "sink_logits": (12, export_input),
+    "path": (13, lambda _, path: str(path)),
+}
+"""Where the library's `AttentionRules::of` reads each rule, and what checks it."""
+
+_NO_RULES: list[object] = [0, 0, 0, 1, 1, 0, *[None] * 7, "auto"]
+
+
 def pack_rules(op: str, rules: Rules) -> list[object]:
-    """`rules` in the order in which the library's `AttentionRules::of` reads them."""
+    if not rules:
+        return _NO_RULES
     if unknown := rules.keys() - Rules.__annotations__.keys():
         raise TypeError(f"{op}() got an unexpected keyword argument {min(unknown)!r}")
-    if rules.get("window") == 0:
-        raise ValueError(f"{op}: window is 0, and must be positive or None")
+    packed = _NO_RULES.copy()
     given: dict[str, Any] = dict(rules)
-    blocks = BlockSparsity(*(given.get("block_sparsity") or [0]))
-    integers = (given.get("window") or 0, given.get("sink_tokens") or 0, *blocks)
-    tensors = [
-        export_strided(f"{op}: {name}", given.get(name))
-        for name in ("mask", "alibi_slopes", "relative_bias", "bias", "sink_logits")
-    ]
-    reals = [None if (x := given.get(name)) is None else float(x) for name in ("scale", "soft_cap")]
-    path = given.get("path") or "auto"
-    return [*(int(operator.index(x)) for x in integers), tensors[0], *reals, *tensors[1:], path]
+    for name, value in given.items():
+        if value is not None:
+            place, convert = _RULES[name]
+            packed[place] = convert(f"{op}: {name}", value)
+    return packed
 
 
-@traceable
+@traceable()
 def attention(
     q: Tensor,
     k: Tensor,
@@ -73,7 +101,7 @@ def attention(
     query_starts: Tensor | None = None,
     key_starts: Tensor | None = None,
     return_lse: bool = False,
-    out_dtype: Any = None,
+    out_dtype: DType | None = None,
     **rules: "Unpack[Rules]",
 ) -> Tensor:
     """`softmax(scale * q k^T) v` for each head, without storing the scores.
@@ -101,7 +129,7 @@ def attention(
     path            "mma" or "wgmma" forces that GPU kernel
     """
     framework = framework_of("attention: q", q)
-    inputs = export_named("attention", q=q, k=k, v=v)
+    inputs = [export_input(f"attention: {name}", x) for name, x in (("q", q), ("k", k), ("v", v))]
     bounds = export_named(
         "attention",
         query_lengths=query_lengths,
@@ -109,22 +137,28 @@ def attention(
         key_lengths=key_lengths,
         key_starts=key_starts,
     )
-    framework_of("attention: k", k)
-    framework_of("attention: v", v)
     rows = tuple(q.shape[:-1])
     out = framework.empty(q, (*rows, *v.shape[-1:]), out_dtype)
     lse = framework.empty(q, rows, "float32") if return_lse else None
-    library().attention(
+    kernels().attention(
         *inputs,
         out,
         lse,
         *bounds,
         bool(causal),
         pack_rules("attention", rules),
+        False,
     )
     if lse is None:
         return framework.result(q, out)
     return framework.result(q, out), framework.result(q, lse)
+
+
+def describe_attention(*args: Any, **options: Any) -> str:
+    """The kernel and work split that `attention` would use for these arguments, as a line."""
+    with without_kernels() as launches:
+        attention(*args, **options)
+    return str(library().attention(*launches[0][:-1], True))
 
 
 def t5_buckets(
@@ -134,6 +168,8 @@ def t5_buckets(
 
     For a [heads, buckets] table, `table[:, t5_buckets(...)]` is `attention`'s `relative_bias`.
     """
+    buckets = integer("t5_buckets: buckets", buckets)
+    max_distance = integer("t5_buckets: max_distance", max_distance)
     found = np.empty(max(2 * max_distance + 1, 1), np.int32)
     library().t5_buckets(buckets, max_distance, bool(bidirectional), found)
     return found

@@ -1,19 +1,17 @@
 """Mixtures of experts. As with `matmul`, nothing waits for a GPU, and a graph can capture each."""
 
-import numbers
-import operator
 from typing import Any
 
-from qmill._frameworks import Tensor, framework_of
-from qmill._native import library
-from qmill._options import ACTIVATIONS, PATHS, choice
+from qmill._frameworks import DType, Tensor, framework_of
+from qmill._native import kernels, library
+from qmill._options import ACTIVATIONS, PATHS, choice, integer
 from qmill._tracing import traceable
 from qmill._weight import Weight
 
 _SCORES = {"softmax": 0, "sigmoid": 1}
 
 
-@traceable
+@traceable()
 def route(
     logits: Tensor, top_k: int, *, score: str = "softmax", renormalize: bool = True
 ) -> tuple[Tensor, Tensor]:
@@ -24,19 +22,20 @@ def route(
     """
     source = _operand("route: logits", logits, "tokens", "experts")
     tokens, experts = logits.shape
-    if not isinstance(top_k, numbers.Integral) or not 1 <= top_k <= experts:
-        raise ValueError(f"route: top_k is {top_k!r}, and must be from 1 to {experts}")
+    top_k = integer("route: top_k", top_k)
+    if not 1 <= top_k <= experts:
+        raise ValueError(f"route: top_k is {top_k}, and must be from 1 to {experts}")
     kind = choice("route: score", score, _SCORES)
     framework = framework_of("route: logits", logits)
-    weights = framework.empty(logits, (tokens, int(top_k)), "float32")
-    ids = framework.empty(logits, (tokens, int(top_k)), "int32")
-    library().route(source, kind, bool(renormalize), weights, ids)
+    weights = framework.empty(logits, (tokens, top_k), "float32")
+    ids = framework.empty(logits, (tokens, top_k), "int32")
+    kernels().route(source, kind, bool(renormalize), weights, ids)
     return framework.result(logits, weights), framework.result(logits, ids)
 
 
-@traceable
+@traceable()
 def expert_matmul(
-    x: Tensor, w: Weight, ids: Tensor, *, out_dtype: Any = None, path: str = "auto"
+    x: Tensor, w: Weight, ids: Tensor, *, out_dtype: DType | None = None, path: str = "auto"
 ) -> Tensor:
     """`y[t, u] = x[t, u % inputs] @ w[ids[t, u]].T`: [T, inputs, K] -> [T, U, N].
 
@@ -44,7 +43,7 @@ def expert_matmul(
     is as for `matmul`.
     """
     *arguments, y, forced = _product(x, w, ids, out_dtype, path)
-    library().expert_matmul(*arguments, y, forced, False)
+    kernels().expert_matmul(*arguments, y, forced, False)
     return framework_of("expert_matmul: x", x).result(x, y)
 
 
@@ -53,9 +52,9 @@ def describe_expert_matmul(x: Tensor, w: Weight, ids: Tensor, *, path: str = "au
     return str(library().expert_matmul(*_product(x, w, ids, None, path), True))
 
 
-@traceable
+@traceable()
 def batched_matmul(
-    x: Tensor, w: Weight, *, inner_weights: int | None = None, out_dtype: Any = None
+    x: Tensor, w: Weight, *, inner_weights: int | None = None, out_dtype: DType | None = None
 ) -> Tensor:
     """Products over two batch axes: [outer, inner, M, K] -> [outer, inner, M, N].
 
@@ -66,12 +65,16 @@ def batched_matmul(
     weights = _experts("batched_matmul: w", w)
     framework = framework_of("batched_matmul: x", x)
     y = framework.empty(x, (*x.shape[:3], w.shape[1]), out_dtype)
-    inner = w.shape[0] if inner_weights is None else operator.index(inner_weights)
-    library().batched_matmul(source, *weights, inner, y)
+    inner = (
+        w.shape[0]
+        if inner_weights is None
+        else integer("batched_matmul: inner_weights", inner_weights)
+    )
+    kernels().batched_matmul(source, *weights, inner, y)
     return framework.result(x, y)
 
 
-@traceable
+@traceable()
 def expert_feed_forward(
     x: Tensor,
     gate_up: Weight,
@@ -80,7 +83,7 @@ def expert_feed_forward(
     ids: Tensor,
     *,
     activation: str = "silu",
-    out_dtype: Any = None,
+    out_dtype: DType | None = None,
 ) -> Tensor:
     """The gated feed-forward of each token's experts, summed with `weights`: [T, K] -> [T, N].
 
@@ -98,11 +101,13 @@ def expert_feed_forward(
     )
     framework = framework_of(f"{op}: x", x)
     y = framework.empty(x, (x.shape[0], down.shape[1]), out_dtype)
-    library().expert_feed_forward(*arguments, y)
+    kernels().expert_feed_forward(*arguments, y)
     return framework.result(x, y)
 
 
-def _product(x: Tensor, w: Weight, ids: Tensor, out_dtype: Any, path: str) -> tuple[Any, ...]:
+def _product(
+    x: Tensor, w: Weight, ids: Tensor, out_dtype: DType | None, path: str
+) -> tuple[Any, ...]:
     source = _operand("expert_matmul: x", x, "tokens", "inputs", "cols")
     chosen = _operand("expert_matmul: ids", ids, "tokens", "used")
     experts = _experts("expert_matmul: w", w)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import numpy.typing as npt
@@ -11,6 +11,12 @@ from qmill._native import ffi, library
 
 Tensor = Any
 """A NumPy array, a Torch tensor, or anything else with `__dlpack__`."""
+
+DType = Annotated[Any, "dtype"]
+"""A type of the input's framework, or its name."""
+
+_HOST_MEMORY = (1, 3)
+"""DLPack's device types for ordinary and for pinned memory."""
 
 
 class Framework:
@@ -34,7 +40,7 @@ class Framework:
         """`x`, or a copy if its last axis has gaps."""
         return self.rows(x)
 
-    def empty(self, like: Tensor, shape: Sequence[int], dtype: Any) -> Tensor:
+    def empty(self, like: Tensor, shape: Sequence[int], dtype: DType | None) -> Tensor:
         """An output on `like`'s device, with `like`'s type if `dtype` is None."""
         source = ffi().from_dlpack(self.export(like))
         name = source.dtype if dtype is None else ffi().dtype(_dtype_name(dtype))
@@ -45,10 +51,11 @@ class Framework:
         convert = getattr(_package_of(like), "from_dlpack", None)
         return convert(y) if convert else y
 
+    def on_gpu(self, x: Tensor) -> bool:
+        return bool(x.__dlpack_device__()[0] not in _HOST_MEMORY)
+
     def to_host(self, x: Tensor) -> npt.NDArray[Any]:
-        return (
-            np.from_dlpack(x, device="cpu") if x.__dlpack_device__()[0] != 1 else np.from_dlpack(x)
-        )
+        return np.from_dlpack(x, device="cpu") if self.on_gpu(x) else np.from_dlpack(x)
 
 
 class _NumPy(Framework):
@@ -61,8 +68,16 @@ class _NumPy(Framework):
     def rows(self, x: Tensor) -> Tensor:
         return np.require(x, requirements=["C", "A", "E"])
 
-    def empty(self, like: Tensor, shape: Sequence[int], dtype: Any) -> Tensor:
-        return np.empty(shape, like.dtype if dtype is None else dtype)
+    def strided(self, x: Tensor) -> Tensor:
+        in_place = x.strides[-1:] == (x.itemsize,) and min(x.strides) >= 0 and x.flags.aligned
+        return x if in_place else self.rows(x)
+
+    def empty(self, like: Tensor, shape: Sequence[int], dtype: DType | None) -> Tensor:
+        try:
+            dtype = like.dtype if dtype is None else np.dtype(dtype)
+        except TypeError:
+            raise ValueError(f"{dtype!r} is not a type of NumPy's") from None
+        return np.empty(shape, dtype)
 
     def result(self, like: Tensor, y: Tensor) -> Tensor:
         return y
@@ -86,10 +101,12 @@ class _Torch(Framework):
     def strided(self, x: Tensor) -> Tensor:
         return x if x.ndim == 0 or x.stride(-1) == 1 else x.contiguous()
 
-    def empty(self, like: Tensor, shape: Sequence[int], dtype: Any) -> Tensor:
-        if isinstance(dtype, str):
-            dtype = getattr(sys.modules["torch"], dtype)
-        return like.new_empty(shape, dtype=dtype)
+    def empty(self, like: Tensor, shape: Sequence[int], dtype: DType | None) -> Tensor:
+        # Torch parses a shape faster as a keyword.
+        return like.new_empty(size=shape, dtype=None if dtype is None else torch_dtype(dtype))
+
+    def on_gpu(self, x: Tensor) -> bool:
+        return bool(x.is_cuda)
 
     def result(self, like: Tensor, y: Tensor) -> Tensor:
         return y
@@ -119,17 +136,20 @@ def export(name: str, x: Tensor) -> object:
     return None if x is None else framework_of(name, x).export(x)
 
 
-def export_strided(name: str, x: Tensor) -> object:
-    """As `export`, but of a copy if the last axis has gaps."""
-    if x is None:
-        return None
+def export_input(name: str, x: Tensor) -> object:
+    """A required argument that the library reads, copied if its last axis has gaps."""
     framework = framework_of(name, x)
     return framework.export(framework.strided(x))
 
 
+def export_strided(name: str, x: Tensor | None) -> object:
+    """As `export_input`, for an argument that may be absent."""
+    return None if x is None else export_input(name, x)
+
+
 def export_named(op: str, **tensors: Tensor | None) -> list[object]:
     """`export_strided` for each of an op's inputs."""
-    return [export_strided(f"{op}: {name}", tensor) for name, tensor in tensors.items()]
+    return [None if x is None else export_input(f"{op}: {name}", x) for name, x in tensors.items()]
 
 
 def export_output(name: str, x: Tensor) -> object:
@@ -139,11 +159,28 @@ def export_output(name: str, x: Tensor) -> object:
     return framework_of(name, x).export(x)
 
 
+def torch_dtype(dtype: DType) -> Any:
+    torch = sys.modules["torch"]
+    found = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
+    if not isinstance(found, torch.dtype):
+        raise ValueError(f"{dtype!r} is not a type of Torch's")
+    return found
+
+
+def torch_view(memory: Any) -> Any:
+    """What `torch.compile` takes for qmill's own `memory`, where Torch can see that."""
+    torch = sys.modules.get("torch")
+    if torch is None or (memory.device.type != "cpu" and not torch.cuda.is_available()):
+        return None
+    with torch.inference_mode(False):  # It outlives the mode that it was made in.
+        return torch.from_dlpack(memory)
+
+
 def _package_of(x: Tensor) -> object:
     if hasattr(x, "__array_namespace__"):
         return x.__array_namespace__()
     return sys.modules[type(x).__module__.partition(".")[0]]
 
 
-def _dtype_name(dtype: Any) -> str:
+def _dtype_name(dtype: DType | None) -> str:
     return str(getattr(dtype, "__name__", dtype))

@@ -1,14 +1,18 @@
 """The paged cache of keys and values, and attention over it."""
 
+from collections.abc import Sized
 from typing import TYPE_CHECKING, Any
 
 from qmill._attention import Rules, pack_rules
-from qmill._frameworks import Tensor, export_named, framework_of
-from qmill._native import ffi, library, resolve_device
+from qmill._frameworks import DType, Tensor, export_named, framework_of, torch_view
+from qmill._native import ffi, kernels, library, resolve_device
+from qmill._options import integer, real
 from qmill._rope import Rope, rope_arguments
+from qmill._tracing import traceable
 
 if TYPE_CHECKING:
-    from typing_extensions import Unpack
+    from collections.abc import Sized
+from typing_extensions import Unpack
 
 
 class KvCache:
@@ -35,16 +39,33 @@ class KvCache:
         fixed_scales: tuple[float, float] | None = None,
         device: object = "auto",
     ) -> None:
-        self._head_shape = (kv_heads, head_dim)
+        shape = [
+            integer(f"KvCache: {name}", count)
+            for name, count in [("pages", pages), ("kv_heads", kv_heads), ("head_dim", head_dim)]
+        ]
+        types = [str(kv_type), str(value_type or kv_type)]
+        scales = [0.0, 0.0]
+        if fixed_scales is not None:
+            if not isinstance(fixed_scales, Sized) or len(fixed_scales) != 2:
+                raise ValueError(f"KvCache: fixed_scales is {fixed_scales!r}, and must be a pair")
+            scales = [real("KvCache: each of fixed_scales", scale) for scale in fixed_scales]
         where = ffi().device(resolve_device(device))
-        self._arguments: list[object] = []
-        for name, scale in zip(
-            (kv_type, value_type or kv_type), fixed_scales or (0, 0), strict=True
-        ):
-            data = library().allocate_pages(name, pages, kv_heads, head_dim, where)
-            self._arguments += [data, name, float(scale)]
-        self._arguments.append(head_dim)
+        memory = [library().allocate_pages(name, *shape, where) for name in types]
+        self._head_shape = (shape[1], shape[2])
+        settings = (*types, *scales, shape[2])
+        self._arguments = ffi().Array([*memory, *settings])
+        self._fields = (*map(torch_view, memory), *settings)
+        library().check_cache(self._arguments)
 
+    @classmethod
+    def _over(cls, *fields: Any) -> "KvCache":
+        """From another's `_fields`, which are its `_arguments` as Torch sees them."""
+        cache = cls.__new__(cls)
+        cache._head_shape = (fields[0].shape[1], fields[-1])
+        cache._arguments = cache._fields = fields
+        return cache
+
+    @traceable("cache_self_attention", writes=("self",))
     def self_attention(
         self,
         qkv: Tensor,
@@ -97,12 +118,12 @@ class KvCache:
             key_norm=key_norm,
             query_factors=query_factors,
         )
-        library().self_attention(
+        kernels().self_attention(
             source,
             out,
             *others,
             heads,
-            float(norm_eps),
+            real("self_attention: norm_eps", norm_eps),
             bool(settled),
             self._arguments,
             rope_arguments("self_attention", rope),
@@ -110,6 +131,7 @@ class KvCache:
         )
         return framework.result(qkv, out)
 
+    @traceable("cache_attention")
     def attention(
         self,
         q: Tensor,
@@ -129,7 +151,7 @@ class KvCache:
         source, *indices = export_named(
             "attention", q=q, page_table=page_table, lengths=lengths, query_starts=query_starts
         )
-        library().attend_to_cache(
+        kernels().attend_to_cache(
             source,
             out,
             lse,
@@ -142,21 +164,24 @@ class KvCache:
             return framework.result(q, out)
         return framework.result(q, out), framework.result(q, lse)
 
+    @traceable("cache_write", writes=("self",))
     def write(self, slots: Tensor, keys: Tensor, values: Tensor) -> None:
         """Stores [tokens, kv_heads, head_dim] in `slots` [tokens], apart from those of -1."""
         tensors = export_named("KvCache.write", slots=slots, keys=keys, values=values)
-        library().copy_cache_tokens(*tensors, self._arguments, False)
+        kernels().copy_cache_tokens(*tensors, self._arguments, False)
 
-    def read(self, slots: Tensor, dtype: Any = "float32") -> tuple[Tensor, Tensor]:
+    @traceable("cache_read")
+    def read(self, slots: Tensor, dtype: DType = "float32") -> tuple[Tensor, Tensor]:
         """The keys and the values in `slots`, as tensors of its kind."""
         framework = framework_of("KvCache.read: slots", slots)
         shape = (*slots.shape[:1], *self._head_shape)
         keys, values = (framework.empty(slots, shape, dtype) for _ in range(2))
-        library().copy_cache_tokens(
+        kernels().copy_cache_tokens(
             *export_named("KvCache.read", slots=slots), keys, values, self._arguments, True
         )
         return framework.result(slots, keys), framework.result(slots, values)
 
+    @traceable("cache_move", writes=("self",))
     def move(
         self,
         sources: Tensor,
@@ -171,4 +196,4 @@ class KvCache:
         the keys are turned on by `shifts[i]` positions and stored anew.
         """
         indices = export_named("KvCache.move", sources=sources, targets=targets, shifts=shifts)
-        library().move_cache(*indices, self._arguments, rope_arguments("KvCache.move", rope))
+        kernels().move_cache(*indices, self._arguments, rope_arguments("KvCache.move", rope))

@@ -1,15 +1,15 @@
 """The product with a quantized weight."""
 
-from typing import Any
-
-from qmill._frameworks import Tensor, export, export_output, framework_of
-from qmill._native import library
-from qmill._options import ACTIVATIONS, PATHS, choice
+from qmill._frameworks import DType, Tensor, export_output, export_strided, framework_of
+from qmill._native import kernels, library
+from qmill._options import ACTIVATIONS, PATHS, choice, real
 from qmill._tracing import traceable
 from qmill._weight import Weight
 
+Adapter = tuple[Weight, Weight]
 
-@traceable
+
+@traceable(writes=("out",))
 def matmul(
     x: Tensor,
     w: Weight,
@@ -17,11 +17,11 @@ def matmul(
     bias: Tensor | None = None,
     norm_weight: Tensor | None = None,
     norm_eps: float = 1e-5,
-    lora: tuple[Weight, Weight] | None = None,
+    lora: Adapter | None = None,
     activation: str | None = None,
     out: Tensor | None = None,
     accumulate: bool = False,
-    out_dtype: Any = None,
+    out_dtype: DType | None = None,
     path: str = "auto",
 ) -> Tensor:
     """`x @ w.T`: [..., K] -> [..., N], summed in float32, with its neighbours fused in. In order:
@@ -43,6 +43,7 @@ def matmul(
     framework = framework_of("matmul: x", x)
     shape = _output_shape(x, w, activation)
     if out is not None:
+        y = export_output("matmul: out", out)
         if tuple(out.shape) != shape or out_dtype is not None:
             raise ValueError(
                 f"matmul: out has shape {list(out.shape)}, and must be {list(shape)} "
@@ -50,16 +51,16 @@ def matmul(
             )
     elif accumulate:
         raise ValueError("matmul: accumulate adds to out, which is missing")
-    elif out_dtype is None and x.shape[-1] != w.shape[1]:
-        out_dtype = "float32"
-    y = framework.empty(x, shape, out_dtype) if out is None else export_output("matmul: out", out)
-    library().matmul(
+    else:
+        quantized = x.shape[-1] != w.shape[1]
+        y = framework.empty(x, shape, "float32" if quantized and out_dtype is None else out_dtype)
+    kernels().matmul(
         framework.export(framework.rows(x)),
         *w._arguments,
         y,
-        export("matmul: bias", bias),
-        export("matmul: norm_weight", norm_weight),
-        norm_eps,
+        export_strided("matmul: bias", bias),
+        export_strided("matmul: norm_weight", norm_weight),
+        real("matmul: norm_eps", norm_eps),
         None if lora is None else _adapter(lora),
         0 if activation is None else choice("matmul: activation", activation, ACTIVATIONS),
         bool(accumulate),
@@ -84,7 +85,7 @@ def describe_matmul(x: Tensor, w: Weight, *, path: str = "auto") -> str:
     return str(library().matmul(source, *w._arguments, y, *options, True))
 
 
-@traceable
+@traceable()
 def quantize_activations(
     x: Tensor, *, norm_weight: Tensor | None = None, norm_eps: float = 1e-5
 ) -> Tensor:
@@ -96,12 +97,11 @@ def quantize_activations(
     framework = framework_of("quantize_activations: x", x)
     if len(x.shape) == 0:
         raise ValueError("quantize_activations: x has no axis")
-    on_gpu = x.__dlpack_device__()[0] != 1
-    out = framework.empty(
-        x, (*x.shape[:-1], library().quantized_row_bytes(on_gpu, x.shape[-1])), "uint8"
-    )
-    weight = export("quantize_activations: norm_weight", norm_weight)
-    library().quantize_activations(framework.export(framework.rows(x)), weight, norm_eps, out)
+    row_bytes = library().quantized_row_bytes(framework.on_gpu(x), int(x.shape[-1]))
+    out = framework.empty(x, (*x.shape[:-1], row_bytes), "uint8")
+    weight = export_strided("quantize_activations: norm_weight", norm_weight)
+    eps = real("quantize_activations: norm_eps", norm_eps)
+    kernels().quantize_activations(framework.export(framework.rows(x)), weight, eps, out)
     return framework.result(x, out)
 
 
@@ -124,7 +124,7 @@ def _matrix(name: str, w: Weight) -> Weight:
     return w
 
 
-def _adapter(lora: tuple[Weight, Weight]) -> list[tuple[object, ...]]:
+def _adapter(lora: Adapter) -> list[tuple[object, ...]]:
     if not isinstance(lora, tuple | list) or len(lora) != 2:
         raise ValueError("matmul: lora must be a pair of weights (a, b)")
     return [_matrix("each of lora", w)._arguments for w in lora]

@@ -1,8 +1,11 @@
 """Loads the compiled library (src/bindings) on first use, and names its devices."""
 
+import contextlib
 import functools
 import re
 import sys
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +44,33 @@ def library() -> Any:
         if (path := Path(folder) / _LIBRARY).exists():
             return ffi().load_module(path)
     raise RuntimeError(f"qmill's {_LIBRARY} is not built: run `make` in the checkout")
+
+
+class _NoKernels:
+    def __init__(self) -> None:
+        self.launches: list[tuple[Any, ...]] = []
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        return lambda *arguments: self.launches.append(arguments)
+
+
+_STAND_IN: ContextVar[_NoKernels | None] = ContextVar("stand_in", default=None)
+
+
+def kernels() -> Any:
+    """The library, for a call that does nothing but write an op's outputs."""
+    return _STAND_IN.get() or library()
+
+
+@contextlib.contextmanager
+def without_kernels() -> Iterator[list[tuple[Any, ...]]]:
+    """Ops make their outputs but leave them unwritten. Gives the arguments of what they skip."""
+    stand_in = _NoKernels()
+    token = _STAND_IN.set(stand_in)
+    try:
+        yield stand_in.launches
+    finally:
+        _STAND_IN.reset(token)
 
 
 def resolve_device(device: object) -> str:

@@ -1,15 +1,14 @@
 """Ops that carry a state along each sequence. docs/recurrence.md has their formulas."""
 
-import numbers
-
 import numpy as np
 
 from qmill._frameworks import Tensor, export_named, export_output, framework_of
-from qmill._native import library
+from qmill._native import kernels
+from qmill._options import integer
 from qmill._tracing import traceable
 
 
-@traceable
+@traceable(writes=("state",))
 def rg_lru(
     x: Tensor,
     decay_param: Tensor,
@@ -39,8 +38,8 @@ def rg_lru(
     channels. `lengths`, `ends`, `slots` and a `resume` that is a tensor are int32 [batch]. With
     `ends`, the running total of the lengths, x is packed as [rows, channels].
     """
-    if not isinstance(gate_block, numbers.Integral) or not 0 <= gate_block < 2**31:
-        raise ValueError(f"rg_lru: gate_block is {gate_block!r}, and must divide the channels")
+    if (gate_block := integer("rg_lru: gate_block", gate_block)) < 0:
+        raise ValueError(f"rg_lru: gate_block is {gate_block}, and must divide the channels")
     inputs = export_named(
         "rg_lru",
         x=x,
@@ -57,11 +56,11 @@ def rg_lru(
     batch = _batch("rg_lru", ends, lengths, slots, resume)
     framework = framework_of("rg_lru: x", x)
     out = framework.empty(x, x.shape, None)
-    library().rg_lru(*inputs, int(gate_block), export_output("rg_lru: state", state), out, *batch)
+    kernels().rg_lru(*inputs, gate_block, export_output("rg_lru: state", state), out, *batch)
     return framework.result(x, out)
 
 
-@traceable
+@traceable(writes=("state",))
 def causal_conv(
     x: Tensor,
     weight: Tensor,
@@ -82,7 +81,7 @@ def causal_conv(
     batch = _batch("causal_conv", ends, lengths, slots, resume)
     framework = framework_of("causal_conv: x", x)
     out = framework.empty(x, x.shape, None)
-    library().causal_conv(*inputs, export_output("causal_conv: state", state), out, *batch)
+    kernels().causal_conv(*inputs, export_output("causal_conv: state", state), out, *batch)
     return framework.result(x, out)
 
 

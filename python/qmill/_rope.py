@@ -3,8 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from qmill._frameworks import Tensor, export_strided, framework_of
-from qmill._native import ffi, library, resolve_device
+import numpy as np
+
+from qmill._frameworks import Tensor, export_input, framework_of, torch_view
+from qmill._native import ffi, kernels, library, resolve_device
+from qmill._options import integer, real
+from qmill._tracing import traceable
 
 _CONTEXT = "original_max_position_embeddings"
 
@@ -32,7 +36,8 @@ class Rope:
 
     `scaling` has the keys of a Hugging Face `rope_scaling`: a `rope_type` of linear, dynamic,
     llama3, yarn or longrope, that type's settings, and perhaps an `attention_factor`. Dynamic
-    scaling and LongRoPE depend on `length`, that of the sequences to come.
+    scaling and LongRoPE depend on `length`, that of the sequences to come. `pair_factors` divide
+    each pair's frequency further, as GGUF's `rope_freqs.weight` does.
 
     `pairing` is "halves" (NeoX) or "adjacent" (GPT-J). With `sections`, three counts of pairs that
     add up to `width // 2`, a token may have three positions (mRoPE).
@@ -45,57 +50,83 @@ class Rope:
         scaling: Mapping[str, Any] | None = None,
         *,
         length: int = 0,
+        pair_factors: Sequence[float] | None = None,
         pairing: str = "halves",
         sections: Sequence[int] | None = None,
         device: object = "auto",
     ) -> None:
         if pairing not in ("halves", "adjacent"):
             raise ValueError(f"Rope: unknown pairing {pairing!r}: use halves or adjacent")
-        if sections is not None and (len(sections) != 3 or sum(sections) != width // 2):
-            raise ValueError(
-                f"Rope: sections is {sections}, not three counts of {width // 2} pairs"
-            )
+        width, length = integer("Rope: width", width), integer("Rope: length", length)
+        counts = _section_counts(sections, width // 2)
+        if not isinstance(scaling, Mapping | None):
+            raise ValueError(f"Rope: scaling is {scaling!r}, and must be a mapping")
         given = {key: value for key, value in (scaling or {}).items() if value is not None}
         attention_factor = given.pop("attention_factor", None)
-        kind, settings = _completed(given)
-        factors = []
-        if kind == "longrope":
-            short, long = settings.pop("short_factor"), settings.pop("long_factor")
-            factors = long if length > settings[_CONTEXT] else short
+        kind, settings, factors = _completed(given, length)
+        if pair_factors is not None:
+            if kind == "longrope":
+                raise ValueError("Rope: pair_factors would replace longrope's own lists")
+            factors = pair_factors
         frequencies, amplitude = library().make_rope(
             width,
-            float(base),
+            real("Rope: base", base),
             kind,
-            {key: float(value) for key, value in (*settings.items(), ("length", length))},
-            [float(factor) for factor in factors],
+            settings,
+            [real("Rope: a factor", factor) for factor in np.ravel(factors)],
             ffi().device(resolve_device(device)),
         )
-        amplitude = amplitude if attention_factor is None else float(attention_factor)
-        self._arguments = [frequencies, pairing == "adjacent", amplitude, *(sections or (0, 0))[:2]]
+        if attention_factor is not None:
+            amplitude = real("Rope: attention_factor", attention_factor)
+        scalars = (pairing == "adjacent", amplitude, *counts[:2])
+        self._arguments = ffi().Array([frequencies, *scalars])
+        self._fields = (torch_view(frequencies), *scalars)
 
+    @classmethod
+    def _over(cls, *fields: Any) -> "Rope":
+        """From another's `_fields`, which are its `_arguments` as Torch sees them."""
+        rope = cls.__new__(cls)
+        rope._arguments = rope._fields = fields
+        return rope
+
+    @traceable("rotate")
     def __call__(self, x: Tensor, positions: Tensor) -> Tensor:
         """Rotates `x` [tokens, heads, head_dim] to int32 `positions` [tokens] or [tokens, 3]."""
         framework = framework_of("Rope: x", x)
         y = framework.empty(x, x.shape, None)
-        source = export_strided("Rope: x", x)
-        library().rotate(source, y, export_strided("Rope: positions", positions), self._arguments)
+        source = export_input("Rope: x", x)
+        kernels().rotate(source, y, export_input("Rope: positions", positions), self._arguments)
         return framework.result(x, y)
 
 
-def _completed(given: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """A scaling's type, and all its settings."""
-    kind = given.pop("rope_type", given.pop("type", "default"))
+def _section_counts(sections: Sequence[int] | None, pairs: int) -> list[int]:
+    if sections is None:
+        return [0, 0, 0]
+    counts = [integer("Rope: a section", count) for count in np.ravel(sections)]
+    if len(counts) != 3 or sum(counts) != pairs or min(counts) < 0:
+        raise ValueError(f"Rope: sections is {sections}, not three counts of {pairs} pairs")
+    return counts
+
+
+def _completed(given: dict[str, Any], length: int) -> tuple[str, dict[str, float], Any]:
+    """A scaling's type, all its settings, and any divisor of each pair's frequency."""
+    kind = str(given.pop("rope_type", given.pop("type", "default")))
     if kind not in _SETTINGS:
         raise ValueError(f"Rope: unknown rope_type {kind!r}: use {', '.join(_SETTINGS)}")
     if unknown := given.keys() - _SETTINGS[kind].keys():
         raise ValueError(f"Rope: {kind} scaling has no setting {min(unknown)!r}")
-    settings = _SETTINGS[kind] | given
+    settings: dict[str, Any] = _SETTINGS[kind] | given
     if missing := [key for key, value in settings.items() if value is None]:
         raise ValueError(f"Rope: {kind} scaling needs {' and '.join(missing)}")
-    return kind, settings
+    short, long = settings.pop("short_factor", []), settings.pop("long_factor", [])
+    numbers = {"length": float(length)} | {
+        key: float(bool(value)) if key == "truncate" else real(f"Rope: {key}", value)
+        for key, value in settings.items()
+    }
+    return kind, numbers, long if length > numbers.get(_CONTEXT, 0) else short
 
 
-def rope_arguments(op: str, rope: Rope | None) -> list[object]:
+def rope_arguments(op: str, rope: Rope | None) -> object:
     if rope is not None and not isinstance(rope, Rope):
         raise ValueError(f"{op}: rope is a {type(rope).__name__}, and must be a qmill.Rope")
-    return [] if rope is None else rope._arguments
+    return () if rope is None else rope._arguments

@@ -3,22 +3,41 @@
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
-_Op = TypeVar("_Op", bound=Callable[..., Any])
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-def traceable(op: _Op) -> _Op:
-    """While Torch traces, the function of this name in `qmill.torch._ops` stands in for `op`."""
-    name = op.__name__
+class Traceable(NamedTuple):
+    function: Callable[..., Any]
+    writes: tuple[str, ...]
 
-    @functools.wraps(op)
-    def dispatch(*args: Any, **options: Any) -> Any:
-        torch = sys.modules.get("torch")
-        if torch is None or not torch.compiler.is_compiling():
-            return op(*args, **options)
-        from qmill.torch import _ops
 
-        return getattr(_ops, name)(*args, **options)
+TRACEABLE: dict[str, Traceable] = {}
+"""What `qmill.torch._ops` registers, by name."""
 
-    return cast(_Op, dispatch)
+
+def traceable(name: str = "", writes: tuple[str, ...] = ()) -> Callable[[_Function], _Function]:
+    """Makes a function or method `torch.ops.qmill.<name>` while Torch traces.
+
+    The op's schema comes from the function's annotations, and `writes` names the parameters that it
+    changes. If one of them is `out`, that is what it returns. The function launches through
+    `kernels()`, and so also serves to find the shapes of the outputs.
+    """
+
+    def decorate(function: _Function) -> _Function:
+        op = name or function.__name__
+        TRACEABLE[op] = Traceable(function, writes)
+
+        @functools.wraps(function)
+        def dispatch(*args: Any, **options: Any) -> Any:
+            torch = sys.modules.get("torch")
+            if torch is None or not torch.compiler.is_compiling():
+                return function(*args, **options)
+            from qmill.torch import _ops
+
+            return _ops.OPS[op](*args, **options)
+
+        return cast(_Function, dispatch)
+
+    return decorate

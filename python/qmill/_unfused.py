@@ -3,13 +3,15 @@
 from typing import TYPE_CHECKING
 
 from qmill._attention import Rules, pack_rules
-from qmill._frameworks import Tensor, export_named, export_output, framework_of
-from qmill._native import library
+from qmill._frameworks import Tensor, export_input, export_named, export_output, framework_of
+from qmill._native import kernels
+from qmill._tracing import traceable
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
+@traceable(writes=("out",))
 def softmax(
     x: Tensor,
     causal: bool = False,
@@ -29,10 +31,11 @@ def softmax(
     source, *lengths = export_named(
         "softmax", x=x, query_lengths=query_lengths, key_lengths=key_lengths
     )
-    library().softmax(source, y, *lengths, bool(causal), pack_rules("softmax", rules))
+    kernels().softmax(source, y, *lengths, bool(causal), pack_rules("softmax", rules))
     return framework.result(x, y) if out is None else out
 
 
+@traceable(writes=("out",))
 def convert(
     x: Tensor,
     out: Tensor,
@@ -46,11 +49,11 @@ def convert(
 
     `x` and `out` are float32, float16, bfloat16, float8_e4m3fn or int8. They have one shape of up
     to four axes, and any outer strides. The last two types saturate. `scale` is float32 [1]; the
-    outer axes of `bias` and `gain` are broadcast.
+    outer axes of `bias` and `gain` are broadcast. `out` is `x` itself or does not overlap it.
 
     With int32 `rows` [batch, tokens], one of the two is [batch, tokens, heads, dim] and the other
     [rows, heads, dim]. A token whose row is -1 is padding, which in `out` becomes zeros.
     """
-    source, *others = export_named("convert", x=x, scale=scale, bias=bias, gain=gain, rows=rows)
-    library().convert(source, export_output("convert: out", out), *others)
+    others = export_named("convert", scale=scale, bias=bias, gain=gain, rows=rows)
+    kernels().convert(export_input("convert: x", x), export_output("convert: out", out), *others)
     return out

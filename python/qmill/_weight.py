@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +9,9 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from qmill._frameworks import Tensor, export, framework_of
+from qmill._frameworks import Tensor, export, framework_of, torch_view
 from qmill._native import ffi, library, resolve_device
+from qmill._options import integer
 
 _DENSE_TYPES = {"F32": np.float32, "F16": np.float16}
 _GROUPED_IDS = {"GPTQ": 1000, "GPTQ_V2": 1001, "AWQ": 1002}
@@ -57,18 +57,17 @@ class Weight:
         self._device = device
         self._shape = shape
         self._arguments = (packed, format.id, *shape)
-        self._tensor = _torch_view(packed)
+        self._tensor = torch_view(packed)
 
     @classmethod
-    def _over(cls, packed: Any, descriptor: Sequence[int], rank: int, format: Any = None) -> Weight:
+    def _over(cls, packed: Any, descriptor: Sequence[int], format: Any = None) -> Weight:
         """A weight over a Torch tensor's bytes. `descriptor` is another's `_arguments[1:]`.
 
         Ops need no `format`.
         """
         weight = cls.__new__(cls)
-        weight._format = format
-        weight._device = str(packed.device)
-        weight._shape = tuple(descriptor[1 : 1 + rank])
+        weight._format, weight._device = format, ""
+        weight._shape = tuple(descriptor[1:])
         weight._arguments = (packed, *descriptor)
         weight._tensor = packed
         return weight
@@ -107,7 +106,7 @@ class Weight:
         device: str = "auto",
     ) -> Weight:
         """Copies a layer of a GPTQ checkpoint. `version` is 2 if its format is "gptq_v2"."""
-        if version not in (1, 2):
+        if integer("version", version) not in (1, 2):
             raise ValueError(f"version is {version!r}, and must be 1 or 2")
         tensors = {"qweight": qweight, "qzeros": qzeros, "scales": scales}
         if g_idx is not None:
@@ -132,6 +131,7 @@ class Weight:
     def _from_grouped(
         cls, format: str, tensors: dict[str, Tensor], bits: int, group_size: int, device: str
     ) -> Weight:
+        bits, group_size = integer("bits", bits), integer("group_size", group_size)
         arrays = {name: _host_array(name, tensor) for name, tensor in tensors.items()}
         device = resolve_device(device)
         packed, key, rows, cols = library().pack_grouped(
@@ -167,7 +167,7 @@ class Weight:
 
     @property
     def device(self) -> str:
-        return self._device
+        return self._device or str(self._tensor.device)
 
     def to_gguf(self) -> npt.NDArray[np.uint8]:
         """The exact inverse of `from_gguf`."""
@@ -189,7 +189,7 @@ class Weight:
     def to_numpy(self) -> npt.NDArray[np.float32]:
         """The values, float32 of this weight's shape, decoded exactly."""
         if len(self._shape) == 3:
-            experts = (Weight.from_gguf(b, self.format, self._device) for b in self.to_gguf())
+            experts = (Weight.from_gguf(b, self.format, self.device) for b in self.to_gguf())
             return np.stack([expert.to_numpy() for expert in experts])
         values = np.empty(self._shape, np.float32)
         library().decode_weight(*self._arguments, values)
@@ -197,14 +197,6 @@ class Weight:
 
     def __repr__(self) -> str:
         return f"Weight({self.format}, shape={self.shape}, device={self.device!r})"
-
-
-def _torch_view(packed: Any) -> Any:
-    """What `torch.compile` takes for `packed`, where Torch can see that memory."""
-    torch = sys.modules.get("torch")
-    if torch is None or (packed.device.type != "cpu" and not torch.cuda.is_available()):
-        return None
-    return torch.from_dlpack(packed)
 
 
 def _host_array(name: str, tensor: Tensor) -> npt.NDArray[Any]:

@@ -6,6 +6,7 @@
 #include "base/require.h"
 #include "bindings/attention_rules.h"
 #include "bindings/contexts.h"
+#include "ops/runtime.h"
 
 namespace qmill::bindings {
 namespace {
@@ -27,11 +28,14 @@ AttentionPath path_of(const std::string& op, const ffi::String& name) {
   return AttentionPath::kWgmma;
 }
 
-void attend(const ffi::Tensor& q, const ffi::Tensor& k, const ffi::Tensor& v,
-            const ffi::Tensor& out, const OptionalTensor& log_sum_exp,
-            const OptionalTensor& query_lengths, const OptionalTensor& query_starts,
-            const OptionalTensor& key_lengths, const OptionalTensor& key_starts, bool causal,
-            const ffi::Array<ffi::Any>& packed_rules) {
+/// Computes attention, or with `describe` returns its plan.
+ffi::Optional<ffi::String> attend(const ffi::Tensor& q, const ffi::Tensor& k, const ffi::Tensor& v,
+                                  const ffi::Tensor& out, const OptionalTensor& log_sum_exp,
+                                  const OptionalTensor& query_lengths,
+                                  const OptionalTensor& query_starts,
+                                  const OptionalTensor& key_lengths,
+                                  const OptionalTensor& key_starts, bool causal,
+                                  const ffi::Array<ffi::Any>& packed_rules, bool describe) {
   const AttentionRules rules = AttentionRules::of("attention", packed_rules);
   const AttentionArgs args{.q = view_of("attention: q", q),
                            .k = view_of("attention: k", k),
@@ -47,8 +51,9 @@ void attend(const ffi::Tensor& q, const ffi::Tensor& k, const ffi::Tensor& v,
                                     view_of("attention: key_starts", key_starts)},
                            .path = rules.path};
   Context& ctx = current_context(args.q.device);
-  run_op(ctx, attention_workspace_bytes(ctx, args),
-         [&](Workspace workspace) { attention(ctx, args, workspace); });
+  if (describe) return ffi::String(describe_attention(ctx, args));
+  run_attention(ctx, args);
+  return std::nullopt;
 }
 
 void fill_t5_buckets(int buckets, int max_distance, bool bidirectional, const ffi::Tensor& out) {
@@ -60,6 +65,18 @@ void fill_t5_buckets(int buckets, int max_distance, bool bidirectional, const ff
 }
 
 }  // namespace
+
+void run_attention(Context& ctx, const AttentionArgs& args) {
+  run_op(ctx, attention_workspace_bytes(ctx, args), [&](Workspace workspace) {
+    // The op does not write rows that belong to no sequence, and a new tensor must not show what
+    // its memory held before.
+    for (const TensorView& output : {args.out, args.log_sum_exp}) {
+      if (args.queries.starts.present() && output.elements() > 0)
+        fill_bytes(ctx, output.data, 0, output.elements() * size_of(output.dtype));
+    }
+    attention(ctx, args, workspace);
+  });
+}
 
 AttentionRules AttentionRules::of(const std::string& op, const ffi::Array<ffi::Any>& packed) {
   int64_t next = 0;

@@ -1,4 +1,4 @@
-// The options that `attention` and `self_attention` share, as Python passes them.
+// What the bindings of the attention ops share.
 #pragma once
 
 #include <tvm/ffi/container/array.h>
@@ -18,5 +18,8 @@ struct AttentionRules {
   /// `packed` is what `_attention.pack_rules` gives.
   static AttentionRules of(const std::string& op, const ffi::Array<ffi::Any>& packed);
 };
+
+/// For outputs that are new and contiguous.
+void run_attention(Context& ctx, const AttentionArgs& args);
 
 }  // namespace qmill::bindings

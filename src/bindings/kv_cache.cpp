@@ -23,10 +23,10 @@ TensorView view_at(const Packed& packed, int index, std::string_view name) {
 KvCache cache_of(const Packed& packed) {
   const auto pages = [&](int first) {
     return KvPages{view_at(packed, first, "the cache"),
-                   kv_type_of(packed[first + 1].cast<ffi::String>()),
-                   packed[first + 2].cast<float>()};
+                   kv_type_of(packed[first + 2].cast<ffi::String>()),
+                   packed[first + 4].cast<float>()};
   };
-  return {pages(0), pages(3), packed[6].cast<int>()};
+  return {pages(0), pages(1), packed[6].cast<int>()};
 }
 
 /// `packed` is a `Rope._arguments`, or empty.
@@ -58,6 +58,11 @@ ffi::Tensor allocate_pages(const ffi::String& type_name, int64_t pages, int64_t 
     dtype = type == KvType::kF16 ? DLDataType{kDLFloat, 16, 1} : DLDataType{kDLBfloat, 16, 1};
   return allocate({pages, kv_heads, kPageTokens, cache_row_width(type, static_cast<int>(head_dim))},
                   dtype, device);
+}
+
+void check_packed_cache(const Packed& packed) {
+  const KvCache cache = cache_of(packed);
+  check_cache("KvCache", Checks("KvCache", cache.keys.data.device), cache);
 }
 
 decltype(RopeConfig::scaling) scaling_of(const ffi::String& kind,
@@ -134,9 +139,7 @@ void attend_to_cache(const ffi::Tensor& q, const ffi::Tensor& out,
                            .cache = cache_of(cache),
                            .page_table = view_of("attention: page_table", page_table),
                            .path = rules.path};
-  Context& ctx = current_context(args.q.device);
-  run_op(ctx, attention_workspace_bytes(ctx, args),
-         [&](Workspace workspace) { attention(ctx, args, workspace); });
+  run_attention(current_context(args.q.device), args);
 }
 
 void append_and_attend(const ffi::Tensor& qkv, const ffi::Tensor& out,
@@ -171,6 +174,7 @@ void append_and_attend(const ffi::Tensor& qkv, const ffi::Tensor& out,
 }  // namespace
 
 QMILL_EXPORT(allocate_pages, allocate_pages);
+QMILL_EXPORT(check_cache, check_packed_cache);
 QMILL_EXPORT(make_rope, make_rope);
 QMILL_EXPORT(rotate, rotate_heads);
 QMILL_EXPORT(copy_cache_tokens, copy_tokens);

@@ -42,6 +42,7 @@ Device device_of(DLDevice device) {
 }
 
 TensorView view_of(std::string_view name, const ffi::Tensor& tensor) {
+  require(tensor.defined(), name, " is None, and must be a tensor");
   return view_of(name, tensor, dtype_of(name, tensor.dtype()));
 }
 

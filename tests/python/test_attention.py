@@ -91,6 +91,26 @@ def test_padded_and_ragged_batches_match_each_sequence_alone(device):
     assert_as_good_as_torch(padded[2:, :9], *alone, causal=True)
 
 
+def test_rows_that_belong_to_no_sequence_are_zeros(device):
+    q, k, v = (normal(64, 2, 8, device=device) for _ in "qkv")
+    starts = torch.tensor([3, 7], dtype=torch.int32, device=device)
+    for _ in range(3):
+        out, lse = qmill.attention(q, k, v, query_starts=starts, key_starts=starts, return_lse=True)
+        assert_as_good_as_torch(out[None, 3:7], *(x[None, 3:7] for x in (q, k, v)))
+        for x in (out, lse):
+            assert not torch.cat([x[:3], x[7:]]).any()
+            x.fill_(torch.nan)  # The next call may get this memory.
+        del out, lse, x
+
+
+def test_a_call_describes_its_plan(device):
+    x = normal(1, 200, 2, 64, device=device)
+    assert qmill.describe_attention(x[:, :0], x, x) == "no work"
+    assert qmill.describe_attention(x, x, x, True, window=9) not in ("", "no work", "None")
+    with pytest.raises(ValueError, match="sink_tokens"):
+        qmill.describe_attention(x, x, x, sink_tokens=3)
+
+
 def test_the_log_sum_exp_merges_two_halves_of_the_keys(device):
     q, k, v = (normal(1, tokens, 2, 64, device=device) for tokens in [20, 90, 90])
     (first, a), (second, b) = (

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import qmill
-from support.attention import normal, plain_attention
+from support.attention import indices, normal, plain_attention, slots_of
 
 KV_TYPES = ["f16", "bf16", "int8", "fp8", "nvfp4"]
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
@@ -13,15 +13,6 @@ E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
-
-
-def indices(values, device):
-    return torch.as_tensor(values).to(device, torch.int32)
-
-
-def slots_of(table, length):
-    tokens = torch.arange(length, device=table.device)
-    return (table[tokens // 64] * 64 + tokens % 64).int()
 
 
 def stored(x, kv_type, scale=None):

@@ -1,5 +1,6 @@
 """Layers split over several processes, against one process."""
 
+import itertools
 import multiprocessing
 
 import numpy as np
@@ -7,8 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import qmill
 from qmill.torch import ColumnParallelLinear, Linear, RowParallelLinear, ulysses_attention
+from support.attention import plain_attention
 from support.blocks import random_blocks
 
 HIDDEN, WIDTH = 64, 7 * 32  # No group of processes divides seven blocks evenly.
@@ -37,15 +38,29 @@ def check_linear_layers(device):
 
 
 def check_attention(device, rank, ranks):
-    for lengths in ([6] * ranks, [9, 4, 0, 1][:ranks]):
-        q, k, v = (torch.randn(2, sum(lengths), heads, 32).to(device) for heads in (8, 4, 4))
+    for lengths, kv_heads in itertools.product([[6] * ranks, [9, 4, 0, 1][:ranks]], [4, 2, 1]):
+        q, k, v = (
+            torch.randn(2, sum(lengths), *head).to(device)
+            for head in [(8, 32), (kv_heads, 32), (kv_heads, 20)]
+        )
         own = [x.split(lengths, 1)[rank] for x in (q, k, v)]
         given = None if len(set(lengths)) == 1 else lengths
         for causal in (False, True):
+            expected = plain_attention(q.double(), k.double(), v.double(), causal, scale=0.3)
             torch.testing.assert_close(
                 ulysses_attention(*own, causal, scale=0.3, lengths=given),
-                qmill.attention(q, k, v, causal, scale=0.3).split(lengths, 1)[rank],
+                expected.float().split(lengths, 1)[rank],
             )
+
+    x = torch.randn(1, 2, 4, 8, device=device, requires_grad=True)
+    out = ulysses_attention(x, x, x)
+    with pytest.raises(RuntimeError, match="ulysses_attention has no gradient"):
+        out.sum().backward()
+    with pytest.raises(ValueError, match="have 4, 3 and 3 heads"):
+        ulysses_attention(x, x[:, :, :3], x[:, :, :3])
+    if ranks > 1:
+        with pytest.raises(ValueError, match="cannot split 3 and 3 heads"):
+            ulysses_attention(*[x[:, :, :3]] * 3)
 
 
 def as_rank(backend, store, rank, ranks):

@@ -4,27 +4,10 @@ import pytest
 import torch
 
 import qmill
+from support.attention import frequencies, rotated
 
 CONTEXT = "original_max_position_embeddings"
 LISTS = {"short_factor": [1 + m / 40 for m in range(32)], "long_factor": list(range(1, 33))}
-
-
-def rotated(x, angles, amplitude=1.0, adjacent=False):
-    """`x` [tokens, heads, dim] turned by `angles` [tokens, pairs], in float64."""
-    pairs = angles.shape[1]
-    first, second = (
-        (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2))
-        if adjacent
-        else (slice(pairs), slice(pairs, 2 * pairs))
-    )
-    y = x.double().cpu()
-    z = torch.complex(y[..., first], y[..., second]) * amplitude * torch.exp(1j * angles[:, None])
-    y[..., first], y[..., second] = z.real, z.imag
-    return y
-
-
-def frequencies(width):
-    return 10000 ** (-torch.arange(0, width, 2, dtype=torch.float64) / width)
 
 
 def heads(tokens, dim, device):
@@ -90,6 +73,14 @@ def test_part_of_a_head_is_turned_accurately_at_any_position(device, pairing):
     ours = qmill.Rope(40, pairing=pairing, device=device)(x, positions.to(device))
     expected = rotated(x, positions[:, None] * frequencies(40), adjacent=pairing == "adjacent")
     assert torch.allclose(ours.cpu().double(), expected, atol=1e-5)
+
+
+def test_pair_factors_divide_the_frequencies(device):
+    positions, factors = torch.tensor([3, 900], dtype=torch.int32), [1, 0.5, 3, 8]
+    x = heads(2, 8, device)
+    ours = qmill.Rope(8, pair_factors=factors, device=device)(x, positions.to(device))
+    angles = positions[:, None] * frequencies(8) / torch.tensor(factors)
+    assert torch.allclose(ours.cpu().double(), rotated(x, angles), atol=1e-5)
 
 
 def test_each_section_turns_with_its_own_position(device):

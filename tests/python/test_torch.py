@@ -1,4 +1,4 @@
-"""The ops as `torch.ops`, and the modules of `qmill.torch`."""
+"""The modules of `qmill.torch`."""
 
 import copy
 import io
@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 import qmill
-from qmill.torch import Linear, _ops
+from qmill.torch import Linear
 from support.blocks import decode, random_blocks, row_error
 
-ROWS, COLS, EXPERTS = 96, 256, 4
+ROWS, COLS = 96, 256
 
 
 def blocks_of(rows=ROWS, cols=COLS, seed=0):
@@ -33,104 +33,6 @@ def randn(*shape, device="cpu"):
 def _fresh():
     torch.manual_seed(0)
     torch.compiler.reset()
-
-
-def calls(device):
-    """For each op, a function of x [tokens, COLS] that calls it through `ops`."""
-    w = qmill.Weight.from_gguf(blocks_of(), "Q4_K", device)
-    gate_up, down = (
-        qmill.Weight.from_gguf(blocks_of(EXPERTS * n).reshape(EXPERTS, n, -1), "Q4_K", device)
-        for n in (2 * COLS, ROWS)
-    )
-    square = qmill.Weight.from_gguf(randn(ROWS, ROWS), "F32", device)
-    vector, taps = randn(COLS, device=device), randn(COLS, 3, device=device)
-
-    def ids(x):
-        return x[:, :EXPERTS].argsort()[:, :2].int()
-
-    def rg_lru(ops, x):
-        state = x[None, 0].clone()
-        x = x[None]
-        return ops.rg_lru(x, vector, x, -x, state, x, vector, resume=True), state
-
-    def causal_conv(ops, x):
-        state, one = x[None, :2].clone(), x.new_ones(1, dtype=torch.int32)
-        return ops.causal_conv(x, taps, state, vector, one, ends=one * x.shape[0]), state
-
-    def attention(ops, x):
-        q = x.view(1, -1, 8, 32)
-        options = {"block_sparsity": qmill.BlockSparsity(4, 2, 3), "sink_logits": vector[:8]}
-        return ops.attention(
-            q, q[:, :, :2], q[:, :, 2:4], True, window=9, return_lse=True, **options
-        )
-
-    return {
-        "attention": attention,
-        "matmul": lambda ops, x: ops.matmul(x, w, bias=vector[:ROWS], out_dtype=torch.bfloat16),
-        "fused_matmul": lambda ops, x: ops.matmul(
-            x, w, norm_weight=vector, lora=(w, square), activation="silu"
-        ),
-        "quantize_activations": lambda ops, x: ops.quantize_activations(x, norm_weight=vector),
-        "batched_matmul": lambda ops, x: ops.batched_matmul(x.expand(1, EXPERTS, -1, -1), down),
-        "gather_rows": lambda ops, x: ops.gather_rows(w, ids(x)),
-        "route": lambda ops, x: ops.route(x, 3, score="sigmoid"),
-        "expert_matmul": lambda ops, x: ops.expert_matmul(x[:, None], down, ids(x)),
-        "expert_feed_forward": lambda ops, x: ops.expert_feed_forward(
-            x, gate_up, down, x[:, :2], ids(x)
-        ),
-        "rg_lru": rg_lru,
-        "causal_conv": causal_conv,
-    }
-
-
-OPS = [name for name in qmill.__all__ if hasattr(getattr(qmill, name), "__wrapped__")]
-OPS.append("fused_matmul")
-
-
-class Recorder(torch.overrides.TorchFunctionMode):
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        if getattr(function, "namespace", None) == "qmill":
-            self.call = function, copy.deepcopy(args)
-        return function(*args, **kwargs or {})
-
-
-@pytest.mark.parametrize("name", OPS)
-def test_an_op_passes_opcheck(device, name, monkeypatch):
-    monkeypatch.setattr("qmill.torch._attention.needs_dispatch", lambda x: True)
-    with Recorder() as recorder:
-        calls(device)[name](_ops, randn(5, COLS, device=device))
-    assert recorder.call[0] is getattr(torch.ops.qmill, name).default
-    torch.library.opcheck(*recorder.call)
-
-
-@pytest.mark.parametrize("name", OPS)
-def test_an_op_compiles_into_one_graph_for_any_token_count(device, name):
-    call = calls(device)[name]
-    compiled = torch.compile(lambda x: call(qmill, x), fullgraph=True, backend="aot_eager")
-    for tokens in (5, 9, 70):
-        x = randn(tokens, COLS, device=device)
-        torch.testing.assert_close(compiled(x), call(qmill, x), rtol=0, atol=0)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", OPS)
-def test_an_op_replays_in_a_cuda_graph(name):
-    call, x, graph = calls("cuda")[name], randn(70, COLS, device="cuda"), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = call(_ops, x)
-    x.normal_()
-    graph.replay()
-    torch.testing.assert_close(result, call(qmill, x), rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("name", ["matmul", "rg_lru"])
-def test_asking_an_op_for_a_gradient_is_an_error(name):
-    def differentiate():
-        result = calls("cpu")[name](_ops, randn(5, COLS).requires_grad_())
-        result[0].sum().backward()
-
-    with pytest.raises((RuntimeError, ValueError), match="no gradient"):
-        differentiate()
 
 
 def test_gather_rows_decodes_exactly(device):

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from qmill._frameworks import framework_of
 from qmill._matmul import plain_matmul
 from qmill._weight import Weight
-from qmill.torch import _ops
+from qmill.torch._ops import OPS, needs_dispatch, op_for
 from qmill.torch._packed import PackedWeight, QuantizedModule
-from qmill.torch._registry import needs_dispatch
 
 _TORCH = framework_of("x", torch.empty(0, device="cpu"))
 
@@ -60,9 +59,10 @@ class Linear(QuantizedModule):
     def forward(self, x: Tensor) -> Tensor:
         packed, descriptor = self._modules["weight"].operands()
         bias = self._buffers["bias"]
-        if needs_dispatch(x) or x.shape[-1:] != (self.in_features,):
-            return _ops._matmul(x, packed, descriptor, bias, None)
-        y = x.new_empty((*x.shape[:-1], self.out_features))
+        if needs_dispatch(x) or not (shape := [*x.shape]) or shape[-1] != self.in_features:
+            return OPS["matmul"](x, Weight._over(packed, descriptor), bias=bias)
+        shape[-1] = self.out_features
+        y = x.new_empty(*shape)  # The fastest of the ways to pass a shape.
         plain_matmul(_TORCH.rows(x), (packed, *descriptor), bias, y)
         return y
 
@@ -78,17 +78,22 @@ class Linear(QuantizedModule):
 
 
 class Embedding(QuantizedModule):
-    """`nn.Embedding` on a quantized weight. An id outside it gives zeros."""
+    """`nn.Embedding` on a quantized weight, times any `scale`. An id outside it gives zeros."""
 
-    def __init__(self, weight: Weight | PackedWeight, dtype: torch.dtype) -> None:
+    def __init__(
+        self, weight: Weight | PackedWeight, dtype: torch.dtype, scale: float | None = None
+    ) -> None:
         super().__init__()
         self.weight = _held("weight", weight, "N", "K")
         self.num_embeddings, self.embedding_dim = self.weight.shape
+        self.scale = scale
         # `to` converts this as it does any float tensor.
         self.register_buffer("like", torch.empty(0, dtype=dtype), persistent=False)
 
     def forward(self, ids: Tensor) -> Tensor:
-        return _ops._gather_rows(ids.int(), *self.weight.operands(), self.like.dtype)
+        gather = op_for("gather_rows", ids)
+        rows = gather(self.weight.operand(), ids.int(), out_dtype=self.like.dtype)
+        return rows if self.scale is None else rows * self.scale
 
 
 class Experts(QuantizedModule):
@@ -101,8 +106,8 @@ class Experts(QuantizedModule):
         self.activation = activation
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        operands = (*self.gate_up.operands(), *self.down.operands(), weights.float(), ids.int())
-        return _ops._expert_feed_forward(x, *operands, self.activation, None)
+        operands = (self.gate_up.operand(), self.down.operand(), weights.float(), ids.int())
+        return op_for("expert_feed_forward", x, weights)(x, *operands, activation=self.activation)
 
 
 def _held(name: str, weight: object, *axes: str) -> PackedWeight:

@@ -1,286 +1,159 @@
-"""The ops as Torch knows them. Each public function has the signature of its namesake in `qmill`.
+"""Registers each function that is `traceable` with `torch.library`, as `torch.ops.qmill.*`."""
 
-A weight crosses the dispatcher as its packed bytes and a list of integers.
-"""
-
-from typing import Any
+import inspect
+import typing
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
 
-import qmill
-from qmill._native import library
-from qmill._weight import Weight
-from qmill.torch._attention import attention as attention
-from qmill.torch._registry import register
+from qmill._native import without_kernels
+from qmill._tracing import TRACEABLE
+from qmill.torch._schema import Parameter, parameters_of
 
-_BATCH = "Tensor? lengths, Tensor? ends, Tensor? slots, Tensor? resumed, bool resume"
+if [int(part) for part in torch.__version__.split(".")[:2]] < [2, 10]:
+    raise ImportError(f"qmill.torch needs Torch 2.10 or later, and this is {torch.__version__}")
 
-
-def _flat(w: Weight) -> tuple[Tensor, list[int]]:
-    return w._tensor, list(w._arguments[1:])
+_LIBRARY = torch.library.Library("qmill", "DEF")
 
 
-def _like(x: Tensor, *_: object) -> Tensor:
-    return x.new_empty(x.shape)
-
-
-@register(
-    "matmul(Tensor x, Tensor packed, int[] w, Tensor? bias, ScalarType? out_dtype) -> Tensor",
-    lambda x, packed, w, bias, out_dtype: x.new_empty((*x.shape[:-1], w[1]), dtype=out_dtype),
-)
-def _matmul(x: Tensor, packed: Tensor, w: list[int], bias: Tensor | None, out_dtype: Any) -> Tensor:
-    return qmill.matmul(x, Weight._over(packed, w, rank=2), bias=bias, out_dtype=out_dtype)
-
-
-@register(
-    "fused_matmul(Tensor x, Tensor[] packed, int[] w, Tensor? bias, Tensor? norm_weight,"
-    " float norm_eps, str? activation, ScalarType out_dtype, str path) -> Tensor",
-    lambda x, _, w, _0, _1, _2, activation, out_dtype, _3: x.new_empty(
-        (*x.shape[:-1], w[1] if activation is None else w[1] // 2), dtype=out_dtype
-    ),
-)
-def _fused_matmul(
-    x: Tensor,
-    packed: list[Tensor],
-    w: list[int],
-    bias: Tensor | None,
-    norm_weight: Tensor | None,
-    norm_eps: float,
-    activation: str | None,
-    out_dtype: Any,
-    path: str,
-) -> Tensor:
-    """`packed` and `w` hold the weight, and then those of any adapter."""
-    weight, *lora = (Weight._over(data, w[3 * i : 3 * i + 3], 2) for i, data in enumerate(packed))
-    return qmill.matmul(
-        x,
-        weight,
-        bias=bias,
-        norm_weight=norm_weight,
-        norm_eps=norm_eps,
-        lora=(lora[0], lora[1]) if lora else None,
-        activation=activation,
-        out_dtype=out_dtype,
-        path=path,
+def needs_dispatch(x: torch.Tensor) -> bool:
+    """Whether a call must go through `torch.ops`, which costs microseconds."""
+    return bool(
+        torch.compiler.is_compiling()
+        or type(x) is not torch.Tensor
+        or x.is_meta
+        or (x.requires_grad and torch.is_grad_enabled())
     )
 
 
-def matmul(
-    x: Tensor,
-    w: Weight,
-    *,
-    bias: Tensor | None = None,
-    norm_weight: Tensor | None = None,
-    norm_eps: float = 1e-5,
-    lora: tuple[Weight, Weight] | None = None,
-    activation: str | None = None,
-    out: Tensor | None = None,
-    accumulate: bool = False,
-    out_dtype: Any = None,
-    path: str = "auto",
-) -> Tensor:
-    plain = norm_weight is None and lora is None and activation is None and out is None
-    if plain and not accumulate and path == "auto" and x.is_floating_point():
-        return _matmul(x, *_flat(w), bias, out_dtype)
-    if accumulate and out is None:
-        raise ValueError("matmul: accumulate adds to out, which is missing")
-    if out is not None:
-        out_dtype = torch.float32 if accumulate else out.dtype
-    dtype = out_dtype or (torch.float32 if x.dtype == torch.uint8 else x.dtype)
-    flat = [_flat(weight) for weight in (w, *(lora or ()))]
-    packed, numbers = [data for data, _ in flat], [n for _, own in flat for n in own]
-    y = _fused_matmul(x, packed, numbers, bias, norm_weight, norm_eps, activation, dtype, path)
-    if out is None:
-        return y
-    return out.add_(y) if accumulate else out.copy_(y)
+def op_for(name: str, *arguments: object) -> Callable[..., Any]:
+    """The op, or the function behind it if no tensor among `arguments` needs the dispatcher."""
+    for x in arguments:
+        if isinstance(x, torch.Tensor) and needs_dispatch(x):
+            return OPS[name]
+    return TRACEABLE[name].function
 
 
-@register(
-    "quantize_activations(Tensor x, Tensor? norm_weight, float norm_eps) -> Tensor",
-    lambda x, *_: x.new_empty(
-        (*x.shape[:-1], library().quantized_row_bytes(x.is_cuda, int(x.shape[-1]))),
-        dtype=torch.uint8,
-    ),
-)
-def _quantize_activations(x: Tensor, norm_weight: Tensor | None, norm_eps: float) -> Tensor:
-    return qmill.quantize_activations(x, norm_weight=norm_weight, norm_eps=norm_eps)
+def without_gradient(name: str, function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)`, which may run with gradients enabled. Its backward pass is an error."""
+    return _WithoutGradient.apply(name, function, *args)
 
 
-def quantize_activations(
-    x: Tensor, *, norm_weight: Tensor | None = None, norm_eps: float = 1e-5
-) -> Tensor:
-    return _quantize_activations(x, norm_weight, norm_eps)
+class _WithoutGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, name: str, function: Callable[..., Any], *args: Any) -> Any:
+        ctx.op = name
+        return function(*args)
+
+    @staticmethod
+    def backward(ctx: Any, *_: torch.Tensor) -> NoReturn:
+        _refuse_gradient(ctx.op)
 
 
-@register(
-    "batched_matmul(Tensor x, Tensor packed, int[] w, int? inner, ScalarType? out_dtype) -> Tensor",
-    lambda x, packed, w, inner, out_dtype: x.new_empty((*x.shape[:3], w[2]), dtype=out_dtype),
-)
-def _batched_matmul(
-    x: Tensor, packed: Tensor, w: list[int], inner: int | None, out_dtype: Any
-) -> Tensor:
-    weights = Weight._over(packed, w, rank=3)
-    return qmill.batched_matmul(x, weights, inner_weights=inner, out_dtype=out_dtype)
+def _refuse_gradient(name: str) -> NoReturn:
+    raise RuntimeError(f"qmill's {name} has no gradient: use torch.no_grad() or detach()")
 
 
-def batched_matmul(
-    x: Tensor, w: Weight, *, inner_weights: int | None = None, out_dtype: Any = None
-) -> Tensor:
-    return _batched_matmul(x, *_flat(w), inner_weights, out_dtype)
+class Op:
+    """Has the signature of `function`, and runs it through the dispatcher.
+
+    Torch takes a backward function only from an op that writes no argument. So a function whose
+    `out` is optional becomes two nodes, of which `<name>_into` has that parameter.
+    """
+
+    def __init__(self, name: str, function: Callable[..., Any], writes: tuple[str, ...]) -> None:
+        signature = inspect.signature(function)
+        self._function, self._name = function, name
+        self._parameters = parameters_of(function)
+        self._names = [parameter.name for parameter in self._parameters]
+        self._positional = function.__code__.co_argcount
+
+        result = signature.return_annotation
+        several = typing.get_origin(result) is tuple or "return_lse" in self._names
+        returns = "()" if result is None else "Tensor[]" if several else "Tensor"
+        self._returns_out = "out" in writes
+        if not self._returns_out:
+            self._node = _Node(name, function, self._parameters, writes, returns)
+        elif signature.parameters["out"].default is None:
+            others = [parameter for parameter in self._parameters if parameter.name != "out"]
+            self._node = _Node(name, function, others, (), returns)
+            self._into = _Node(f"{name}_into", function, self._parameters, writes, "()")
+        else:
+            self._node = self._into = _Node(name, function, self._parameters, writes, "()")
+
+    def __call__(self, /, *args: Any, **options: Any) -> Any:
+        if len(args) > self._positional:
+            raise TypeError(f"{self._name}() takes at most {self._positional} positional arguments")
+        for name in options:
+            if name not in self._names[len(args) :]:
+                raise TypeError(f"{self._name}() got an unexpected keyword argument {name!r}")
+        given = {**dict(zip(self._names, args, strict=False)), **options}
+        if self._returns_out and given.get("out") is not None:
+            self._into(given)
+            return given["out"]
+        result = self._node(given)
+        if isinstance(result, list):
+            return result[0] if len(result) == 1 else tuple(result)
+        return result
 
 
-@register(
-    "gather_rows(Tensor ids, Tensor packed, int[] w, ScalarType? out_dtype) -> Tensor",
-    lambda ids, packed, w, out_dtype: ids.new_empty(
-        (*ids.shape, w[2]), dtype=out_dtype or torch.float32
-    ),
-)
-def _gather_rows(ids: Tensor, packed: Tensor, w: list[int], out_dtype: Any) -> Tensor:
-    return qmill.gather_rows(Weight._over(packed, w, rank=2), ids, out_dtype=out_dtype)
+class _Node:
+    """One entry of `torch.ops.qmill`."""
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        parameters: list[Parameter],
+        writes: tuple[str, ...],
+        returns: str,
+    ) -> None:
+        self._name, self._function = name, function
+        self._parameters, self._returns = parameters, returns
+        entries = [entry for p in parameters for entry in p.schema(p.name in writes)]
+        schema = f"{name}({', '.join(entries)}) -> {returns}"
+        _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        self._op = getattr(torch.ops.qmill, name).default
+        for backend in ("CPU", "CUDA"):
+            _LIBRARY.impl(name, self._run, backend)
+        torch.library.register_fake(self._op, self._run_on_shapes, lib=_LIBRARY)
+        if not writes:  # The others refuse a tensor that requires a gradient.
+            torch.library.register_autograd(
+                self._op, lambda *_: _refuse_gradient(name), lib=_LIBRARY
+            )
+
+    def __call__(self, given: dict[str, Any]) -> Any:
+        values: list[Any] = []
+        for name, kind, nullable, has_default in self._parameters:
+            value = given.get(name)
+            if value is None and (nullable or has_default):
+                values += [None] * len(kind.fields)
+            elif value is not None and isinstance(value, kind.accepted):
+                values += kind.flatten(value)
+            else:
+                raise ValueError(f"{self._name}: {name} cannot be a {type(value).__name__}")
+        return self._op(*values)
+
+    def _run(self, *values: Any) -> Any:
+        arguments, start = {}, 0
+        for name, kind, _, has_default in self._parameters:
+            if start >= len(values):  # The dispatcher drops trailing defaults.
+                break
+            end = start + len(kind.fields)
+            if values[start] is not None or (end <= len(values) and values[end - 1] is not None):
+                arguments[name] = kind.restore(*values[start:end])
+            elif not has_default:
+                arguments[name] = None
+            start = end
+        result = self._function(**arguments)
+        if self._returns == "Tensor[]":
+            return list(result) if isinstance(result, tuple) else [result]
+        return result if self._returns == "Tensor" else None
+
+    def _run_on_shapes(self, *values: Any) -> Any:
+        with without_kernels():
+            return self._run(*values)
 
 
-def gather_rows(w: Weight, ids: Tensor, *, out_dtype: Any = None) -> Tensor:
-    return _gather_rows(ids, *_flat(w), out_dtype)
-
-
-@register(
-    "route(Tensor logits, int top_k, str score, bool renormalize) -> (Tensor, Tensor)",
-    lambda logits, top_k, *_: tuple(
-        logits.new_empty((logits.shape[0], top_k), dtype=dtype)
-        for dtype in (torch.float32, torch.int32)
-    ),
-)
-def _route(logits: Tensor, top_k: int, score: str, renormalize: bool) -> tuple[Tensor, Tensor]:
-    return qmill.route(logits, top_k, score=score, renormalize=renormalize)
-
-
-def route(logits: Tensor, top_k: int, *, score: str = "softmax", renormalize: bool = True) -> Any:
-    return _route(logits, top_k, score, renormalize)
-
-
-@register(
-    "expert_matmul(Tensor x, Tensor packed, int[] w, Tensor ids, ScalarType? out_dtype,"
-    ' str path="auto") -> Tensor',
-    lambda x, packed, w, ids, out_dtype, *_: x.new_empty((*ids.shape, w[2]), dtype=out_dtype),
-)
-def _expert_matmul(
-    x: Tensor, packed: Tensor, w: list[int], ids: Tensor, out_dtype: Any, path: str = "auto"
-) -> Tensor:
-    return qmill.expert_matmul(
-        x, Weight._over(packed, w, rank=3), ids, out_dtype=out_dtype, path=path
-    )
-
-
-def expert_matmul(
-    x: Tensor, w: Weight, ids: Tensor, *, out_dtype: Any = None, path: str = "auto"
-) -> Tensor:
-    return _expert_matmul(x, *_flat(w), ids, out_dtype, path)
-
-
-@register(
-    "expert_feed_forward(Tensor x, Tensor gate_up_packed, int[] gate_up, Tensor down_packed,"
-    " int[] down, Tensor weights, Tensor ids, str activation, ScalarType? out_dtype) -> Tensor",
-    lambda x, _0, _1, _2, down, *rest: x.new_empty((x.shape[0], down[2]), dtype=rest[-1]),
-)
-def _expert_feed_forward(
-    x: Tensor,
-    gate_up_packed: Tensor,
-    gate_up: list[int],
-    down_packed: Tensor,
-    down: list[int],
-    weights: Tensor,
-    ids: Tensor,
-    activation: str,
-    out_dtype: Any,
-) -> Tensor:
-    first, second = Weight._over(gate_up_packed, gate_up, 3), Weight._over(down_packed, down, 3)
-    return qmill.expert_feed_forward(
-        x, first, second, weights, ids, activation=activation, out_dtype=out_dtype
-    )
-
-
-def expert_feed_forward(
-    x: Tensor,
-    gate_up: Weight,
-    down: Weight,
-    weights: Tensor,
-    ids: Tensor,
-    *,
-    activation: str = "silu",
-    out_dtype: Any = None,
-) -> Tensor:
-    return _expert_feed_forward(
-        x, *_flat(gate_up), *_flat(down), weights, ids, activation, out_dtype
-    )
-
-
-def _flat_batch(
-    resume: bool | Tensor,
-    lengths: Tensor | None = None,
-    ends: Tensor | None = None,
-    slots: Tensor | None = None,
-) -> tuple[Any, ...]:
-    flags = (resume, False) if isinstance(resume, Tensor) else (None, resume)
-    return lengths, ends, slots, *flags
-
-
-def _batch(lengths: Any, ends: Any, slots: Any, resumed: Any, resume: bool) -> dict[str, Any]:
-    flag = resume if resumed is None else resumed
-    return {"lengths": lengths, "ends": ends, "slots": slots, "resume": flag}
-
-
-@register(
-    "rg_lru(Tensor x, Tensor decay_param, Tensor? gate_x, Tensor? gate_a, Tensor(a!) state,"
-    " Tensor? y, Tensor? y_bias, Tensor? gate_x_bias, Tensor? gate_a_bias,"
-    f" Tensor? gates, Tensor? gates_bias, int gate_block, {_BATCH}) -> Tensor",
-    _like,
-)
-def _rg_lru(*args: Any) -> Tensor:
-    fused: dict[str, Any] = dict(
-        zip(("gates", "gates_bias", "gate_block"), args[9:12], strict=True)
-    )
-    options = fused | _batch(*args[12:])
-    return qmill.rg_lru(*args[:9], **options)
-
-
-def rg_lru(
-    x: Tensor,
-    decay_param: Tensor,
-    gate_x: Tensor | None,
-    gate_a: Tensor | None,
-    state: Tensor,
-    y: Tensor | None = None,
-    y_bias: Tensor | None = None,
-    gate_x_bias: Tensor | None = None,
-    gate_a_bias: Tensor | None = None,
-    resume: bool | Tensor = False,
-    *,
-    gates: Tensor | None = None,
-    gates_bias: Tensor | None = None,
-    gate_block: int = 0,
-    **batch: Tensor | None,
-) -> Tensor:
-    leading = (x, decay_param, gate_x, gate_a, state, y, y_bias, gate_x_bias, gate_a_bias)
-    return _rg_lru(*leading, gates, gates_bias, gate_block, *_flat_batch(resume, **batch))
-
-
-@register(
-    f"causal_conv(Tensor x, Tensor weight, Tensor(a!) state, Tensor? bias, {_BATCH}) -> Tensor",
-    _like,
-)
-def _causal_conv(
-    x: Tensor, weight: Tensor, state: Tensor, bias: Tensor | None, *batch: Any
-) -> Tensor:
-    return qmill.causal_conv(x, weight, state, bias, **_batch(*batch))
-
-
-def causal_conv(
-    x: Tensor,
-    weight: Tensor,
-    state: Tensor,
-    bias: Tensor | None = None,
-    resume: bool | Tensor = False,
-    **batch: Tensor | None,
-) -> Tensor:
-    return _causal_conv(x, weight, state, bias, *_flat_batch(resume, **batch))
+OPS = {name: Op(name, *entry) for name, entry in TRACEABLE.items()}

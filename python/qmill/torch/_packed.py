@@ -32,12 +32,15 @@ class PackedWeight(nn.Module):
         return self.packed.device
 
     def operands(self) -> tuple[Tensor, list[int]]:
-        """The weight as an op takes it."""
+        """The weight as the library takes it."""
         packed: Tensor = self._buffers["packed"]
         if packed.is_cuda != self._for_cuda and not packed.is_meta:
             self._repack()
             packed = self.packed
         return packed, self._descriptor
+
+    def operand(self) -> Weight:
+        return Weight._over(*self.operands())
 
     def stored(self) -> dict[str, Tensor]:
         """The tensors of the weight's standard format, on the CPU."""
@@ -88,7 +91,7 @@ class PackedWeight(nn.Module):
             raise ValueError("a weight on the meta device has no values")
         if packed.is_cuda != self._for_cuda:
             packed = packed.cuda() if self._for_cuda else packed.cpu()
-        return Weight._over(packed, self._descriptor, len(self.shape), self._kind)
+        return Weight._over(packed, self._descriptor, self._kind)
 
     @torch.compiler.disable
     def _repack(self) -> None:

@@ -9,8 +9,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from qmill._weight import _Format
-from qmill.torch import _ops
 from qmill.torch._modules import Linear
+from qmill.torch._ops import op_for
 
 
 def _shares(count: int, group: Any, what: str) -> list[slice]:
@@ -101,6 +101,7 @@ class RowParallelLinear(nn.Module):
         self.shard = Linear.from_gguf(own_blocks, format, None if rank else bias, device)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = _ops._matmul(x, *self.shard.weight.operands(), self.shard.bias, torch.float32)
+        weight, bias = self.shard.weight.operand(), self.shard.bias
+        y = op_for("matmul", x)(x, weight, bias=bias, out_dtype=torch.float32)
         dist.all_reduce(y, group=self.group)
         return y.to(x.dtype)

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
-from qmill.torch._attention import attention
+import qmill
+from qmill.torch._ops import without_gradient
 
 
 def ulysses_attention(
@@ -26,25 +27,56 @@ def ulysses_attention(
     hold consecutive stretches. `lengths` is each one's token count, if they are not all equal.
     """
     ranks, rank = dist.get_world_size(group), dist.get_rank(group)
-    if any(x.ndim != 4 or x.shape[:2] != q.shape[:2] for x in (q, k, v)):
-        raise ValueError("q, k and v must be [batch, tokens, heads, dim], with the same tokens")
-    if q.shape[2] % ranks or k.shape[2] % ranks:
-        raise ValueError(f"cannot split {q.shape[2]} and {k.shape[2]} heads over {ranks} processes")
-    own = [q.shape[1]] * ranks
-    every = own if lengths is None else list(lengths)
-    if len(every) != ranks or every[rank] != q.shape[1]:
+    if any(x.ndim != 4 or x.shape[:2] != q.shape[:2] or x.dtype != q.dtype for x in (q, k, v)):
+        raise ValueError("q, k and v must be [batch, tokens, heads, dim], of one type and length")
+    heads, kv_heads = q.shape[2], k.shape[2]
+    if v.shape[2] != kv_heads or not kv_heads or heads % kv_heads:
+        raise ValueError(f"q, k and v have {heads}, {kv_heads} and {v.shape[2]} heads")
+    if heads % ranks or (kv_heads % ranks and ranks % kv_heads):
+        raise ValueError(f"cannot split {heads} and {kv_heads} heads over {ranks} processes")
+    every = [q.shape[1]] * ranks if lengths is None else [int(length) for length in lengths]
+    if len(every) != ranks or every[rank] != q.shape[1] or min(every) < 0:
         raise ValueError(f"lengths is {every}, and rank {rank} of {ranks} has {q.shape[1]} tokens")
+    return without_gradient("ulysses_attention", _attend, q, k, v, causal, scale, every, group)
 
-    def exchange(x: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        """Along the first axis, which is that of the tokens."""
-        out = x.new_empty((sum(received), *x.shape[1:]))
-        dist.all_to_all_single(out, x.contiguous(), received, sent, group)
-        return out
 
-    def whole_sequence(x: Tensor) -> Tensor:
-        by_rank = torch.einsum("btrhd->rtbhd", x.unflatten(2, (ranks, -1)))
-        return exchange(by_rank.flatten(0, 1), own, every).transpose(0, 1)
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    causal: bool,
+    scale: float | None,
+    lengths: list[int],
+    group: Any,
+) -> Tensor:
+    ranks, (batch, tokens) = len(lengths), q.shape[:2]
+    own, total = batch * tokens, batch * sum(lengths)
+    numbers = torch.arange(total, dtype=torch.int32, device=q.device).view(batch, sum(lengths))
+    pieces = [piece.flatten() for piece in numbers.split(lengths, 1)]
+    rows = nn.utils.rnn.pad_sequence(pieces, batch_first=True, padding_value=-1)
 
-    out = attention(whole_sequence(q), whole_sequence(k), whole_sequence(v), causal, scale=scale)
-    by_rank = exchange(out.transpose(0, 1), every, own).unflatten(0, (ranks, q.shape[1]))
-    return torch.einsum("rtbhd->btrhd", by_rank).flatten(2, 3)
+    # One row holds a token's share of q, k and v, so that one all-to-all carries all three.
+    shapes = [(max(1, x.shape[2] // ranks), x.shape[3]) for x in (q, k, v)]
+    widths = [share * dim for share, dim in shapes]
+
+    def parts(fused: Tensor) -> list[Tensor]:
+        return [x.unflatten(2, s) for x, s in zip(fused.split(widths, 2), shapes, strict=True)]
+
+    def exchanged(sent: Tensor) -> Tensor:
+        received = torch.empty_like(sent)
+        dist.all_to_all_single(received, sent, group=group)
+        return received
+
+    sent = q.new_empty((*rows.shape, sum(widths)))
+    for x, part in zip((q, k, v), parts(sent[:, :own]), strict=True):
+        qmill.scatter_heads(x.flatten(0, 1), part)
+    whole = q.new_empty((total, 1, sum(widths)))
+    qmill.join_sequences(exchanged(sent)[:, :, None], whole, rows)
+    queries, keys, values = parts(whole.view(*numbers.shape, sum(widths)))
+    attended = qmill.attention(queries, keys, values, causal, scale=scale)
+
+    sent = q.new_empty((*rows.shape, *attended.shape[2:]))
+    qmill.cut_sequences(attended.flatten(0, 1), sent, rows)
+    out = q.new_empty((batch, tokens, q.shape[2], v.shape[3]))
+    qmill.gather_heads(exchanged(sent)[:, :own], out.flatten(0, 1))
+    return out

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from transformers.models.recurrent_gemma.modeling_recurrent_gemma import RecurrentGemmaRglru
 
 import qmill
+from qmill.torch._ops import without_gradient
 
 
 def use_rg_lru(model: nn.Module) -> nn.Module:
@@ -19,7 +20,6 @@ def use_rg_lru(model: nn.Module) -> nn.Module:
     return model
 
 
-@torch.no_grad()
 def _scan(layer: RecurrentGemmaRglru, x: Tensor, position_ids: Tensor) -> Tensor:
     batch, tokens, channels = x.shape
     x = x.reshape(batch * tokens, channels)
@@ -53,17 +53,5 @@ def _scan(layer: RecurrentGemmaRglru, x: Tensor, position_ids: Tensor) -> Tensor
     return out.view(batch, tokens, channels)
 
 
-class _Scan(torch.autograd.Function):
-    """Lets a forward pass run with gradients enabled, and refuses the backward pass."""
-
-    @staticmethod
-    def forward(ctx: object, layer: RecurrentGemmaRglru, x: Tensor, position_ids: Tensor) -> Tensor:
-        return _scan(layer, x, position_ids)
-
-    @staticmethod
-    def backward(ctx: object, *gradients: Tensor) -> None:
-        raise RuntimeError("qmill's rg_lru has no gradient")
-
-
 def _forward(layer: RecurrentGemmaRglru, activations: Tensor, position_ids: Tensor) -> Tensor:
-    return _Scan.apply(layer, activations, position_ids)
+    return without_gradient("rg_lru", _scan, layer, activations, position_ids)

@@ -31,3 +31,30 @@ def plain_weights(products, causal=False, **options):
         sinks = options["sink_logits"].to(scores)[:, None, None].expand(*scores.shape[:3], 1)
         scores = torch.cat([scores, sinks], -1)
     return scores.softmax(-1)[..., : len(keys)]
+
+
+def rotated(x, angles, amplitude=1.0, adjacent=False):
+    """`x` [tokens, heads, dim] turned by `angles` [tokens, pairs], in float64."""
+    pairs = angles.shape[1]
+    first, second = (
+        (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2))
+        if adjacent
+        else (slice(pairs), slice(pairs, 2 * pairs))
+    )
+    y = x.double().cpu()
+    z = torch.complex(y[..., first], y[..., second]) * amplitude * torch.exp(1j * angles[:, None])
+    y[..., first], y[..., second] = z.real, z.imag
+    return y
+
+
+def frequencies(width):
+    return 10000 ** (-torch.arange(0, width, 2, dtype=torch.float64) / width)
+
+
+def indices(values, device):
+    return torch.as_tensor(values).to(device, torch.int32)
+
+
+def slots_of(table, length):
+    tokens = torch.arange(length, device=table.device)
+    return (table[tokens // 64] * 64 + tokens % 64).int()
