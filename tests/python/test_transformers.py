@@ -10,7 +10,8 @@ import qmill.transformers
 from qmill.torch import Linear
 from support.blocks import row_error
 from support.checkpoints import load_reference
-from support.gguf_files import convert_to_gguf, finish, llama_writer
+from support.families import family_model
+from support.gguf_files import convert_to_gguf, finish, llama_writer, save_gguf
 
 IDS = torch.randint(320, (2, 40), generator=torch.Generator().manual_seed(0))
 SMALL = {
@@ -113,6 +114,16 @@ def test_a_gguf_gives_its_sources_logits(
     source = random_model(model_type, **settings)
     path = write_gguf(source, tmp_path / "m.gguf", architecture, extra or (lambda writer: None))
     model = qmill.transformers.from_gguf(path, device, torch.float32)
+    assert type(model) is type(source)
+    assert row_error(model(IDS.to(device)).logits.cpu(), source(IDS).logits) < TOLERANCE
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gemma3_text"])
+def test_a_gemma_gguf_gives_its_sources_logits(device, tmp_path, family):
+    source = family_model(family).requires_grad_(False)
+    model = qmill.transformers.from_gguf(
+        save_gguf(source, tmp_path / "m.gguf"), device, torch.float32
+    )
     assert type(model) is type(source)
     assert row_error(model(IDS.to(device)).logits.cpu(), source(IDS).logits) < TOLERANCE
 

@@ -5,13 +5,20 @@ error.
 """
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import transformers
 
 from qmill._checkpoint import Checkpoint
 
-_MODEL_TYPES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3moe": "qwen3_moe"}
+_MODEL_TYPES = {
+    "llama": "llama",
+    "qwen2": "qwen2",
+    "qwen3": "qwen3",
+    "qwen3moe": "qwen3_moe",
+    "gemma2": "gemma2",
+    "gemma3": "gemma3_text",
+}
 
 
 class _Settings:
@@ -34,8 +41,11 @@ class _Settings:
         """The first of `implemented` is the default."""
         value = self.take(name, implemented[0])
         if value not in implemented:
-            raise ValueError(f"{self._source}{name} is {value!r}, which is not implemented")
+            self.refuse(name, value)
         return value
+
+    def refuse(self, name: str, value: object) -> NoReturn:
+        raise ValueError(f"{self._source}{name} is {value!r}, which is not implemented")
 
     def finish(self) -> None:
         for name in self._left:
@@ -80,6 +90,8 @@ def config_of(path: Path, checkpoint: Checkpoint) -> transformers.PretrainedConf
     if architecture == "qwen3moe":
         fields["moe_intermediate_size"] = settings.take("expert_feed_forward_length")
         fields |= {"num_experts": experts, "num_experts_per_tok": used, "norm_topk_prob": True}
+    elif architecture.startswith("gemma"):
+        fields |= _gemma(settings, architecture == "gemma2", fields)
     elif experts:
         model_type = "mixtral"
         fields |= {"num_local_experts": experts, "num_experts_per_tok": used}
@@ -87,6 +99,36 @@ def config_of(path: Path, checkpoint: Checkpoint) -> transformers.PretrainedConf
         fields["attention_bias"] = "blk.0.attn_q.bias" in shapes
     settings.finish()
     return transformers.AutoConfig.for_model(model_type, **fields)
+
+
+def _gemma(settings: _Settings, second: bool, common: dict[str, Any]) -> dict[str, Any]:
+    """What Gemma 2, or else 3, has beyond the `common` fields."""
+    layers = common["num_hidden_layers"]
+    window = settings.take("attention.sliding_window", 4096 if second else 0)
+    period = settings.take("attention.sliding_window_pattern", 2 if second else 6)
+    if not isinstance(period, int) or period < 1:
+        settings.refuse("attention.sliding_window_pattern", period)
+    # GGUF does not state the scores' scale. It is unusual in the 27B model, of this many layers.
+    is_27b = layers == (46 if second else 62)
+    fields = {
+        "sliding_window": window or common["max_position_embeddings"],
+        "layer_types": [
+            "sliding_attention" if window and (layer + 1) % period else "full_attention"
+            for layer in range(layers)
+        ],
+        "query_pre_attn_scalar": (
+            common["hidden_size"] // common["num_attention_heads"] if is_27b else common["head_dim"]
+        ),
+        "final_logit_softcapping": settings.take("final_logit_softcapping", 30.0 * second) or None,
+    }
+    if second:
+        return fields | {
+            "attn_logit_softcapping": settings.take("attn_logit_softcapping", 50.0) or None
+        }
+    settings.only("attn_logit_softcapping", 0)
+    local = {"rope_type": "default", "rope_theta": float(settings.take("rope.freq_base_swa", 1e4))}
+    rope = {"full_attention": common["rope_parameters"], "sliding_attention": local}
+    return fields | {"rope_parameters": rope}
 
 
 def _rope(settings: _Settings) -> dict[str, Any]:

@@ -37,6 +37,11 @@ _NAMES = {
     "mlp.gate": "ffn_gate_inp",
     "mlp.experts": "ffn_{}_exps",
 }
+_GEMMA_NAMES = _NAMES | {
+    "post_attention_layernorm": "post_attention_norm",
+    "pre_feedforward_layernorm": "ffn_norm",
+    "post_feedforward_layernorm": "post_ffw_norm",
+}
 _MODULE = re.compile(r"(?:model\.layers\.(\d+)\.)?(.*)")
 
 
@@ -59,6 +64,8 @@ def from_gguf(
     dtype = dtype or (torch.float32 if device == "cpu" else torch.bfloat16)
     checkpoint = read_checkpoint(file)
     config = config_of(file, checkpoint)
+    if getattr(config, "attn_logit_softcapping", None):  # The default would leave the cap out.
+        options.setdefault("attn_implementation", "qmill")
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **options)
     _Loader(file, checkpoint, model, device, dtype).load()
@@ -72,12 +79,14 @@ class _Loader:
         self._path, self._model, self._device, self._dtype = path, model, device, dtype
         self._unused = {tensor.name: tensor for tensor in checkpoint.tensors}
         self._pairs_neighbours = checkpoint.metadata["general.architecture"] == "llama"
+        self._is_gemma = checkpoint.metadata["general.architecture"].startswith("gemma")
 
     def load(self) -> None:
+        names = _GEMMA_NAMES if self._is_gemma else _NAMES
         for name, module in list(self._model.named_modules()):
             layer, kind = _MODULE.findall(name)[0]
-            if kind in _NAMES:
-                stem = f"blk.{layer}.{_NAMES[kind]}" if layer else _NAMES[kind]
+            if kind in names:
+                stem = f"blk.{layer}.{names[kind]}" if layer else names[kind]
                 self._model.set_submodule(name, self._loaded(module, stem))
 
         rope = type(self._model.model.rotary_emb)(self._model.config).to(self._device)
@@ -98,7 +107,8 @@ class _Loader:
             return self._experts(module, stem)
         name, shape = f"{stem}.weight", module.weight.shape
         if isinstance(module, nn.Embedding):
-            return Embedding(self._weight(name, shape), self._dtype)
+            scale = getattr(module, "scalar_embed_scale", None)
+            return Embedding(self._weight(name, shape), self._dtype, scale)
         if isinstance(module, nn.Linear):
             bias = None if module.bias is None else self._floats(f"{stem}.bias", shape[:1])
             if self._pairs_neighbours and stem.endswith(("attn_q", "attn_k")):
@@ -109,7 +119,9 @@ class _Loader:
                     self._weight(name, shape, order), None if bias is None else bias[order]
                 )
             return Linear(self._weight(name, shape), bias)
-        module.weight = nn.Parameter(self._floats(name, shape).to(self._dtype))
+        # Gemma adds 1 to the weights of its norms, and the file holds the sums.
+        weight = self._floats(name, shape) - float(self._is_gemma)
+        module.weight = nn.Parameter(weight.to(self._dtype))
         return module
 
     def _experts(self, module: nn.Module, stem: str) -> Experts:
