@@ -65,6 +65,25 @@ def test_linear_compiles(device):
     assert torch.equal(torch.compile(model, fullgraph=True, backend=backend)(x), model(x))
 
 
+def test_one_compiled_function_serves_layers_of_several_shapes():
+    apply = torch.compile(lambda layer, x: layer(x), fullgraph=True, backend="aot_eager")
+    for rows, cols in [(8, 256), (16, 512), (24, 768)]:
+        layer, x = Linear.from_gguf(blocks_of(rows, cols), "Q4_K"), randn(3, cols)
+        assert torch.equal(apply(layer, x), layer(x))
+
+
+def test_a_layer_on_the_meta_device_gives_shapes_and_refuses_real_inputs():
+    layer = linear("cpu").to("meta")
+    assert layer(randn(2, 3, COLS, device="meta")).shape == (2, 3, ROWS)
+    with pytest.raises(ValueError, match="on cpu and meta"):
+        layer(randn(3, COLS).requires_grad_())
+
+
+def test_linear_exports():
+    model, x = nn.Sequential(linear("cpu")), randn(3, COLS)
+    assert torch.equal(torch.export.export(model, (x,)).module()(x), model(x))
+
+
 def test_a_change_of_type_rounds_neither_weight_nor_bias():
     x = randn(3, COLS).bfloat16()
     for convert in (nn.Module.half, lambda layer: layer.type(torch.bfloat16)):

@@ -206,6 +206,17 @@ def test_an_op_runs_on_its_tensors_gpu_and_leaves_the_current_one(name):
     torch.testing.assert_close(ours, expected, rtol=0, atol=0, check_device=False)
 
 
+def test_scalars_and_objects_may_change_between_compiled_calls():
+    def call(x, rope, scale, window):
+        x = rope(x, torch.arange(9, dtype=torch.int32))[None]
+        return qmill.attention(x, x, x, scale=scale, window=window)
+
+    ours, x = compiled(call), randn(9, 2, 8)
+    for n in (2, 3, 4):
+        rope = qmill.Rope(2 * n, scaling={"attention_factor": n / 3}, device="cpu")
+        assert_same(ours(x, rope, 1 / n, n), call(x, rope, 1 / n, n))
+
+
 def test_a_token_count_may_depend_on_data():
     call = calls("cpu")["matmul"]
     x = randn(9, COLS)

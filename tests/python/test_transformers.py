@@ -118,6 +118,13 @@ def test_a_gguf_gives_its_sources_logits(
     assert row_error(model(IDS.to(device)).logits.cpu(), source(IDS).logits) < TOLERANCE
 
 
+def test_a_model_with_experts_compiles_into_one_graph(tmp_path):
+    path = write_gguf(random_model("mixtral", num_local_experts=2), tmp_path / "m.gguf", "llama")
+    model = qmill.transformers.from_gguf(path, "cpu", attn_implementation="qmill")
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    assert row_error(compiled(IDS, use_cache=False).logits, model(IDS).logits) < TOLERANCE
+
+
 @pytest.mark.parametrize("family", ["gemma2", "gemma3_text"])
 def test_a_gemma_gguf_gives_its_sources_logits(device, tmp_path, family):
     source = family_model(family).requires_grad_(False)

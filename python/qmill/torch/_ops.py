@@ -64,9 +64,8 @@ class Op:
 
     def __init__(self, name: str, function: Callable[..., Any], writes: tuple[str, ...]) -> None:
         signature = inspect.signature(function)
-        self._function, self._name = function, name
-        self._parameters = parameters_of(function)
-        self._names = [parameter.name for parameter in self._parameters]
+        parameters = parameters_of(function)
+        self._name, self._names = name, [parameter.name for parameter in parameters]
         self._positional = function.__code__.co_argcount
 
         result = signature.return_annotation
@@ -74,13 +73,13 @@ class Op:
         returns = "()" if result is None else "Tensor[]" if several else "Tensor"
         self._returns_out = "out" in writes
         if not self._returns_out:
-            self._node = _Node(name, function, self._parameters, writes, returns)
+            self._node = _Node(name, function, parameters, writes, returns)
         elif signature.parameters["out"].default is None:
-            others = [parameter for parameter in self._parameters if parameter.name != "out"]
+            others = [parameter for parameter in parameters if parameter.name != "out"]
             self._node = _Node(name, function, others, (), returns)
-            self._into = _Node(f"{name}_into", function, self._parameters, writes, "()")
+            self._into = _Node(f"{name}_into", function, parameters, writes, "()")
         else:
-            self._node = self._into = _Node(name, function, self._parameters, writes, "()")
+            self._node = self._into = _Node(name, function, parameters, writes, "()")
 
     def __call__(self, /, *args: Any, **options: Any) -> Any:
         if len(args) > self._positional:
@@ -152,6 +151,10 @@ class _Node:
         return result if self._returns == "Tensor" else None
 
     def _run_on_shapes(self, *values: Any) -> Any:
+        # One tensor on the meta device leads here, and real ones beside it would get no result.
+        devices = {str(x.device) for x in values if isinstance(x, torch.Tensor)}
+        if len(devices) > 1:
+            raise ValueError(f"{self._name}: the tensors are on {' and '.join(sorted(devices))}")
         with without_kernels():
             return self._run(*values)
 
