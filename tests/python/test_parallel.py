@@ -52,6 +52,9 @@ def check_attention(device, rank, ranks):
                 expected.float().split(lengths, 1)[rank],
             )
 
+    none = torch.randn(2, 0, 4, 8, device=device)
+    assert ulysses_attention(none, none, none).shape == none.shape
+
     x = torch.randn(1, 2, 4, 8, device=device, requires_grad=True)
     out = ulysses_attention(x, x, x)
     with pytest.raises(RuntimeError, match="ulysses_attention has no gradient"):

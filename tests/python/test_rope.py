@@ -1,5 +1,7 @@
 """`qmill.Rope` against transformers and float64."""
 
+import math
+
 import pytest
 import torch
 
@@ -64,6 +66,32 @@ def test_scalings_match_transformers(device, scaling, length):
     assert torch.allclose(
         ours.cpu().double(), rotated(x, positions[:, None] * theirs.double(), amplitude), atol=2e-3
     )
+
+
+def by_definition(kind):
+    """Frequencies and amplitude for a factor of 4, a context of 2048 and a length of 5000."""
+    plain, pair = frequencies(64), torch.arange(32, dtype=torch.float64)
+    kept = ((2048 * plain / math.tau - 1) / 3).clamp(0, 1)
+    fast, slow = (32 * math.log(2048 / (math.tau * turns), 10000) for turns in (32, 1))
+    divided = ((pair - math.floor(fast)) / (math.ceil(slow) - math.floor(fast))).clamp(0, 1)
+    return {
+        "linear": (plain / 4, 1),
+        "dynamic": ((10000 * (4 * 5000 / 2048 - 3) ** (64 / 62)) ** (-pair / 32), 1),
+        "llama3": (plain * (kept + (1 - kept) / 4), 1),
+        "yarn": (plain * (1 - divided + divided / 4), 1 + 0.1 * math.log(4)),
+        "longrope": (plain / (pair + 1), (1 + math.log(4, 2048)) ** 0.5),
+    }[kind]
+
+
+@pytest.mark.parametrize("kind", ["linear", "dynamic", "llama3", "yarn", "longrope"])
+def test_scalings_match_float64_at_far_positions(device, kind):
+    settings = {"linear": {}, "longrope": {CONTEXT: 2048, **LISTS}}.get(kind, {CONTEXT: 2048})
+    scaling = {"rope_type": kind, "factor": 4, **settings}
+    positions, x = torch.tensor([1, 4999, 1_000_000], dtype=torch.int32), heads(3, 64, device)
+    ours = qmill.Rope(64, scaling=scaling, length=5000, device=device)(x, positions.to(device))
+    radians, amplitude = by_definition(kind)
+    expected = rotated(x, positions[:, None] * radians, amplitude)
+    assert torch.allclose(ours.cpu().double(), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("pairing", ["halves", "adjacent"])

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import qmill
+from qmill._options import integer
 from qmill.torch._ops import without_gradient
 
 
@@ -34,7 +35,8 @@ def ulysses_attention(
         raise ValueError(f"q, k and v have {heads}, {kv_heads} and {v.shape[2]} heads")
     if heads % ranks or (kv_heads % ranks and ranks % kv_heads):
         raise ValueError(f"cannot split {heads} and {kv_heads} heads over {ranks} processes")
-    every = [q.shape[1]] * ranks if lengths is None else [int(length) for length in lengths]
+    given = [q.shape[1]] * ranks if lengths is None else lengths
+    every = [integer("each of lengths", length) for length in given]
     if len(every) != ranks or every[rank] != q.shape[1] or min(every) < 0:
         raise ValueError(f"lengths is {every}, and rank {rank} of {ranks} has {q.shape[1]} tokens")
     return without_gradient("ulysses_attention", _attend, q, k, v, causal, scale, every, group)
