@@ -71,8 +71,6 @@ void flatten(const json& object, const std::string& prefix, const std::string& s
 }  // namespace
 
 JsonSize measure_json(std::span<const std::byte> text, const std::string& source) {
-  require<FileError>(text.size() <= kMaxHeaderBytes, source, " has over ", kMaxHeaderBytes,
-                     " bytes of JSON");
   const std::string_view characters = characters_of(text);
   JsonSize size;
   int depth = 0;

@@ -38,14 +38,16 @@ bool is_listed(const fs::path& path) {
   return fs::exists(fs::symlink_status(path, ignored));
 }
 
-json read_json(const fs::path& path) {
+json read_json(const fs::path& path, size_t max_bytes) {
   const MappedFile file(path);
+  require<FileError>(file.bytes().size() <= max_bytes, file.name(), " has over ", max_bytes,
+                     " bytes");
   return parse_json_object(file.bytes(), file.name());
 }
 
 Checkpoint with_settings(const fs::path& config) {
   return {.container = Container::kSafetensors,
-          .metadata = to_metadata(read_json(config), config.string())};
+          .metadata = to_metadata(read_json(config, kMaxConfigBytes), config.string())};
 }
 
 StoredTensor read_tensor(const MappedFile& file, uint64_t data_start, const std::string& name,
@@ -117,7 +119,7 @@ bool is_plain_file_name(const std::string& name) {
 
 /// The files that an index lists, each of which lies beside it.
 std::set<std::string> read_shard_names(const fs::path& path) {
-  const json index = read_json(path);
+  const json index = read_json(path, kMaxHeaderBytes);
   const auto map = index.find("weight_map");
   require<FileError>(map != index.end() && map->is_object(), path.string(), " has no weight_map");
   std::set<std::string> shards;

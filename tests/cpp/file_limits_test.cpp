@@ -66,7 +66,7 @@ TEST_F(FileLimits, GgufCounts) {
 }
 
 TEST_F(FileLimits, AGgufFaultBehindLargeArrays) {
-  constexpr uint64_t kStrings = 4'000'000;
+  constexpr uint64_t kStrings = 3'500'000;
   const Raw strings{9, bytes_of(8U) + bytes_of(kStrings) + std::string(8 * kStrings, '\0')};
   const Raw more{9, bytes_of(0U) + bytes_of(kStrings)};
   expect_gguf_refused(GgufFile{.keys = {{"a", strings}, {"b", more}}}.bytes(), "values in arrays");
@@ -87,11 +87,12 @@ TEST_F(FileLimits, SizesOfAModel) {
 
 TEST_F(FileLimits, JsonFiles) {
   for (const char* name : {"config.json", "model.safetensors.index.json"}) {
-    expect_folder_refused(name, std::string(io::kMaxHeaderBytes + 1, ' '), "bytes of JSON");
+    expect_folder_refused(name, std::string(io::kMaxHeaderBytes + 1, ' '),
+                          concat(name, " has over"));
     expect_folder_refused(name, std::string(1 << 21, '\n') + "x", "a JSON value of over");
     expect_folder_refused(name, std::string(1 << 20, '['), "nests JSON over 32 deep");
-    expect_folder_refused(name, concat("{", numbered(1 << 20, "\"", "\":{},")),
-                          "250000 JSON values");
+    expect_folder_refused(name, concat("{", numbered(1 << 19, "\"", "\":{},")),
+                          "201000 JSON values");
   }
   const std::string many = numbered(200'000, "\"", "\":0,") + "\"a\":0}}";
   expect_folder_refused("config.json", concat("{\"", std::string(400, 'k'), "\":{", many),
