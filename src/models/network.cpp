@@ -48,8 +48,12 @@ std::unique_ptr<Network> load_network(Loader& loader) {
   Architecture* load = find_architecture(loader, name);
   Settings settings(loader.checkpoint().metadata, loader.is_gguf() ? name + "." : "");
   std::unique_ptr<Network> network = load(loader, settings);
-  // Unlike a config.json, a GGUF file keeps nothing here but what shapes the computation.
-  if (loader.is_gguf()) settings.refuse_unread();
+  if (loader.is_gguf()) {
+    // Unlike a config.json, a GGUF file keeps nothing here but what shapes the computation.
+    settings.refuse_unread();
+    // These say that the weights, of any architecture, are stored rotated.
+    Settings(loader.checkpoint().metadata, "prism.hadamard.").refuse_unread();
+  }
   loader.finish();
   return network;
 }

@@ -366,6 +366,8 @@ TEST_P(ModelTest, NamesWhatIsWrongWithAFile) {
   refused("the architecture \"mamba\", which qmill does not implement");
   file.keys["llama.attention.clamp_kqv"] = 8.0F;
   refused("the setting llama.attention.clamp_kqv, which qmill does not implement");
+  file.keys["prism.hadamard.version"] = 1U;
+  refused("the setting prism.hadamard.version");
   file.keys["llama.rope.scaling.type"] = "longrope";
   refused("llama.rope.scaling.type is longrope");
   file.keys["llama.attention.head_count_kv"] = 3U;
