@@ -26,10 +26,10 @@ def command(*args, python=()):
     return [sys.executable, *python, "-m", "qmill", *map(str, args)]
 
 
-def run(*args, input="", python=()):
+def run(*args, input=b"", python=()):
     return subprocess.run(
         command(*args, python=python),
-        input=input.encode(),
+        input=input,
         capture_output=True,
         env=ENVIRONMENT,
         timeout=120,
@@ -70,8 +70,14 @@ def test_chat_remembers_until_it_is_cleared(tiny):
     first = "".join(model.generate([hello], 8, 0))
     second = "".join(model.generate([hello, {"role": "assistant", "content": first}, again], 8, 0))
     flags = ["--device", "cpu", "--chunk", 1, "-n", 8, "--temp", 0]
-    typed = "Hello\r\n\nAgain\n/clear\nHello\n/exit\nUnread\n"
+    typed = b"\xef\xbb\xbfHello\r\n\nAgain\n/clear\nHello\n/exit\nUnread\n"
     assert output_of("chat", tiny, *flags, input=typed) == f"{first}\n{second}\n{first}\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_chat_refuses_input_in_another_encoding(tiny, encoding):
+    text = "Hi\n" if encoding == "utf-16-le" else "Café\n"
+    assert_fails_in_one_line(run("chat", tiny, input=text.encode(encoding)), "the input.*UTF-8")
 
 
 def test_bench_prints_llama_benchs_fields(device, tiny, tmp_path):

@@ -258,6 +258,12 @@ def test_merges_may_be_strings_or_pairs(tiny, folder):
     )
 
 
+def test_a_bos_token_that_the_vocabulary_lacks_is_named(folder):
+    edit_json(folder / "tokenizer_config.json", add_bos_token=True, bos_token="<s>")
+    with pytest.raises(OSError, match="bos_token '<s>' is not in"):
+        load_tokenizer(folder)
+
+
 def test_truncation_left_in_a_tokenizer_does_not_cut_the_prompt(tiny, folder):
     truncation = {"max_length": 4, "strategy": "LongestFirst", "stride": 0}
     edit_json(folder / "tokenizer.json", truncation=truncation)

@@ -13,8 +13,10 @@ from qmill._native import keep_torch_out
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    for stream in (sys.stdin, sys.stdout):
-        if isinstance(stream, io.TextIOWrapper):
+    for name in ("stdin", "stdout"):
+        if (stream := getattr(sys, name)) is None:  # The caller has closed it.
+            setattr(sys, name, io.StringIO())
+        elif isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8")
     try:
         args = parse(argv)

@@ -22,6 +22,16 @@ def _lines(interactive: bool) -> Iterator[str]:
     print()
 
 
+def _messages(interactive: bool) -> Iterator[str]:
+    try:
+        for line in _lines(interactive):
+            if "\0" in line:  # UTF-16 without a byte order mark decodes, wrongly.
+                raise ValueError("the input holds zero bytes, so it is not text in UTF-8")
+            yield line.removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}").rstrip("\r\n")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"the input is not UTF-8: {error.reason}") from None
+
+
 def main(args: argparse.Namespace) -> None:
     speaker = Speaker(args)
     if speaker.tokenizer.chat_template is None:
@@ -34,8 +44,7 @@ def main(args: argparse.Namespace) -> None:
 
     opening = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []
     history = opening
-    for line in _lines(interactive):
-        text = line.removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}").rstrip("\r\n")
+    for text in _messages(interactive):
         if text.strip() == "/exit":
             return
         if text.strip() == "/clear":

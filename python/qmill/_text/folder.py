@@ -36,6 +36,8 @@ def tokenizer_of_folder(folder: Path) -> Tokenizer:
         bos = None
     elif config.get("add_bos_token") and "bos_token" in names:
         bos = backend.token_to_id(names["bos_token"])
+        if bos is None:
+            raise OSError(f"{folder}: bos_token {names['bos_token']!r} is not in tokenizer.json")
 
     return Tokenizer(backend, bos, frozenset(stop_ids), _chat_template(folder, config), names)
 
