@@ -15,8 +15,7 @@ from qmill._engine import Engine, LoadOptions, Sampling
 from support.checkpoints import edit_json, save_random_llama, save_tokenizer
 
 GREEDY = Sampling(temperature=0)
-# Room for the interpreter's own caches, and less than a byte for each token.
-SLACK_BYTES = 90_000
+SLACK_BYTES = 30_000  # For the interpreter's and the allocator's own caches.
 
 
 class MallocStatistics(ctypes.Structure):
@@ -57,8 +56,9 @@ def endless(tmp_path_factory):
 def test_loading_and_freeing_leaks_nothing(device, endless):
     def use(times):
         for _ in range(times):
-            model = qmill.Model(endless, device, quant="Q8_0")
-            assert next(model.generate("An abandoned generation", seed=0))
+            # Without text: `tokenizers` keeps a small cache for each vocabulary that it has used.
+            engine = Engine(endless, LoadOptions(device, quant="Q8_0"))
+            next(engine.generate([0, 5], None, GREEDY))  # It is abandoned with a step in flight.
             with pytest.raises(qmill.OutOfMemoryError):
                 Engine(endless, LoadOptions(device, context=1 << 24, sequences=1024))
 
