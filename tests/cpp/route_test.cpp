@@ -33,7 +33,7 @@ class Route : public DeviceTest {
     const bool softmax = args.score == RouteScore::kSoftmax;
     std::vector<int> order(experts);
     std::iota(order.begin(), order.end(), 0);
-    std::ranges::stable_sort(order, std::greater<>(), [&](int expert) { return logits[expert]; });
+    std::ranges::sort(order, {}, [&](int expert) { return std::pair(-logits[expert], expert); });
     std::vector<double> scores;
     for (const int e : order) {
       scores.push_back(softmax ? std::exp(logits[e]) : 1 / (1 + std::exp(-logits[e])));
