@@ -1,14 +1,12 @@
 #include "ops/checks.h"
 
 #include <algorithm>
-#include <array>
 #include <cstdlib>
-#include <numeric>
 #include <string>
-#include <utility>
 
 #include "base/require.h"
 #include "formats/list.h"
+#include "ops/overlap.h"
 
 namespace qmill {
 namespace {
@@ -22,45 +20,6 @@ std::string describe(std::initializer_list<DType> types, std::initializer_list<i
   }
   return concat(text, " [", extents, "]");
 }
-
-/// The bytes of a tensor that is not empty: runs without gaps, between `begin` and `end`.
-struct Footprint {
-  explicit Footprint(const TensorView& view)
-      : begin(reinterpret_cast<intptr_t>(view.data)),
-        run(static_cast<int64_t>(size_of(view.dtype))) {
-    std::array<std::pair<int64_t, int64_t>, TensorView::kMaxRank> steps_and_reaches{};
-    for (int axis = 0; axis < view.rank; ++axis) {
-      const int64_t step = view.strides[axis] * run;
-      const int64_t reach = (view.shape[axis] - 1) * step;
-      begin += std::min<int64_t>(reach, 0);
-      if (reach != 0) steps_and_reaches[axis] = {std::abs(step), std::abs(reach)};
-    }
-    std::ranges::sort(steps_and_reaches);
-    end = begin + run;
-    for (const auto& [step, reach] : steps_and_reaches) {
-      end += reach;
-      if (step <= run) {
-        run += reach;
-      } else {
-        period = std::gcd(period, step);
-      }
-    }
-  }
-
-  bool overlaps(const Footprint& other) const {
-    if (end <= other.begin || other.end <= begin) return false;
-    // The runs of one may lie in the gaps of the other.
-    const int64_t common = std::gcd(period, other.period);
-    if (common == 0) return true;
-    const int64_t shift = ((other.begin - begin) % common + common) % common;
-    return shift < run || shift + other.run > common;
-  }
-
-  int64_t begin;
-  int64_t end;
-  int64_t run;
-  int64_t period = 0;  ///< Every run starts a multiple of this from `begin`.
-};
 
 bool same_elements(const TensorView& a, const TensorView& b) {
   if (a.data != b.data || size_of(a.dtype) != size_of(b.dtype) || a.rank != b.rank) return false;
@@ -115,10 +74,8 @@ void Checks::output(std::string_view name, const TensorView& view,
 void Checks::apart(Named output, std::initializer_list<Named> others) const {
   const auto empty = [](const TensorView& view) { return !view.present() || view.elements() == 0; };
   if (scope_ == Scope::kShapes || empty(output.view)) return;
-  const Footprint written(output.view);
   for (const auto& [name, view] : others) {
-    require(empty(view) || !written.overlaps(Footprint(view)), op_, ": ", output.name, " overlaps ",
-            name);
+    require(empty(view) || !overlap(output.view, view), op_, ": ", output.name, " overlaps ", name);
   }
 }
 

@@ -76,7 +76,10 @@ void check_head_exchange(std::string_view op, const Context& ctx, const HeadExch
   if (!args.own.present()) return;
   if (scatters) {
     checks.output("own", args.own, {type}, {tokens, share, dim});
-    checks.apart({"own", args.own}, {{"x", args.x}});
+    const TensorView before = slabs.slice(0, 0, args.rank);
+    const TensorView after = slabs.slice(0, args.rank + 1, ranks - args.rank - 1);
+    checks.apart({"own", args.own},
+                 {{"x", args.x}, {"another rank's slab", before}, {"another rank's slab", after}});
   } else {
     checks.tensor("own", args.own, {type}, {tokens, share, dim});
     checks.apart({"y", args.y}, {{"own", args.own}});

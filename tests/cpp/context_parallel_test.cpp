@@ -95,6 +95,12 @@ TEST_P(ContextParallel, RejectsWrongArgumentsByName) {
   EXPECT_THAT(scattering({x, x}), Rejects("x must have 3 axes and the other 4"));
   EXPECT_THAT(scattering({x, slabs, x}), Rejects("own is f16[5, 2, 8]"));
   EXPECT_THAT(scattering({x, slabs, x.slice(1, 0, 1)}), Rejects("own overlaps x"));
+  const TensorView second =
+      TensorView::contiguous(slabs.slice(0, 1, 1).data, x.dtype, x.device, {5, 1, 8});
+  for (const int rank : {0, 2}) {
+    EXPECT_THAT(scattering({x, slabs, second, rank}), Rejects("own overlaps another rank's slab"));
+  }
+  EXPECT_NO_THROW(scatter_heads(ctx(), {x, slabs, second, 1}));
   EXPECT_THAT(scattering({x, slabs, {}, 4}), Rejects("rank is 4"));
   EXPECT_THAT([&] { gather_heads(ctx(), {slabs, x}); }, Rejects("cannot split 2 heads over 4"));
   EXPECT_THAT([&] { join_sequences(ctx(), {slabs, x}); }, Rejects("join_sequences: rows is"));
