@@ -81,7 +81,7 @@ RopeConfig read_main_hf_rope(Settings& settings, const DecoderConfig& config,
           settings.size("original_max_position_embeddings", scaling.original_context);
     }
   };
-  std::visit(heed_outer_context, rope.scaling);
+  if (!defaults.several_ropes) std::visit(heed_outer_context, rope.scaling);
   return rope;
 }
 

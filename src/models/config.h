@@ -83,6 +83,7 @@ struct HfDefaults {
   double norm_eps = 1e-6;
   double rope_base = 10000;
   double rotated_share = 1;
+  bool several_ropes = false;  ///< Then no original context outside their settings counts.
   bool tied_head = false;
   Activation activation = Activation::kSilu;
 };

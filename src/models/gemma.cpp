@@ -23,9 +23,10 @@ constexpr Generation kGemma2{.defaults = {.vocab = 256000, .context = 8192},
                              .attention_cap = 50,
                              .logit_cap = 30,
                              .layers_of_27b = 46};
-constexpr Generation kGemma3{.defaults = {.vocab = 262208, .context = 131072, .rope_base = 1e6},
-                             .period = 6,
-                             .layers_of_27b = 62};
+constexpr Generation kGemma3{
+    .defaults = {.vocab = 262208, .context = 131072, .rope_base = 1e6, .several_ropes = true},
+    .period = 6,
+    .layers_of_27b = 62};
 
 DecoderConfig read_gemma(const Loader& loader, Settings& settings, Generation generation) {
   HfDefaults& defaults = generation.defaults;

@@ -48,6 +48,18 @@ def test_each_way_to_state_rope_matches_transformers(folder, settings):
     assert row_error(qmill.Model(folder, "cpu").logits(IDS), expected) < TOLERANCE
 
 
+def test_an_outer_original_context_leaves_gemma3s_ropes_alone(tmp_path):
+    ropes = {
+        "full_attention": YARN | {"original_max_position_embeddings": 128, "rope_theta": 1e6},
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+    }
+    family_model("gemma3_text", rope_parameters=ropes).save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", original_max_position_embeddings=16)
+    ids = IDS[1:]  # Token 0 is padding, whose logits are all 0.
+    expected = reference_logits(load_reference(tmp_path), ids)
+    assert row_error(qmill.Model(tmp_path, "cpu").logits(ids), expected) < TOLERANCE
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
