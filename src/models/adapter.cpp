@@ -10,7 +10,9 @@ namespace qmill::models {
 namespace {
 
 /// Refuses the variants of LoRA that compute something else.
-void check_settings(const io::Metadata& metadata) {
+io::Checkpoint open_plain_lora(const std::filesystem::path& folder) {
+  io::Checkpoint checkpoint = io::open_adapter(folder);
+  const io::Metadata& metadata = checkpoint.metadata;
   Settings settings(metadata, "");
   settings.choice("peft_type", "LORA", {"LORA"});
   settings.only("use_dora", false);
@@ -24,16 +26,16 @@ void check_settings(const io::Metadata& metadata) {
   if (start != metadata.entries().end() && !std::holds_alternative<bool>(start->second)) {
     settings.choice(start->first, "", {"gaussian", "eva", "orthogonal"});
   }
+  return checkpoint;
 }
 
 }  // namespace
 
 Adapter::Adapter(Context& ctx, const std::filesystem::path& folder)
-    : checkpoint_(io::open_adapter(folder)),
+    : checkpoint_(open_plain_lora(folder)),
       tensors_(ctx, checkpoint_),
       rank_(checkpoint_.metadata, "r", "rank_pattern"),
       alpha_(checkpoint_.metadata, "lora_alpha", "alpha_pattern") {
-  check_settings(checkpoint_.metadata);
   require<FileError>(!checkpoint_.tensors.empty(), checkpoint_.name, " holds no tensors");
   // A model that also takes images keeps its layers one level down.
   tensors_.rename_all("base_model.model.model.language_model.", "base_model.model.model.");

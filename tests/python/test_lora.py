@@ -83,6 +83,7 @@ def saved(tmp_path):
     ("settings", "message"),
     [
         ({"peft_type": "IA3"}, "peft_type is IA3"),
+        ({"peft_type": "ADALORA", "rank_pattern": {"q.lora_E": [True, False]}}, "is ADALORA"),
         ({"use_dora": True}, "use_dora is true"),
         ({"init_lora_weights": "pissa"}, "init_lora_weights is pissa"),
         ({"layer_replication": [[0, 2], [0, 2]]}, "layer_replication is set"),
