@@ -219,6 +219,7 @@ def test_a_template_is_confined_and_its_failure_named(folder, template, message)
         ("{{ 'a' * 10**10 }}", "items"),
         ("{{ 9 ** (9 ** 9) }}", "power"),
         ("{% set s = 'a' * 999999 %}{% for a in s %}{{ s }}{% endfor %}", "items"),
+        ("{% set s = 'a' %}" + "{% set s %}{{ s }}{{ s }}{% endset %}" * 27, "items"),
         *(
             (
                 "{% set n = namespace(s='a') %}{% for _ in range(60) %}"
@@ -241,6 +242,7 @@ def test_a_templates_constructs_render_as_in_transformers():
     {% for m in messages if m.role != 'system' %}
         {% set ns.n = ns.n + loop.index0 % 2 * 3 %}
         {% set body | trim | title %} {{ m.content ~ '!' }} {% endset %}
+        {% set body %}({{ body }}){% endset %}
         {% call tag(m.role) %}{% filter upper %}{{ body | tojson }}{% endfilter %}{% endcall %}
         {% if loop.last %}{% generation %}{{ ns.n }}{% endgeneration %}{% break %}{% endif %}
     {% else %}none{% endfor %}"""

@@ -23,20 +23,26 @@ class _Checks(NodeTransformer):
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
         self.generic_visit(node)
-        turn = self._checked(nodes.Const(None, lineno=node.lineno))
+        turn = self._checked(nodes.Const(None, lineno=node.lineno), node.lineno)
         node.body.insert(0, nodes.ExprStmt(turn, lineno=node.lineno))
-        node.test = node.test and self._checked(node.test)
+        node.test = node.test and self._checked(node.test, node.lineno)
+        return node
+
+    def visit_AssignBlock(self, node: nodes.AssignBlock) -> nodes.Node:
+        self.generic_visit(node)
+        if node.filter is None:  # A filter without an input takes the block's text.
+            node.filter = self._checked(None, node.lineno)
         return node
 
     def visit_Concat(self, node: nodes.Expr) -> nodes.Node:
         self.generic_visit(node)
-        return self._checked(node)
+        return self._checked(node, node.lineno)
 
     visit_Filter = visit_Concat
 
     @staticmethod
-    def _checked(node: Any) -> nodes.Filter:
-        return nodes.Filter(node, "checked", [], [], None, None, lineno=node.lineno)
+    def _checked(node: Any, line: int) -> nodes.Filter:
+        return nodes.Filter(node, "checked", [], [], None, None, lineno=line)
 
 
 class Sandbox(ImmutableSandboxedEnvironment):
