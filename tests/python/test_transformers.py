@@ -140,12 +140,44 @@ def test_a_gemma_gguf_gives_its_sources_logits(device, tmp_path, family):
     [
         (lambda writer: writer.add_sliding_window(8), "sliding_window is a setting"),
         (lambda writer: writer.add_tensor("novel", np.ones(4, np.float32)), "tensor novel"),
+        (lambda writer: writer.add_uint32("prism.hadamard.version", 1), "hadamard.version"),
+        (lambda writer: writer.add_expert_count(4), "expert_count is 4"),
+        (lambda writer: writer.add_causal_attention(False), "causal is False"),
     ],
 )
 def test_what_a_gguf_holds_is_never_ignored(tmp_path, extra, message):
     path = write_gguf(random_model("llama"), tmp_path / "m.gguf", "llama", extra)
     with pytest.raises(ValueError, match=message):
         qmill.transformers.from_gguf(path, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "kind"),
+    [
+        ("attention.head_count", 0, "uint32"),
+        ("attention.layer_norm_rms_epsilon", -1.0, "float32"),
+        ("block_count", 10**9, "uint32"),
+        ("embedding_length", 128.0, "float32"),
+        ("rope.freq_base", "1", "string"),
+        ("rope.scaling.factor", -2.0, "float32"),
+    ],
+)
+def test_an_impossible_setting_is_named(tmp_path, name, value, kind):
+    def extra(writer):
+        getattr(writer, f"add_{kind}")(f"llama.{name}", value)
+
+    path = write_gguf(random_model("llama"), tmp_path / "m.gguf", "llama", extra)
+    with pytest.raises(OSError, match=f"llama.{name} is {value!r}"):
+        qmill.transformers.from_gguf(path, "cpu")
+
+
+def test_generation_stops_at_an_end_of_turn_that_only_its_text_tells(tmp_path):
+    def vocabulary(writer):
+        writer.add_token_list(["<end_of_turn>" if i == 106 else f"t{i}" for i in range(320)])
+        writer.add_eos_token_id(1)
+
+    path = write_gguf(random_model("llama"), tmp_path / "m.gguf", "llama", vocabulary)
+    assert qmill.transformers.from_gguf(path, "cpu").generation_config.eos_token_id == [1, 106]
 
 
 def test_a_real_model_stays_quantized_and_answers(device, smollm, tmp_path):

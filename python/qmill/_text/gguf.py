@@ -1,5 +1,6 @@
 """Builds a `tokenizers` pipeline from the vocabulary in a GGUF file."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntEnum
@@ -103,12 +104,28 @@ class _Vocabulary:
         return value
 
     def token_id(self, name: str) -> int | None:
-        value = self.get(f"{name}_token_id")
-        if value is None or (isinstance(value, int) and 0 <= value < len(self.tokens)):
-            return value
-        raise OSError(
-            f"{self.path}: tokenizer.ggml.{name}_token_id is {value!r}, which is no token"
-        )
+        return _token_id(self.path, self._metadata, name)
+
+
+def _token_id(path: Path, metadata: Mapping[str, Any], name: str) -> int | None:
+    key = f"tokenizer.ggml.{name}_token_id"
+    value = metadata.get(key)
+    count = len(_tokens(metadata)) or math.inf
+    if value is None or (isinstance(value, int) and 0 <= value < count):
+        return value
+    raise OSError(f"{path}: {key} is {value!r}, which is no token")
+
+
+def _tokens(metadata: Mapping[str, Any]) -> list[Any]:
+    tokens = metadata.get("tokenizer.ggml.tokens")
+    return tokens if isinstance(tokens, list) else []
+
+
+def stop_ids_of_gguf(path: Path, metadata: Mapping[str, Any]) -> frozenset[int]:
+    """The tokens that end an answer. The file need not have a vocabulary."""
+    named = (_token_id(path, metadata, name) for name in ("eos", "eot", "eom"))
+    known = (index for index, token in enumerate(_tokens(metadata)) if token in _STOP_TEXTS)
+    return frozenset(token for token in (*named, *known) if token is not None)
 
 
 def tokenizer_of_gguf(path: Path, metadata: Mapping[str, Any]) -> Tokenizer:
@@ -122,8 +139,6 @@ def tokenizer_of_gguf(path: Path, metadata: Mapping[str, Any]) -> Tokenizer:
     else:
         raise ValueError(f"{path}: the tokenizer model {kind!r} is not implemented")
 
-    stop_ids = {vocabulary.token_id(name) for name in ("eos", "eot", "eom")}
-    stop_ids |= {vocabulary.ids.get(text) for text in _STOP_TEXTS}
     backend.add_tokens(
         [
             AddedToken(token, special=token_type != _TokenType.USER_DEFINED, normalized=False)
@@ -136,7 +151,7 @@ def tokenizer_of_gguf(path: Path, metadata: Mapping[str, Any]) -> Tokenizer:
     return Tokenizer(
         backend,
         bos_id=vocabulary.token_id("bos") if vocabulary.get("add_bos_token", add_bos) else None,
-        stop_ids=frozenset(token for token in stop_ids if token is not None),
+        stop_ids=stop_ids_of_gguf(path, metadata),
         chat_template=str(template) if template else None,
         token_names={
             name: vocabulary.tokens[token]

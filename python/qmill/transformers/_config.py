@@ -4,13 +4,17 @@ transformers' own reader drops those that it does not know, such as RoPE scaling
 error.
 """
 
+import math
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import transformers
 
 from qmill._checkpoint import Checkpoint
+from qmill._text.gguf import stop_ids_of_gguf
 
+_MAX_LAYERS = 4096
+_MAX_SIZE = 1 << 24
 _MODEL_TYPES = {
     "llama": "llama",
     "qwen2": "qwen2",
@@ -37,15 +41,24 @@ class _Settings:
             raise OSError(f"{self._source}{name} is missing")
         return value
 
+    def size(self, name: str, default: Any = ..., least: int = 1, most: int = _MAX_SIZE) -> int:
+        value = self.take(name, default)
+        if type(value) is not int or not least <= value <= most:
+            raise OSError(f"{self._source}{name} is {value!r}, and must be from {least} to {most}")
+        return value
+
+    def number(self, name: str, default: Any = ..., least: float = 1e-30) -> float:
+        value = self.take(name, default)
+        if type(value) not in (int, float) or not least <= value < math.inf:
+            raise OSError(f"{self._source}{name} is {value!r}, and must be at least {least:g}")
+        return float(value)
+
     def only(self, name: str, *implemented: object) -> Any:
         """The first of `implemented` is the default."""
         value = self.take(name, implemented[0])
         if value not in implemented:
-            self.refuse(name, value)
+            raise ValueError(f"{self._source}{name} is {value!r}, which is not implemented")
         return value
-
-    def refuse(self, name: str, value: object) -> NoReturn:
-        raise ValueError(f"{self._source}{name} is {value!r}, which is not implemented")
 
     def finish(self) -> None:
         for name in self._left:
@@ -65,49 +78,56 @@ def config_of(path: Path, checkpoint: Checkpoint) -> transformers.PretrainedConf
         raise OSError(f"{path} has no tensor token_embd.weight")
 
     settings = _Settings(path, metadata, architecture)
-    hidden, heads = settings.take("embedding_length"), settings.take("attention.head_count")
-    head_dim = settings.take("attention.key_length", hidden // heads)
+    hidden, heads = settings.size("embedding_length"), settings.size("attention.head_count")
+    head_dim = settings.size("attention.key_length", hidden // heads)
     settings.only("attention.value_length", head_dim)
     settings.only("rope.dimension_count", head_dim)
+    settings.only("attention.causal", True)
     fields = {
         "vocab_size": settings.only("vocab_size", shapes["token_embd.weight"][0]),
         "hidden_size": hidden,
-        "intermediate_size": settings.take("feed_forward_length"),
-        "num_hidden_layers": settings.take("block_count"),
+        "intermediate_size": settings.size("feed_forward_length"),
+        "num_hidden_layers": settings.size("block_count", most=_MAX_LAYERS),
         "num_attention_heads": heads,
-        "num_key_value_heads": settings.take("attention.head_count_kv", heads),
+        "num_key_value_heads": settings.size("attention.head_count_kv", heads),
         "head_dim": head_dim,
-        "max_position_embeddings": settings.take("context_length"),
-        "rms_norm_eps": settings.take("attention.layer_norm_rms_epsilon"),
+        "max_position_embeddings": settings.size("context_length"),
+        "rms_norm_eps": settings.number("attention.layer_norm_rms_epsilon"),
         "rope_parameters": _rope(settings),
         "tie_word_embeddings": "output.weight" not in shapes,
         "bos_token_id": metadata.get("tokenizer.ggml.bos_token_id"),
-        "eos_token_id": _stop_ids(metadata),
+        "eos_token_id": sorted(stop_ids_of_gguf(path, metadata)) or None,
     }
 
     model_type = _MODEL_TYPES[architecture]
-    experts, used = settings.take("expert_count", 0), settings.take("expert_used_count", 0)
     if architecture == "qwen3moe":
-        fields["moe_intermediate_size"] = settings.take("expert_feed_forward_length")
-        fields |= {"num_experts": experts, "num_experts_per_tok": used, "norm_topk_prob": True}
+        fields["moe_intermediate_size"] = settings.size("expert_feed_forward_length")
+        fields |= _experts(settings, "num_experts") | {"norm_topk_prob": True}
+    elif architecture == "llama" and "blk.0.ffn_gate_inp.weight" in shapes:
+        model_type = "mixtral"
+        fields |= _experts(settings, "num_local_experts")
     elif architecture.startswith("gemma"):
         fields |= _gemma(settings, architecture == "gemma2", fields)
-    elif experts:
-        model_type = "mixtral"
-        fields |= {"num_local_experts": experts, "num_experts_per_tok": used}
     elif architecture == "llama":
         fields["attention_bias"] = "blk.0.attn_q.bias" in shapes
+    settings.only("expert_count", 0)
+    settings.only("expert_used_count", 0)
     settings.finish()
+    _Settings(path, metadata, "prism.hadamard").finish()  # The weights would be stored rotated.
     return transformers.AutoConfig.for_model(model_type, **fields)
+
+
+def _experts(settings: _Settings, count_field: str) -> dict[str, Any]:
+    count = settings.size("expert_count")
+    used = settings.size("expert_used_count", most=count)
+    return {count_field: count, "num_experts_per_tok": used}
 
 
 def _gemma(settings: _Settings, second: bool, common: dict[str, Any]) -> dict[str, Any]:
     """What Gemma 2, or else 3, has beyond the `common` fields."""
     layers = common["num_hidden_layers"]
-    window = settings.take("attention.sliding_window", 4096 if second else 0)
-    period = settings.take("attention.sliding_window_pattern", 2 if second else 6)
-    if not isinstance(period, int) or period < 1:
-        settings.refuse("attention.sliding_window_pattern", period)
+    window = settings.size("attention.sliding_window", 4096 if second else 0, least=0)
+    period = settings.size("attention.sliding_window_pattern", 2 if second else 6)
     # GGUF does not state the scores' scale. It is unusual in the 27B model, of this many layers.
     is_27b = layers == (46 if second else 62)
     fields = {
@@ -119,31 +139,28 @@ def _gemma(settings: _Settings, second: bool, common: dict[str, Any]) -> dict[st
         "query_pre_attn_scalar": (
             common["hidden_size"] // common["num_attention_heads"] if is_27b else common["head_dim"]
         ),
-        "final_logit_softcapping": settings.take("final_logit_softcapping", 30.0 * second) or None,
+        "final_logit_softcapping": _cap(settings, "final_logit_softcapping", 30 if second else 0),
     }
     if second:
-        return fields | {
-            "attn_logit_softcapping": settings.take("attn_logit_softcapping", 50.0) or None
-        }
+        return fields | {"attn_logit_softcapping": _cap(settings, "attn_logit_softcapping", 50)}
     settings.only("attn_logit_softcapping", 0)
-    local = {"rope_type": "default", "rope_theta": float(settings.take("rope.freq_base_swa", 1e4))}
+    local = {"rope_type": "default", "rope_theta": settings.number("rope.freq_base_swa", 1e4)}
     rope = {"full_attention": common["rope_parameters"], "sliding_attention": local}
     return fields | {"rope_parameters": rope}
 
 
+def _cap(settings: _Settings, name: str, default: float) -> float | None:
+    return settings.number(name, default, least=0) or None
+
+
 def _rope(settings: _Settings) -> dict[str, Any]:
-    rope = {"rope_type": "default", "rope_theta": float(settings.take("rope.freq_base", 10000))}
+    rope = {"rope_type": "default", "rope_theta": settings.number("rope.freq_base", 1e4)}
     kind = settings.only("rope.scaling.type", "linear", "none", "yarn")
-    factor = settings.take("rope.scaling.factor", 0)
-    original = settings.take("rope.scaling.original_context_length", None)
+    factor = settings.number("rope.scaling.factor", 0, least=0)
+    original = settings.size("rope.scaling.original_context_length", 0, least=0)
     settings.take("rope.scaling.finetuned", None)
     if kind != "none" and factor not in (0, 1):
-        rope |= {"rope_type": kind, "factor": float(factor)}
+        rope |= {"rope_type": kind, "factor": factor}
         if kind == "yarn" and original:
             rope["original_max_position_embeddings"] = original
     return rope
-
-
-def _stop_ids(metadata: dict[str, Any]) -> list[int] | None:
-    ids = {metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")}
-    return sorted(token for token in ids if token is not None) or None
