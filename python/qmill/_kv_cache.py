@@ -11,8 +11,7 @@ from qmill._rope import Rope, rope_arguments
 from qmill._tracing import traceable
 
 if TYPE_CHECKING:
-    from collections.abc import Sized
-from typing_extensions import Unpack
+    from typing_extensions import Unpack
 
 
 class KvCache:
@@ -49,6 +48,8 @@ class KvCache:
             if not isinstance(fixed_scales, Sized) or len(fixed_scales) != 2:
                 raise ValueError(f"KvCache: fixed_scales is {fixed_scales!r}, and must be a pair")
             scales = [real("KvCache: each of fixed_scales", scale) for scale in fixed_scales]
+            if 0 in scales:  # The library takes 0 for none.
+                raise ValueError(f"KvCache: fixed_scales is {fixed_scales}, and must be positive")
         where = ffi().device(resolve_device(device))
         memory = [library().allocate_pages(name, *shape, where) for name in types]
         self._head_shape = (shape[1], shape[2])

@@ -1,7 +1,7 @@
 """Checks the scalars that ops take, and numbers their named choices as the library does."""
 
 import contextlib
-import numbers
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,12 +16,13 @@ def choice(name: str, value: str, choices: Mapping[str, int]) -> int:
     return choices[value]
 
 
-def integer(name: str, value: object) -> int:
+def integer(name: str, value: Any) -> int:
     """An integer of any type but bool, which the library can take as 32 bits."""
     if type(value) is not int:
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        with contextlib.suppress(TypeError):
+            value = value if isinstance(value, bool) else operator.index(value)
+        if type(value) is not int:
             raise ValueError(f"{name} is {value!r}, and must be an integer")
-        value = int(value)
     if not -(2**31) <= value < 2**31:
         raise ValueError(f"{name} is {value}, which does not fit in 32 bits")
     return value

@@ -68,12 +68,15 @@ class Rope:
             if kind == "longrope":
                 raise ValueError("Rope: pair_factors would replace longrope's own lists")
             factors = pair_factors
+        divisors = [real("Rope: a factor", factor) for factor in np.ravel(factors)]
+        if width and not divisors and (pair_factors is not None or kind == "longrope"):
+            raise ValueError(f"Rope: there are 0 factors for {width // 2} pairs")
         frequencies, amplitude = library().make_rope(
             width,
             real("Rope: base", base),
             kind,
             settings,
-            [real("Rope: a factor", factor) for factor in np.ravel(factors)],
+            divisors,
             ffi().device(resolve_device(device)),
         )
         if attention_factor is not None:

@@ -138,10 +138,27 @@ def test_an_output_may_be_its_input_or_lie_beside_it_but_not_overlap_it():
                 op(x, out)
 
 
+def test_views_that_interleave_without_touching_are_apart():
+    cache = torch.randn(3, 2, 4, 16, 8)
+    keys, values = cache[:, 0, :, :4], cache[:, 1, :, :4]
+    assert torch.equal(qmill.convert(keys, values), keys)
+
+
+def test_an_integer_may_be_a_tensor():
+    assert np.array_equal(qmill.piece_rows(torch.tensor([5, 3]), 2), qmill.piece_rows([5, 3], 2))
+
+
+def test_a_rope_refuses_a_wrong_count_of_factors():
+    for count in (0, 3, 5):
+        with pytest.raises(ValueError, match=f"{count} factors for 4 pairs"):
+            qmill.Rope(8, pair_factors=[1] * count, device="cpu")
+
+
 def test_a_cache_refuses_its_settings_when_it_is_made():
     for settings, message in [
         ({"fixed_scales": (1, 1)}, "needs a quantized type"),
         ({"kv_type": "fp8", "fixed_scales": (1, -1)}, "must be positive"),
+        ({"kv_type": "fp8", "fixed_scales": (0, 0)}, "must be positive"),
         ({"value_type": "int8"}, "KvCache: "),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -25,12 +25,13 @@ class MallocStatistics(ctypes.Structure):
 def in_use(device):
     """What the process holds, of each resource."""
     gc.collect()
+    gpu_bytes = -torch.cuda.mem_get_info()[0] if device == "cuda" else 0  # This may start Torch.
     mallinfo2 = ctypes.CDLL(None).mallinfo2
     mallinfo2.restype = MallocStatistics
     statistics = mallinfo2().values
     return {
         "bytes": statistics[4] + statistics[7] + 16 * sys.getallocatedblocks(),  # Mapped, in heaps.
-        "gpu bytes": -torch.cuda.mem_get_info()[0] if device == "cuda" else 0,
+        "gpu bytes": gpu_bytes,
         "files": len(list(Path("/proc/self/fd").iterdir())),
         "mapped models": Path("/proc/self/maps").read_text().count("model.safetensors"),
     }

@@ -11,6 +11,7 @@ from torch import nn
 
 import qmill
 from qmill.torch import Linear
+from qmill.torch._modules import Embedding
 from support.blocks import decode, random_blocks, row_error
 
 ROWS, COLS = 96, 256
@@ -76,7 +77,9 @@ def test_a_layer_on_the_meta_device_gives_shapes_and_refuses_real_inputs():
     layer = linear("cpu").to("meta")
     assert layer(randn(2, 3, COLS, device="meta")).shape == (2, 3, ROWS)
     with pytest.raises(ValueError, match="on cpu and meta"):
-        layer(randn(3, COLS).requires_grad_())
+        layer(randn(3, COLS))
+    with pytest.raises(ValueError, match="on cpu and meta"):
+        Embedding(layer.weight, torch.float32)(torch.tensor([1]))
 
 
 def test_linear_exports():

@@ -217,6 +217,14 @@ def test_scalars_and_objects_may_change_between_compiled_calls():
         assert_same(ours(x, rope, 1 / n, n), call(x, rope, 1 / n, n))
 
 
+def test_a_compiled_call_takes_a_number_from_numpy():
+    def attend(q):
+        return qmill.attention(q, q, q, scale=1 / np.sqrt(5))
+
+    q = torch.randn(1, 3, 2, 8)
+    assert torch.equal(torch.compile(attend, backend="aot_eager")(q), attend(q))
+
+
 def test_a_token_count_may_depend_on_data():
     call = calls("cpu")["matmul"]
     x = randn(9, COLS)

@@ -59,7 +59,8 @@ class Linear(QuantizedModule):
     def forward(self, x: Tensor) -> Tensor:
         packed, descriptor = self._modules["weight"].operands()
         bias = self._buffers["bias"]
-        if needs_dispatch(x) or not (shape := [*x.shape]) or shape[-1] != self.in_features:
+        unusual = needs_dispatch(x) or packed.is_meta
+        if unusual or not (shape := [*x.shape]) or shape[-1] != self.in_features:
             return OPS["matmul"](x, Weight._over(packed, descriptor), bias=bias)
         shape[-1] = self.out_features
         y = x.new_empty(*shape)  # The fastest of the ways to pass a shape.
@@ -91,7 +92,7 @@ class Embedding(QuantizedModule):
         self.register_buffer("like", torch.empty(0, dtype=dtype), persistent=False)
 
     def forward(self, ids: Tensor) -> Tensor:
-        gather = op_for("gather_rows", ids)
+        gather = op_for("gather_rows", ids, self.weight.packed)
         rows = gather(self.weight.operand(), ids.int(), out_dtype=self.like.dtype)
         return rows if self.scale is None else rows * self.scale
 
@@ -107,7 +108,8 @@ class Experts(QuantizedModule):
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         operands = (self.gate_up.operand(), self.down.operand(), weights.float(), ids.int())
-        return op_for("expert_feed_forward", x, weights)(x, *operands, activation=self.activation)
+        feed_forward = op_for("expert_feed_forward", x, weights, self.down.packed)
+        return feed_forward(x, *operands, activation=self.activation)
 
 
 def _held(name: str, weight: object, *axes: str) -> PackedWeight:

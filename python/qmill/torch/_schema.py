@@ -34,7 +34,7 @@ _KINDS: dict[Any, Kind] = {
     DType: Kind(object, ("ScalarType",), lambda dtype: (torch_dtype(dtype),)),
     bool: Kind(object, ("bool",), lambda flag: (bool(flag),)),
     int: Kind(object, ("int",)),
-    float: Kind(object, ("float",)),
+    float: Kind(object, ("float",), lambda number: (float(number),)),
     str: Kind(str, ("str",)),
     bool | Tensor: Kind(
         object,
