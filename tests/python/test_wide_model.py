@@ -1,7 +1,8 @@
-"""Two layers of Llama 3 8B's width in Q4_K_M's mix of formats, which take the tuned GPU kernels
-that small models do not. The reference is float32 Torch on weights that `gguf` decodes."""
+"""Models of real widths in Q4_K_M's mix of formats, which take the tuned GPU kernels that small
+models do not. The reference is float32 Torch on weights that `gguf` decodes."""
 
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import gguf
 import numpy as np
@@ -17,9 +18,19 @@ from support.gguf_files import finish, llama_writer
 
 pytestmark = pytest.mark.gpu
 
-HIDDEN, FFN, HEADS, KV_HEADS, HEAD_DIM, LAYERS, VOCAB = 4096, 14336, 32, 8, 128, 2, 4096
+HEADS, KV_HEADS, VOCAB = 32, 8, 4096
 THETA, EPS = 500000.0, 1e-5
 TOLERANCE = 0.01
+
+
+class Size(NamedTuple):
+    hidden: int
+    feed_forward: int
+    layers: int
+
+
+TWO_LAYERS_OF_8B = Size(4096, 14336, 2)
+ALL_LAYERS_OF_1B = Size(2048, 8192, 16)
 
 
 def random_matrix(rng, format, rows, cols):
@@ -34,26 +45,28 @@ def random_matrix(rng, format, rows, cols):
     return blocks.reshape(rows, -1)
 
 
-def matrices():
-    yield "token_embd", "Q4_K", VOCAB, HIDDEN
-    yield "output", "Q6_K", VOCAB, HIDDEN
-    for layer, finer in enumerate(["Q6_K", "Q4_K"]):
-        yield f"blk.{layer}.attn_q", "Q4_K", HEADS * HEAD_DIM, HIDDEN
-        yield f"blk.{layer}.attn_k", "Q4_K", KV_HEADS * HEAD_DIM, HIDDEN
-        yield f"blk.{layer}.attn_v", finer, KV_HEADS * HEAD_DIM, HIDDEN
-        yield f"blk.{layer}.attn_output", "Q4_K", HIDDEN, HEADS * HEAD_DIM
-        yield f"blk.{layer}.ffn_gate", "Q4_K", FFN, HIDDEN
-        yield f"blk.{layer}.ffn_up", "Q4_K", FFN, HIDDEN
-        yield f"blk.{layer}.ffn_down", finer, HIDDEN, FFN
+def matrices(size):
+    hidden, width, kv_width = size.hidden, size.feed_forward, size.hidden // HEADS * KV_HEADS
+    yield "token_embd", "Q4_K", VOCAB, hidden
+    yield "output", "Q6_K", VOCAB, hidden
+    for layer in range(size.layers):
+        finer = "Q4_K" if layer % 2 else "Q6_K"
+        yield f"blk.{layer}.attn_q", "Q4_K", hidden, hidden
+        yield f"blk.{layer}.attn_k", "Q4_K", kv_width, hidden
+        yield f"blk.{layer}.attn_v", finer, kv_width, hidden
+        yield f"blk.{layer}.attn_output", "Q4_K", hidden, hidden
+        yield f"blk.{layer}.ffn_gate", "Q4_K", width, hidden
+        yield f"blk.{layer}.ffn_up", "Q4_K", width, hidden
+        yield f"blk.{layer}.ffn_down", finer, hidden, width
 
 
 class WideModel:
-    def __init__(self, path, device="cuda"):
-        self.path, self.device = path, device
+    def __init__(self, path, size, device="cuda"):
+        self.path, self.size, self.device = path, size, device
         config = transformers.LlamaConfig(
-            hidden_size=HIDDEN,
-            intermediate_size=FFN,
-            num_hidden_layers=LAYERS,
+            hidden_size=size.hidden,
+            intermediate_size=size.feed_forward,
+            num_hidden_layers=size.layers,
             num_attention_heads=HEADS,
             num_key_value_heads=KV_HEADS,
             max_position_embeddings=4096,
@@ -63,37 +76,37 @@ class WideModel:
         rng = np.random.default_rng(0)
         values = {}
         with ThreadPoolExecutor() as pool:
-            for name, format, rows, cols in matrices():
+            for name, format, rows, cols in matrices(size):
                 blocks = random_matrix(rng, format, rows, cols)
                 kind = gguf.GGMLQuantizationType[format]
                 writer.add_tensor(f"{name}.weight", blocks, raw_dtype=kind)
                 values[name] = pool.submit(decode, blocks, format)
         values = {name: future.result() for name, future in values.items()}
-        norms = [f"blk.{i}.{part}_norm" for i in range(LAYERS) for part in ("attn", "ffn")]
+        norms = [f"blk.{i}.{part}_norm" for i in range(size.layers) for part in ("attn", "ffn")]
         for name in [*norms, "output_norm"]:
-            values[name] = rng.uniform(0.5, 1.5, HIDDEN).astype(np.float32)
+            values[name] = rng.uniform(0.5, 1.5, size.hidden).astype(np.float32)
             writer.add_tensor(f"{name}.weight", values[name])
         finish(writer)
         self.weights = {name: torch.from_numpy(v).to(device) for name, v in values.items()}
 
     def logits(self, ids):
-        w = self.weights
-        frequencies = THETA ** -(torch.arange(0, HEAD_DIM, 2).double() / HEAD_DIM)
+        w, head_dim = self.weights, self.size.hidden // HEADS
+        frequencies = THETA ** -(torch.arange(0, head_dim, 2).double() / head_dim)
         angles = torch.outer(torch.arange(len(ids)).double(), frequencies)
         turns = torch.polar(torch.ones_like(angles), angles).to(self.device, torch.complex64)
 
         def norm(x, name):
-            return rms_norm(x, [HIDDEN], w[name], EPS)
+            return rms_norm(x, [self.size.hidden], w[name], EPS)
 
         def heads(x, name):
-            return (x @ w[name].T).view(len(ids), -1, HEAD_DIM).transpose(0, 1)
+            return (x @ w[name].T).view(len(ids), -1, head_dim).transpose(0, 1)
 
         def rope(x):
             pairs = torch.view_as_complex(x.unflatten(-1, (-1, 2)))
             return torch.view_as_real(pairs * turns).flatten(-2)
 
         x = w["token_embd"][list(ids)]
-        for block in (f"blk.{layer}" for layer in range(LAYERS)):
+        for block in (f"blk.{layer}" for layer in range(self.size.layers)):
             h = norm(x, f"{block}.attn_norm")
             q, k, v = (heads(h, f"{block}.attn_{part}") for part in "qkv")
             o = scaled_dot_product_attention(rope(q), rope(k), v, is_causal=True, enable_gqa=True)
@@ -106,15 +119,15 @@ class WideModel:
 
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):
-    return WideModel(tmp_path_factory.mktemp("wide") / "wide.gguf")
+    return WideModel(tmp_path_factory.mktemp("wide") / "wide.gguf", TWO_LAYERS_OF_8B)
 
 
 @pytest.fixture
 def check(record_property):
-    def within_tolerance(actual, expected):
+    def within_tolerance(actual, expected, tolerance=TOLERANCE):
         error = row_error(actual, expected)
         record_property("error", float(error))
-        assert error < TOLERANCE
+        assert error < tolerance
 
     return within_tolerance
 
@@ -153,6 +166,17 @@ def test_batch_of_different_lengths(wide, check, sequences):
     logits = [engine.last_logits([text[:-steps] for text in texts])]
     logits += [engine.last_logits([[text[i]] for text in texts]) for i in range(-steps, 0)]
     check(np.stack(logits, axis=1), [wide.logits(text)[-steps - 1 :] for text in texts])
+
+
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    return WideModel(tmp_path_factory.mktemp("deep") / "deep.gguf", ALL_LAYERS_OF_1B)
+
+
+@pytest.mark.parametrize(("tokens", "chunk"), [(512, 512), (64, 1)])
+def test_errors_stay_small_through_sixteen_layers(deep, check, tokens, chunk):
+    ids = random_ids(tokens)
+    check(qmill.Model(deep.path, "cuda", chunk=chunk).logits(ids), deep.logits(ids), 0.02)
 
 
 def test_a_model_too_big_for_the_gpu_is_refused_and_the_gpu_stays_usable(wide):
