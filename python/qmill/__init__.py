@@ -20,6 +20,7 @@ from qmill._kv_cache import KvCache
 from qmill._matmul import describe_matmul, matmul, quantize_activations
 from qmill._model import Model
 from qmill._native import OutOfMemoryError
+from qmill._norm import rms_norm
 from qmill._recurrence import causal_conv, rg_lru
 from qmill._rope import Rope
 from qmill._unfused import convert, softmax
@@ -49,6 +50,7 @@ __all__ = [
     "piece_rows",
     "quantize_activations",
     "rg_lru",
+    "rms_norm",
     "route",
     "scatter_heads",
     "softmax",

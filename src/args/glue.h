@@ -23,14 +23,6 @@ struct GateArgs {
   Activation activation = Activation::kSilu;
 };
 
-/// y += x * weight / sqrt(mean(x^2) + eps), for each row.
-struct AddNormArgs {
-  TensorView x{};       ///< f32 [tokens, cols].
-  TensorView weight{};  ///< f32 [cols].
-  float eps = 0;
-  TensorView y{};  ///< f32 [tokens, cols]. It overlaps no input.
-};
-
 /// x *= factor, and then x = soft_cap * tanh(x / soft_cap) unless that is 0.
 struct RescaleArgs {
   TensorView x{};  ///< f32 [rows, cols].

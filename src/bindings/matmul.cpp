@@ -10,22 +10,6 @@
 namespace qmill::bindings {
 namespace {
 
-/// [..., width] as [tokens, width].
-TensorView matrix_of(std::string_view name, const ffi::Tensor& tensor) {
-  const TensorView view = view_of(name, tensor);
-  const int last = view.rank - 1;
-  TensorView matrix = TensorView::contiguous(view.data, view.dtype, view.device, {1, 1});
-  matrix.shape[1] = view.shape[last];
-  matrix.strides = {view.shape[last], view.strides[last]};
-  for (int axis = last - 1; axis >= 0; --axis) {
-    if (matrix.shape[0] == 1) matrix.strides[0] = view.strides[axis];
-    require(view.strides[axis] == matrix.shape[0] * matrix.strides[0], name,
-            "'s rows are unevenly spaced: pass a contiguous copy");
-    matrix.shape[0] *= view.shape[axis];
-  }
-  return matrix;
-}
-
 /// A weight as Python passes it where there may be none: its bytes, format, rows and columns.
 using WeightTuple = ffi::Tuple<ffi::Tensor, FormatKey, int64_t, int64_t>;
 

@@ -25,6 +25,9 @@ inline TensorView view_of(std::string_view name, const OptionalTensor& tensor) {
   return tensor.has_value() ? view_of(name, *tensor) : TensorView{};
 }
 
+/// [..., width] as [tokens, width].
+TensorView matrix_of(std::string_view name, const ffi::Tensor& tensor);
+
 /// The memory of a contiguous tensor on the host.
 std::span<std::byte> host_bytes(std::string_view name, const ffi::Tensor& tensor);
 

@@ -37,20 +37,6 @@ void apply_gate(ThreadPool& pool, const GateArgs& args) {
   });
 }
 
-void add_norm(ThreadPool& pool, const AddNormArgs& args) {
-  const int64_t cols = args.x.shape[1];
-  const float* weight = row_of<float>(args.weight);
-  pool.run(args.x.shape[0], [&](int64_t token, int) {
-    const float* x = row_of<float>(args.x, token);
-    float* y = row_of<float>(args.y, token);
-    double squares = 0;
-    for (int64_t col = 0; col < cols; ++col) squares += double{x[col]} * x[col];
-    const double scale = squares == 0 ? 0 : 1 / std::sqrt(squares / cols + args.eps);
-    for (int64_t col = 0; col < cols; ++col)
-      y[col] += static_cast<float>(x[col] * scale) * weight[col];
-  });
-}
-
 void rescale(ThreadPool& pool, const RescaleArgs& args) {
   constexpr int64_t kPiece = 4096;  // One row of logits is worth sharing among threads.
   const int64_t pieces = ceil_div(args.x.shape[1], kPiece);

@@ -8,7 +8,6 @@ namespace qmill::cpu {
 
 void select_rows(const SelectRowsArgs& args);
 void apply_gate(ThreadPool& pool, const GateArgs& args);
-void add_norm(ThreadPool& pool, const AddNormArgs& args);
 void rescale(ThreadPool& pool, const RescaleArgs& args);
 void advance(const AdvanceArgs& args);
 

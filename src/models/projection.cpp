@@ -102,7 +102,7 @@ void Projection::add_to(Runner& run, const TensorView& x, const TensorView& resi
   const Arena::Scope scope(run.scratch());
   const TensorView output = run.scratch().tensor(DType::kF32, {x.shape[0], residual.shape[1]});
   multiply(run, x, output, false, next);
-  run.add_norm({output, norm.weight, norm.eps, residual});
+  run.rms_norm({output, norm.weight, residual, norm.eps, /*accumulate=*/true});
 }
 
 }  // namespace qmill::models

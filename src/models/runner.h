@@ -7,6 +7,7 @@
 #include "ops/sample.h"
 #include "qmill/experts.h"
 #include "qmill/matmul.h"
+#include "qmill/norm.h"
 #include "qmill/recurrence.h"
 #include "qmill/self_attention.h"
 
@@ -43,7 +44,7 @@ class Runner {
   void sample(const SampleArgs& args) { run(qmill::sample, sample_workspace_bytes, args); }
   void select_rows(const SelectRowsArgs& args) { run(qmill::select_rows, args); }
   void apply_gate(const GateArgs& args) { run(qmill::apply_gate, args); }
-  void add_norm(const AddNormArgs& args) { run(qmill::add_norm, args); }
+  void rms_norm(const RmsNormArgs& args) { run(qmill::rms_norm, args); }
   void rescale(const RescaleArgs& args) { run(qmill::rescale, args); }
   void advance(const AdvanceArgs& args) { run(qmill::advance, args); }
   void gather_rows(const Weight& weight, const TensorView& ids, const TensorView& out) {

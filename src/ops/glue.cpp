@@ -36,19 +36,6 @@ void apply_gate(Context& ctx, const GateArgs& args) {
   }
 }
 
-void add_norm(Context& ctx, const AddNormArgs& args) {
-  const Checks checks("add_norm", ctx);
-  checks.tensor("x", args.x, {DType::kF32}, {Checks::kAny, Checks::kAny});
-  checks.tensor("weight", args.weight, {DType::kF32}, {args.x.shape[1]});
-  checks.output("y", args.y, {DType::kF32}, {args.x.shape[0], args.x.shape[1]});
-  if (args.y.elements() == 0) return;
-  if (!ctx.device().is_cuda()) {
-    cpu::add_norm(*ctx.state().pool, args);
-  } else if constexpr (kHasCuda) {
-    cuda::add_norm(*ctx.state().cuda, args);
-  }
-}
-
 void rescale(Context& ctx, const RescaleArgs& args) {
   Checks("rescale", ctx).output("x", args.x, {DType::kF32}, {Checks::kAny, Checks::kAny});
   if (args.x.elements() == 0) return;

@@ -7,7 +7,6 @@ namespace qmill {
 
 void select_rows(Context& ctx, const SelectRowsArgs& args);
 void apply_gate(Context& ctx, const GateArgs& args);
-void add_norm(Context& ctx, const AddNormArgs& args);
 void rescale(Context& ctx, const RescaleArgs& args);
 void advance(Context& ctx, const AdvanceArgs& args);
 

@@ -60,41 +60,17 @@ TEST_P(Glue, GateMatchesReference) {
   }
 }
 
-TEST_P(Glue, AddNormMatchesReferenceAtEveryScale) {
-  for (const int64_t cols : {1, 1000, 5376}) {
-    for (const double scale : {0.0, 1e-3, 1e30}) {
-      const std::vector<double> x = floats(2 * cols, scale), w = floats(cols), y = floats(2 * cols);
-      const auto x_tensor = DeviceTensor::of(ctx(), DType::kF32, {2, cols}, x, {1, 2});
-      const auto w_tensor = DeviceTensor::of(ctx(), DType::kF32, {cols}, w);
-      const auto y_tensor = DeviceTensor::of(ctx(), DType::kF32, {2, cols}, y, {0, 1});
-      add_norm(ctx(), {x_tensor.view(), w_tensor.view(), 0x1p-20F, y_tensor.view()});
-      const std::vector<double> got = y_tensor.download();
-      for (const int64_t row : {int64_t{0}, cols}) {
-        const double squares = std::inner_product(&x[row], &x[row] + cols, &x[row], 0.0);
-        for (int64_t i = row; i < row + cols; ++i) {
-          const double term = x[i] * w[i - row] / std::sqrt(squares / cols + 0x1p-20);
-          ASSERT_NEAR(got[i], y[i] + term, 0x1p-22 * (std::abs(y[i]) + std::abs(term)));
-        }
-      }
-    }
-  }
-}
-
 TEST_P(Glue, NoRowsAndSeventyThousandMatch) {
   for (const int64_t rows : {0, 70000}) {
     const std::vector<double> x = floats(rows);
     std::vector<double> reversed(rows), expected;
     std::iota(reversed.rbegin(), reversed.rend(), 0);
-    for (const double row : reversed) expected.push_back(x[static_cast<size_t>(row)]);
+    for (const double row : reversed) expected.push_back(2 * x[static_cast<size_t>(row)]);
     const auto input = DeviceTensor::of(ctx(), DType::kF32, {rows, 1}, x);
     const DeviceTensor y(ctx(), DType::kF32, {rows, 1});
     select_rows(ctx(), {input.view(), integers(reversed).view(), y.view()});
     rescale(ctx(), {y.view(), 2, 0});
-    const auto weight = DeviceTensor::of(ctx(), DType::kF32, {1}, {3});
-    add_norm(ctx(), {input.view(), weight.view(), 1, y.view()});
-    for (int64_t i = 0; i < rows; ++i)
-      expected[i] = 2 * expected[i] + 3 * x[i] / std::hypot(x[i], 1);
-    EXPECT_THAT(y.download(), testing::Pointwise(testing::DoubleNear(0x1p-19), expected));
+    EXPECT_EQ(y.download(), expected);
   }
 }
 

@@ -31,6 +31,7 @@ def calls(kind):
         (qmill.matmul, [x(3, 32), w], {"bias": x(64), "norm_weight": x(32), "norm_eps": 0.1}),
         (qmill.matmul, [x(3, 32), w], {"out": x(3, 64)}),
         (qmill.quantize_activations, [x(3, 32)], {"norm_weight": x(32), "norm_eps": 0.1}),
+        (qmill.rms_norm, [x(3, 32), x(32)], {"eps": 0.1, "out": x(3, 32)}),
         (qmill.gather_rows, [w, ids(1, 2)], {"out_dtype": "float16"}),
         (qmill.route, [x(3, 4), 2], {"score": "sigmoid"}),
         (qmill.expert_matmul, [x(1, 1, 32), down, ids([0, 1])], {"path": "auto"}),

@@ -14,7 +14,7 @@ from qmill._tracing import TRACEABLE
 from support.blocks import random_blocks
 
 ROWS, COLS, EXPERTS = 96, 256, 4
-CASES = [*TRACEABLE, "matmul fused", "matmul_into", "softmax_into"]
+CASES = [*TRACEABLE, "matmul fused", "matmul_into", "rms_norm_into", "softmax_into"]
 
 
 def blocks_of(rows):
@@ -117,6 +117,8 @@ def calls(device):
         "rotate": lambda x: rope(heads(x), slots(x)[:, None] * every[1:4]),
         "softmax": lambda x: qmill.softmax(x[None, None], True, mask=x > -1),
         "softmax_into": softmax_into,
+        "rms_norm": lambda x: qmill.rms_norm(x, vector, 0.5),
+        "rms_norm_into": lambda x: qmill.rms_norm(x, vector, out=x.clone(), accumulate=True),
         "convert": lambda x: qmill.convert(x, torch.zeros_like(x, dtype=torch.int8), gain=vector),
         "scatter_heads": scatter_heads,
         "gather_heads": lambda x: qmill.gather_heads(

@@ -5,11 +5,9 @@
 #include "base/float16.h"
 #include "base/integer.h"
 #include "base/rows.h"
+#include "cuda/launch.cuh"
 #include "cuda/ptx/sync.cuh"
-#include "cuda/small_launch.cuh"
 #include "cuda/tile/activation.cuh"
-#include "cuda/tile/floats.cuh"
-#include "cuda/tile/warp.cuh"
 
 namespace qmill::cuda {
 namespace {
@@ -56,34 +54,6 @@ __global__ void apply_gate_kernel(const __grid_constant__ GateArgs p) {
   });
 }
 
-constexpr int kNormThreads = 512;
-constexpr int kNormWarps = kNormThreads / 32;
-
-/// A block takes a row. It sums squares in double, where none overflows or vanishes.
-__global__ void __launch_bounds__(kNormThreads)
-    add_norm_kernel(const __grid_constant__ AddNormArgs p) {
-  extern __shared__ double of_warps[];
-  const int64_t cols = p.x.shape[1];
-  const float* x = row_of<float>(p.x, blockIdx.x);
-  float* y = row_of<float>(p.y, blockIdx.x);
-  ptx::griddep_launch_dependents();
-  ptx::griddep_wait();
-  if (blockIdx.x >= p.x.shape[0]) return;
-  double squares = 0;
-#pragma unroll 8
-  for (int64_t col = threadIdx.x; col < cols; col += kNormThreads)
-    squares += double{x[col]} * x[col];
-  squares = warp_sum(squares);
-  if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = squares;
-  __syncthreads();  // Every warp's sum is there.
-  squares = warp_sum(threadIdx.x % 32 < kNormWarps ? of_warps[threadIdx.x % 32] : 0);
-  const auto scale = static_cast<float>(squares == 0 ? 0 : rsqrt(squares / cols + p.eps));
-#pragma unroll 8
-  for (int64_t col = threadIdx.x; col < cols; col += kNormThreads) {
-    y[col] += x[col] * scale * row_of<float>(p.weight)[col];
-  }
-}
-
 __global__ void rescale_kernel(const __grid_constant__ RescaleArgs p) {
   for_each_element(p.x, [&](int64_t row, int64_t col) {
     float& x = row_of<float>(p.x, row)[col];
@@ -113,11 +83,6 @@ void select_rows(const DeviceContext& ctx, const SelectRowsArgs& args) {
 
 void apply_gate(const DeviceContext& ctx, const GateArgs& args) {
   launch(ctx, apply_gate_kernel, shape_for(args.out), args);
-}
-
-void add_norm(const DeviceContext& ctx, const AddNormArgs& args) {
-  launch(ctx, add_norm_kernel,
-         between_products(ctx, args.x.shape[0], kNormThreads, kNormWarps * sizeof(double)), args);
 }
 
 void rescale(const DeviceContext& ctx, const RescaleArgs& args) {

@@ -8,7 +8,6 @@ namespace qmill::cuda {
 
 void select_rows(const DeviceContext& ctx, const SelectRowsArgs& args);
 void apply_gate(const DeviceContext& ctx, const GateArgs& args);
-void add_norm(const DeviceContext& ctx, const AddNormArgs& args);
 void rescale(const DeviceContext& ctx, const RescaleArgs& args);
 void advance(const DeviceContext& ctx, const AdvanceArgs& args);
 
