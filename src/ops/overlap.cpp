@@ -60,9 +60,8 @@ bool has_sum(std::span<const Axis> axes, int64_t reach, int64_t total, int& trie
   const int64_t inner_reach = reach - outer.reach;
   for (int64_t rest = std::max(total - outer.reach, total % outer.step);
        rest <= std::min(total, inner_reach); rest += outer.step) {
-    if (++tries > kMaxTries || has_sum(axes.first(axes.size() - 1), inner_reach, rest, tries)) {
-      return true;
-    }
+    if (++tries > kMaxTries) return true;
+    if (has_sum(axes.first(axes.size() - 1), inner_reach, rest, tries)) return true;
   }
   return false;
 }
