@@ -82,7 +82,7 @@ struct MoveCacheArgs {
   KvCache cache{};
   TensorView from{};    ///< i32 [tokens, 1], or [tokens, kv_heads] if heads keep different tokens.
   TensorView to{};      ///< i32 [tokens], all different.
-  Rope rope{};          ///< Its frequencies and pairing count. The keys keep their amplitude.
+  Rope rope{};          ///< The one that turned the keys, which keep their amplitude.
   TensorView shifts{};  ///< i32 [tokens], with `rope`.
 };
 

@@ -93,6 +93,10 @@ struct Rope {
   /// With three positions a token (mRoPE): how many of the leading pairs turn with the first, and
   /// how many after them with the second. The rest turn with the third.
   std::array<int, 2> sections{};
+  /// Whether the rotated channels then pass through an orthonormal Hadamard transform. That keeps
+  /// every product of a query and a key, and spreads a key's outliers before a cache quantizes it.
+  /// It mixes runs of as many pairs as the largest power of two that divides their count.
+  bool hadamard = false;
   /// Optional f32 [any]: after the rotation, entry t multiplies the queries of a sequence's token t
   /// (log-n scaling). The last entry serves all later tokens.
   TensorView query_factors{};

@@ -40,7 +40,9 @@ class Rope:
     each pair's frequency further, as GGUF's `rope_freqs.weight` does.
 
     `pairing` is "halves" (NeoX) or "adjacent" (GPT-J). With `sections`, three counts of pairs that
-    add up to `width // 2`, a token may have three positions (mRoPE).
+    add up to `width // 2`, a token may have three positions (mRoPE). With `hadamard` the
+    rotated channels then pass through a Hadamard transform, which keeps the scores and makes keys
+    quantize better.
     """
 
     def __init__(
@@ -53,6 +55,7 @@ class Rope:
         pair_factors: Sequence[float] | None = None,
         pairing: str = "halves",
         sections: Sequence[int] | None = None,
+        hadamard: bool = False,
         device: object = "auto",
     ) -> None:
         if pairing not in ("halves", "adjacent"):
@@ -81,7 +84,7 @@ class Rope:
         )
         if attention_factor is not None:
             amplitude = real("Rope: attention_factor", attention_factor)
-        scalars = (pairing == "adjacent", amplitude, *counts[:2])
+        scalars = (pairing == "adjacent", amplitude, *counts[:2], bool(hadamard))
         self._arguments = ffi().Array([frequencies, *scalars])
         self._fields = (torch_view(frequencies), *scalars)
 

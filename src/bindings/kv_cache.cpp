@@ -35,7 +35,8 @@ Rope rope_of(const Packed& packed) {
   return {.frequencies = view_at(packed, 0, "RoPE's frequencies"),
           .pairing = packed[1].cast<bool>() ? RopePairing::kAdjacent : RopePairing::kHalves,
           .amplitude = packed[2].cast<float>(),
-          .sections = {packed[3].cast<int>(), packed[4].cast<int>()}};
+          .sections = {packed[3].cast<int>(), packed[4].cast<int>()},
+          .hadamard = packed[5].cast<bool>()};
 }
 
 /// Gives one number for each token the shape [tokens, 1].

@@ -30,7 +30,7 @@ void shift_cache(Context& ctx, const models::Network& network, std::span<const K
     return MoveCacheArgs{.cache = caches[layer],
                          .from = column.slice(0, first + count + done, tokens),
                          .to = list.slice(0, first + done, tokens),
-                         .rope = network.rope(layer),
+                         .rope = network.rope(layer, caches[layer].keys.type),
                          .shifts = list.slice(0, sequence.length, tokens)};
   };
 

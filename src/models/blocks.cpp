@@ -59,6 +59,13 @@ Attention::Attention(Loader& loader, const DecoderConfig& config, const BlockNam
   loader.skip({{}, names.prefix.hf + "rotary_emb.inv_freq"});
 }
 
+Rope Attention::rope(KvType type) const {
+  Rope rope = rope_;
+  // Keys have a few large channels, beside which four bits leave little of the others.
+  rope.hadamard = type == KvType::kNvfp4;
+  return rope;
+}
+
 void Attention::operator()(Runner& run, const SequenceBatch& batch, const KvCache& cache,
                            const TensorView& residual, const Projection* next) const {
   const Arena::Scope scope(run.scratch());
@@ -73,7 +80,7 @@ void Attention::operator()(Runner& run, const SequenceBatch& batch, const KvCach
                       .heads = config_.heads,
                       .cache = cache,
                       .batch = batch,
-                      .rope = rope_,
+                      .rope = rope(cache.keys.type),
                       .norm = {query_norm_.weight, key_norm_.weight, query_norm_.eps},
                       .mask = {.window = window_},
                       .scores = {.scale = config_.scale, .soft_cap = config_.soft_cap}});

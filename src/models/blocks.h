@@ -28,7 +28,8 @@ class Attention {
   void operator()(Runner& run, const SequenceBatch& batch, const KvCache& cache,
                   const TensorView& residual, const Projection* next = nullptr) const;
 
-  const Rope& rope() const { return rope_; }
+  /// What turns the keys that go into a cache of `type`.
+  Rope rope(KvType type) const;
 
  private:
   const AttentionConfig& config_;

@@ -38,7 +38,7 @@ class Network {
 
   /// What has turned the keys in a cache. A recurrent network, whose tokens never move, need not
   /// say.
-  virtual Rope rope(size_t /*cache*/) const { return {}; }
+  virtual Rope rope(size_t /*cache*/, KvType /*type*/) const { return {}; }
 
  private:
   DecoderConfig config_;

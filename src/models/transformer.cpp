@@ -37,7 +37,9 @@ class Transformer final : public Network {
     vocabulary_.project(run, rows, logits);
   }
 
-  Rope rope(size_t cache) const override { return layers_[cache].attention.rope(); }
+  Rope rope(size_t cache, KvType type) const override {
+    return layers_[cache].attention.rope(type);
+  }
 
  private:
   struct Layer {

@@ -112,7 +112,9 @@ void move_cache(Context& ctx, const MoveCacheArgs& args, Workspace workspace) {
   checks.workspace(workspace, interim.bytes);
   const auto tokens = static_cast<int>(args.to.shape[0]);
   const auto heads = static_cast<int>(args.cache.keys.data.shape[1]);
-  const Rope turn{args.rope.frequencies, args.rope.pairing};
+  const Rope turn{.frequencies = args.rope.frequencies,
+                  .pairing = args.rope.pairing,
+                  .hadamard = args.rope.hadamard};
   const attn::HeadPlaces middle = places_of(interim.cache, {});
   run(ctx, {places_of(args.cache, args.from), middle, 2, tokens, heads,
             attn::Preparation::of(turn, args.shifts, args.cache)});

@@ -26,6 +26,8 @@ void check_batch(const SequenceBatch& batch, int64_t tokens, int heads, const Ch
 
 void check_transforms(const SelfAttentionArgs& args, const Checks& checks) {
   check_rope(kOp, checks, args.rope, args.cache.head_dim, args.batch.rope_positions, args.tokens());
+  require(!args.rope.hadamard || is_quantized(args.cache.keys.type), kOp,
+          ": RoPE's Hadamard transform is for a quantized cache");
   const HeadNorm& norm = args.norm;
   if (norm.query_weight.present()) {
     checks.tensor("norm.query_weight", norm.query_weight, {DType::kF32}, {args.cache.head_dim});

@@ -94,18 +94,21 @@ class TestCache {
     const DeviceTensor frequencies = device_frequencies(ctx_, width);
     MoveCacheArgs args{cache(), sources.view(), targets.view()};
     if (!shifts.empty()) {
-      args.rope = {frequencies.view()};
+      args.rope = {.frequencies = frequencies.view(), .hadamard = random_.coin()};
       args.shifts = turns.view();
     }
+    const auto mix = [&](const Head& head) {
+      return args.rope.hadamard ? mixed(head, width, false) : head;
+    };
     const Both before = download();
     Expectation expected(*this);
     const GuardedBuffer workspace(ctx_, move_cache_workspace_bytes(ctx_, args));
     move_cache(ctx_, args, workspace.workspace());
     for_each_head(to, [&](int member, size_t token, int head) {
       Head moved = head_of(before, member, from[token * lists + head % lists], head);
-      const bool turned = member == 0 && !shifts.empty();
-      if (turned) moved = rotated(moved, shifts[token], width, kRopeBase, false);
-      expected.set(member, to[token], head, moved, turned);
+      const bool shifted = member == 0 && !shifts.empty();
+      if (shifted) moved = mix(rotated(mix(moved), shifts[token], width, kRopeBase, false));
+      expected.set(member, to[token], head, moved, shifted);
     });
     expected.check();
   }

@@ -21,6 +21,7 @@ struct RotateCase {
   DType y_type = DType::kF32;
   Placement placement{};
   bool in_place = false;  ///< Then y has x's type.
+  bool hadamard = false;
 };
 
 class Rotate : public DeviceTest {
@@ -35,10 +36,8 @@ class Rotate : public DeviceTest {
     const auto positions =
         DeviceTensor::of(ctx(), DType::kI32, {tokens, 1}, c.positions, c.placement);
     const DeviceTensor frequencies = device_frequencies(ctx(), c.width);
-    const Graph graph(ctx(), [&] {
-      rotate(ctx(),
-             {x.view(), y.view(), positions.view(), {frequencies.view(), c.pairing, c.amplitude}});
-    });
+    const Rope rope{frequencies.view(), c.pairing, c.amplitude, {}, c.hadamard};
+    const Graph graph(ctx(), [&] { rotate(ctx(), {x.view(), y.view(), positions.view(), rope}); });
     graph.replay(ctx());
 
     const std::vector<double> got = y.download();
@@ -46,8 +45,9 @@ class Rotate : public DeviceTest {
       const auto first = values.begin() + head * c.head_dim;
       const Head before(first, first + c.head_dim);
       const double position = c.positions[head / c.heads];
-      const Head after =
-          rotated(before, position, c.width, kRopeBase, c.pairing == RopePairing::kAdjacent);
+      const bool adjacent = c.pairing == RopePairing::kAdjacent;
+      Head after = rotated(before, position, c.width, kRopeBase, adjacent);
+      if (c.hadamard) after = mixed(after, c.width, adjacent);
       const double slack = 2 * kFloatError * c.amplitude * largest_magnitude(before);
       for (int i = 0; i < c.head_dim; ++i) {
         const double wanted = after[i] * (i < c.width ? c.amplitude : 1);
@@ -62,6 +62,12 @@ QMILL_TEST_ON_EVERY_DEVICE(Rotate);
 
 TEST_P(Rotate, AnglesAreAccurateAtAnyPosition) {
   check({.positions = {0, 1, 257, 131071, 1000000, -1000000, INT32_MAX}});
+}
+
+TEST_P(Rotate, TheHadamardTransformTakesEveryWidth) {
+  for (int width = 2; width <= kMaxHeadDim; width += 2) {
+    check({.positions = {5}, .head_dim = kMaxHeadDim, .width = width, .hadamard = true});
+  }
 }
 
 TEST_P(Rotate, NoTokensAndSeventyThousandMatch) {
@@ -91,7 +97,8 @@ TEST_P(Rotate, RandomCallsMatch) {
                  .x_type = random_float_type(random),
                  .y_type = random_float_type(random),
                  .placement = random_placement(random),
-                 .in_place = random.coin()};
+                 .in_place = random.coin(),
+                 .hadamard = random.coin()};
     c.width = 2 * random.pick({c.head_dim / 2, random.count(1, c.head_dim / 2)});
     for (double& position : c.positions) position = random.count(0, random.pick({99, 1 << 20}));
     check(c, random);

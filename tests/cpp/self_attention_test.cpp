@@ -68,6 +68,20 @@ TEST_P(SelfAttention, LongSequencesMatch) {
       {.sequences = {{9000, 2}, {7, 2}, {700}}, .heads = 8, .kv_heads = 4, .head_dim = 72}));
 }
 
+TEST_P(SelfAttention, TheHadamardTransformMixesQueriesAndKeys) {
+  for (const RopePairing pairing : {RopePairing::kHalves, RopePairing::kAdjacent}) {
+    for (const auto& [head_dim, width] :
+         {std::pair{64, 64}, {128, 128}, {256, 256}, {256, 128}, {200, 192}, {80, 80}, {16, 6}}) {
+      EXPECT_TRUE(matches({.sequences = {{90, 5}, {3, 3}},
+                           .head_dim = head_dim,
+                           .cache_type = KvType::kInt8,
+                           .rope_width = width,
+                           .pairing = pairing,
+                           .hadamard = true}));
+    }
+  }
+}
+
 TEST_P(SelfAttention, AnyGroupRatioMatches) {
   for (const auto& [heads, kv_heads] :
        {std::pair{3, 3}, {9, 3}, {28, 4}, {24, 8}, {10, 1}, {64, 4}, {130, 1}}) {
@@ -210,6 +224,7 @@ TEST_P(SelfAttention, RandomCallsMatch) {
       const int tokens = random.pick({1, random.count(1, 40)});
       spec.sequences.push_back({tokens + random.pick({0, random.count(0, 400)}), tokens});
     }
+    spec.hadamard = is_quantized(spec.cache_type) && random.coin();
     EXPECT_TRUE(matches(spec, seed));
   });
 }
@@ -355,6 +370,7 @@ TEST_P(SelfAttentionDoor, RejectsWrongArgumentsByName) {
   expect_rejected("batch.lengths is", [](auto& a) { a.batch.row_starts = {}; });
   expect_rejected("batch.row_starts is", [](auto& a) { a.batch.row_starts.shape[0] = 2; });
   expect_rejected("RoPE has 33 pairs", [](auto& a) { a.rope.frequencies.shape[0] = 33; });
+  expect_rejected("is for a quantized cache", [](auto& a) { a.rope.hadamard = true; });
   expect_rejected("norm.query_weight is", [](auto& a) { a.norm.query_weight.shape[0] = 63; });
   expect_rejected("norm.eps is -1", [](auto& a) { a.norm.eps = -1; });
   expect_rejected("norm.eps is 0", [](auto& a) { a.norm.eps = 0; });

@@ -101,10 +101,14 @@ def test_generation_ends_with_the_context(device, tiny):
     assert list(engine.generate(IDS[:30], 0, GREEDY)) == []
 
 
-def test_a_shifted_context_goes_on_as_if_it_had_never_held_the_dropped_tokens(device, tmp_path):
+@pytest.mark.parametrize(("kv_type", "tolerance"), [("f16", 0.005), ("nvfp4", 0.15)])
+def test_a_shifted_context_goes_on_as_if_it_had_never_held_the_dropped_tokens(
+    device, tmp_path, kv_type, tolerance
+):
     # With one layer, a token's key and value do not depend on the tokens before it.
     save_random_llama(tmp_path, num_hidden_layers=1)
-    shifting, fresh = (Engine(tmp_path, LoadOptions(device, context=100)) for _ in range(2))
+    options = LoadOptions(device, kv_type=kv_type, context=100)
+    shifting, fresh = (Engine(tmp_path, options) for _ in range(2))
     held = list(range(5, 95))
     tokens = list(shifting.generate(held, 120, Sampling(temperature=1, seed=1), sinks=3))
     assert len(tokens) == 120
@@ -112,7 +116,7 @@ def test_a_shifted_context_goes_on_as_if_it_had_never_held_the_dropped_tokens(de
         if len(held) == 100:
             del held[3:51]
         held.append(token)
-    assert row_error(shifting.last_logits([held[-1:]]), fresh.logits(held)[-1:]) < 0.005
+    assert row_error(shifting.last_logits([held[-1:]]), fresh.logits(held)[-1:]) < tolerance
 
 
 def test_a_seed_fixes_the_text(device, tiny):

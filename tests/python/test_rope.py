@@ -1,5 +1,6 @@
 """`qmill.Rope` against transformers and float64."""
 
+import functools
 import math
 
 import pytest
@@ -101,6 +102,15 @@ def test_part_of_a_head_is_turned_accurately_at_any_position(device, pairing):
     ours = qmill.Rope(40, pairing=pairing, device=device)(x, positions.to(device))
     expected = rotated(x, positions[:, None] * frequencies(40), adjacent=pairing == "adjacent")
     assert torch.allclose(ours.cpu().double(), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("pairing", ["halves", "adjacent"])
+def test_the_hadamard_transform_is_sylvesters_matrix(device, pairing):
+    positions, x = torch.tensor([3, 900], dtype=torch.int32), heads(2, 64, device)
+    ours = qmill.Rope(64, pairing=pairing, hadamard=True, device=device)(x, positions.to(device))
+    matrix = functools.reduce(torch.kron, [torch.tensor([[1, 1], [1, -1]])] * 6).double() / 8
+    turned = rotated(x, positions[:, None] * frequencies(64), adjacent=pairing == "adjacent")
+    assert torch.allclose(ours.cpu().double(), turned @ matrix, atol=1e-5)
 
 
 def test_pair_factors_divide_the_frequencies(device):

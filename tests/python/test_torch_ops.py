@@ -60,7 +60,7 @@ def calls(device):
             q, q[:, :, :2], q[:, :, 2:4], True, window=9, return_lse=True, **options
         )
 
-    rope = qmill.Rope(24, sections=(4, 4, 4), device=device)
+    rope = qmill.Rope(24, sections=(4, 4, 4), hadamard=True, device=device)
     table = torch.tensor([[1, 0]], dtype=torch.int32, device=device)
     cache = qmill.KvCache(2, 2, 32, "int8", value_type="nvfp4", device=device)
     every = torch.arange(128, dtype=torch.int32, device=device)

@@ -25,7 +25,10 @@ void transfer_head(const attn::Transfer& transfer, const Rotation& rotation, int
   }
   std::array<float, kMaxHeadDim> channels{};
   if (source.has(from.outer)) load_head(source, from.outer, from.token, head, channels);
-  if (transfer.rotates(member)) rotation.apply(channels);
+  if (transfer.rotates(member)) {
+    if (transfer.turns_again()) rotation.mix(channels);
+    rotation.apply(channels);
+  }
   store_head(channels, target, to.outer, to.token, head, transfer.preparation.fixed_scales[member]);
 }
 

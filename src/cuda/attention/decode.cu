@@ -133,7 +133,8 @@ class NewToken {
     for (int i = 0; i < kHeads; ++i) {
       const int member = heads_[i].member;
       if (member < 0) return;
-      const auto head = preparer_.transform(bits[i], member);
+      auto head = preparer_.transform(bits[i], member);
+      if constexpr (Quantized) preparer_.mix(head, member);
       if (Quantized && member < kFirstQueryMember) {
         preparer_.quantize(head, member, page_, share_.length - 1, share_.kv_head,
                            shared.staging[member], [&](int channel, uint32_t pair) {

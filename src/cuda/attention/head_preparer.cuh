@@ -71,6 +71,35 @@ class HeadPreparer {
     return head;
   }
 
+  /// The Hadamard transform of a query or key, if there is one.
+  __device__ void mix(Head& head, int member) const {
+    if (steps_.mixed_pairs == 0 || member == kValueMember) return;
+    auto& x = head.pairs;
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      if (rotates(i)) butterfly(x[i][0], x[i][1]);
+    }
+#pragma unroll 1
+    for (int distance = 1; distance < min(steps_.mixed_pairs, 32); distance *= 2) {
+      const bool second = (threadIdx.x & distance) != 0;
+#pragma unroll
+      for (int i = 0; i < 2 * kPairs; ++i) {
+        float& own = x[i / 2][i % 2];
+        const float other = __shfl_xor_sync(kAllLanes, own, distance);
+        if (rotates(i / 2)) own = second ? butterfly(other, own, -1) : butterfly(own, other, 1);
+      }
+    }
+#pragma unroll
+    for (int step = 1; step < kPairs; step *= 2) {
+#pragma unroll
+      for (int i = 0; i < kPairs; ++i) {
+        if ((i & step) != 0 || 32 * step >= steps_.mixed_pairs || !rotates(i)) continue;
+        butterfly(x[i][0], x[i | step][0]);
+        butterfly(x[i][1], x[i | step][1]);
+      }
+    }
+  }
+
   /// Calls `write(channel, bits)` with each of the lane's elements, as f16 or bf16.
   template <class Write>
   __device__ void round(const Head& head, DType type, Write write) const {

@@ -55,7 +55,8 @@ __global__ void __launch_bounds__(32 * kMaxWarps)
       for (int i = 0; i < kHeadsInFlight; ++i) {
         const int member = first + i;
         if (member >= members) break;
-        const auto head = preparer.transform(bits[i], member);
+        auto head = preparer.transform(bits[i], member);
+        preparer.mix(head, member);
         const bool cached = i < kFirstQueryMember && first == 0;
         if (cached && p.keys.quantized()) {
           preparer.quantize(head, i, page, position, kv_head, staging[warp], [](int, uint32_t) {});

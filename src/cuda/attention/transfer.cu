@@ -50,10 +50,33 @@ __device__ void read_head(const HeadRows& rows, HeadPlaces::Place at, int head,
   }
 }
 
+/// The Hadamard transform, if there is one. It is its own inverse.
+__device__ void mix(const Preparation& steps, float* head) {
+  for (int distance = 0; distance < steps.mixed_pairs; distance = max(1, 2 * distance)) {
+    for (int pair = threadIdx.x % 32; pair < steps.rotated_pairs; pair += 32)
+      steps.mix(head, pair, distance);
+    __syncwarp();
+  }
+}
+
+/// `turns` are the cosines and sines.
+__device__ void rotate(const Transfer& p, const float2* turns, float* head) {
+  const Preparation& steps = p.preparation;
+  if (p.turns_again()) mix(steps, head);
+  for (int pair = threadIdx.x % 32; pair < steps.rotated_pairs; pair += 32) {
+    const auto [first, second] = pair_channels(steps.pairing, steps.rotated_pairs, pair);
+    const float2 x = {head[first], head[second]};
+    head[first] = x.x * turns[pair].x - x.y * turns[pair].y;
+    head[second] = x.y * turns[pair].x + x.x * turns[pair].y;
+  }
+  __syncwarp();
+  mix(steps, head);
+}
+
 __global__ void __launch_bounds__(32 * kWarps, 4)
     transfer_kernel(const __grid_constant__ Transfer p) {
   __shared__ __align__(8) float heads[kWarps][kMaxHeadDim];
-  __shared__ float2 turns[kMaxHeadDim / 2];  // Cosines and sines.
+  __shared__ float2 turns[kMaxHeadDim / 2];
   ptx::griddep_wait();
   const Preparation& steps = p.preparation;
   const int token = blockIdx.x;
@@ -86,13 +109,7 @@ __global__ void __launch_bounds__(32 * kWarps, 4)
     __syncwarp();
     read_head(source, from, head, staging);
     __syncwarp();
-    for (int pair = lane; p.rotates(member) && pair < steps.rotated_pairs; pair += 32) {
-      const auto [first, second] = pair_channels(steps.pairing, steps.rotated_pairs, pair);
-      const float2 x = {staging[first], staging[second]};
-      staging[first] = x.x * turns[pair].x - x.y * turns[pair].y;
-      staging[second] = x.y * turns[pair].x + x.x * turns[pair].y;
-    }
-    __syncwarp();
+    if (p.rotates(member)) rotate(p, turns, staging);
     if (target.quantized()) {
       quantize_head<kMaxHeadDim>(staging, {target.encoding}, target.dim, steps.fixed_scales[member],
                                  group, slot, [](int, uint32_t) {});

@@ -18,6 +18,7 @@ Preparation Preparation::of(const Rope& rope, const TensorView& positions, const
   steps.last_query_factor = static_cast<int>(rope.query_factors.shape[0] - 1);
   steps.fixed_scales[kKeyMember] = cache.keys.fixed_scale;
   steps.fixed_scales[kValueMember] = cache.values.fixed_scale;
+  steps.mixed_pairs = rope.hadamard ? rope.pairs() & -rope.pairs() : 0;
   return steps;
 }
 

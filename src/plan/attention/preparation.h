@@ -16,6 +16,18 @@ constexpr PairChannels pair_channels(RopePairing pairing, int rotated_pairs, int
   return {2 * pair, 2 * pair + 1};
 }
 
+/// The Hadamard transform of two values, with `sign` 1 for the first result and -1 for the second.
+constexpr float butterfly(float first, float second, float sign) {
+  constexpr float kFactor = std::numbers::sqrt2_v<float> / 2;
+  return kFactor * first + sign * kFactor * second;
+}
+
+constexpr void butterfly(float& first, float& second) {
+  const float sum = butterfly(first, second, 1);
+  second = butterfly(first, second, -1);
+  first = sum;
+}
+
 /// The heads that belong to one KV head are numbered: its key, its value, then its queries.
 inline constexpr int kKeyMember = 0;
 inline constexpr int kValueMember = 1;
@@ -42,6 +54,7 @@ struct Preparation {
   const float* query_norm;  ///< Null without a norm.
   const float* key_norm;
   float fixed_scales[2];  ///< Of keys and of values.
+  int mixed_pairs;        ///< In one run of the Hadamard transform, or 0 without it.
 
   static Preparation of(const SelfAttentionArgs& args);
   /// `positions` is absent, or has one or three for each token.
@@ -56,6 +69,17 @@ struct Preparation {
     const uint32_t phase =
         position * frequency.high + static_cast<uint32_t>(int64_t{position} * frequency.low >> 32);
     return static_cast<float>(static_cast<int32_t>(phase)) * (std::numbers::pi_v<float> * 0x1p-31F);
+  }
+
+  /// A pair's part in one stage of the Hadamard transform. The stage of `distance` 0 mixes within
+  /// pairs, and that of each power of two below `mixed_pairs` between pairs so far apart.
+  constexpr void mix(float* head, int pair, int distance) const {
+    const auto own = pair_channels(pairing, rotated_pairs, pair);
+    if (distance == 0) return butterfly(head[own.first], head[own.second]);
+    if ((pair & distance) != 0) return;
+    const auto other = pair_channels(pairing, rotated_pairs, pair + distance);
+    butterfly(head[own.first], head[other.first]);
+    butterfly(head[own.second], head[other.second]);
   }
 
   constexpr float query_factor(int position) const {

@@ -37,6 +37,9 @@ struct Transfer {
     return member == kKeyMember && preparation.rotated_pairs > 0;
   }
 
+  /// Whether the keys have been turned before, so that their Hadamard transform is undone first.
+  constexpr bool turns_again() const { return from.paged; }
+
   /// Whether quantized heads stay as they are.
   constexpr bool keeps_codes(int member) const {
     return from.rows[member].quantized() && to.rows[member].quantized() && !rotates(member);

@@ -2,8 +2,11 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
+#include <complex>
 #include <span>
+#include <utility>
 #include <vector>
 
 namespace qmill::test {
@@ -24,16 +27,45 @@ inline Head normed(Head head, std::span<const double> weight, double eps) {
   return head;
 }
 
-inline Head rotated(Head head, double position, int width, double base, bool adjacent_pairs) {
+/// The channel that is `side` 0 or 1 of RoPE's pair `m`.
+inline int channel_of(int m, int side, int width, bool adjacent_pairs) {
+  return adjacent_pairs ? 2 * m + side : m + side * width / 2;
+}
+
+/// Multiplies pair m, as a complex number, by `turns[m]`.
+inline Head turned(Head head, std::span<const std::complex<double>> turns, bool adjacent_pairs) {
+  const int width = 2 * static_cast<int>(turns.size());
   for (int m = 0; m < width / 2; ++m) {
-    const double angle = position * std::pow(base, -2.0 * m / width);
-    double& x = head[adjacent_pairs ? 2 * m : m];
-    double& y = head[adjacent_pairs ? 2 * m + 1 : m + width / 2];
-    const double old_x = x;
-    x = old_x * std::cos(angle) - y * std::sin(angle);
-    y = y * std::cos(angle) + old_x * std::sin(angle);
+    double& x = head[channel_of(m, 0, width, adjacent_pairs)];
+    double& y = head[channel_of(m, 1, width, adjacent_pairs)];
+    const std::complex product = std::complex(x, y) * turns[m];
+    x = product.real();
+    y = product.imag();
   }
   return head;
+}
+
+inline Head rotated(Head head, double position, int width, double base, bool adjacent_pairs) {
+  std::vector<std::complex<double>> turns(width / 2);
+  for (int m = 0; m < width / 2; ++m)
+    turns[m] = std::polar(1.0, position * std::pow(base, -2.0 * m / width));
+  return turned(std::move(head), turns, adjacent_pairs);
+}
+
+/// `Rope::hadamard`, as a product with Sylvester's matrix.
+inline Head mixed(const Head& head, int width, bool adjacent_pairs) {
+  const int run = width & -width;  // In channels.
+  const auto at = [&](int i) { return channel_of(i / 2, i % 2, width, adjacent_pairs); };
+  Head result = head;
+  for (int i = 0; i < width; ++i) {
+    double sum = 0;
+    for (int j = 0; j < run; ++j) {
+      const double term = head[at(i / run * run + j)];
+      sum += std::popcount<unsigned>(i & j) % 2 == 0 ? term : -term;
+    }
+    result[at(i)] = sum / std::sqrt(run);
+  }
+  return result;
 }
 
 /// One query's result, and how far it moves if each query channel and each weight is off by a

@@ -74,8 +74,8 @@ DeviceTensor vector_of(Context& ctx, DType type, const std::vector<double>& valu
 std::ostream& operator<<(std::ostream& out, const SelfAttentionSpec& spec) {
   out << spec.heads << "/" << spec.kv_heads << " heads of " << spec.head_dim << ", "
       << spec.row_type << " rows, cache type " << static_cast<int>(spec.cache_type)
-      << ", RoPE width " << spec.rope_width << spec.rules << (spec.ragged ? ", ragged" : "")
-      << ", new tokens/length:";
+      << ", RoPE width " << spec.rope_width << (spec.hadamard ? " and Hadamard" : "") << spec.rules
+      << (spec.ragged ? ", ragged" : "") << ", new tokens/length:";
   for (const auto [length, tokens] : spec.sequences) out << " " << tokens << "/" << length;
   return out;
 }
@@ -121,22 +121,25 @@ SelfAttentionArgs SelfAttentionCase::make_args() const {
   const auto optional = [](bool present, const DeviceTensor& tensor) {
     return present ? tensor.view() : TensorView{};
   };
-  return {
-      .qkv = qkv_.view(),
-      .out = out_.view(),
-      .heads = spec_.heads,
-      .cache = {keys_.pages(), values_.pages(), spec_.head_dim},
-      .batch = {lengths_.view(),
-                page_table_.view(),
-                optional(spec_.ragged, row_starts_),
-                {},
-                spec_.settled},
-      .rope = {optional(spec_.rope_width > 0, frequencies_), spec_.pairing, spec_.rope_amplitude},
-      .norm = {optional(spec_.query_norm, query_norm_), optional(spec_.key_norm, key_norm_),
-               kNormEps},
-      .mask = rules_.mask,
-      .scores = rules_.scores,
-      .path = spec_.path};
+  return {.qkv = qkv_.view(),
+          .out = out_.view(),
+          .heads = spec_.heads,
+          .cache = {keys_.pages(), values_.pages(), spec_.head_dim},
+          .batch = {lengths_.view(),
+                    page_table_.view(),
+                    optional(spec_.ragged, row_starts_),
+                    {},
+                    spec_.settled},
+          .rope = {optional(spec_.rope_width > 0, frequencies_),
+                   spec_.pairing,
+                   spec_.rope_amplitude,
+                   {},
+                   spec_.hadamard},
+          .norm = {optional(spec_.query_norm, query_norm_), optional(spec_.key_norm, key_norm_),
+                   kNormEps},
+          .mask = rules_.mask,
+          .scores = rules_.scores,
+          .path = spec_.path};
 }
 
 void SelfAttentionCase::advance() {
@@ -182,10 +185,11 @@ Head SelfAttentionCase::head_of(const Token& token, int head) const {
 
 Head SelfAttentionCase::prepared(const Token& token, int head,
                                  const std::vector<double>& norm) const {
+  const bool adjacent = spec_.pairing == RopePairing::kAdjacent;
   Head result = rotated(normed(head_of(token, head), norm, kNormEps), token.position,
-                        spec_.rope_width, kRopeBase, spec_.pairing == RopePairing::kAdjacent);
+                        spec_.rope_width, kRopeBase, adjacent);
   for (int i = 0; i < spec_.rope_width; ++i) result[i] *= spec_.rope_amplitude;
-  return result;
+  return spec_.hadamard ? mixed(result, spec_.rope_width, adjacent) : result;
 }
 
 testing::AssertionResult SelfAttentionCase::cache_matches(const std::vector<double>& cache,

@@ -37,6 +37,7 @@ struct SelfAttentionSpec {
   bool query_norm = false;
   bool key_norm = false;
   float rope_amplitude = 1;
+  bool hadamard = false;
   RulesSpec rules{};
   bool settled = false;
   AttentionPath path = AttentionPath::kAuto;
