@@ -46,6 +46,17 @@ def rotate(x: torch.Tensor) -> Step:
     return lambda: rope(turned, back), heads
 
 
+def prepare_qkv(x: torch.Tensor) -> Step:
+    qkv, out = x.flatten(0, 1), torch.empty_like(x).flatten(0, 1)
+    starts = torch.arange(BATCH + 1, dtype=torch.int32, device="cuda") * TOKENS
+    lengths = starts.diff()
+    positions = torch.arange(TOKENS, dtype=torch.int32, device="cuda").repeat(BATCH)
+    rope = qmill.Rope(HEAD_DIM, device="cuda")
+    kv_heads = HEADS // 4
+    expected = torch.cat([rope(qkv[:, :-kv_heads], positions), qkv[:, -kv_heads:]], 1)
+    return lambda: qmill.prepare_qkv(qkv, out, kv_heads, lengths, starts, rope=rope), expected
+
+
 STEPS: dict[str, Callable[[torch.Tensor], Step]] = {
     "softmax of 512": lambda x: softmax(x, 512),
     "softmax of 4096": lambda x: softmax(x, 4096),
@@ -53,6 +64,7 @@ STEPS: dict[str, Callable[[torch.Tensor], Step]] = {
     "pad, add a bias and transpose": pad_with_bias,
     "scale to FP8": to_fp8,
     "RoPE": rotate,
+    "prepare QKV": prepare_qkv,
 }
 
 

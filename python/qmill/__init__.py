@@ -21,6 +21,7 @@ from qmill._matmul import describe_matmul, matmul, quantize_activations
 from qmill._model import Model
 from qmill._native import OutOfMemoryError
 from qmill._norm import rms_norm
+from qmill._prepare_qkv import prepare_qkv
 from qmill._recurrence import causal_conv, rg_lru
 from qmill._rope import Rope
 from qmill._unfused import convert, softmax
@@ -48,6 +49,7 @@ __all__ = [
     "join_sequences",
     "matmul",
     "piece_rows",
+    "prepare_qkv",
     "quantize_activations",
     "rg_lru",
     "rms_norm",

@@ -8,6 +8,7 @@
 #include "bindings/contexts.h"
 #include "ops/cache_checks.h"
 #include "ops/runtime.h"
+#include "qmill/prepare_qkv.h"
 #include "qmill/self_attention.h"
 
 namespace qmill::bindings {
@@ -19,8 +20,9 @@ TensorView view_at(const Packed& packed, int index, std::string_view name) {
   return view_of(name, packed[index].cast<OptionalTensor>());
 }
 
-/// `packed` is a `KvCache._arguments`.
+/// `packed` is a `KvCache._arguments`, or empty.
 KvCache cache_of(const Packed& packed) {
+  if (packed.empty()) return {};
   const auto pages = [&](int first) {
     return KvPages{view_at(packed, first, "the cache"),
                    kv_type_of(packed[first + 2].cast<ffi::String>()),
@@ -172,6 +174,36 @@ void append_and_attend(const ffi::Tensor& qkv, const ffi::Tensor& out,
          [&](Workspace workspace) { self_attention(ctx, args, workspace); });
 }
 
+void prepare_heads(const ffi::Tensor& qkv, const ffi::Tensor& lengths,
+                   const OptionalTensor& row_starts, const OptionalTensor& page_table,
+                   const OptionalTensor& positions, const OptionalTensor& bias,
+                   const OptionalTensor& query_norm, const OptionalTensor& key_norm,
+                   const OptionalTensor& query_factors, const OptionalTensor& frequencies,
+                   const OptionalTensor& rope_table, const OptionalTensor& out_scale,
+                   const ffi::Tensor& out, int kv_heads, double norm_eps, bool caches_unrotated,
+                   const Packed& cache, const Packed& rope) {
+  PrepareQkvArgs args{
+      .qkv = view_of("prepare_qkv: qkv", qkv),
+      .kv_heads = kv_heads,
+      .batch = {view_of("prepare_qkv: lengths", lengths),
+                view_of("prepare_qkv: page_table", page_table),
+                view_of("prepare_qkv: row_starts", row_starts),
+                as_column(view_of("prepare_qkv: positions", positions))},
+      .bias = view_of("prepare_qkv: bias", bias),
+      .norm = {view_of("prepare_qkv: query_norm", query_norm),
+               view_of("prepare_qkv: key_norm", key_norm), static_cast<float>(norm_eps)},
+      .rope = rope_of(rope),
+      .frequencies = view_of("prepare_qkv: frequencies", frequencies),
+      .rope_table = view_of("prepare_qkv: rope_table", rope_table),
+      .cache = cache_of(cache),
+      .caches_unrotated = caches_unrotated,
+      .out_scale = view_of("prepare_qkv: out_scale", out_scale)};
+  args.out = convertible_view("prepare_qkv: out", out, args.out_bytes);
+  args.rope.query_factors = view_of("prepare_qkv: query_factors", query_factors);
+  Context& ctx = current_context(args.qkv.device);
+  run_op(ctx, 0, [&](Workspace) { prepare_qkv(ctx, args); });
+}
+
 }  // namespace
 
 QMILL_EXPORT(allocate_pages, allocate_pages);
@@ -182,5 +214,6 @@ QMILL_EXPORT(copy_cache_tokens, copy_tokens);
 QMILL_EXPORT(move_cache, move_tokens);
 QMILL_EXPORT(attend_to_cache, attend_to_cache);
 QMILL_EXPORT(self_attention, append_and_attend);
+QMILL_EXPORT(prepare_qkv, prepare_heads);
 
 }  // namespace qmill::bindings

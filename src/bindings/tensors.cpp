@@ -64,6 +64,15 @@ TensorView view_of(std::string_view name, const ffi::Tensor& tensor, DType type)
   return view;
 }
 
+TensorView convertible_view(std::string_view name, const ffi::Tensor& tensor, ByteType& bytes) {
+  const DLDataType type = tensor.dtype();
+  if (type.bits != 8) return view_of(name, tensor);
+  require(type.code == kDLInt || type.code == kDLFloat8_e4m3fn, name,
+          " has bytes that are neither int8 nor float8_e4m3fn");
+  bytes = type.code == kDLInt ? ByteType::kInt8 : ByteType::kFp8;
+  return view_of(name, tensor, DType::kU8);
+}
+
 TensorView matrix_of(std::string_view name, const ffi::Tensor& tensor) {
   const TensorView view = view_of(name, tensor);
   const int last = view.rank - 1;

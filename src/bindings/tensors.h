@@ -10,6 +10,7 @@
 
 #include "bindings/export.h"
 #include "qmill/tensor.h"
+#include "qmill/unfused.h"
 
 namespace qmill::bindings {
 
@@ -24,6 +25,9 @@ TensorView view_of(std::string_view name, const ffi::Tensor& tensor, DType type)
 inline TensorView view_of(std::string_view name, const OptionalTensor& tensor) {
   return tensor.has_value() ? view_of(name, *tensor) : TensorView{};
 }
+
+/// INT8 and FP8 are seen as u8, and `bytes` tells which they are.
+TensorView convertible_view(std::string_view name, const ffi::Tensor& tensor, ByteType& bytes);
 
 /// [..., width] as [tokens, width].
 TensorView matrix_of(std::string_view name, const ffi::Tensor& tensor);

@@ -23,16 +23,6 @@ void weigh(const ffi::Tensor& x, const ffi::Tensor& y, const OptionalTensor& que
   run_op(ctx, 0, [&](Workspace) { softmax(ctx, args); });
 }
 
-/// INT8 and FP8 are seen as u8, and `bytes` tells which they are.
-TensorView convertible_view(std::string_view name, const ffi::Tensor& tensor, ByteType& bytes) {
-  const DLDataType type = tensor.dtype();
-  if (type.bits != 8) return view_of(name, tensor);
-  require(type.code == kDLInt || type.code == kDLFloat8_e4m3fn, name,
-          " has bytes that are neither int8 nor float8_e4m3fn");
-  bytes = type.code == kDLInt ? ByteType::kInt8 : ByteType::kFp8;
-  return view_of(name, tensor, DType::kU8);
-}
-
 void convert_tensor(const ffi::Tensor& x, const ffi::Tensor& y, const OptionalTensor& scale,
                     const OptionalTensor& bias, const OptionalTensor& gain,
                     const OptionalTensor& rows) {

@@ -47,8 +47,6 @@ void check_pages(std::string_view op, const attn::Problem& problem,
                  const attn::Sequence& sequence) {
   const auto [index, queries, keys] = sequence;
   if (keys.tokens == 0 || queries.tokens == 0) return;
-  require(!problem.appends || keys.tokens >= queries.tokens, op, ": sequence ", index, " brings ",
-          queries.tokens, " tokens, and its length is ", keys.tokens);
   const attn::KeyChunks<kPageTokens> pages(problem.visibility, sequence.position(0),
                                            keys.tokens - 1, keys.tokens);
   for (int number = 0; number < pages.count(); ++number) {
@@ -70,6 +68,9 @@ void check_batch_contents(std::string_view op, const attn::Problem& problem) {
     check_extents(op, "queries", batch.queries, index);
     check_extents(op, "keys", batch.keys, index);
     const attn::Sequence sequence = batch.sequence(index);
+    const int length = sequence.keys.tokens;
+    require(!problem.appends || length == 0 || length >= sequence.queries.tokens, op, ": sequence ",
+            index, " brings ", sequence.queries.tokens, " tokens, and its length is ", length);
     if (batch.paged) check_pages(op, problem, sequence);
     for (const attn::ScoreTable& table :
          std::span(problem.scoring.tables, problem.scoring.table_count)) {

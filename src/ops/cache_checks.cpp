@@ -66,6 +66,29 @@ void check_page_table(std::string_view op, const Checks& checks, const TensorVie
   check_count(op, "positions in a row of the page table", table.shape[1] * kPageTokens);
 }
 
+void check_batch(std::string_view op, const Checks& checks, const SequenceBatch& batch,
+                 int64_t tokens) {
+  const bool ragged = batch.row_starts.present();
+  checks.tensor("batch.lengths", batch.lengths, {DType::kI32}, {ragged ? kAny : tokens});
+  const int64_t sequences = batch.lengths.shape[0];
+  require(sequences > 0 || tokens == 0, op, ": there are ", tokens, " tokens and no sequence");
+  if (ragged) checks.tensor("batch.row_starts", batch.row_starts, {DType::kI32}, {sequences + 1});
+  check_count(op, "tokens", tokens);
+  check_count(op, "sequences", sequences);
+}
+
+void check_head_norm(std::string_view op, const Checks& checks, const HeadNorm& norm,
+                     int64_t head_dim) {
+  if (norm.query_weight.present())
+    checks.tensor("norm.query_weight", norm.query_weight, {DType::kF32}, {head_dim});
+  if (norm.key_weight.present())
+    checks.tensor("norm.key_weight", norm.key_weight, {DType::kF32}, {head_dim});
+  if (!norm.query_weight.present() && !norm.key_weight.present()) return;
+  // With 0, a head of zeros would put NaN into the cache.
+  require(std::isnormal(norm.eps) && norm.eps > 0, op, ": norm.eps is ", norm.eps,
+          ", and must be positive");
+}
+
 void check_rope(std::string_view op, const Checks& checks, const Rope& rope, int64_t head_dim,
                 const TensorView& positions, int64_t tokens) {
   if (const TensorView& frequencies = rope.frequencies; frequencies.present()) {

@@ -13,6 +13,9 @@ namespace qmill {
 
 inline constexpr std::initializer_list<DType> kFloatTypes = {DType::kF32, DType::kF16,
                                                              DType::kBF16};
+/// With bytes, which stand for INT8 or FP8.
+inline constexpr std::initializer_list<DType> kConvertibleTypes = {DType::kF32, DType::kF16,
+                                                                   DType::kBF16, DType::kU8};
 
 /// The part of `Checks::weight` that needs no context.
 void check_weight_shape(std::string_view op, const Weight& weight);

@@ -133,7 +133,7 @@ void rotate(Context& ctx, const RotateArgs& args) {
   checks.output("y", args.y, kFloatTypes, {tokens, heads, args.x.shape[2]});
   require(args.positions.present(), kOp, ": positions is missing");
   require(!args.rope.query_factors.present(), kOp,
-          ": rope.query_factors is for self_attention alone");
+          ": rope.query_factors is for self_attention and prepare_qkv");
   check_rope(kOp, checks, args.rope, args.x.shape[2], args.positions, tokens);
   checks.apart_or_same({"y", args.y}, {"x", args.x});
   run(ctx, {places_of(args.x, args.x), places_of(args.y, args.y), 1, static_cast<int>(tokens),

@@ -1,7 +1,5 @@
 #include "qmill/self_attention.h"
 
-#include <cmath>
-
 #include "base/require.h"
 #include "ops/attention_call.h"
 #include "ops/cache_checks.h"
@@ -12,35 +10,6 @@ namespace {
 constexpr const char* kOp = "self_attention";
 constexpr int64_t kAny = Checks::kAny;
 
-void check_batch(const SequenceBatch& batch, int64_t tokens, int heads, const Checks& checks) {
-  const bool ragged = batch.row_starts.present();
-  checks.tensor("batch.lengths", batch.lengths, {DType::kI32}, {ragged ? kAny : tokens});
-  const int64_t sequences = batch.lengths.shape[0];
-  require(sequences > 0 || tokens == 0, kOp, ": there are ", tokens, " tokens and no sequence");
-  check_page_table(kOp, checks, batch.page_table, sequences);
-  if (ragged) checks.tensor("batch.row_starts", batch.row_starts, {DType::kI32}, {sequences + 1});
-  check_count(kOp, "tokens", tokens);
-  check_count(kOp, "sequences", sequences);
-  check_count(kOp, "heads in the batch", sequences * heads);
-}
-
-void check_transforms(const SelfAttentionArgs& args, const Checks& checks) {
-  check_rope(kOp, checks, args.rope, args.cache.head_dim, args.batch.rope_positions, args.tokens());
-  require(!args.rope.hadamard || is_quantized(args.cache.keys.type), kOp,
-          ": RoPE's Hadamard transform is for a quantized cache");
-  const HeadNorm& norm = args.norm;
-  if (norm.query_weight.present()) {
-    checks.tensor("norm.query_weight", norm.query_weight, {DType::kF32}, {args.cache.head_dim});
-  }
-  if (norm.key_weight.present()) {
-    checks.tensor("norm.key_weight", norm.key_weight, {DType::kF32}, {args.cache.head_dim});
-  }
-  if (!norm.query_weight.present() && !norm.key_weight.present()) return;
-  // With 0, a head of zeros would put NaN into the cache.
-  require(std::isnormal(norm.eps) && norm.eps > 0, kOp, ": norm.eps is ", norm.eps,
-          ", and must be positive");
-}
-
 AttentionCall checked(const SelfAttentionArgs& args, const Checks& checks) {
   check_cache(kOp, checks, args.cache);
   require(args.heads > 0 && args.heads % args.kv_heads() == 0, kOp, ": heads is ", args.heads,
@@ -50,8 +19,13 @@ AttentionCall checked(const SelfAttentionArgs& args, const Checks& checks) {
   check_count(kOp, "channels in a row", qkv_cols);
   checks.tensor("qkv", args.qkv, kFloatTypes, {kAny, qkv_cols});
   checks.output("out", args.out, kFloatTypes, {args.tokens(), out_cols});
-  check_batch(args.batch, args.tokens(), args.heads, checks);
-  check_transforms(args, checks);
+  check_batch(kOp, checks, args.batch, args.tokens());
+  check_page_table(kOp, checks, args.batch.page_table, args.sequences());
+  check_count(kOp, "heads in the batch", args.sequences() * args.heads);
+  check_head_norm(kOp, checks, args.norm, args.cache.head_dim);
+  check_rope(kOp, checks, args.rope, args.cache.head_dim, args.batch.rope_positions, args.tokens());
+  require(!args.rope.hadamard || is_quantized(args.cache.keys.type), kOp,
+          ": RoPE's Hadamard transform is for a quantized cache");
   const ScoreShape shape{args.sequences(), args.heads, kAny, kAny};
   check_mask(kOp, checks, args.mask, true, shape);
   check_scores(kOp, checks, args.scores, shape);

@@ -12,8 +12,6 @@ namespace qmill {
 namespace {
 
 constexpr int64_t kAny = Checks::kAny;
-constexpr std::initializer_list<DType> kConvertibleTypes = {DType::kF32, DType::kF16, DType::kBF16,
-                                                            DType::kU8};
 
 /// `view` with leading axes of one entry, up to four axes in all.
 TensorView with_four_axes(const char* name, const TensorView& view) {

@@ -51,6 +51,12 @@ def calls(kind):
         (cache.move, [ids(0, 1), ids(2, 3)], {"rope": rope, "shifts": ids(1, 1)}),
         (cache.attention, [x(1, 1, 2, 8), *pages], {}),
         (cache.self_attention, [x(1, 32), *pages], {"rope": rope, "norm_eps": 0.1}),
+        (
+            qmill.prepare_qkv,
+            [x(1, 4, 8), x(1, 2, 8), 1, ids(3)],
+            {"bias": x(4, 8), "rope": rope, "frequencies": x(1, 4), "out_scale": x(1)}
+            | {"cache": cache, "page_table": pages[0]},
+        ),
         (qmill.scatter_heads, [x(3, 2, 8), x(2, 3, 1, 8)], {"own": x(3, 1, 8), "rank": 1}),
         (qmill.join_sequences, [x(2, 1, 1, 8), x(2, 1, 8), ids([0], [1])], {}),
         (qmill.piece_rows, [[3], 2], {}),

@@ -14,7 +14,8 @@ from qmill._tracing import TRACEABLE
 from support.blocks import random_blocks
 
 ROWS, COLS, EXPERTS = 96, 256, 4
-CASES = [*TRACEABLE, "matmul fused", "matmul_into", "rms_norm_into", "softmax_into"]
+CASES = [*TRACEABLE, "matmul fused", "prepare_qkv in place"]
+CASES += ["matmul_into", "rms_norm_into", "softmax_into"]
 
 
 def blocks_of(rows):
@@ -89,6 +90,15 @@ def calls(device):
         out = cache.self_attention(x, table, count(x), starts, rope=rope, soft_cap=3)
         return out, cache.read(every)
 
+    def prepare_qkv(x):
+        starts, out = table[0].flip(0) * x.shape[0], torch.zeros_like(heads(x))
+        options = {"rope": rope, "bias": vector.view(8, 32), "cache": cache, "page_table": table}
+        return qmill.prepare_qkv(heads(x), out, 2, count(x), starts, **options), cache.read(every)
+
+    def prepare_qkv_in_place(x):
+        qkv = heads(x).clone()
+        return qmill.prepare_qkv(qkv, qkv, 2, slots(x) + 1, rope=rope)
+
     def softmax_into(x):
         scores = x.view(1, 2, -1, COLS // 2).clone()
         return qmill.softmax(scores, out=scores, scale=0.5), scores
@@ -114,6 +124,8 @@ def calls(device):
         "cache_read": lambda x: cache.read(slots(x), "float16"),
         "cache_self_attention": cache_self_attention,
         "cache_write": cache_write,
+        "prepare_qkv": prepare_qkv,
+        "prepare_qkv in place": prepare_qkv_in_place,
         "rotate": lambda x: rope(heads(x), slots(x)[:, None] * every[1:4]),
         "softmax": lambda x: qmill.softmax(x[None, None], True, mask=x > -1),
         "softmax_into": softmax_into,

@@ -62,7 +62,10 @@ _KINDS: dict[Any, Kind] = {
         KvCache._over,
     ),
     Rope: Kind(
-        Rope, ("Tensor", "bool", "float", "int", "int", "bool"), lambda rope: rope._fields, Rope._over
+        Rope,
+        ("Tensor", "bool", "float", "int", "int", "bool"),
+        lambda rope: rope._fields,
+        Rope._over,
     ),
 }
 

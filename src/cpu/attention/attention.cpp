@@ -145,12 +145,10 @@ void attention(ThreadPool& pool, attn::Problem problem, const attn::Preparation&
     return static_cast<float*>(workspace.data) + thread * scratch_floats(problem);
   };
   if (problem.appends) {
-    const attn::HeadRows prepared =
-        prepared_queries(problem, scratch(pool.size()), DType::kF32, problem.queries.dim);
-    pool.run(prepared.tokens, [&](int64_t row, int) {
-      prepare_row(problem, preparation, prepared, static_cast<int>(row));
-    });
-    problem.queries = prepared;
+    const auto pass = attn::RowPass::before_attention(problem, preparation, scratch(pool.size()),
+                                                      DType::kF32, problem.queries.dim);
+    prepare_rows(pool, pass);
+    problem.queries = pass.prepared;
   }
   pool.run(tiling.slots(), [&](int64_t slot, int thread) {
     const attn::QueryTile tile = tiling.tile(problem, static_cast<unsigned>(slot));

@@ -1,12 +1,11 @@
 #pragma once
 
-#include "plan/attention/preparation.h"
+#include "cpu/thread_pool.h"
+#include "plan/attention/row_pass.h"
 
 namespace qmill::cpu {
 
-/// Norms and rotates one row of `qkv`. Its keys and values go to the cache, and its queries to
-/// `prepared`. A row of padding gets an output of zeros instead.
-void prepare_row(const attn::Problem& problem, const attn::Preparation& preparation,
-                 const attn::HeadRows& prepared, int row);
+/// A row of padding gets zeros in `pass.out`.
+void prepare_rows(ThreadPool& pool, const attn::RowPass& pass);
 
 }  // namespace qmill::cpu

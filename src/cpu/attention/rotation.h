@@ -5,7 +5,7 @@
 #include <cmath>
 #include <span>
 
-#include "plan/attention/preparation.h"
+#include "plan/attention/row_pass.h"
 
 namespace qmill::cpu {
 
@@ -13,10 +13,23 @@ namespace qmill::cpu {
 class Rotation {
  public:
   Rotation(const attn::Preparation& rope, int row, int position) : rope_(rope) {
-    for (int pair = 0; pair < rope.rotated_pairs; ++pair) {
-      const float angle = rope.radians(rope.frequencies[pair], pair, row, position);
-      sin_[pair] = rope.amplitude * std::sin(angle);
-      cos_[pair] = rope.amplitude * std::cos(angle);
+    for (int pair = 0; pair < rope.rotated_pairs; ++pair)
+      set(pair, rope.radians(rope.frequencies[pair], pair, row, position));
+  }
+
+  /// With the pass's own frequencies and table.
+  Rotation(const attn::RowPass& pass, const attn::TokenPlace& place, int row)
+      : rope_(pass.preparation) {
+    for (int pair = 0; pair < rope_.rotated_pairs; ++pair) {
+      if (const float* entry = pass.table_entry(place, row, pair)) {
+        cos_[pair] = entry[0];
+        sin_[pair] = entry[1];
+        continue;
+      }
+      const RopeFrequency frequency = pass.frequencies != nullptr
+                                          ? pass.own_frequency(place.sequence.index, pair)
+                                          : rope_.frequencies[pair];
+      set(pair, rope_.radians(frequency, pair, row, place.position));
     }
   }
 
@@ -39,6 +52,11 @@ class Rotation {
   }
 
  private:
+  void set(int pair, float angle) {
+    sin_[pair] = rope_.amplitude * std::sin(angle);
+    cos_[pair] = rope_.amplitude * std::cos(angle);
+  }
+
   const attn::Preparation& rope_;
   std::array<float, kMaxHeadDim / 2> sin_{};
   std::array<float, kMaxHeadDim / 2> cos_{};

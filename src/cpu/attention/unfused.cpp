@@ -4,40 +4,13 @@
 #include <cmath>
 #include <cstring>
 
-#include "base/float16.h"
+#include "cpu/attention/elements.h"
 
 namespace qmill::cpu {
 namespace {
 
-using attn::Element;
-
-constexpr uint32_t kFp8Nan = 0x7F;
 /// The channels of one task, so that a single long line is shared too.
 constexpr int64_t kTaskChannels = 1 << 16;
-
-float load(const std::byte* row, Element type, int64_t index) {
-  if (type == Element::kF32) return reinterpret_cast<const float*>(row)[index];
-  if (type == Element::kF16) return reinterpret_cast<const Half*>(row)[index].to_float();
-  if (type == Element::kBF16) return reinterpret_cast<const BFloat16*>(row)[index].to_float();
-  const auto code = std::to_integer<uint32_t>(row[index]);
-  if (type == Element::kInt8) return kv::decode(KvType::kInt8, code);
-  return (code & kFp8Nan) == kFp8Nan ? NAN : kv::E4M3::decode(code);
-}
-
-void store(std::byte* row, Element type, int64_t index, float value) {
-  if (type == Element::kF32) {
-    reinterpret_cast<float*>(row)[index] = value;
-  } else if (type == Element::kF16) {
-    reinterpret_cast<Half*>(row)[index] = Half::from_float(value);
-  } else if (type == Element::kBF16) {
-    reinterpret_cast<BFloat16*>(row)[index] = BFloat16::from_float(value);
-  } else if (type == Element::kInt8) {
-    row[index] =
-        static_cast<std::byte>(std::isnan(value) ? 0 : kv::encode(KvType::kInt8, value, 1));
-  } else {
-    row[index] = static_cast<std::byte>(std::isnan(value) ? kFp8Nan : kv::E4M3::encode(value));
-  }
-}
 
 void softmax_row(const attn::Problem& p, const attn::Query& query) {
   const std::byte* x = p.queries.row(query.sequence, query.token, query.head);

@@ -11,8 +11,11 @@ void attention(const DeviceContext& ctx, const attn::Problem& problem,
   if (problem.appends && plan.tile_kernel != TileKernel::kNone) {
     void* queries = static_cast<std::byte*>(workspace.data) +
                     attn::WorkspaceLayout::of(problem, ctx.info()).queries_offset;
-    tiles.queries = attn::prepared_queries(problem, queries, plan.operand_type, problem.keys.dim);
-    launch_prepare(ctx, plan, {problem, preparation, tiles.queries, plan.tiling.min_tokens});
+    auto pass = attn::RowPass::before_attention(problem, preparation, queries, plan.operand_type,
+                                                problem.keys.dim);
+    pass.min_tokens = plan.tiling.min_tokens;
+    prepare_rows(ctx, pass);
+    tiles.queries = pass.prepared;
   }
   if (plan.tile_kernel == TileKernel::kScalar) launch_scalar(ctx, plan, tiles);
   if (plan.tile_kernel == TileKernel::kMma) launch_mma(ctx, plan, tiles);

@@ -3,6 +3,7 @@
 
 #include "cuda/device_context.h"
 #include "plan/attention/plan.h"
+#include "plan/attention/row_pass.h"
 #include "plan/attention/transfer.h"
 #include "qmill/context.h"
 
@@ -10,6 +11,9 @@ namespace qmill::cuda {
 
 void attention(const DeviceContext& ctx, const attn::Problem& problem,
                const attn::Preparation& preparation, const attn::Plan& plan, Workspace workspace);
+
+/// A row of padding gets zeros in `pass.out`.
+void prepare_rows(const DeviceContext& ctx, const attn::RowPass& pass);
 
 void transfer(const DeviceContext& ctx, const attn::Transfer& transfer);
 

@@ -133,8 +133,12 @@ class NewToken {
     for (int i = 0; i < kHeads; ++i) {
       const int member = heads_[i].member;
       if (member < 0) return;
-      auto head = preparer_.transform(bits[i], member);
-      if constexpr (Quantized) preparer_.mix(head, member);
+      auto head = preparer_.widen(bits[i]);
+      if (member != kValueMember) {
+        preparer_.normalize(head, member == kKeyMember);
+        preparer_.rotate(head, member == kKeyMember);
+        if constexpr (Quantized) preparer_.mix(head);
+      }
       if (Quantized && member < kFirstQueryMember) {
         preparer_.quantize(head, member, page_, share_.length - 1, share_.kv_head,
                            shared.staging[member], [&](int channel, uint32_t pair) {

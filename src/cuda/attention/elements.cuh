@@ -47,11 +47,12 @@ __device__ inline void store(std::byte* row, DType type, int channel, float valu
   }
 }
 
-/// Calls `body.operator()<Dim>()` with the plan's head size.
+/// Calls `body.operator()<Dim>()` with the least head size that kernels are built for and that
+/// holds `dim`.
 template <int MaxDim, class Body>
-void with_dim(const Plan& plan, Body body) {
+void with_dim(int dim, Body body) {
   if constexpr (MaxDim > 64) {
-    if (plan.padded_dim < MaxDim) return with_dim<MaxDim / 2>(plan, body);
+    if (dim <= MaxDim / 2) return with_dim<MaxDim / 2>(dim, body);
   }
   body.template operator()<MaxDim>();
 }
@@ -59,7 +60,7 @@ void with_dim(const Plan& plan, Body body) {
 /// Calls `body.operator()<T, Dim>()` with the plan's operand type and head size.
 template <int MaxDim, class Body>
 void with_type_and_dim(const Plan& plan, Body body) {
-  with_dim<MaxDim>(plan, [&]<int Dim>() {
+  with_dim<MaxDim>(plan.padded_dim, [&]<int Dim>() {
     if (plan.operand_type == DType::kF16) {
       body.template operator()<half, Dim>();
     } else {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/attention/quantized_rows.cuh"
+#include "plan/attention/row_pass.h"
 
 namespace qmill::attn {
 
@@ -47,6 +48,24 @@ class HeadPreparer {
     }
   }
 
+  /// With the pass's own frequencies and table.
+  __device__ void set_position(const RowPass& pass, const TokenPlace& place, int row) {
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      if (pass.frequencies != nullptr && rotates(i))
+        frequencies_[i] = pass.own_frequency(place.sequence.index, pair(i));
+    }
+    set_position(row, place.position);
+    if (pass.table == nullptr) return;
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      if (const float* entry = rotates(i) ? pass.table_entry(place, row, pair(i)) : nullptr) {
+        cos_[i] = entry[0];
+        sin_[i] = entry[1];
+      }
+    }
+  }
+
   __device__ const std::byte* source(int row, int kv_head, int member) const {
     return p_.queries.row(row, 0, qkv_head(p_, kv_head, member));
   }
@@ -56,24 +75,61 @@ class HeadPreparer {
                                           : gather(reinterpret_cast<const uint16_t*>(head));
   }
 
-  __device__ Head transform(const Bits& bits, int member) const {
+  __device__ Head widen(const Bits& bits) const {
     Head head;
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
 #pragma unroll
       for (int j = 0; j < 2; ++j) head.pairs[i][j] = to_float(p_.queries.type, bits.pairs[i][j]);
     }
-    if (member != kValueMember) {
-      const bool key = member == kKeyMember;
-      if ((key ? steps_.key_norm : steps_.query_norm) != nullptr) normalize(head.pairs, key);
-      rotate(head.pairs, key ? 1 : query_factor_);
-    }
     return head;
   }
 
-  /// The Hadamard transform of a query or key, if there is one.
-  __device__ void mix(Head& head, int member) const {
-    if (steps_.mixed_pairs == 0 || member == kValueMember) return;
+  /// Calls `body(channel, value)` with each of the lane's elements below the channel `end`.
+  template <class Body>
+  __device__ void for_each(Head& head, int end, Body body) const {
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        if (channels_[i][j] < end) body(channels_[i][j], head.pairs[i][j]);
+      }
+    }
+  }
+
+  // The steps of a query or a key, in their order. Each does nothing unless the call asks for it.
+
+  __device__ void normalize(Head& head, bool key) const {
+    if ((key ? steps_.key_norm : steps_.query_norm) == nullptr) return;
+    auto& x = head.pairs;
+    float squares = 0;
+#pragma unroll
+    for (const auto& pair : x) squares += pair[0] * pair[0] + pair[1] * pair[1];
+#pragma unroll
+    for (int step = 16; step > 0; step /= 2) squares += __shfl_xor_sync(kAllLanes, squares, step);
+    const float factor = rsqrtf(__fdividef(squares, p_.queries.dim) + steps_.norm_eps);
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+#pragma unroll
+      for (int j = 0; j < 2; ++j)
+        x[i][j] *= factor * (key ? key_weights_[i][j] : query_weights_[i][j]);
+    }
+  }
+
+  __device__ void rotate(Head& head, bool key) const {
+    auto& x = head.pairs;
+    const float factor = key ? 1 : query_factor_;
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      const float first = x[i][0];
+      x[i][0] = factor * (first * cos_[i] - x[i][1] * sin_[i]);
+      x[i][1] = factor * (x[i][1] * cos_[i] + first * sin_[i]);
+    }
+  }
+
+  /// The Hadamard transform.
+  __device__ void mix(Head& head) const {
+    if (steps_.mixed_pairs == 0) return;
     auto& x = head.pairs;
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
@@ -156,30 +212,6 @@ class HeadPreparer {
       }
     }
     return bits;
-  }
-
-  __device__ void normalize(float (&x)[kPairs][2], bool key) const {
-    float squares = 0;
-#pragma unroll
-    for (const auto& pair : x) squares += pair[0] * pair[0] + pair[1] * pair[1];
-#pragma unroll
-    for (int step = 16; step > 0; step /= 2) squares += __shfl_xor_sync(kAllLanes, squares, step);
-    const float factor = rsqrtf(__fdividef(squares, p_.queries.dim) + steps_.norm_eps);
-#pragma unroll
-    for (int i = 0; i < kPairs; ++i) {
-#pragma unroll
-      for (int j = 0; j < 2; ++j)
-        x[i][j] *= factor * (key ? key_weights_[i][j] : query_weights_[i][j]);
-    }
-  }
-
-  __device__ void rotate(float (&x)[kPairs][2], float factor) const {
-#pragma unroll
-    for (int i = 0; i < kPairs; ++i) {
-      const float first = x[i][0];
-      x[i][0] = factor * (first * cos_[i] - x[i][1] * sin_[i]);
-      x[i][1] = factor * (x[i][1] * cos_[i] + first * sin_[i]);
-    }
   }
 
   const Problem& p_;

@@ -54,6 +54,16 @@ __device__ inline void with_element(Element type, Body body) {
   }
 }
 
+/// Rounds to nearest. INT8 and FP8 saturate.
+template <class T>
+__device__ inline T narrow(float value) {
+  if constexpr (std::is_same_v<T, int8_t>) {
+    return std::clamp(__float2int_rn(value), -128, 127);
+  } else {
+    return static_cast<T>(value);
+  }
+}
+
 __device__ inline void load_octet(Octet& values, const std::byte* from, Element type, int count) {
   with_element(type, [&]<class T>(T) {
     Packed<T>::load(reinterpret_cast<const T*>(from), count).widen(values);
@@ -65,13 +75,7 @@ __device__ inline void store_octet(std::byte* to, Element type, int count, const
   with_element(type, [&]<class T>(T) {
     Packed<T> packed;
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) {
-      if constexpr (std::is_same_v<T, int8_t>) {
-        packed.elements[i] = std::clamp(__float2int_rn(values[i]), -128, 127);
-      } else {
-        packed.elements[i] = static_cast<T>(values[i]);
-      }
-    }
+    for (int i = 0; i < kOctet; ++i) packed.elements[i] = narrow<T>(values[i]);
     if (Packed<T>::fits(to, count)) {
       *reinterpret_cast<Packed<T>*>(to) = packed;
       return;

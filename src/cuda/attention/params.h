@@ -22,14 +22,7 @@ struct DecodeParams : Problem {
   uint32_t* counters;
 };
 
-struct PrepareParams : Problem {
-  Preparation preparation;
-  HeadRows prepared;  ///< Where the queries go.
-  int min_tokens;     ///< Sequences that bring fewer are left to the decode kernel.
-};
-
 void launch_decode(const cuda::DeviceContext& ctx, const Plan& plan, const DecodeParams& params);
-void launch_prepare(const cuda::DeviceContext& ctx, const Plan& plan, const PrepareParams& params);
 void launch_scalar(const cuda::DeviceContext& ctx, const Plan& plan, const TileParams& params);
 void launch_mma(const cuda::DeviceContext& ctx, const Plan& plan, const TileParams& params);
 void launch_wgmma(const cuda::DeviceContext& ctx, const Plan& plan, const TileParams& params);

@@ -2,7 +2,8 @@
 
 namespace qmill::attn {
 
-Preparation Preparation::of(const Rope& rope, const TensorView& positions, const KvCache& cache) {
+Preparation Preparation::of(const Rope& rope, const TensorView& positions, const KvCache& cache,
+                            const HeadNorm& norm) {
   const auto [first, second] = rope.sections;
   const bool sectioned = positions.rank == 2 && positions.shape[1] == 3;
   Preparation steps{};
@@ -19,20 +20,14 @@ Preparation Preparation::of(const Rope& rope, const TensorView& positions, const
   steps.fixed_scales[kKeyMember] = cache.keys.fixed_scale;
   steps.fixed_scales[kValueMember] = cache.values.fixed_scale;
   steps.mixed_pairs = rope.hadamard ? rope.pairs() & -rope.pairs() : 0;
+  steps.norm_eps = norm.eps;
+  steps.query_norm = data_of<float>(norm.query_weight);
+  steps.key_norm = data_of<float>(norm.key_weight);
   return steps;
 }
 
 Preparation Preparation::of(const SelfAttentionArgs& args) {
-  Preparation steps = of(args.rope, args.batch.rope_positions, args.cache);
-  steps.norm_eps = args.norm.eps;
-  steps.query_norm = data_of<float>(args.norm.query_weight);
-  steps.key_norm = data_of<float>(args.norm.key_weight);
-  return steps;
-}
-
-HeadRows prepared_queries(const Problem& problem, void* data, DType type, int dim) {
-  return HeadRows::of(
-      TensorView::contiguous(data, type, {}, {problem.queries.tokens, problem.queries.heads, dim}));
+  return of(args.rope, args.batch.rope_positions, args.cache, args.norm);
 }
 
 }  // namespace qmill::attn

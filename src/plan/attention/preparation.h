@@ -58,14 +58,19 @@ struct Preparation {
 
   static Preparation of(const SelfAttentionArgs& args);
   /// `positions` is absent, or has one or three for each token.
-  static Preparation of(const Rope& rope, const TensorView& positions, const KvCache& cache);
+  static Preparation of(const Rope& rope, const TensorView& positions, const KvCache& cache,
+                        const HeadNorm& norm = {});
 
-  /// The angle, between -pi and pi, of `pair` for the token in `row`, which lies at `position`.
+  /// What `pair` turns with for the token in `row`, which lies at `position`.
+  constexpr int rope_position(int pair, int row, int position) const {
+    if (positions == nullptr) return position;
+    return positions[row * positions_stride + (pair >= section_ends[0]) +
+                     (pair >= section_ends[1])];
+  }
+
+  /// The angle of that, between -pi and pi.
   constexpr float radians(RopeFrequency frequency, int pair, int row, int position) const {
-    if (positions != nullptr) {
-      position =
-          positions[row * positions_stride + (pair >= section_ends[0]) + (pair >= section_ends[1])];
-    }
+    position = rope_position(pair, row, position);
     const uint32_t phase =
         position * frequency.high + static_cast<uint32_t>(int64_t{position} * frequency.low >> 32);
     return static_cast<float>(static_cast<int32_t>(phase)) * (std::numbers::pi_v<float> * 0x1p-31F);
@@ -100,8 +105,5 @@ constexpr TokenPlace place_of_row(const Batch& batch, int row) {
   const int token = row - sequence.queries.outer;
   return {sequence, token >= 0 && token < sequence.queries.tokens ? sequence.position(token) : -1};
 }
-
-/// The place of the prepared queries at `data`: contiguous heads of `dim` values of `type`.
-HeadRows prepared_queries(const Problem& problem, void* data, DType type, int dim);
 
 }  // namespace qmill::attn

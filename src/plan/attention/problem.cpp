@@ -79,6 +79,16 @@ void use_cache(Problem& problem, const KvCache& cache, const TensorView& page_ta
   problem.batch.table_stride = page_table.strides[0];
 }
 
+/// The rows of `problem.queries` are the new tokens of `batch`.
+void use_new_tokens(Problem& problem, const SequenceBatch& batch) {
+  problem.batch.sequences = static_cast<int>(batch.lengths.shape[0]);
+  problem.batch.ragged = batch.row_starts.present();
+  problem.batch.queries = {data_of<int>(batch.row_starts), nullptr,
+                           problem.batch.ragged ? problem.queries.tokens : 1};
+  problem.batch.settled = batch.settled;
+  problem.appends = true;
+}
+
 }  // namespace
 
 HeadRows HeadRows::of(const TensorView& view) {
@@ -162,16 +172,28 @@ Problem Problem::of(const SelfAttentionArgs& args) {
   problem.queries = heads_of(args.qkv, args.heads, args.cache.head_dim);
   problem.queries.head_stride = static_cast<int64_t>(args.cache.head_dim * size_of(args.qkv.dtype));
   problem.out = heads_of(args.out, args.heads, args.cache.head_dim);
-  problem.batch.sequences = static_cast<int>(args.sequences());
-  problem.batch.ragged = batch.row_starts.present();
-  problem.batch.queries = {data_of<int>(batch.row_starts), nullptr,
-                           problem.batch.ragged ? problem.queries.tokens : 1};
-  problem.batch.settled = batch.settled;
+  use_new_tokens(problem, batch);
   use_cache(problem, args.cache, batch.page_table, batch.lengths);
-  problem.appends = true;
   problem.group = args.heads / args.kv_heads();
   problem.visibility = visibility_of(args.mask, true, args.heads);
   problem.scoring = scoring_of(args.scores, args.mask, args.cache.head_dim);
+  return problem;
+}
+
+Problem Problem::of(const PrepareQkvArgs& args) {
+  const SequenceBatch& batch = args.batch;
+  Problem problem{};
+  problem.queries = HeadRows::of(args.qkv);
+  problem.queries.heads -= 2 * args.kv_heads;
+  problem.out = HeadRows::of(args.out);
+  use_new_tokens(problem, batch);
+  if (batch.page_table.present()) {
+    use_cache(problem, args.cache, batch.page_table, batch.lengths);
+  } else {
+    problem.keys.heads = args.kv_heads;
+    problem.batch.keys = {nullptr, data_of<int>(batch.lengths), kMaxCount};
+  }
+  problem.group = problem.queries.heads / args.kv_heads;
   return problem;
 }
 

@@ -5,6 +5,7 @@
 
 #include "plan/attention/rows.h"
 #include "plan/attention/rules.h"
+#include "qmill/prepare_qkv.h"
 #include "qmill/self_attention.h"
 #include "qmill/unfused.h"
 
@@ -25,6 +26,8 @@ struct Problem {
   static Problem of(const AttentionArgs& args);
   /// Its queries are those of `qkv`, which are not yet normed or rotated.
   static Problem of(const SelfAttentionArgs& args);
+  /// Likewise. Without a cache, its keys have their count of heads and no page.
+  static Problem of(const PrepareQkvArgs& args);
   /// Its queries are the rows of dot products, and it has no keys or values.
   static Problem of(const SoftmaxArgs& args);
 
