@@ -14,21 +14,30 @@ namespace {
 
 class Softmax : public DeviceTest {
  protected:
-  /// Each sequence has a random number of queries and keys, and NaN beyond them.
+  /// Each sequence has a random number of queries and keys, and NaN wherever a key is hidden.
   void check(RulesShape shape, const RulesSpec& spec, bool causal, Random& random) {
     const auto [sequences, heads, queries, keys] = shape;
     const DType x_type = random_float_type(random), y_type = random_float_type(random);
+    const AttentionRules rules(ctx(), spec, causal, shape, random);
     std::vector<double> query_lengths, key_lengths, products;
+    const auto query_of = [&](int64_t row) {
+      const auto s = static_cast<int>(row / shape.queries / shape.heads);
+      const auto token = static_cast<int>(row % shape.queries);
+      return TestQuery{s, static_cast<int>(row / shape.queries % shape.heads), token,
+                       token + static_cast<int>(key_lengths[s] - query_lengths[s])};
+    };
     for (int s = 0; s < sequences; ++s) {
       query_lengths.push_back(random.pick({queries, random.count(0, queries)}));
       key_lengths.push_back(random.pick({keys, random.count(0, keys)}));
       for (int64_t i = 0; i < int64_t{heads} * queries * keys; ++i) {
-        const bool used = i / keys % queries < query_lengths[s] && i % keys < key_lengths[s];
+        const TestQuery query = query_of(std::ssize(products) / keys);
+        const auto key = static_cast<int>(i % keys);
+        const bool used = query.token < query_lengths[s] && key < key_lengths[s] &&
+                          rules.score(query, key, 0) != -INFINITY;
         products.push_back(used ? rounded(x_type, 3 * random.normal()) : NAN);
       }
     }
     const std::vector<int64_t> extents = {sequences, heads, queries, keys};
-    const AttentionRules rules(ctx(), spec, causal, shape, random);
     const auto x = DeviceTensor::of(ctx(), x_type, extents, products, random_placement(random));
     const DeviceTensor y(ctx(), y_type, extents, random_placement(random));
     softmax(ctx(), {x.view(), y.view(), causal, rules.mask, rules.scores,
@@ -40,13 +49,11 @@ class Softmax : public DeviceTest {
     const double cap_error =
         device().is_cuda() ? 2 * unit_roundoff(DType::kF16) * spec.soft_cap : 0;
     for (int64_t row = 0; row < int64_t{sequences} * heads * queries; ++row) {
-      const auto s = static_cast<int>(row / queries / heads);
-      const auto token = static_cast<int>(row % queries);
-      const TestQuery query{s, static_cast<int>(row / queries % heads), token,
-                            token + static_cast<int>(key_lengths[s] - query_lengths[s])};
+      const TestQuery query = query_of(row);
       std::vector<double> scores(keys, -INFINITY);
       double best = rules.sink(query), largest = 1;
-      for (int key = 0; token < query_lengths[s] && key < key_lengths[s]; ++key) {
+      for (int key = 0; key < keys; ++key) {
+        if (std::isnan(products[row * keys + key])) continue;
         scores[key] = rules.score(query, key, spec.scale.value_or(1) * products[row * keys + key]);
         best = std::max(best, scores[key]);
         if (std::isfinite(scores[key])) largest = std::max(largest, std::abs(scores[key]));

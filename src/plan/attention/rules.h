@@ -136,6 +136,7 @@ struct Scoring {
       bias = alibi_slopes[query.head] * static_cast<float>(key - query.position);
     }
     for (int i = 0; i < table_count; ++i) bias += tables[i].at(query, key);
+    if (bias * kLog2E == -INFINITY) return -INFINITY;  // A hidden key's product may be NaN.
     return (cap_scale > 0 ? std::tanh(cap_scale * dot) : dot) * log2_scale + bias * kLog2E;
   }
 };
