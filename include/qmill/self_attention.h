@@ -31,7 +31,7 @@ struct SequenceBatch {
   bool settled = false;
 };
 
-/// RMS norm over each head: x * weight / sqrt(mean(x^2) + eps). On a GPU, |x| is below 1e18.
+/// RMS norm over each head: x * weight / sqrt(mean(x^2) + eps).
 struct HeadNorm {
   TensorView query_weight{};  ///< Optional f32 [head_dim].
   TensorView key_weight{};    ///< Optional f32 [head_dim].

@@ -31,6 +31,7 @@ struct PrepareSpec {
   int kv_heads = 2;
   int head_dim = 64;
   int width = 64;
+  double size = 1;  ///< Of the values in `qkv`.
   DType type = DType::kF32;
   DType out_type = DType::kF32;
   ByteType out_bytes = ByteType::kFp8;
@@ -96,7 +97,7 @@ class PrepareCase {
     const int64_t columns = int64_t{all_heads_} * spec_.head_dim;
     qkv_.assign(rows_ * columns, NAN);
     for (const Token& token : tokens_) {
-      std::ranges::copy(rounded(spec_.type, random_.normals(columns)),
+      std::ranges::copy(rounded(spec_.type, random_.normals(columns, spec_.size)),
                         qkv_.begin() + token.row * columns);
     }
     const int given = spec_.queries_alone ? heads_ : all_heads_;
@@ -297,6 +298,13 @@ TEST_P(PrepareQkv, RandomCallsMatch) {
     }
     PrepareCase(ctx(), spec, random).run_and_check();
   });
+}
+
+TEST_P(PrepareQkv, HeadsOfAnySizeAreNormed) {
+  Random random(1);
+  for (const double size : {1e-30, 1e18, 3e18, 1e19, 1e25, 1e34}) {
+    for (int i = 0; i < 8; ++i) PrepareCase(ctx(), {.size = size}, random).run_and_check();
+  }
 }
 
 TEST_P(PrepareQkv, NoTokensAndSeventyThousandMatch) {

@@ -102,12 +102,12 @@ class HeadPreparer {
   __device__ void normalize(Head& head, bool key) const {
     if ((key ? steps_.key_norm : steps_.query_norm) == nullptr) return;
     auto& x = head.pairs;
-    float squares = 0;
-#pragma unroll
-    for (const auto& pair : x) squares += pair[0] * pair[0] + pair[1] * pair[1];
-#pragma unroll
-    for (int step = 16; step > 0; step /= 2) squares += __shfl_xor_sync(kAllLanes, squares, step);
-    const float factor = rsqrtf(__fdividef(squares, p_.queries.dim) + steps_.norm_eps);
+    float factor = rsqrtf(mean_square(head) + steps_.norm_eps);
+    if (factor == 0) {  // The squares overflowed.
+      constexpr float kShrink = 0x1p-70F;
+      for_each(head, Dim, [](int, float& value) { value *= kShrink; });
+      factor = rsqrtf(mean_square(head) + steps_.norm_eps * kShrink * kShrink);
+    }
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
 #pragma unroll
@@ -212,6 +212,14 @@ class HeadPreparer {
       }
     }
     return bits;
+  }
+
+  /// The same in every lane.
+  __device__ float mean_square(const Head& head) const {
+    float squares = 0;
+#pragma unroll
+    for (const auto& pair : head.pairs) squares += pair[0] * pair[0] + pair[1] * pair[1];
+    return __fdividef(cuda::warp_sum(squares), p_.queries.dim);
   }
 
   const Problem& p_;
