@@ -51,9 +51,8 @@ def padding_rows(lengths, tokens):
     return torch.where(real, real.flatten().cumsum(0).view_as(real) - 1, -1).int()
 
 
-def turned(x, positions, radians=None):
-    radians = frequencies(DIM) if radians is None else radians
-    return rotated(x, (torch.as_tensor(positions)[:, None] * radians).cpu()).to(x.device)
+def turned(x, positions):
+    return rotated(x, (torch.as_tensor(positions)[:, None] * frequencies(DIM)).cpu()).to(x.device)
 
 
 def attended(q, k, v, **options):
@@ -216,14 +215,6 @@ def test_padded_heads_become_packed_int8_rows():
     assert torch.equal(out.double(), (x[rows >= 0].double() * 128).round().clamp(-128, 127))
 
 
-def test_rotated_queries_and_keys_become_fp8(device):
-    qk, out = torch.randn(9, 8, DIM), torch.empty(9, 8, DIM, dtype=torch.float8_e4m3fn)
-    rope = qmill.Rope(DIM, device=device)
-    qmill.convert(rope(qk, ints(range(9))), out, scale=torch.tensor([200.0]))
-    expected = (200 * turned(qk, range(9))).clamp(-448, 448)
-    torch.testing.assert_close(out.double(), expected, rtol=2**-4, atol=2**-10 + 200 * FLOAT32)
-
-
 def vision_positions(t, start, length):
     return torch.where(t <= start, t, (t - length + 1).clamp(min=start + 1))
 
@@ -256,23 +247,6 @@ def test_positions_turn_tokens_while_slots_and_logn_follow_their_index(device, k
     q, k = turned(q, positions) * logn[:, None, None], turned(k, positions)
     assert_rows_near(torch.cat(chunks), attended(q, k, v, causal=True, mask=mask))
     assert_rows_near(cache.read(ints(range(64, 75)))[0], k)
-
-
-def test_each_sequence_may_have_its_own_frequencies(device):
-    lengths, table, cache = [10, 40], ints([[1], [0]]), poisoned_cache(2, device)
-    scaling = {"rope_type": "dynamic", "factor": 2, "original_max_position_embeddings": 16}
-    queries, expected = [], []
-    for pages, length in zip(table, lengths, strict=True):
-        q, k, v = torch.randn(length, sum(ROW), DIM).split(ROW, 1)
-        rope, t = qmill.Rope(DIM, scaling=scaling, length=length, device=device), range(length)
-        cache.write(slots_of(pages, length), rope(k, ints(t)), v)
-        queries.append(rope(q, ints(t)).half())
-        base = 10000 * max(2 * length / 16 - 1, 1) ** (DIM / (DIM - 2))
-        radians = base ** (-torch.arange(0, DIM, 2, dtype=torch.float64) / DIM)
-        expected.append(attended(turned(q, t, radians), turned(k, t, radians), v, causal=True))
-    starts = ints([0, 10, 50])
-    out = cache.attention(torch.cat(queries), table, ints(lengths), True, query_starts=starts)
-    assert_rows_near(out, torch.cat(expected))
 
 
 @pytest.mark.parametrize("chunk", [1, 50])

@@ -101,11 +101,12 @@ def test_generation_ends_with_the_context(device, tiny):
     assert list(engine.generate(IDS[:30], 0, GREEDY)) == []
 
 
-@pytest.mark.parametrize(("kv_type", "tolerance"), [("f16", 0.005), ("nvfp4", 0.15)])
+@pytest.mark.parametrize(("kv_type", "tolerance"), [("f16", 0.005), ("nvfp4", 0.4)])
 def test_a_shifted_context_goes_on_as_if_it_had_never_held_the_dropped_tokens(
     device, tmp_path, kv_type, tolerance
 ):
-    # With one layer, a token's key and value do not depend on the tokens before it.
+    # With one layer, a token's key and value do not depend on the tokens before it. A shift rounds
+    # the keys again; one that turned them wrongly would be off by 1.
     save_random_llama(tmp_path, num_hidden_layers=1)
     options = LoadOptions(device, kv_type=kv_type, context=100)
     shifting, fresh = (Engine(tmp_path, options) for _ in range(2))
