@@ -13,10 +13,12 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <exception>
 #include <fstream>
 #include <mutex>
 #include <system_error>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "base/integer.h"
@@ -101,7 +103,11 @@ struct ThreadPool::Workers {
     int64_t left = unclaimed;
     while (left > 0) {
       if (!unclaimed.compare_exchange_weak(left, left - 1)) continue;
-      (*body)(tasks - left, thread);
+      try {
+        if (!failed) (*body)(tasks - left, thread);
+      } catch (...) {
+        if (!failed.exchange(true)) failure = std::current_exception();
+      }
       ++done;
       left = unclaimed;
     }
@@ -119,6 +125,8 @@ struct ThreadPool::Workers {
   const std::function<void(int64_t, int)>* body = nullptr;
   int64_t tasks = 0;
   std::atomic<bool> stopping = false;
+  std::atomic<bool> failed = false;
+  std::exception_ptr failure;
   alignas(kCacheLine) std::atomic<int64_t> unfinished = 0;
   alignas(kCacheLine) Waiters idle;
   Waiters caller;
@@ -155,6 +163,9 @@ void ThreadPool::run(int64_t tasks, const std::function<void(int64_t, int)>& bod
   workers.drain(0);
   // Yielding here would hand another process a whole time slice, just as the last task ends.
   workers.caller.wait(/*yield=*/false, [&] { return workers.unfinished == 0; });
+  if (!workers.failed) return;
+  workers.failed = false;
+  std::rethrow_exception(std::exchange(workers.failure, nullptr));
 }
 
 }  // namespace qmill::cpu

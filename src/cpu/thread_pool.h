@@ -18,7 +18,8 @@ class ThreadPool {
   int size() const;
 
   /// Calls `body(task, thread)` for each task in [0, tasks), and returns when all have ended.
-  /// `thread` is in [0, size()), for indexing scratch. `body` must not throw.
+  /// `thread` is in [0, size()), for indexing scratch. If a task throws, those not yet started are
+  /// left out, and this throws the same.
   void run(int64_t tasks, const std::function<void(int64_t task, int thread)>& body);
 
  private:

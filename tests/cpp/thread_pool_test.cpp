@@ -4,6 +4,7 @@
 #include <atomic>
 #include <chrono>
 #include <latch>
+#include <new>
 #include <numeric>
 #include <thread>
 #include <vector>
@@ -44,6 +45,22 @@ TEST(ThreadPool, SleepingThreadsWake) {
       ++ended;
     });
     ASSERT_EQ(ended, 4);
+  }
+}
+
+TEST(ThreadPool, AnyThreadsExceptionReachesTheCallerOnceAllHaveStopped) {
+  cpu::ThreadPool pool(4);
+  for (int thrower = 0; thrower < pool.size(); ++thrower) {
+    std::latch everyone(4);
+    std::atomic<int> ended = 0;
+    const auto task = [&](int64_t, int thread) {
+      everyone.arrive_and_wait();
+      if (thread == thrower) throw std::bad_alloc();
+      std::this_thread::sleep_for(1ms);
+      ++ended;
+    };
+    EXPECT_THROW(pool.run(4, task), std::bad_alloc);
+    ASSERT_EQ(ended, 3);
   }
 }
 
