@@ -1,5 +1,6 @@
 """Times attention in bf16, beside the kernels of PyTorch's `scaled_dot_product_attention`."""
 
+import contextlib
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from harness import Report, Row, argument_parser, check, copies_to_rotate, time_calls
+from harness import Report, Row, argument_parser, check, copies_to_rotate, time_in_turn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import qmill
@@ -113,41 +114,41 @@ def variants(name: str, case: Case) -> dict[str, Callable[[Case, Inputs], Call]]
     return {"packed": packed_call, "paged": paged_call, "mma": partial(dense_call, path="mma")}
 
 
-def time_peer(backend: SDPBackend, case: Case, copies: list[Inputs]) -> float | None:
+def peer_call(backend: SDPBackend, case: Case, inputs: Inputs) -> torch.Tensor:
     with sdpa_kernel(backend), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        try:
-            torch_call(case, copies[0])
-        except RuntimeError:  # It has no kernel for this shape.
-            return None
-        return time_calls([partial(torch_call, case, inputs) for inputs in copies]).median
+        return torch_call(case, inputs)
 
 
 def measure(name: str, case: Case) -> tuple[Row, list[Row]]:
     """The case beside its peers, and its variants."""
     copies = case.inputs()
     reference = torch_call(case, copies[0])
-
-    def time_checked(label: str, make: Callable[[Case, Inputs], Call]) -> tuple[float, float]:
-        calls = [make(case, inputs) for inputs in copies]
-        check(f"{name} {label}", calls[0](), reference, TOLERANCES.get(label, 0.02))
-        timing = time_calls(calls)
-        return timing.median, timing.spread
-
-    ours, spread = time_checked("", dense_call)
-    peers = {peer: time_peer(backend, case, copies) for peer, backend in PEERS.items()}
-    row: Row = {"case": name, "qmill": ours, "spread": spread, **peers}
-    row["TFLOP/s"] = case.flops() / ours / 1e6
-    row["TB/s"] = sum(x.nbytes for x in (*copies[0], reference)) / ours / 1e6
-    others: list[Row] = []
-    for label, make in variants(name, case).items():
-        median = time_checked(label, make)[0]
-        others.append({"case": name, "variant": label, "us": median, "of plain": median / ours})
+    ours: dict[str, list[Call]] = {}
+    for label, make in {"qmill": dense_call, **variants(name, case)}.items():
+        ours[label] = [make(case, inputs) for inputs in copies]
+        check(f"{name} {label}", ours[label][0](), reference, TOLERANCES.get(label, 0.02))
     if name == "llm-8k":
         for label, options in score_options(case).items():
-            median = time_calls([dense_call(case, inputs, **options) for inputs in copies]).median
-            others.append({"case": name, "variant": label, "us": median, "of plain": median / ours})
-    return row, others
+            ours[label] = [dense_call(case, inputs, **options) for inputs in copies]
+    peers: dict[str, list[Call]] = {}
+    for peer, backend in PEERS.items():
+        with contextlib.suppress(RuntimeError):  # It has no kernel for this shape.
+            peer_call(backend, case, copies[0])
+            peers[peer] = [partial(peer_call, backend, case, inputs) for inputs in copies]
+
+    timings = time_in_turn(ours | peers)
+    times = {label: timing.median for label, timing in timings.items()}
+    plain = times["qmill"]
+    row: Row = {"case": name, "qmill": plain, "spread": timings["qmill"].spread}
+    row |= {peer: times.get(peer) for peer in PEERS}
+    row["TFLOP/s"] = case.flops() / plain / 1e6
+    row["TB/s"] = sum(x.nbytes for x in (*copies[0], reference)) / plain / 1e6
+    return row, [
+        {"case": name, "variant": label, "us": times[label], "of plain": times[label] / plain}
+        for label in ours
+        if label != "qmill"
+    ]
 
 
 def score_options(case: Case) -> dict[str, dict[str, Any]]:

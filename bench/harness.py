@@ -5,7 +5,7 @@ import json
 import statistics
 import subprocess
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,10 +14,11 @@ import torch
 ROTATED_BYTES = 400_000_000
 """Calls cycle through this much input, eight times an H100's L2, so that the cache cannot help."""
 
-_REPLAYS = 9
+_SAMPLES = 9
 _REPLAY_MICROSECONDS = 2000
 _REST_SECONDS = 0.05
 
+Calls = Sequence[Callable[[], object]]
 Row = dict[str, str | int | float | None]
 
 
@@ -27,38 +28,60 @@ class Timing:
 
     median: float
     spread: float
-    """Between the slowest and the fastest replay."""
+    """Between the slowest and the fastest sample."""
+
+    @staticmethod
+    def of(samples: Sequence[float]) -> "Timing":
+        return Timing(statistics.median(samples), max(samples) - min(samples))
 
 
 def copies_to_rotate(input_bytes: int) -> int:
     return max(2, min(ROTATED_BYTES // input_bytes, 256))
 
 
-def time_calls(calls: Sequence[Callable[[], object]]) -> Timing:
-    """Replays a CUDA graph that makes `calls` back to back. They differ only in their inputs."""
-    calls[0]()  # Whatever a first call sets up stays out of the graph.
-    torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        graph.capture_begin()
-        for call in calls:
-            call()
-        graph.capture_end()
+class _Graph:
+    """Makes `calls` back to back. They differ only in their inputs."""
 
-    def replay(count: int) -> float:
+    def __init__(self, calls: Calls) -> None:
+        calls[0]()  # Whatever a first call sets up stays out of the graph.
+        torch.cuda.synchronize()
+        self._calls = len(calls)
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            self._graph.capture_begin()
+            for call in calls:
+                call()
+            self._graph.capture_end()
+        self._replays = 1
+        self._replays = max(1, round(_REPLAY_MICROSECONDS / self._calls / self.time()))
+
+    def time(self) -> float:
+        """Microseconds a call."""
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        graph.replay()  # Keeps the GPU busy while the timed replays are enqueued.
+        self._graph.replay()  # Keeps the GPU busy while the timed replays are enqueued.
         start.record()
-        for _ in range(count):
-            graph.replay()
+        for _ in range(self._replays):
+            self._graph.replay()
         end.record()
         end.synchronize()
-        return float(start.elapsed_time(end)) * 1000 / count
+        return float(start.elapsed_time(end)) * 1000 / self._replays / self._calls
 
+
+def time_calls(calls: Calls) -> Timing:
+    graph = _Graph(calls)
     time.sleep(_REST_SECONDS)  # Else a case runs at the lower clock that the one before left.
-    count = max(1, round(_REPLAY_MICROSECONDS / replay(1)))
-    times = [replay(count) / len(calls) for _ in range(_REPLAYS)]
-    return Timing(statistics.median(times), max(times) - min(times))
+    return Timing.of([graph.time() for _ in range(_SAMPLES)])
+
+
+def time_in_turn(cases: Mapping[str, Calls]) -> dict[str, Timing]:
+    """For cases that draw enough power to lower the clock. Each sample starts from rest."""
+    graphs = {name: _Graph(calls) for name, calls in cases.items()}
+    samples: dict[str, list[float]] = {name: [] for name in cases}
+    for _ in range(_SAMPLES):
+        for name, graph in graphs.items():
+            time.sleep(_REST_SECONDS / 4)
+            samples[name].append(graph.time())
+    return {name: Timing.of(times) for name, times in samples.items()}
 
 
 def check(case: str, result: torch.Tensor, reference: torch.Tensor, tolerance: float) -> None:
