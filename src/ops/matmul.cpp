@@ -71,9 +71,20 @@ auto dispatch(const Context& ctx, const Args& args, const OnCpu& on_cpu, const O
   return on_cpu(*ctx.state().pool, args);
 }
 
+/// Whether the product has an adapter that takes calls of its own to the back end.
+bool has_separate_adapter(const Context& ctx, const MatmulArgs& args) {
+  if (args.lora == nullptr) return false;
+  StoredProducts product(args);
+  const bool fused = product.next() && product.reorder() == nullptr &&
+                     dispatch(
+                         ctx, product.args(), [](auto&, auto&) { return false; },
+                         [](auto& gpu, auto& call) { return cuda::takes_adapter(gpu, call); });
+  return !fused || product.next();
+}
+
 size_t workspace_bytes(const Context& ctx, const MatmulArgs& args) {
   if (args.y.elements() == 0) return 0;
-  if (args.lora != nullptr) {
+  if (args.lora != nullptr) {  // This also holds what a fused adapter needs.
     const LoraProducts lora(args);
     size_t most = 0;
     for (const MatmulArgs& product : lora.products)
@@ -100,7 +111,7 @@ size_t matmul_workspace_bytes(const Context& ctx, const MatmulArgs& args) {
 std::string describe_matmul(const Context& ctx, const MatmulArgs& args) {
   check(ctx, args, Checks("matmul", ctx, Checks::Scope::kShapes));
   if (args.y.elements() == 0) return "nothing to compute";
-  if (args.lora != nullptr)
+  if (has_separate_adapter(ctx, args))
     return "the adapter; then " + describe_matmul(ctx, LoraProducts(args).products.back());
   std::string text;
   for (StoredProducts product(args); product.next();) {
@@ -121,7 +132,7 @@ void matmul(Context& ctx, const MatmulArgs& args, Workspace workspace) {
   checks.apart({"y", args.y},
                {{"x", args.x}, {"norm_weight", args.norm_weight}, {"bias", args.bias}});
   checks.workspace(workspace, workspace_bytes(ctx, args));
-  if (args.lora != nullptr) {
+  if (has_separate_adapter(ctx, args)) {
     const LoraProducts lora(args, workspace.data);
     const Workspace rest{static_cast<std::byte*>(workspace.data) + lora.bytes,
                          workspace.bytes - lora.bytes};

@@ -17,10 +17,19 @@ namespace {
 /// The most slabs times tokens whose sums a block keeps. Larger weights get more blocks.
 constexpr int kMaxBlockSums = 512;
 constexpr int kMaxBlockSlabs = 128;
+constexpr int kBarrierBytes = 8;
 constexpr int kMinSlots = 2;
 constexpr int kMaxSlots = 4;
 /// Streaming yields to another plan when its activations leave less than this for weights.
 constexpr int kMinRingBytes = 56 * 1024;
+/// About what memory delivers to a block between its activations and the first slot that it frees.
+constexpr int kAheadBytes = 30 * 1024;
+/// A shorter run than so many times a warp's slots gains nothing by looking ahead.
+constexpr int kLongRunRings = 3;
+/// Smaller tiles take longer to unpack than to read.
+constexpr int kMemoryBoundTileBytes = 2048;
+/// An adapter of a higher rank would take too many multiprocessors from its product.
+constexpr int kMaxAdapterSlabs = 12;
 /// About what memory delivers between one kernel's last reads and the next one's first.
 constexpr int kPrefetchKilobytes = 8 * 1024;
 
@@ -33,14 +42,23 @@ int slot_bytes(const MatmulShape& shape) {
   return most;
 }
 
-/// Fits as many warps and slots as it can into `budget` bytes of shared memory, if that leaves
-/// `least_ring_bytes` for the slots.
-std::optional<StreamPlan> fit(const MatmulShape& shape, int group_tokens, int budget,
-                              int least_ring_bytes, const DeviceInfo& device) {
+struct Request {
+  int group_tokens;
+  int budget;            ///< Of shared memory.
+  int least_ring_bytes;  ///< What must be left of that for the slots.
+  bool paired = false;
+  bool adapted = false;
+};
+
+/// Fits as many warps and slots as it can.
+std::optional<StreamPlan> fit(const MatmulShape& shape, const Request& request,
+                              const DeviceInfo& device) {
+  const int group_tokens = request.group_tokens;
+  const int pair_bits = request.paired ? 1 : 0;
   const int64_t slabs = shape.row_groups(tiled::kSlabRows);
-  const int64_t tiles = ceil_div(shape.cols, tiled::kTileCols);
+  const int64_t tiles = ceil_div(shape.cols, tiled::kTileCols) >> pair_bits;
   const int64_t token_groups = ceil_div(shape.tokens, group_tokens);
-  const int64_t wave = std::max<int64_t>(device.multiprocessors / token_groups, 1);
+  const int64_t wave = std::max<int64_t>(device.multiprocessors / (token_groups << pair_bits), 1);
   const int64_t most_slabs = std::min(kMaxBlockSums / group_tokens, int{kMaxBlockSlabs});
   const int64_t blocks = std::min(slabs, ceil_div(slabs, most_slabs * wave) * wave);
   const int64_t block_slabs = ceil_div(slabs, blocks);
@@ -50,36 +68,48 @@ std::optional<StreamPlan> fit(const MatmulShape& shape, int group_tokens, int bu
   const int64_t scales = (tiles + 1) * StreamPlan::kMaxTokens * 4;
   const int64_t squares = tiles * StreamPlan::kMaxTokens * 8;
   const int64_t row_scales = block_slabs * tiled::kSlabRows * 4;
-  const int64_t sums = group_tokens * row_scales;
+  const int64_t sums = round_up(group_tokens, 2) * row_scales;
+  const int64_t adapter_sums = request.adapted ? sums : 0;
+  const int64_t inbox =
+      request.paired ? StreamPlan::kInboxBytes + sums / block_slabs * ceil_div(block_slabs, 2) : 0;
   const int64_t outputs = block_slabs * 16;
-  const int barriers = StreamPlan::kMaxWarps * kMaxSlots * 8;
   const int codebooks = tiled::codebook_bytes(shape.weights);
-  const int64_t room = budget - (codebooks + activations + scales + squares + sums + row_scales +
-                                 outputs + barriers);
+  const int64_t room = request.budget - (codebooks + activations + scales + squares + sums +
+                                         adapter_sums + inbox + row_scales + outputs);
   const int slot = slot_bytes(shape);
-  if (room < std::max(least_ring_bytes, kMinSlots * slot) ||
-      blocks * token_groups > std::numeric_limits<int>::max()) {
+  const int64_t most_slots = room / (slot + kBarrierBytes);
+  const int64_t needed = blocks * token_groups << pair_bits;
+  if (room < request.least_ring_bytes || most_slots < kMinSlots ||
+      needed > std::numeric_limits<int>::max()) {
     return {};
   }
 
   // No more warps than get work, and no more slots than a warp has tiles.
   const int64_t work = block_slabs * tiles;
   const int64_t warp_tiles =
-      ceil_div(work, std::min<int64_t>(room / slot / kMinSlots, StreamPlan::kMaxWarps));
+      ceil_div(work, std::min<int64_t>(most_slots / kMinSlots, StreamPlan::kWarps));
   const int warps = static_cast<int>(ceil_div(work, warp_tiles));
   const int slots =
-      static_cast<int>(std::min<int64_t>({room / slot / warps, warp_tiles, kMaxSlots}));
-  const int needed = static_cast<int>(blocks * token_groups);
+      static_cast<int>(std::min<int64_t>({most_slots / warps, warp_tiles, kMaxSlots}));
+  // A pair whose weights all fit its slots is bound by the wait for its many activations.
+  const bool starts_late = request.paired && slots == warp_tiles;
+  const bool looks_ahead = slot >= kMemoryBoundTileBytes && warp_tiles >= kLongRunRings * slots;
+  const auto bits_to_number = [](int64_t count) {
+    return static_cast<int>(std::bit_width(static_cast<uint64_t>(count - 1)));
+  };
   int end = warps * slots * slot;
   const auto take = [&](int64_t bytes) {
     return std::exchange(end, end + static_cast<int>(bytes));
   };
   return StreamPlan{
       .blocks = static_cast<int>(blocks),
+      .pair_bits = pair_bits,
       .token_groups = static_cast<int>(token_groups),
       .group_tokens = group_tokens,
-      .token_bits = static_cast<int>(std::bit_width(static_cast<unsigned>(group_tokens - 1))),
-      .grid = device.dependent_launch ? std::max(needed, device.multiprocessors) : needed,
+      .duo_bits = bits_to_number(ceil_div(group_tokens, 2)),
+      .share_bits = std::max(bits_to_number(StreamPlan::kWarps) - bits_to_number(tiles), 0),
+      .grid =
+          std::max(static_cast<int>(needed), device.dependent_launch ? device.multiprocessors : 0),
       .block_slabs = static_cast<int>(block_slabs),
       .full_blocks = static_cast<int>(slabs - (block_slabs - 1) * blocks),
       .warps = warps,
@@ -87,22 +117,30 @@ std::optional<StreamPlan> fit(const MatmulShape& shape, int group_tokens, int bu
       .warp_tiles = Divisor(static_cast<int>(warp_tiles)),
       .slots = slots,
       .slot_bytes = slot,
+      .early_slots = starts_late ? slots : ceil_div(slots, 2),
+      .ahead_bytes = looks_ahead ? ceil_div(kAheadBytes, warps * slot) * slot : 0,
+      .starts_late = starts_late,
       .shared = {take(codebooks), take(activations), take(scales), take(squares), take(sums),
-                 take(row_scales), take(outputs), take(barriers)},
-      .shared_bytes = budget};
+                 take(adapter_sums), take(inbox), take(row_scales), take(outputs),
+                 take(warps * slots * kBarrierBytes)},
+      .shared_bytes = request.budget};
 }
 
 /// A plan that keeps enough weights in flight. In half a multiprocessor it lets the next kernel
 /// start on its own weights beside it.
 std::optional<StreamPlan> fit_well(const MatmulShape& shape, int group_tokens,
-                                   const DeviceInfo& device) {
-  if (device.dependent_launch) {
-    if (auto plan = fit(shape, group_tokens, device.half_shared_bytes(), kMinRingBytes, device)) {
-      return plan;
-    }
-  }
-  return fit(shape, group_tokens, device.shared_bytes,
-             std::min(int{kMinRingBytes}, device.shared_bytes / 4), device);
+                                   const DeviceInfo& device, bool adapted = false) {
+  const bool may_pair = device.hopper && device.multiprocessors % 2 == 0 && !adapted &&
+                        shape.experts == 0 && ceil_div(shape.cols, tiled::kTileCols) % 2 == 0;
+  const auto in = [&](int budget, bool paired) {
+    int least = std::min(int{kMinRingBytes}, device.shared_bytes / 4);
+    if (paired) least = std::min(least, StreamPlan::kWarps * kMinSlots * slot_bytes(shape));
+    return fit(shape, {group_tokens, budget, least, paired, adapted}, device);
+  };
+  std::optional<StreamPlan> plan;
+  if (device.dependent_launch) plan = in(device.half_shared_bytes(), false);
+  if (!plan && may_pair) plan = in(device.half_shared_bytes(), true);
+  return plan ? plan : in(device.shared_bytes, may_pair);
 }
 
 /// Takes the tokens in groups as large as fit, each of which reads the weights.
@@ -112,7 +150,7 @@ StreamPlan fit_somehow(const MatmulShape& shape, const DeviceInfo& device) {
   for (int tokens = static_cast<int>(most); tokens > 0; --tokens) {
     if (auto plan = fit_well(shape, tokens, device)) return *plan;
   }
-  if (auto plan = fit(shape, 1, device.shared_bytes, 0, device)) return *plan;
+  if (auto plan = fit(shape, {1, device.shared_bytes, 0}, device)) return *plan;
   fail("matmul: ", shape.tokens, " tokens of ", shape.cols,
        " columns are too large for the streaming kernel on this GPU");
 }
@@ -134,6 +172,32 @@ std::optional<StreamPlan> plan_stream(const MatmulShape& shape, MatmulPath path,
   return fit_well(shape, ceil_div(tokens, 2), device);
 }
 
+std::optional<AdaptedStreamPlan> plan_adapted_stream(const MatmulShape& shape, const Lora& lora,
+                                                     MatmulPath path, const DeviceInfo& device) {
+  const int64_t slabs = ceil_div(lora.a.rows, tiled::kSlabRows);
+  // Each slab of the product must be one of the second matrix.
+  const bool in_step =
+      std::ranges::all_of(shape.weights.first(shape.weights.size() - 1),
+                          [](const Weight& w) { return w.rows % tiled::kSlabRows == 0; });
+  if ((path != MatmulPath::kAuto && path != MatmulPath::kStream) ||
+      shape.tokens > StreamPlan::kMaxTokens || lora.a.format != Format::kF16 ||
+      lora.b.format != Format::kF16 || !in_step || slabs == 0 ||
+      slabs > std::min(int{kMaxAdapterSlabs}, device.multiprocessors / 4)) {
+    return {};
+  }
+  const int tokens = static_cast<int>(shape.tokens);
+  DeviceInfo share = device;
+  share.multiprocessors -= static_cast<int>(slabs);
+  const auto product = fit_well(shape, tokens, share, /*adapted=*/true);
+  if (!product) return {};
+  share.multiprocessors = static_cast<int>(slabs);
+  auto reduction =
+      fit({shape.tokens, shape.cols, {&lora.a, 1}}, {tokens, product->shared_bytes, 0}, share);
+  if (!reduction) return {};
+  reduction->early_slots = reduction->slots;  // The others wait for it, and it reads little.
+  return AdaptedStreamPlan{*reduction, *product};
+}
+
 int prefetched_slab_bytes(const Weight& weight) {
   if (weight.rows == 0) return 0;
   const int64_t share =
@@ -143,8 +207,9 @@ int prefetched_slab_bytes(const Weight& weight) {
 }
 
 std::ostream& operator<<(std::ostream& out, const StreamPlan& plan) {
-  out << "stream: " << plan.blocks << " blocks of " << plan.warps << " warps x " << plan.slots
-      << " slots in " << plan.shared_bytes / 1024 << " KB";
+  out << "stream: " << plan.blocks << (plan.pair_bits > 0 ? " pairs of" : "") << " blocks of "
+      << plan.warps << " warps x " << plan.slots << " slots in " << plan.shared_bytes / 1024
+      << " KB";
   if (plan.token_groups > 1) {
     out << ", for each of " << plan.token_groups << " groups of " << plan.group_tokens << " tokens";
   }

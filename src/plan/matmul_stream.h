@@ -13,27 +13,38 @@ namespace qmill {
 
 /// For few tokens. A block holds all columns of its tokens, and takes every `blocks`-th slab. It
 /// lays those end to end, and gives each warp a run of `warp_tiles` of their tiles.
+///
+/// Where those columns would take too much room, a pair of blocks takes the place of one, and each
+/// holds half of them.
 struct StreamPlan {
   static constexpr int kMaxTokens = 8;  ///< The width of an mma.
-  static constexpr int kMaxWarps = 16;
+  static constexpr int kWarps = 16;
+  static constexpr int kInboxBytes = 80;
   /// Added to a row of activations, so that the rows of an `ldmatrix` lie in different banks.
   static constexpr int kRowPadding = 8;
 
-  int blocks;
+  int blocks;        ///< Or pairs.
+  int pair_bits;     ///< 1 for pairs, and else 0.
   int token_groups;  ///< Each has `blocks` blocks of its own.
   int group_tokens;
-  int token_bits;  ///< Enough to number those.
+  int duo_bits;    ///< Enough to number those two by two.
+  int share_bits;  ///< And the warps that share the staging of a tile.
   /// The blocks launched. A product that needs fewer than there are multiprocessors still gets one
   /// for each: a multiprocessor left empty would take two blocks of the next kernel.
   int grid;
 
   int block_slabs;
-  int full_blocks;  ///< The others have one slab fewer.
-  int warps;
-  Divisor slab_tiles;
+  int full_blocks;     ///< The others have one slab fewer.
+  int warps;           ///< Those that have a run.
+  Divisor slab_tiles;  ///< In one block.
   Divisor warp_tiles;
   int slots;  ///< The tiles that each warp has room for.
   int slot_bytes;
+
+  // A kernel's activations wait behind whatever it, or the kernel after it, has asked of memory.
+  int early_slots;   ///< Those that are filled before the activations are read.
+  int ahead_bytes;   ///< What each warp asks L2 for after that.
+  bool starts_late;  ///< Whether to let the kernel before read its own activations first.
 
   /// Where the parts of a block's shared memory start. The slots come first.
   struct Offsets {
@@ -42,6 +53,8 @@ struct StreamPlan {
     int tile_scales;
     int tile_squares;
     int slab_sums;
+    int adapter_sums;
+    int inbox;
     int row_scales;
     int slab_outputs;
     int barriers;
@@ -53,6 +66,17 @@ struct StreamPlan {
 /// cannot.
 std::optional<StreamPlan> plan_stream(const MatmulShape& shape, MatmulPath path,
                                       const DeviceInfo& device);
+
+/// One launch for a product and its low-rank adapter. It starts with the blocks of `reduction`, the
+/// product with the adapter's first matrix.
+struct AdaptedStreamPlan {
+  StreamPlan reduction;
+  StreamPlan product;
+};
+
+/// None if the adapter should take launches of its own.
+std::optional<AdaptedStreamPlan> plan_adapted_stream(const MatmulShape& shape, const Lora& lora,
+                                                     MatmulPath path, const DeviceInfo& device);
 
 /// How many bytes of each slab of `weight` the product before it should bring into L2.
 int prefetched_slab_bytes(const Weight& weight);

@@ -1,4 +1,7 @@
+#include <algorithm>
+#include <array>
 #include <cmath>
+#include <iterator>
 #include <numeric>
 
 #include "qmill/matmul.h"
@@ -76,6 +79,51 @@ TEST_P(LoraTest, RandomAdaptersApplyAfterTheNormAndBeforeTheGate) {
         values += wanted * wanted;
       }
       ASSERT_LE(std::sqrt(errors / values), 4 * 0x1p-11) << "rank " << rank << ", token " << token;
+    }
+  });
+}
+
+// A GPU takes few tokens through the adapter in the product's own launch, whose blocks signal each
+// other. Each call must leave that ready for the next.
+TEST_P(LoraTest, RandomStackedWeightsShareOneAdapterCallAfterCall) {
+  for_random_cases(8, [&](Random& random, uint64_t) {
+    const int cols = random.pick({200, 1024, 4096});
+    const int first_rows = random.pick({16, 37, 2208});
+    const int rows = first_rows + random.count(1, 100);
+    const int tokens = random.count(1, 8);
+    const int rank = random.pick({16, 48, random.count(1, 200)});
+    const Matrix first(ctx(), first_rows, cols, random);
+    const Matrix second(ctx(), rows - first_rows, cols, random);
+    const Matrix a(ctx(), rank, cols, random);
+    const Matrix b(ctx(), rows, rank, random);
+    const std::array weights{first.packed.weight(), second.packed.weight()};
+    const Lora lora{a.packed.weight(), b.packed.weight()};
+    const DType type = random_float_type(random);
+    const auto x = rounded(type, random.normals(int64_t{tokens} * cols));
+    const auto device_x = DeviceTensor::of(ctx(), type, {tokens, cols}, x);
+    const auto y = DeviceTensor::of(ctx(), DType::kF32, {tokens, rows},
+                                    std::vector<double>(int64_t{tokens} * rows));
+    const MatmulArgs args{
+        .x = device_x.view(), .weights = weights, .y = y.view(), .lora = &lora, .accumulate = true};
+    constexpr int kCalls = 3;
+    for (int call = 0; call < kCalls; ++call) {
+      const GuardedBuffer workspace(ctx(), matmul_workspace_bytes(ctx(), args));
+      matmul(ctx(), args, workspace.workspace());
+    }
+    const std::vector<double> got = y.download();
+
+    for (int64_t token = 0; token < tokens; ++token) {
+      const std::vector<double> h(&x[token * cols], &x[token * cols] + cols);
+      std::vector<double> z = first.times(h);
+      std::ranges::copy(second.times(h), std::back_inserter(z));
+      const std::vector<double> update = b.times(a.times(h));
+      double errors = 0, values = 0;
+      for (int64_t i = 0; i < rows; ++i) {
+        const double wanted = kCalls * (z[i] + update[i]);
+        errors += std::pow(got[token * rows + i] - wanted, 2);
+        values += wanted * wanted;
+      }
+      ASSERT_LE(std::sqrt(errors / values), 4 * 0x1p-11) << describe_matmul(ctx(), args);
     }
   });
 }

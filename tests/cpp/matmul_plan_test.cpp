@@ -119,7 +119,8 @@ TEST(MatmulPlan, StreamingCoversTheProductAndFitsTheGpu) {
       SCOPED_TRACE(testing::Message() << "seed " << seed << ": " << plan);
       ASSERT_EQ((plan.block_slabs - 1) * plan.blocks + plan.full_blocks,
                 ceil_div(random.weight.rows, tiled::kSlabRows));
-      ASSERT_GE(plan.warps * plan.warp_tiles.value(), plan.block_slabs * random.units());
+      ASSERT_GE(plan.warps * plan.warp_tiles.value(), plan.block_slabs * plan.slab_tiles.value());
+      ASSERT_EQ(plan.slab_tiles.value() << plan.pair_bits, random.units());
       ASSERT_GE(plan.token_groups * plan.group_tokens, random.tokens);
       ASSERT_GE(plan.slots, 1);
       ASSERT_LE(plan.shared.barriers + 8 * plan.warps * plan.slots, plan.shared_bytes);

@@ -314,13 +314,14 @@ MatmulCase random_case(Random& random, uint64_t seed) {
   c.gate =
       random.pick({Activation::kNone, Activation::kNone, Activation::kSilu, Activation::kGeluTanh});
   const bool gated = c.gate != Activation::kNone;
-  c.cols = random.integer(1, random.pick({300, 1500}));
+  const bool wide = random.integer(0, 4) == 0;  // Pairs of streaming blocks then share the columns.
+  c.cols = wide ? random.integer(3000, 6000) : random.integer(1, random.pick({300, 1500}));
   for (int64_t left = gated ? 1 : random.integer(1, 3); left > 0; --left) {
     const FormatInfo& info = formats()[random.bits() % formats().size()];
     c.weights.push_back({info.format, random.integer(1, 300) * (gated ? 2 : 1)});
     c.cols = round_up(c.cols, info.block_values);
   }
-  c.tokens = random.integer(1, random.pick({4, 20, 70, 300}));
+  c.tokens = wide ? random.integer(4, 8) : random.integer(1, random.pick({4, 20, 70, 300}));
   c.x_type = random.pick(kTypes);
   c.y_type = random.pick(kTypes);
   c.norm = random.coin();

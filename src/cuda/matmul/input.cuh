@@ -9,7 +9,7 @@
 #include "cuda/ptx/copy.cuh"
 #include "cuda/tile/floats.cuh"
 #include "cuda/tile/half2.cuh"
-#include "cuda/tile/warp.cuh"
+#include "cuda/tile/peak.cuh"
 
 namespace qmill::cuda {
 
@@ -22,6 +22,14 @@ struct Run {
   __device__ void multiply(const Run& other) {
 #pragma unroll
     for (int i = 0; i < kCols; ++i) value[i] *= other.value[i];
+  }
+
+  /// What comes out must be multiplied by `peak.scale()`.
+  __device__ uint4 to_fp16(Peak peak) const {
+    const auto pair = [&](int i) {
+      return as_word(__floats2half2_rn(value[2 * i] * peak.gain(), value[2 * i + 1] * peak.gain()));
+    };
+    return {pair(0), pair(1), pair(2), pair(3)};
   }
 };
 
@@ -72,44 +80,13 @@ __device__ inline float norm_factor(const Input& in, double squares) {
   return variance == 0 ? 0 : static_cast<float>(rsqrt(variance));
 }
 
-/// The largest magnitude among some values, and the scaling that follows from it.
-struct Peak {
-  uint32_t bits = 0;  ///< Non-negative floats order as their bits do.
-
-  __device__ void add(const Run& run) {
-    float peak = __uint_as_float(bits);
-#pragma unroll
-    for (const float value : run.value) peak = fmaxf(peak, fabsf(value));
-    bits = __float_as_uint(peak);
-  }
-
-  __device__ void reduce_over_warp() { bits = __reduce_max_sync(kAllLanes, bits); }
-
-  /// What `to_fp16`'s results must be multiplied by.
-  __device__ float scale() const { return __uint_as_float((exponent() - 14) << 23); }
-
-  /// Takes the peak into [2^14, 2^15).
-  __device__ float gain() const { return __uint_as_float((2 * 127 + 14 - exponent()) << 23); }
-
-  __device__ uint4 to_fp16(const Run& run) const {
-    const auto pair = [&](int i) {
-      return as_word(__floats2half2_rn(run.value[2 * i] * gain(), run.value[2 * i + 1] * gain()));
-    };
-    return {pair(0), pair(1), pair(2), pair(3)};
-  }
-
- private:
-  /// Biased, and no smaller than keeps both factors normal.
-  __device__ uint32_t exponent() const { return max(bits >> 23, 15U); }
-};
-
 /// The square of a float can leave float's range on either side, so the values are scaled by their
 /// peak and the result is a double. Scaled, the sum fits an integer to 17 bits or better, and one
 /// instruction adds those over a warp.
 __device__ inline double warp_sum_of_squares(const Run& run) {
   constexpr float kUnit = 128;
   Peak peak;
-  peak.add(run);
+  peak.add(run.value);
   peak.reduce_over_warp();
   float squares = 0;
 #pragma unroll

@@ -3,6 +3,7 @@
 #include "base/require.h"
 #include "cuda/matmul/stream.h"
 #include "cuda/matmul/tiled_product.h"
+#include "formats/tiled/layout.h"
 
 namespace qmill::cuda {
 namespace {
@@ -20,11 +21,43 @@ std::optional<StreamPlan> stream_plan(const DeviceContext& ctx, const MatmulArgs
   return plan_stream(shape_of(args), path_of(args), ctx.info());
 }
 
+std::optional<AdaptedStreamPlan> adapted_plan(const DeviceContext& ctx, const MatmulArgs& args) {
+  if (args.lora == nullptr) return {};
+  return plan_adapted_stream(shape_of(args), *args.lora, args.path, ctx.info());
+}
+
 Prefetch prefetch_of(const Weight* weight) {
   if (weight == nullptr) return {};
   const WeightList list({weight, 1}, tiled::kSlabRows);
   const int bytes = prefetched_slab_bytes(*weight);
   return {list.parts[0].slabs, list.parts[0].slab_bytes, bytes > 0 ? list.groups : 0, bytes};
+}
+
+StreamProduct stream_product(const MatmulArgs& args, const StreamPlan& plan) {
+  return {Input(args), WeightList(args.weights, tiled::kSlabRows), Output(args), plan,
+          prefetch_of(args.prefetch)};
+}
+
+void adapted_matmul(const DeviceContext& ctx, const MatmulArgs& args, const AdaptedStreamPlan& plan,
+                    Workspace workspace) {
+  const auto& [a, b] = *args.lora;
+  const StreamProduct reduction =
+      stream_product({.x = args.x,
+                      .weights = {&a, 1},
+                      .y = TensorView::contiguous(workspace.data, DType::kF32, a.device,
+                                                  {args.x.shape[0], a.rows}),
+                      .norm_weight = args.norm_weight,
+                      .norm_eps = args.norm_eps,
+                      .prefetch = args.prefetch},
+                     plan.reduction);
+  StreamProduct product = stream_product(args, plan.product);
+  product.adapter = {.reduced = static_cast<const float*>(workspace.data),
+                     .rank = static_cast<int>(a.rows),
+                     .slabs = static_cast<const std::byte*>(b.data),
+                     .slab_bytes = tiled::shape_of(b.format).slab_bytes(b.cols),
+                     .counter = ctx.counters(),
+                     .producers = plan.reduction.grid};
+  launch_stream_matmul(ctx, product, &reduction);
 }
 
 /// A tiled kernel unpacks one format, so each run of weights that share theirs gets a launch. Those
@@ -104,12 +137,18 @@ void tiled_matmul(const DeviceContext& ctx, const MatmulArgs& args, Workspace wo
 
 }  // namespace
 
+bool takes_adapter(const DeviceContext& ctx, const MatmulArgs& args) {
+  return adapted_plan(ctx, args).has_value();
+}
+
 size_t matmul_workspace_bytes(const DeviceContext& ctx, const MatmulArgs& args) {
   // Streaming needs none, and where a product streams, so does one of fewer tokens.
   return stream_plan(ctx, args) ? 0 : TiledScratch(ctx, args).bytes();
 }
 
 std::string describe_matmul(const DeviceContext& ctx, const MatmulArgs& args) {
+  if (const auto plan = adapted_plan(ctx, args))
+    return concat(plan->product, ", and ", plan->reduction.grid, " for the adapter");
   if (const auto plan = stream_plan(ctx, args)) return concat(*plan);
   std::string text;
   for_each_launch(ctx, args, [&](const Launch& launch) {
@@ -120,9 +159,10 @@ std::string describe_matmul(const DeviceContext& ctx, const MatmulArgs& args) {
 }
 
 void matmul(const DeviceContext& ctx, const MatmulArgs& args, Workspace workspace) {
-  if (const auto plan = stream_plan(ctx, args)) {
-    launch_stream_matmul(ctx, {Input(args), WeightList(args.weights, tiled::kSlabRows),
-                               Output(args), *plan, prefetch_of(args.prefetch)});
+  if (const auto adapted = adapted_plan(ctx, args)) {
+    adapted_matmul(ctx, args, *adapted, workspace);
+  } else if (const auto plan = stream_plan(ctx, args)) {
+    launch_stream_matmul(ctx, stream_product(args, *plan));
   } else {
     tiled_matmul(ctx, args, workspace);
   }

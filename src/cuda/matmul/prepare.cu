@@ -72,12 +72,11 @@ __device__ void for_each_row(const PrepareParams& p, int64_t token, int input, W
 /// whole warps: four lanes hold a run.
 __device__ void store_codes(std::byte* row, int column, int cols, const Run& values, float factor) {
   using tiled::Int8Record;
-  uint32_t largest = 0;  // As bits, among which a NaN is the largest.
+  Peak peak;  // Its gain keeps the reciprocal in range. Among bits, a NaN is the largest.
 #pragma unroll
-  for (const float value : values.value) largest = max(largest, __float_as_uint(fabsf(value)));
-  largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 1));
-  largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 2));
-  const Peak peak{largest};  // Its gain keeps the reciprocal in range.
+  for (const float value : values.value) peak.bits = max(peak.bits, __float_as_uint(fabsf(value)));
+  peak.reduce_over<4>();
+  const uint32_t largest = peak.bits;
   const float to_code = largest == 0 ? 0 : __fdividef(127, __uint_as_float(largest) * peak.gain());
   uint32_t words[2] = {};
   int sum = 0;
@@ -142,7 +141,7 @@ __device__ void prepare_token(const PrepareParams& p, int64_t token, int input) 
   Peak peak;
   double squares = 0;
   const auto measure = [&](const StoredRun<T>& stored, int run) {
-    peak.add(weighted(stored, run));
+    peak.add(weighted(stored, run).value);
     if (in.norm_weight != nullptr) squares += warp_sum_of_squares(stored.widened());
   };
 #pragma unroll
@@ -161,7 +160,7 @@ __device__ void prepare_token(const PrepareParams& p, int64_t token, int input) 
       if constexpr (Int8) {
         store_codes(out, column(run), in.cols, values, factor);
       } else if (column(run) < in.cols) {
-        *reinterpret_cast<uint4*>(out + 2 * column(run)) = peak.to_fp16(values);
+        *reinterpret_cast<uint4*>(out + 2 * column(run)) = values.to_fp16(peak);
       }
     };
     for_each_held([&](int run) {

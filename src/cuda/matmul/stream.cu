@@ -1,15 +1,15 @@
 // Y = X W^T for up to eight tokens, bound by reading W.
 //
-// A block computes whole rows, so nothing is reduced across blocks. Each warp streams an equal run
-// of the block's tiles through a ring of its own, with no producer and no block barrier, and fills
-// that ring before the previous kernel has ended: memory stays busy across the gap between two
-// kernels. Whatever else can be done before that kernel ends, is.
+// A block computes whole rows, or two blocks of a cluster half of each. Each warp streams an equal
+// run of the block's tiles through a ring of its own, with no producer and no block barrier, and
+// starts to fill that ring before the previous kernel has ended: memory stays busy across the gap
+// between two kernels. Whatever else can be done before that kernel ends, is.
 
 #include "cuda/launch.cuh"
 #include "cuda/layouts/unpack.cuh"
-#include "cuda/matmul/input.cuh"
 #include "cuda/matmul/output.cuh"
-#include "cuda/matmul/stream_block.cuh"
+#include "cuda/matmul/stream_adapter.cuh"
+#include "cuda/matmul/stream_input.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/tile/params.cuh"
 #include "cuda/tile/warp.cuh"
@@ -18,13 +18,21 @@ namespace qmill::cuda {
 namespace stream {
 namespace {
 
+/// Until the kernel before has its activations, from the end of the one before that.
+constexpr int kLateClocks = 1200;
+
+struct StreamParams {
+  StreamProduct product;
+  StreamProduct reduction;
+};
+
 __device__ void describe_slabs(const Block& block) {
-  const StreamParams& p = block.p;
-  for (int slab = threadIdx.x; slab < block.slabs; slab += blockDim.x) {
+  const StreamProduct& p = block.p;
+  for (int slab = threadIdx.x; slab < block.slabs; slab += kThreads) {
     const auto [part, index] = block.slab(slab);
     const int row = index * kSlabRows;
-    block.output(slab) = {slab * p.weights.tiles / p.plan.warp_tiles,
-                          ((slab + 1) * p.weights.tiles - 1) / p.plan.warp_tiles,
+    block.output(slab) = {slab * block.tiles() / p.plan.warp_tiles,
+                          ((slab + 1) * block.tiles() - 1) / p.plan.warp_tiles,
                           part.first_row + row, block.is_spare ? 0 : part.rows - row};
     const float* const scales = part.row_scales + block.expert * p.routing.expert_bytes / 4 + row;
 #pragma unroll
@@ -46,122 +54,13 @@ __device__ void stage_codebooks(const Block& block) {
   }
 }
 
-/// Brings the activations into shared memory. A warp takes one tile of one token at a time, so a
-/// tile's scale needs no block barrier.
-template <class T>
-class Stager {
- public:
-  __device__ Stager(const Block& block, int warp, int lane)
-      : block_(block),
-        in_(block.p.in),
-        warp_(warp),
-        lane_(lane),
-        x_(static_cast<const T*>(in_.x) + block.first_token * in_.stride +
-           block.input * block.p.routing.input_stride) {}
-
-  __device__ void run() const {
-    if (!in_.aligned) {
-      convert<false>([&](Piece piece) { return load<false>(piece); });
-    } else if constexpr (sizeof(T) == sizeof(half)) {
-      copy();  // Takes no registers, so all of the loads are in flight at once.
-
-      if (in_.is_plain()) return;
-      convert<true>([&](Piece piece) {
-        ptx::cp_async_wait_all();
-        return *reinterpret_cast<const StoredRun<T>*>(place(piece));
-      });
-    } else {
-      StoredRun<T> next = load<true>({warp_, 0});
-      convert<true>([&](Piece piece) {
-        const StoredRun<T> run = next;
-        next = load<true>(after(piece));
-        return run;
-      });
-    }
-  }
-
- private:
-  static_assert(kTileCols == kLanes * Run::kCols);
-
-  struct Piece {
-    int tile;
-    int token;
-  };
-
-  __device__ bool exists(Piece piece) const { return piece.tile < block_.p.weights.tiles; }
-  __device__ int column(Piece piece) const { return piece.tile * kTileCols + lane_ * Run::kCols; }
-  __device__ half* place(Piece piece) const {
-    return block_.activations(piece.token) + column(piece);
-  }
-  __device__ Piece after(Piece piece) const {
-    return piece.token + 1 < block_.tokens ? Piece{piece.tile, piece.token + 1}
-                                           : Piece{piece.tile + block_.p.plan.warps, 0};
-  }
-
-  template <bool Aligned>
-  __device__ StoredRun<T> load(Piece piece) const {
-    return StoredRun<T>::load(x_ + piece.token * in_.stride, column(piece), in_.cols, Aligned);
-  }
-
-  __device__ void copy() const {
-#pragma unroll 1
-    for (Piece piece{warp_, 0}; exists(piece); piece = after(piece)) {
-      ptx::cp_async(place(piece), x_ + piece.token * in_.stride + column(piece),
-                    column(piece) < in_.cols);
-      block_.tile_scales(piece.tile)[piece.token] = 1;
-    }
-  }
-
-  template <bool Aligned, class Read>
-  __device__ void convert(Read read) const {
-    const bool norm = in_.norm_weight != nullptr;
-#pragma unroll 1
-    for (Piece piece{warp_, 0}; exists(piece); piece = {piece.tile + block_.p.plan.warps, 0}) {
-      Run weights;
-      if (norm)
-        weights =
-            StoredRun<float>::load(in_.norm_weight, column(piece), in_.cols, Aligned).widened();
-#pragma unroll 1
-      for (; piece.token < block_.tokens; ++piece.token) {
-        Run values = read(piece).widened();
-        if (norm) {
-          block_.tile_squares(piece.tile)[piece.token] = warp_sum_of_squares(values);
-          values.multiply(weights);
-        }
-        Peak peak;
-        peak.add(values);
-        peak.reduce_over_warp();
-        *reinterpret_cast<uint4*>(place(piece)) = peak.to_fp16(values);
-        block_.tile_scales(piece.tile)[piece.token] = peak.scale();
-      }
-    }
-  }
-
-  const Block& block_;
-  const Input& in_;
-  int warp_;
-  int lane_;
-  const T* x_;
-};
-
-/// Run by one warp, with four lanes for each token.
-__device__ void find_norm_factors(const Block& block, int lane) {
-  const int token = min(lane / 4, block.tokens - 1);
-  double squares = 0;
-#pragma unroll 1
-  for (int tile = lane % 4; tile < block.p.weights.tiles; tile += 4)
-    squares += block.tile_squares(tile)[token];
-  squares += __shfl_xor_sync(kAllLanes, squares, 1);
-  squares += __shfl_xor_sync(kAllLanes, squares, 2);
-  block.norm_factors()[lane / 4] = norm_factor(block.p.in, squares);
-}
-
 /// Adds the products of the ring's next tiles, which are [begin, end) of one slab, to `sums`.
 template <class Encoding>
 __device__ void multiply_tiles(const Block& block, WeightRing& ring, const std::byte* codebook,
                                int lane, int begin, int end, float (&sums)[4]) {
   using Reader = TileReader<Encoding>;
   constexpr tiled::Shape kShape = Reader::kShape;
+  const int steps = block.p.weights.steps - block.first_tile() * kTileSteps;
   // Lanes beyond the last token repeat it; their sums are dropped.
   const half* const x = block.activations(min(lane % 8, block.tokens - 1)) + 8 * (lane / 8);
 #pragma unroll 1
@@ -171,7 +70,7 @@ __device__ void multiply_tiles(const Block& block, WeightRing& ring, const std::
     float products[4] = {};
 #pragma unroll
     for (int step = 0; step < kTileSteps; ++step) {
-      if (kShape.short_tiles && tile * kTileSteps + step == block.p.weights.steps) break;
+      if (kShape.short_tiles && tile * kTileSteps + step == steps) break;
       StepFragments a;
       reader.unpack(data + kShape.tile_bytes(step), step, a);
 #pragma unroll
@@ -191,93 +90,149 @@ __device__ void multiply_tiles(const Block& block, WeightRing& ring, const std::
 }
 
 /// Leaves a partial sum for each slab that `run` touches.
+template <bool OnlyF16>
 __device__ __forceinline__ void multiply_run(const Block& block, WeightRing& ring, TileRun run,
                                              int warp, int lane) {
-  for (const int tiles = block.p.weights.tiles; run.count > 0; run.next_piece(tiles)) {
+  for (const int tiles = block.tiles(); run.count > 0; run.next_piece(tiles)) {
     float sums[4] = {};
     const WeightList::Part& part = block.slab(run.slab).part;
-    visit_encoding(part.format, [&]<class Encoding>(Encoding) {
+    visit_encoding(OnlyF16 ? Format::kF16 : part.format, [&]<class Encoding>(Encoding) {
       multiply_tiles<Encoding>(block, ring, block.codebook(part), lane, run.begin, run.end(tiles),
                                sums);
     });
-    float2* const partial =
-        run.end(tiles) == tiles ? block.slab_sums(run.slab) : block.warp_sums(warp);
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int token = 2 * (lane % 4) + i;
-      if (token < block.tokens)
-        partial[token * tiled::kRowPairs + lane / 4] = {sums[i], sums[i + 2]};
-    }
+    block.put(run.end(tiles) == tiles ? block.slab_sums(run.slab) : block.warp_sums(warp), sums,
+              lane);
   }
 }
 
-/// Adds up the partial sums, in order, and stores the results.
-__device__ void finish(const Block& block) {
-  const StreamParams& p = block.p;
-  const int pair = threadIdx.x % tiled::kRowPairs;
+__device__ float4 plus(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+
+__device__ void open_inbox(const Block& block) {
+  if (Inbox& inbox = block.inbox(); threadIdx.x == 0) {
+    const int slabs = (block.slabs + 1 - block.rank) / 2;
+    ptx::mbarrier_init(&inbox.squares_here, 1);
+    ptx::mbarrier_init(&inbox.sums_here, 1);
+    ptx::mbarrier_arrive_expect_tx(&inbox.squares_here, sizeof(inbox.squares));
+    ptx::mbarrier_arrive_expect_tx(&inbox.sums_here,
+                                   slabs * round_up(block.tokens, 2) * kSlabRows * sizeof(float));
+    ptx::fence_mbarrier_init();
+  }
+  ptx::cluster_arrive_relaxed();
+}
+
+/// Adds up the partial sums, in order, and stores the results. A thread takes two rows of two
+/// tokens. In a pair, every other warp takes the slabs that the other block finishes, and only
+/// sends their sums there.
+__device__ void finish(const Block& block, int warp, int lane) {
+  constexpr int kWarpDuos = kLanes / tiled::kRowPairs;
+  const StreamProduct& p = block.p;
+  const int owner = warp & p.plan.pair_bits;
+  const int pair = lane % tiled::kRowPairs;
 #pragma unroll 1
-  for (int i = threadIdx.x / tiled::kRowPairs; i < block.slabs << p.plan.token_bits;
-       i += blockDim.x / tiled::kRowPairs) {
-    const int slab = i >> p.plan.token_bits;
-    const int token = i - (slab << p.plan.token_bits);
-    if (token >= block.tokens) continue;
+  for (int i = (warp >> p.plan.pair_bits) * kWarpDuos + lane / tiled::kRowPairs;;
+       i += kWarps * kWarpDuos >> p.plan.pair_bits) {
+    const int slab = (i >> p.plan.duo_bits << p.plan.pair_bits) + owner;
+    const int duo = i & ((1 << p.plan.duo_bits) - 1);
+    if (slab >= block.slabs) return;
+    if (2 * duo >= block.tokens) continue;
+    const int place = duo * tiled::kRowPairs + pair;
     const SlabOutput output = block.output(slab);
-    const float2 scales = reinterpret_cast<const float2*>(block.row_scales(slab))[pair];
-    const float factor = p.in.norm_weight != nullptr ? block.norm_factors()[token] : 1;
-    float2 sum = block.slab_sums(slab)[token * tiled::kRowPairs + pair];
+    const float2 rows = reinterpret_cast<const float2*>(block.row_scales(slab))[pair];
+    float2 tokens{1, 1};
+    if (p.in.norm_weight != nullptr) tokens = reinterpret_cast<float2*>(block.norm_factors())[duo];
+    float4 sum = block.slab_sums(slab)[place];
 #pragma unroll 4
-    for (int warp = output.first_warp; warp < output.end_warp; ++warp) {
-      const float2 partial = block.warp_sums(warp)[token * tiled::kRowPairs + pair];
-      sum = {sum.x + partial.x, sum.y + partial.y};
+    for (int other = output.first_warp; other < output.end_warp; ++other)
+      sum = plus(sum, block.warp_sums(other)[place]);
+    if (block.paired()) {
+      float4* const received = block.received_sums(slab) + place;
+      if (owner != block.rank) {
+        ptx::st_async(received, sum, &block.inbox().sums_here, owner);
+        continue;
+      }
+      ptx::mbarrier_wait(&block.inbox().sums_here, 0);
+      sum = plus(sum, *received);
     }
-    sum =
-        block.expert < 0 ? float2{} : float2{sum.x * factor * scales.x, sum.y * factor * scales.y};
-    const int row = block.first_token + token;
-    PairResult results[] = {{sum, p.out.y + row * p.out.stride + block.use * p.routing.use_stride}};
-    const int first = output.row + 2 * pair;
-    results[0].place += p.out.column_offset(first);
-    store_row_pair(p.out, first, output.rows - 2 * pair, row, 1, results);
+    sum = {sum.x * tokens.x * rows.x, sum.y * tokens.y * rows.x, sum.z * tokens.x * rows.y,
+           sum.w * tokens.y * rows.y};
+    if (block.expert < 0) sum = {};
+    if (p.adapter.rank > 0) sum = plus(sum, block.adapter_sums(slab)[place]);
+    const int token = block.first_token + 2 * duo;
+    const int row = output.row + 2 * pair;
+    std::byte* const y = p.out.y + token * p.out.stride + block.use * p.routing.use_stride +
+                         p.out.column_offset(row);
+    PairResult results[] = {{{sum.x, sum.z}, y}, {{sum.y, sum.w}, y + p.out.stride}};
+    store_row_pair(p.out, row, output.rows - 2 * pair, token, block.tokens - 2 * duo, results);
   }
 }
 
-__global__ void __launch_bounds__(StreamPlan::kMaxWarps* kLanes, 2)
-    stream_matmul(const __grid_constant__ StreamParams p) {
+/// Block `index` of a product. An adapter's `Reduction` has F16 weights and no adapter itself.
+template <bool Reduction>
+__device__ __forceinline__ void run_block(const StreamProduct& p, int index, int warp) {
   extern __shared__ __align__(128) std::byte shared[];
-  const int warp = warp_index();
   const int lane = threadIdx.x % kLanes;
+  const bool adapted = !Reduction && p.adapter.rank > 0;
   if (!p.routing.present() || p.ids_settled) ptx::griddep_launch_dependents();
-  prefetch_params(p, warp);
-  Block block(p, shared);
+  Block block(p, index, shared);
+  if (block.paired()) open_inbox(block);
   TileRun run(block, warp);
   WeightRing ring(block, warp, lane);
   prefetch_norm_weights(p.in);
-  if (p.routing.present()) {
-    if (!p.ids_settled) ptx::griddep_wait();
+  const bool waits_first = !Reduction && p.routing.present() && !p.ids_settled;
+  if (!Reduction && p.routing.present()) {
+    if (waits_first) ptx::griddep_wait();
     ptx::griddep_launch_dependents();
-    block.expert = uniform(p.routing.expert(block.first_token, block.use));
+    const int expert = p.routing.expert(block.first_token, block.use);
+    if (waits_first) Stager<half>(block, warp, lane).start();
+    block.expert = uniform(expert);
     if (block.expert < 0) run.count = 0;
   }
-  ring.fill(run);
+  if (p.plan.starts_late) {
+    for (const int64_t start = clock64(); clock64() - start < kLateClocks;) __nanosleep(64);
+  }
+  ring.start(run);
   describe_slabs(block);
-  stage_codebooks(block);
+  if (!Reduction) stage_codebooks(block);
+  if (adapted) prefetch_adapter(block, warp, lane);
+  if (Reduction) ring.look_ahead(1 << 20);
+  if (block.paired()) ptx::cluster_wait();
   ptx::griddep_wait();  // Weights do not depend on the previous kernel; activations do.
-  visit_float(p.in.dtype, [&]<class T>(T) { Stager<T>(block, warp, lane).run(); });
+  if (!waits_first) Stager<half>(block, warp, lane).start();
+  visit_float(p.in.dtype, [&]<class T>(T) { Stager<T>(block, warp, lane).finish(); });
   ptx::cp_async_wait_all();
+  ring.fill_up();
   __syncthreads();  // Every warp reads activations and codebooks that others staged.
   // The last warp has the shortest run.
-  if (p.in.norm_weight != nullptr && warp == p.plan.warps - 1) find_norm_factors(block, lane);
-  multiply_run(block, ring, run, warp, lane);
+  if (p.in.norm_weight != nullptr && warp == kWarps - 1) find_norm_factors(block, lane);
+  multiply_run<Reduction>(block, ring, run, warp, lane);
+  if (adapted) multiply_adapter(block, warp, lane);
   __syncthreads();  // The partial sums are complete.
-  finish(block);
+  if (adapted && threadIdx.x == kThreads - 1) count_reader(p.adapter);
+  finish(block, warp, lane);
+}
+
+__global__ void __launch_bounds__(kThreads, 2)
+    stream_matmul(const __grid_constant__ StreamParams p) {
+  const int warp = warp_index();
+  prefetch_params(p.product, warp);
+  const AdapterTerm& adapter = p.product.adapter;
+  if (blockIdx.x >= adapter.producers)
+    return run_block<false>(p.product, blockIdx.x - adapter.producers, warp);
+  run_block<true>(p.reduction, blockIdx.x, warp);
+  __syncthreads();
+  if (threadIdx.x == 0) count_producer(adapter);
 }
 
 }  // namespace
 }  // namespace stream
 
-void launch_stream_matmul(const DeviceContext& ctx, const StreamParams& params) {
-  const StreamPlan& plan = params.plan;
+void launch_stream_matmul(const DeviceContext& ctx, const StreamProduct& product,
+                          const StreamProduct* reduction) {
+  const StreamPlan& plan = product.plan;
   launch(ctx, stream::stream_matmul,
-         {dim3(plan.grid), dim3(plan.warps * tiled::kLanes), plan.shared_bytes}, params);
+         {dim3(product.adapter.producers + plan.grid), dim3(stream::kThreads), plan.shared_bytes,
+          1 << plan.pair_bits},
+         {product, reduction != nullptr ? *reduction : product});
 }
 
 }  // namespace qmill::cuda

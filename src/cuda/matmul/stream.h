@@ -14,7 +14,17 @@ struct Prefetch {
   int bytes = 0;
 };
 
-struct StreamParams {
+/// What a low-rank adapter adds to a product: `reduced` times the transpose of an F16 weight.
+struct AdapterTerm {
+  const float* reduced = nullptr;  ///< [tokens, rank].
+  int rank = 0;                    ///< 0 without an adapter.
+  const std::byte* slabs = nullptr;
+  int64_t slab_bytes = 0;
+  uint32_t* counter = nullptr;
+  int producers = 0;  ///< The launch's first blocks, which compute `reduced`.
+};
+
+struct StreamProduct {
   Input in;
   WeightList weights;  ///< In slabs.
   Output out;
@@ -23,8 +33,11 @@ struct StreamParams {
   Routing routing{};
   /// Whether the ids were complete before the previous kernel let this one start.
   bool ids_settled = false;
+  AdapterTerm adapter{};
 };
 
-void launch_stream_matmul(const DeviceContext& ctx, const StreamParams& params);
+/// `reduction` gives the adapter's `reduced`, if there is an adapter.
+void launch_stream_matmul(const DeviceContext& ctx, const StreamProduct& product,
+                          const StreamProduct* reduction = nullptr);
 
 }  // namespace qmill::cuda

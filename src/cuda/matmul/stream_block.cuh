@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/matmul/stream.h"
+#include "cuda/ptx/cluster.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/tile/half2.cuh"
 #include "cuda/tile/ring.cuh"
@@ -14,6 +15,17 @@ using tiled::kSlabRows;
 using tiled::kTileCols;
 using tiled::kTileSteps;
 
+constexpr int kWarps = StreamPlan::kWarps;
+constexpr int kThreads = kWarps * kLanes;
+
+/// What a block receives from the other of its pair. The sums of the slabs that it finishes follow.
+struct Inbox {
+  ptx::Mbarrier squares_here;
+  ptx::Mbarrier sums_here;
+  double squares[StreamPlan::kMaxTokens];
+};
+static_assert(sizeof(Inbox) == StreamPlan::kInboxBytes);
+
 /// What the end of the kernel needs to know of a slab, worked out while the block waits.
 struct alignas(16) SlabOutput {
   /// The warps whose runs end inside the slab.
@@ -24,26 +36,38 @@ struct alignas(16) SlabOutput {
 };
 
 struct Block {
-  __device__ Block(const StreamParams& params, std::byte* shared_memory)
-      : p(params), shared(shared_memory), first_slab(blockIdx.x), tokens(p.plan.group_tokens) {
+  __device__ Block(const StreamProduct& product, int index, std::byte* shared_memory)
+      : p(product),
+        shared(shared_memory),
+        rank(index & p.plan.pair_bits),
+        first_slab(index >> p.plan.pair_bits),
+        tokens(p.plan.group_tokens) {
     if (first_slab >= p.plan.blocks || p.routing.present()) find_group();
     slabs = p.plan.block_slabs - (first_slab < p.plan.full_blocks ? 0 : 1);
   }
+
+  __device__ bool paired() const { return ptx::kSm90 && p.plan.pair_bits != 0; }
+
+  /// Which tiles of each of its slabs the block multiplies.
+  __device__ int tiles() const { return p.plan.slab_tiles.value(); }
+  __device__ int first_tile() const { return rank * tiles(); }
 
   struct Slab {
     const WeightList::Part& part;
     int index;  ///< Within the part.
   };
 
+  /// Where one of the block's slabs lies among all.
+  __device__ int group(int i) const { return first_slab + i * p.plan.blocks; }
+
   __device__ Slab slab(int i) const {
-    const int group = first_slab + i * p.plan.blocks;
-    const WeightList::Part& part = p.weights.part_of(group);
-    return {part, group - part.first_group};
+    const WeightList::Part& part = p.weights.part_of(group(i));
+    return {part, group(i) - part.first_group};
   }
 
   /// One token's row, each tile of it scaled on its own.
   __device__ half* activations(int token) const {
-    const int pitch = p.weights.tiles * kTileCols + StreamPlan::kRowPadding;
+    const int pitch = tiles() * kTileCols + StreamPlan::kRowPadding;
     return at<half>(p.plan.shared.activations) + token * pitch;
   }
 
@@ -54,18 +78,30 @@ struct Block {
   __device__ double* tile_squares(int tile) const {
     return at<double>(p.plan.shared.tile_squares) + tile * StreamPlan::kMaxTokens;
   }
-  __device__ float* norm_factors() const { return tile_scales(p.weights.tiles); }
+  __device__ float* norm_factors() const { return tile_scales(tiles()); }
 
   __device__ std::byte* slots(int warp) const {
     return shared + warp * p.plan.slots * p.plan.slot_bytes;
   }
 
-  /// Partial sums, [token, row pair]. The piece of a run that reaches a slab's end leaves them with
-  /// the slab. A piece that does not is its warp's last, and leaves them in the warp's slots.
-  __device__ float2* slab_sums(int slab) const {
-    return at<float2>(p.plan.shared.slab_sums) + slab * p.plan.group_tokens * tiled::kRowPairs;
+  /// Partial sums, as accumulators: [two tokens, row pair]. The piece of a run that reaches a
+  /// slab's end leaves them with the slab. A piece that does not is its warp's last, and leaves
+  /// them in the warp's slots.
+  __device__ float4* slab_sums(int slab) const { return sums(p.plan.shared.slab_sums, slab); }
+  __device__ float4* warp_sums(int warp) const { return reinterpret_cast<float4*>(slots(warp)); }
+  __device__ float4* adapter_sums(int slab) const { return sums(p.plan.shared.adapter_sums, slab); }
+
+  /// Of a pair's slabs, a block finishes every other one.
+  __device__ float4* received_sums(int slab) const {
+    return sums(p.plan.shared.inbox + sizeof(Inbox), slab / 2);
   }
-  __device__ float2* warp_sums(int warp) const { return reinterpret_cast<float2*>(slots(warp)); }
+  __device__ Inbox& inbox() const { return *at<Inbox>(p.plan.shared.inbox); }
+
+  /// Stores a warp's accumulators as such sums.
+  __device__ void put(float4* target, const float (&values)[4], int lane) const {
+    if (2 * (lane % 4) < tokens)
+      target[lane % 4 * tiled::kRowPairs + lane / 4] = {values[0], values[1], values[2], values[3]};
+  }
 
   __device__ float* row_scales(int slab) const {
     return at<float>(p.plan.shared.row_scales) + slab * kSlabRows;
@@ -83,8 +119,9 @@ struct Block {
     return reinterpret_cast<T*>(shared + offset);
   }
 
-  const StreamParams& p;
+  const StreamProduct& p;
   std::byte* shared;
+  int rank;  ///< Within a pair.
   int first_slab;
   int slabs;
   int tokens;
@@ -96,9 +133,13 @@ struct Block {
   bool is_spare = false;
 
  private:
+  __device__ float4* sums(int offset, int slab) const {
+    return at<float4>(offset) + slab * ((p.plan.group_tokens + 1) / 2) * tiled::kRowPairs;
+  }
+
   __device__ void find_group() {
-    unsigned group = blockIdx.x / p.plan.blocks;
-    first_slab = blockIdx.x % p.plan.blocks;
+    unsigned group = static_cast<unsigned>(first_slab) / p.plan.blocks;
+    first_slab -= group * p.plan.blocks;
     is_spare = group >= p.plan.token_groups;
     group %= p.plan.token_groups;
     if (p.routing.present()) {
@@ -118,8 +159,8 @@ struct TileRun {
   __device__ TileRun(const Block& block, int warp) {
     const int first = warp * block.p.plan.warp_tiles.value();
     slab = uniform(first / block.p.plan.slab_tiles);
-    begin = first - slab * block.p.weights.tiles;
-    count = min(block.slabs * block.p.weights.tiles - first, block.p.plan.warp_tiles.value());
+    begin = first - slab * block.tiles();
+    count = min(block.slabs * block.tiles() - first, block.p.plan.warp_tiles.value());
   }
 
   /// Where the piece that lies in `slab` ends.
@@ -146,16 +187,28 @@ class WeightRing {
                   warp * block.p.plan.slots),
         lane_(lane),
         next_slab_(warp * gridDim.x + blockIdx.x) {
-    if (lane < block.p.plan.slots) ptx::mbarrier_init(&barriers_[lane], ptx::kSm90 ? 1 : kLanes);
+    if (warp < block.p.plan.warps && lane < block.p.plan.slots)
+      ptx::mbarrier_init(&barriers_[lane], ptx::kSm90 ? 1 : kLanes);
     ptx::fence_mbarrier_init();
     __syncwarp();
   }
 
   /// Starts the first copies.
-  __device__ void fill(const TileRun& run) {
+  __device__ void start(const TileRun& run) {
     unfetched_ = run;
-#pragma unroll 1
-    for (int slot = 0; slot < block_.p.plan.slots; ++slot) fetch(slot);
+    fill(0, block_.p.plan.early_slots);
+  }
+
+  /// And the others.
+  __device__ void fill_up() {
+    fill(block_.p.plan.early_slots, block_.p.plan.slots);
+    look_ahead(block_.p.plan.ahead_bytes);
+  }
+
+  /// Asks L2 for what follows the ring's tiles, as far as it lies in one piece with them.
+  __device__ void look_ahead(int bytes) const {
+    if (min(bytes, left_) > 0 && ptx::elect_one())
+      ptx::cp_async_bulk_prefetch_l2(source_, min(bytes, left_));
   }
 
   /// Waits for the next tile.
@@ -172,24 +225,30 @@ class WeightRing {
   }
 
  private:
+  __device__ void fill(int first, int end) {
+#pragma unroll 1
+    for (int slot = first; slot < end; ++slot) fetch(slot);
+  }
+
   /// Once a warp's own run is on its way, it keeps memory busy with the next kernel's weights.
   __device__ void prefetch_next() {
     const Prefetch& next = block_.p.next;
 #pragma unroll 1
-    for (; next_slab_ < next.count; next_slab_ += block_.p.plan.warps * gridDim.x) {
+    for (; next_slab_ < next.count; next_slab_ += kWarps * gridDim.x) {
       if (ptx::elect_one())
         ptx::cp_async_bulk_prefetch_l2(next.slabs + next_slab_ * next.slab_bytes, next.bytes);
     }
   }
 
   __device__ void open_piece() {
-    const int tiles = block_.p.weights.tiles;
+    const int tiles = block_.tiles();
     const auto [part, index] = block_.slab(unfetched_.slab);
     tile_bytes_ = part.shape.tile_bytes();
-    const int offset = unfetched_.begin * tile_bytes_;
+    const int offset = (block_.first_tile() + unfetched_.begin) * tile_bytes_;
     source_ = part.slabs + block_.expert * block_.p.routing.expert_bytes + index * part.slab_bytes +
               offset;
-    left_ = min(unfetched_.end(tiles) * tile_bytes_, static_cast<int>(part.slab_bytes)) - offset;
+    const int end = (block_.first_tile() + unfetched_.end(tiles)) * tile_bytes_;
+    left_ = min(end, static_cast<int>(part.slab_bytes)) - offset;
     unfetched_.next_piece(tiles);
   }
 

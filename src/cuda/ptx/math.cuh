@@ -2,6 +2,8 @@
 
 #include <cstdint>
 
+#include "cuda/ptx/arch.cuh"
+
 namespace qmill::ptx {
 
 /// 2^x to two units in the last place, with 0 for subnormal results.
@@ -23,6 +25,19 @@ __device__ inline float tanh_approx(float x) {
 __device__ inline uint32_t prmt(uint32_t low, uint32_t high, uint32_t selector) {
   uint32_t result;
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
+}
+
+/// The two low bytes of `codes`, which are finite E4M3 numbers, as fp16.
+__device__ inline uint32_t cvt_f16x2_e4m3x2(uint32_t codes) {
+  uint32_t result;
+  if constexpr (kSm90) {
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(result) : "h"(static_cast<uint16_t>(codes)));
+  } else {  // Moved into place, the bits read as 1/256 of the value.
+    asm("fma.rn.f16x2 %0, %1, %2, %3;"
+        : "=r"(result)
+        : "r"(prmt(codes, 0, 0x9180) << 7 & 0xBF80BF80), "r"(0x5C005C00), "r"(0));
+  }
   return result;
 }
 

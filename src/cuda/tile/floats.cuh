@@ -23,6 +23,10 @@ __device__ __forceinline__ void visit_float(DType dtype, Visitor&& f) {
   }
 }
 
+__device__ inline nv_bfloat162 as_bf16x2(uint32_t word) {
+  return *reinterpret_cast<nv_bfloat162*>(&word);
+}
+
 /// The two 16-bit values in `word`.
 template <class T>
 __device__ inline float2 widen_pair(uint32_t word) {

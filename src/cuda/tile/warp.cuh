@@ -12,10 +12,11 @@ __device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 
 
 __device__ inline int warp_index() { return uniform(threadIdx.x / 32); }
 
-template <class T>
+/// Over each `Lanes` neighbours.
+template <int Lanes = 32, class T>
 __device__ inline T warp_sum(T value) {
 #pragma unroll
-  for (int distance = 16; distance > 0; distance /= 2) {
+  for (int distance = Lanes / 2; distance > 0; distance /= 2) {
     value += __shfl_xor_sync(kAllLanes, value, distance);
   }
   return value;

@@ -1,0 +1,91 @@
+// A low-rank adapter within the streaming kernel. The launch's first blocks multiply by its first
+// matrix, and wait for nobody. The others take their results through the second matrix, once they
+// have streamed their own weights.
+//
+// Every block counts itself when it is done with those results. No reader does so before the last
+// producer, so the count tells when they are complete, and the last block returns it to zero.
+#pragma once
+
+#include "cuda/layouts/words.cuh"
+#include "cuda/matmul/stream_block.cuh"
+#include "cuda/ptx/mma.cuh"
+#include "cuda/tile/peak.cuh"
+#include "formats/tiled/layout.h"
+
+namespace qmill::cuda::stream {
+
+// A slab of F16 weights is its operands, one after another.
+constexpr int kOperandCols = 16;
+constexpr int kOperandBytes = kSlabRows * kOperandCols * sizeof(half);
+static_assert(tiled::Layout<Dense<Half>>::kShape.tile_bytes(1) ==
+              tiled::kStepFragments * kOperandBytes);
+
+/// The second matrix's part for one of the block's slabs.
+__device__ inline const std::byte* adapter_slab(const Block& block, int slab) {
+  return block.p.adapter.slabs + block.group(slab) * block.p.adapter.slab_bytes;
+}
+
+__device__ inline void prefetch_adapter(const Block& block, int warp, int lane) {
+  const int bytes = ceil_div(block.p.adapter.rank, kOperandCols) * kOperandBytes;
+#pragma unroll 1
+  for (int slab = warp; slab < block.slabs; slab += kWarps) {
+#pragma unroll 1
+    for (int offset = 64 * lane; offset < bytes; offset += 64 * kLanes)
+      ptx::prefetch_l2(adapter_slab(block, slab) + offset);
+  }
+}
+
+/// Leaves each slab's term in `Block::adapter_sums`.
+__device__ inline void multiply_adapter(const Block& block, int warp, int lane) {
+  constexpr int kInFlight = 4;
+  const AdapterTerm& adapter = block.p.adapter;
+  const float* const reduced = adapter.reduced + min(lane / 4, block.tokens - 1) * adapter.rank;
+  // The last warps have the shortest runs.
+#pragma unroll 1
+  for (int slab = kWarps - 1 - warp; slab < block.slabs; slab += kWarps) {
+    float sums[4] = {};
+#pragma unroll 1
+    for (int first = 0; first < adapter.rank; first += kInFlight * kOperandCols) {
+      Words<4> a[kInFlight] = {};
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (const int col = first + i * kOperandCols; col < adapter.rank)
+          a[i] = Words<4>::load(adapter_slab(block, slab), col / kOperandCols * kLanes + lane);
+      }
+      while (first == 0 && ptx::ld_acquire(adapter.counter) < adapter.producers) {
+      }
+      float values[4 * kInFlight];
+#pragma unroll
+      for (int i = 0; i < 4 * kInFlight; ++i) {
+        const int col = first + tiled::step_column(lane, i / 2, i % 2);
+        values[i] = col < adapter.rank ? __ldcg(reduced + col) : 0;
+      }
+      Peak peak;
+      peak.add(values);
+      peak.reduce_over<4>();
+      const auto pair = [&](int i) {
+        return as_word(__floats2half2_rn(values[i] * peak.gain(), values[i + 1] * peak.gain()));
+      };
+      float products[4] = {};
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i)
+        ptx::mma_m16n8k16<half>(products, a[i].word, pair(4 * i), pair(4 * i + 2));
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float scale = __shfl_sync(kAllLanes, peak.scale(), 8 * (lane % 4) + 4 * (i % 2));
+        sums[i] = fmaf(products[i], scale, sums[i]);
+      }
+    }
+    block.put(block.adapter_sums(slab), sums, lane);
+  }
+}
+
+/// Called by one thread, after a block barrier.
+__device__ inline void count_producer(const AdapterTerm& adapter) {
+  ptx::atom_inc_acq_rel(adapter.counter, gridDim.x - 1);
+}
+__device__ inline void count_reader(const AdapterTerm& adapter) {
+  atomicInc(adapter.counter, gridDim.x - 1);
+}
+
+}  // namespace qmill::cuda::stream

@@ -1,0 +1,175 @@
+// How a streaming block takes its activations.
+#pragma once
+
+#include "cuda/matmul/input.cuh"
+#include "cuda/matmul/stream_block.cuh"
+
+namespace qmill::cuda::stream {
+
+/// Brings the activations into shared memory. A warp takes one tile of one token at a time, so a
+/// tile's scale needs no block barrier. With few tiles, several warps share the tokens of each.
+template <class T>
+class Stager {
+ public:
+  __device__ Stager(const Block& block, int warp, int lane)
+      : block_(block),
+        in_(block.p.in),
+        first_{warp >> block.p.plan.share_bits, warp & (shares() - 1)},
+        lane_(lane),
+        x_(static_cast<const T*>(in_.x) + block.first_token * in_.stride +
+           block.input * block.p.routing.input_stride) {}
+
+  /// Starts the copies that need no registers. They are the same for both 16-bit types.
+  __device__ void start() const {
+    if (in_.dtype == DType::kF32 || !in_.aligned || first_.token >= block_.tokens) return;
+#pragma unroll 1
+    for (Piece piece = first_; exists(piece); piece = after(piece)) {
+      ptx::cp_async(place(piece), x_ + piece.token * in_.stride + column(piece),
+                    column(piece) < in_.cols);
+      block_.tile_scales(piece.tile)[piece.token] = 1;
+    }
+  }
+
+  __device__ void finish() const {
+    if (first_.token >= block_.tokens) return;
+    if (!in_.aligned) {
+      convert<false>([&](Piece piece) { return load<false>(piece); });
+    } else if constexpr (sizeof(T) == sizeof(half)) {
+      if (in_.is_plain()) return;
+      if (std::is_same_v<T, nv_bfloat16> && in_.norm_weight == nullptr && shares() < block_.tokens)
+        return convert_bf16();
+      convert<true>([&](Piece piece) {
+        ptx::cp_async_wait_all();
+        return *reinterpret_cast<const StoredRun<T>*>(place(piece));
+      });
+    } else {
+      StoredRun<T> next = load<true>(first_);
+      convert<true>([&](Piece piece) {
+        const StoredRun<T> run = next;
+        next = load<true>(after(piece));
+        return run;
+      });
+    }
+  }
+
+ private:
+  static_assert(kTileCols == kLanes * Run::kCols);
+
+  struct Piece {
+    int tile;  ///< Among the block's.
+    int token;
+  };
+
+  __device__ int shares() const { return 1 << block_.p.plan.share_bits; }
+  __device__ bool exists(Piece piece) const { return piece.tile < block_.tiles(); }
+  __device__ int column(Piece piece) const {
+    return (block_.first_tile() + piece.tile) * kTileCols + lane_ * Run::kCols;
+  }
+  __device__ half* place(Piece piece) const {
+    return block_.activations(piece.token) + piece.tile * kTileCols + lane_ * Run::kCols;
+  }
+  __device__ Piece next_tile(Piece piece) const {
+    return {piece.tile + (kWarps >> block_.p.plan.share_bits), first_.token};
+  }
+  __device__ Piece after(Piece piece) const {
+    const int token = piece.token + shares();
+    return token < block_.tokens ? Piece{piece.tile, token} : next_tile(piece);
+  }
+
+  template <bool Aligned>
+  __device__ StoredRun<T> load(Piece piece) const {
+    return StoredRun<T>::load(x_ + piece.token * in_.stride, column(piece),
+                              exists(piece) ? in_.cols : 0, Aligned);
+  }
+
+  /// What `convert` would do in place and without a norm, for four tokens at a time.
+  __device__ void convert_bf16() const {
+    using Pairs = StoredRun<nv_bfloat16>;
+    constexpr int kTokenLanes = 8;
+    constexpr int kRuns = kLanes / kTokenLanes;
+    ptx::cp_async_wait_all();
+    __syncwarp();
+#pragma unroll 1
+    for (Piece piece = first_; exists(piece); piece = next_tile(piece)) {
+#pragma unroll 1
+      for (; piece.token < block_.tokens; piece.token += kRuns * shares()) {
+        const int token = piece.token + lane_ / kTokenLanes * shares();
+        const bool own = token < block_.tokens;
+        Pairs* const runs = reinterpret_cast<Pairs*>(block_.activations(token)) +
+                            piece.tile * kLanes + lane_ % kTokenLanes;
+        nv_bfloat162 top{};
+#pragma unroll
+        for (int i = 0; i < kRuns; ++i) {
+          const Pairs run = own ? runs[i * kTokenLanes] : Pairs{};
+#pragma unroll
+          for (const uint32_t pair : run.word) top = __hmax2(top, __habs2(as_bf16x2(pair)));
+        }
+        Peak peak{uint32_t{__bfloat16_as_ushort(__hmax(top.x, top.y))} << 16};
+        peak.reduce_over<kTokenLanes>();
+        if (!own) continue;
+        const nv_bfloat162 gain = __float2bfloat162_rn(peak.gain());
+#pragma unroll 2  // There are no registers to keep all runs in.
+        for (int i = 0; i < kRuns; ++i) {
+          Pairs run = runs[i * kTokenLanes];
+#pragma unroll
+          for (uint32_t& pair : run.word)
+            pair = narrow_pair<half>(__bfloat1622float2(__hmul2(as_bf16x2(pair), gain)));
+          runs[i * kTokenLanes] = run;
+        }
+        block_.tile_scales(piece.tile)[token] = peak.scale();
+      }
+    }
+  }
+
+  template <bool Aligned, class Read>
+  __device__ void convert(Read read) const {
+    const bool norm = in_.norm_weight != nullptr;
+#pragma unroll 1
+    for (Piece piece = first_; exists(piece); piece = next_tile(piece)) {
+      Run weights;
+      if (norm)
+        weights =
+            StoredRun<float>::load(in_.norm_weight, column(piece), in_.cols, Aligned).widened();
+#pragma unroll 1
+      for (; piece.token < block_.tokens; piece.token += shares()) {
+        Run values = read(piece).widened();
+        if (norm) {
+          block_.tile_squares(piece.tile)[piece.token] = warp_sum_of_squares(values);
+          values.multiply(weights);
+        }
+        Peak peak;
+        peak.add(values.value);
+        peak.reduce_over_warp();
+        *reinterpret_cast<uint4*>(place(piece)) = values.to_fp16(peak);
+        block_.tile_scales(piece.tile)[piece.token] = peak.scale();
+      }
+    }
+  }
+
+  const Block& block_;
+  const Input& in_;
+  Piece first_;
+  int lane_;
+  const T* x_;
+};
+
+/// Run by one warp, with four lanes for each token.
+__device__ inline void find_norm_factors(const Block& block, int lane) {
+  const int token = min(lane / 4, block.tokens - 1);
+  double squares = 0;
+#pragma unroll 1
+  for (int tile = lane % 4; tile < block.tiles(); tile += 4)
+    squares += block.tile_squares(tile)[token];
+  squares += __shfl_xor_sync(kAllLanes, squares, 1);
+  squares += __shfl_xor_sync(kAllLanes, squares, 2);
+  if (block.paired()) {
+    Inbox& inbox = block.inbox();
+    if (lane % 4 == 0)
+      ptx::st_async(&inbox.squares[lane / 4], squares, &inbox.squares_here, block.rank ^ 1);
+    ptx::mbarrier_wait(&inbox.squares_here, 0);
+    squares += inbox.squares[lane / 4];
+  }
+  block.norm_factors()[lane / 4] = norm_factor(block.p.in, squares);
+}
+
+}  // namespace qmill::cuda::stream

@@ -1,0 +1,49 @@
+// Passing values between the blocks of a cluster, without a fence.
+#pragma once
+
+#include "cuda/ptx/sync.cuh"
+
+namespace qmill::ptx {
+
+/// The halves of a barrier for every thread of the cluster. It orders nothing but what a
+/// `fence_mbarrier_init` before it does.
+__device__ inline void cluster_arrive_relaxed() {
+  if constexpr (kSm90) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
+__device__ inline void cluster_wait() {
+  if constexpr (kSm90) asm volatile("barrier.cluster.wait;" ::: "memory");
+}
+
+/// Where block `rank` has `place`, which lies in this block's shared memory.
+__device__ inline uint32_t mapa(const void* place, uint32_t rank) {
+  uint32_t address = 0;
+  if constexpr (kSm90)
+    asm("mapa.shared::cluster.u32 %0, %1, %2;"
+        : "=r"(address)
+        : "r"(shared_address(place)), "r"(rank));
+  return address;
+}
+
+/// These store `value` at the same place in block `rank`, and count its bytes at that block's
+/// `barrier`.
+__device__ inline void st_async(double* place, double value, Mbarrier* barrier, uint32_t rank) {
+  if constexpr (kSm90) {
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.f64 [%0], %1, [%2];" ::"r"(
+                     mapa(place, rank)),
+                 "d"(value), "r"(mapa(barrier, rank))
+                 : "memory");
+  }
+}
+
+__device__ inline void st_async(float4* place, float4 value, Mbarrier* barrier, uint32_t rank) {
+  if constexpr (kSm90) {
+    asm volatile(
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, "
+        "[%5];" ::"r"(mapa(place, rank)),
+        "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(mapa(barrier, rank))
+        : "memory");
+  }
+}
+
+}  // namespace qmill::ptx
