@@ -20,6 +20,9 @@ class Divisor {
     const uint64_t product = uint64_t{2 * static_cast<uint32_t>(dividend)} * divisor.inverse_;
     return static_cast<int>(static_cast<uint32_t>(product >> 32) >> divisor.shift_);
   }
+  friend constexpr int operator%(int dividend, Divisor divisor) {
+    return dividend - dividend / divisor * divisor.value_;
+  }
 
  private:
   int value_;

@@ -126,6 +126,28 @@ TEST_P(Attention, EachRuleMatches) {
   }
 }
 
+TEST_P(Attention, TilesThatBlocksPassOnMatch) {
+  if (GetParam().path != AttentionPath::kWgmma) GTEST_SKIP() << "only that kernel has a relay";
+  for (const int head_dim : {64, 128, 256, 512}) {
+    // Only the device knows that the last batch is too uneven for it.
+    for (const auto& [bounds, keys] :
+         {std::pair{Bounds::kNone, 700}, {Bounds::kLengths, 700}, {Bounds::kLengths, 200}}) {
+      const int heads = head_dim == 64 ? 10 : 6;
+      AttentionCase call(ctx(), adapted({.sequences = {{1500, 700}, {1500, keys}},
+                                         .heads = heads,
+                                         .kv_heads = heads / 2,
+                                         .head_dim = head_dim,
+                                         .rules = {.alibi = head_dim == 128},
+                                         .key_bounds = bounds,
+                                         .check_every = 61}));
+      ASSERT_THAT(describe_attention(ctx(), call.args), testing::HasSubstr("relay"));
+      call.run();
+      call.run();  // It finds the flags as the first call left them.
+      EXPECT_TRUE(call.matches());
+    }
+  }
+}
+
 TEST_P(Attention, MoreTilesThanMultiprocessorsMatch) {
   for (const int head_dim : {64, 256}) {
     EXPECT_TRUE(matches({.sequences = std::vector<Lengths>(50, {3, 130}),

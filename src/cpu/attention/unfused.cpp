@@ -44,7 +44,7 @@ void convert(ThreadPool& pool, const attn::Conversion& conversion) {
                       conversion.bias.data == nullptr && conversion.gain.data == nullptr;
   pool.run(conversion.lines() * parts, [&](int64_t task, int) {
     const attn::Line line = conversion.line(task / parts);
-    const auto ends = conversion.ends(line, 0);
+    const auto ends = conversion.ends(conversion.origin(line, 0), line);
     if (ends.to == nullptr) return;
     const int64_t first = task % parts * kTaskChannels;
     const int64_t end = std::min(first + kTaskChannels, conversion.channels);

@@ -19,7 +19,7 @@ void attention(const DeviceContext& ctx, const attn::Problem& problem,
   }
   if (plan.tile_kernel == TileKernel::kScalar) launch_scalar(ctx, plan, tiles);
   if (plan.tile_kernel == TileKernel::kMma) launch_mma(ctx, plan, tiles);
-  if (plan.tile_kernel == TileKernel::kWgmma) launch_wgmma(ctx, plan, tiles);
+  if (plan.tile_kernel == TileKernel::kWgmma) launch_wgmma(ctx, plan, tiles, workspace);
   if (plan.decode_units > 0) {
     launch_decode(
         ctx, plan,

@@ -14,17 +14,17 @@
 #include "cuda/attention/decode_warp.cuh"
 #include "cuda/attention/head_preparer.cuh"
 #include "cuda/launch.cuh"
+#include "cuda/tile/peak.cuh"
+#include "plan/attention/transfer.h"
 
 namespace qmill::attn {
 namespace {
 
-// A block has 64 KB of 16-bit keys and values in flight.
+// A block has 64 KB of keys and values in flight.
 template <int Dim>
 constexpr int kWarps = Dim <= 128 ? 8 : 4;
 template <int Dim>
 constexpr int kTileKeys = Dim <= 64 ? 32 : 16;
-
-constexpr int kBriefRounds = 4;
 
 /// The new token: its queries, then its key and value.
 template <int Dim>
@@ -78,23 +78,37 @@ struct Share {
   }
 };
 
-template <int Dim>
+template <class T, int Dim, bool Quantized>
 struct Shared {
   static_assert(sizeof(Partial<Dim>) == decode_partial_bytes(Dim));
   static_assert(kPageTokens % kTileKeys<Dim> == 0);
 
+  using Attention = std::conditional_t<Quantized, QuantizedWarpAttention<kTileKeys<Dim>, Dim>,
+                                       WarpAttention<T, kTileKeys<Dim>, Dim>>;
+  static constexpr int kStages = Quantized ? 2 : 1;
+
   struct Tiles {
-    cuda::SwizzledTile<kTileKeys<Dim>, Dim> keys, values;
+    Attention::Tile keys, values;
   };
   union Warp {
-    Tiles tiles;
+    Tiles stages[kStages];
     Partial<Dim> results[kDecodeHeads];
   };
 
   Warp warps[kWarps<Dim>];
   TokenTile<Dim> token;
-  float staging[kFirstQueryMember][Dim];  ///< For quantizing the key and the value.
+  // For a quantized cache. The new key and value take the first slot of these.
+  CodeTile<kv::Group::kTokens, Dim> token_codes[kFirstQueryMember];
+  float staging[kFirstQueryMember][Dim];
+  float query_scales[kDecodeHeads];
 };
+
+/// A warp copies the first head of the group `from` to the slot that `position` has in `to`.
+__device__ void copy_head(const HeadRows& cache, const std::byte* from, std::byte* to,
+                          unsigned position) {
+  if (const int block = threadIdx.x % 32; block * kv::kBlockChannels < cache.dim)
+    copy_codes({cache.encoding}, block, from, 0, to, position % kv::Group::kTokens);
+}
 
 /// The warp's heads of the new token, from the input to `Shared::token` and the cache.
 template <class T, int Dim, bool Quantized>
@@ -107,23 +121,29 @@ class NewToken {
     // The first block has the newest tile. Each part of a KV head needs the new key and value, and
     // the first part stores them.
     const bool appends = p.appends && share.split == 0 && position >= 0;
-    page_ = appends && share.first_query == 0 ? p.batch.key_outer(share.sequence, position) : -1;
+    const int page =
+        appends && share.first_query == 0 ? p.batch.key_outer(share.sequence, position) : -1;
 #pragma unroll
     for (int i = 0; i < kHeads; ++i) {
-      auto& [member, source, slot] = heads_[i];
+      auto& [member, source, slot, weights] = heads_[i];
       const int past_queries = token_row(i) - share.queries;
       member = past_queries < kFirstQueryMember && appends ? past_queries : -1;
       if (past_queries < 0) member = kFirstQueryMember + share.first_query + token_row(i);
-      source = preparer_.source(share.sequence.queries.outer, share.kv_head, member);
-      slot = !Quantized && past_queries >= 0
-                 ? preparer_.cache_row(member, page_, position, share.kv_head)
-                 : nullptr;
+      source = p.queries.row(share.sequence.queries.outer, 0, qkv_head(p, share.kv_head, member));
+      weights = preparer_.read_floats(preparer_.norm_weights(member));
+      if (past_queries < 0) {
+        slot = nullptr;
+      } else if (Quantized) {
+        slot = preparer_.cache_group(member, page, position, share.kv_head);
+      } else {
+        slot = preparer_.cache_row(member, page, position, share.kv_head);
+      }
       ptx::materialize(source);
       ptx::materialize(slot);
     }
   }
 
-  __device__ void prepare(Shared<Dim>& shared) const {
+  __device__ void prepare(Shared<T, Dim, Quantized>& shared) const {
     typename HeadPreparer<Dim>::Bits bits[kHeads];
 #pragma unroll
     for (int i = 0; i < kHeads; ++i) {
@@ -135,18 +155,19 @@ class NewToken {
       if (member < 0) return;
       auto head = preparer_.widen(bits[i]);
       if (member != kValueMember) {
-        preparer_.normalize(head, member == kKeyMember);
+        if (preparer_.norm_weights(member) != nullptr) preparer_.normalize(head, heads_[i].weights);
         preparer_.rotate(head, member == kKeyMember);
         if constexpr (Quantized) preparer_.mix(head);
       }
       if (Quantized && member < kFirstQueryMember) {
-        preparer_.quantize(head, member, page_, share_.length - 1, share_.kv_head,
-                           shared.staging[member], [&](int channel, uint32_t pair) {
-                             shared.token.template at<uint32_t>(token_row(i), channel) = pair;
-                           });
+        quantize(shared, head, heads_[i]);
         continue;
       }
-      uint16_t* slot = heads_[i].slot;
+      if constexpr (Quantized) {
+        scale_query(shared, head, token_row(i));
+        continue;
+      }
+      auto* slot = static_cast<uint16_t*>(heads_[i].slot);
       const int channels = slot != nullptr ? p_.keys.dim : 0;
       preparer_.round(head, kTypeOf<T>, [&](int channel, uint16_t value) {
         shared.token.template at<uint16_t>(token_row(i), channel) = value;
@@ -156,60 +177,93 @@ class NewToken {
   }
 
  private:
+  using Values = HeadPreparer<Dim>::Head;
+
   static constexpr int kHeads = ceil_div(kDecodeHeads + kFirstQueryMember, kWarps<Dim>);
 
   struct Head {
     int member;  ///< Negative for a row that the block does not need.
     const std::byte* source;
-    uint16_t* slot;  ///< In a 16-bit cache, or null.
+    void* slot;      ///< In the cache, or null. In a quantized one, its group.
+    Values weights;  ///< Of its norm.
   };
 
   __device__ int token_row(int i) const { return i * kWarps<Dim> + share_.warp; }
+
+  __device__ void quantize(Shared<T, Dim, Quantized>& shared, Values& values,
+                           const Head& head) const {
+    std::byte* codes = shared.token_codes[head.member].group(0);
+    preparer_.stage(values, shared.staging[head.member]);
+    preparer_.quantize(shared.staging[head.member], head.member, codes, 0);
+    __syncwarp();
+    if (head.slot != nullptr) {
+      copy_head(preparer_.cache(head.member), codes, static_cast<std::byte*>(head.slot),
+                share_.length - 1);
+    }
+  }
+
+  /// Codes meet their queries in fp16.
+  __device__ void scale_query(Shared<T, Dim, Quantized>& shared, Values& values, int row) const {
+    cuda::Peak peak;
+#pragma unroll
+    for (const auto& pair : values.pairs) peak.add(pair);
+    peak.reduce_over_warp();
+    if (threadIdx.x % 32 == 0) shared.query_scales[row] = peak.scale();
+    preparer_.for_each(values, Dim, [&](int, float& value) { value *= peak.gain(); });
+    preparer_.round(values, DType::kF16, [&](int channel, uint16_t value) {
+      shared.token.template at<uint16_t>(row, key_column(p_.keys.encoding, channel)) = value;
+    });
+  }
 
   const DecodeParams& p_;
   const Share<Dim>& share_;
   HeadPreparer<Dim> preparer_;
   Head heads_[kHeads];
-  int page_;
 };
 
 /// A warp's way through its tiles.
 template <class T, int Dim, bool Quantized>
 class TileWalk {
  public:
+  using Memory = Shared<T, Dim, Quantized>;
+
   /// Starts fetching.
-  __device__ TileWalk(const DecodeParams& p, const Share<Dim>& share, Shared<Dim>& shared)
+  __device__ TileWalk(const DecodeParams& p, const Share<Dim>& share, Memory& shared)
       : p_(p), share_(share), shared_(shared), mine_(shared.warps[share.warp]) {
     look_up(share, 0);
-    const TilePlace first = place(0);
-    prefetch(place(1));
-    enter(first);
-    if (first.start < 0) return;
-    if constexpr (Quantized) {
-      const Run keys = read(p.keys, first), values = read(p.values, first);
-      keys.store(mine_.tiles.keys, p.keys.encoding);
-      values.store(mine_.tiles.values, p.values.encoding);
-    } else {
-      copy(mine_.tiles.keys, p.keys, first);
-      copy(mine_.tiles.values, p.values, first);
+    prefetch(place(kStages));
+    enter(share.start(0));
+    if (start_ < 0) return;
+#pragma unroll 1
+    for (int round = 0; round < kStages; ++round) {
+      const TilePlace next = place(round);
+      copy(mine_.stages[round].keys, p.keys, next);
+      copy(mine_.stages[round].values, p.values, next);
     }
   }
 
-  /// Leaves the warp's results in place of its tiles.
+  /// Leaves the warp's results in place of its tiles. New keys set out for a tile as soon as its
+  /// own have been used, and values likewise.
   __device__ void attend() {
     if (start_ < 0) return;
-    Attention attention(shared_.token);
+    Attention attention = begin();
     const int new_row = share_.length - 1 - start_;
     if (p_.appends && new_row < kTileKeys<Dim>) insert_token(new_row);
-    for (int round = 0;; ++round) {
-      const TilePlace next = place(round + 1);
-      if constexpr (Quantized) {
-        prefetch(place(round + 2));
-        quantized_round(attention, next, round == 0);
-      } else {
-        plain_round(attention, next, round == 0);
-      }
-      if (next.start < 0) break;
+    for (unsigned round = 0;; ++round) {
+      auto& [keys, values] = mine_.stages[round % kStages];
+      const TilePlace later = place(round + kStages);
+      await_tile();
+      attention.score(keys);
+      __syncwarp();
+      copy(keys, p_.keys, later);
+      attention.weigh(p_.scoring, query(), start_, visible_, round == 0);
+      await_tile();
+      attention.accumulate(values);
+      __syncwarp();
+      copy(values, p_.values, later);
+
+      const int next = share_.start(round + 1);
+      if (next < 0) break;
       // Finding the share anew is rare, and cheaper than the registers that would keep it.
       if (round % kLookUpRounds == kLookUpRounds - 1) look_up(Share<Dim>::of(p_), round + 1);
       enter(next);
@@ -218,10 +272,9 @@ class TileWalk {
   }
 
  private:
-  using Tile = cuda::SwizzledTile<kTileKeys<Dim>, Dim>;
-  using Attention = WarpAttention<T, kTileKeys<Dim>, Dim>;
-  using Run = QuantizedRun<32, kTileKeys<Dim>, kTileKeys<Dim> * Dim / kv::kBlockChannels / 32>;
+  using Attention = Memory::Attention;
 
+  static constexpr int kStages = Memory::kStages;
   /// Leaves enough of the 32 rounds that `look_up` covers for looking ahead.
   static constexpr int kLookUpRounds = 28;
 
@@ -234,36 +287,17 @@ class TileWalk {
     return {share_.start(round), __shfl_sync(kAllLanes, outers_, round)};
   }
 
-  /// The next keys set out as soon as these have been used, and the values likewise.
-  __device__ void plain_round(Attention& attention, const TilePlace& next, bool first) {
-    auto& [keys, values] = mine_.tiles;
-    ptx::cp_async_wait<1>();
-    __syncwarp();
-    attention.score(keys);
-    __syncwarp();
-    copy(keys, p_.keys, next);
-    attention.weigh(p_.scoring, query(), start_, visible_, first);
-    ptx::cp_async_wait<1>();
-    __syncwarp();
-    attention.accumulate(values);
-    __syncwarp();
-    copy(values, p_.values, next);
+  __device__ Attention begin() const {
+    if constexpr (Quantized) {
+      return {p_, shared_.token, shared_.query_scales};
+    } else {
+      return Attention(shared_.token);
+    }
   }
 
-  /// The next tiles come from L2 into registers meanwhile, and those after them are on their way to
-  /// L2.
-  __device__ void quantized_round(Attention& attention, const TilePlace& next, bool first) {
-    auto& [keys, values] = mine_.tiles;
-    const Run next_keys = read(p_.keys, next);
+  __device__ static void await_tile() {
+    ptx::cp_async_wait<2 * kStages - 1>();
     __syncwarp();
-    attention.score(keys);
-    const Run next_values = read(p_.values, next);
-    attention.weigh(p_.scoring, query(), start_, visible_, first);
-    attention.accumulate(values);
-    __syncwarp();
-    if (next.start < 0) return;
-    next_keys.store(keys, p_.keys.encoding);
-    next_values.store(values, p_.values.encoding);
   }
 
   /// That of the lane's row of scores.
@@ -275,8 +309,8 @@ class TileWalk {
             length - 1, length};
   }
 
-  __device__ void enter(const TilePlace& place) {
-    start_ = place.start;
+  __device__ void enter(int start) {
+    start_ = start;
     visible_ = p_.visibility.bits<uint32_t>(query(), start_);
   }
 
@@ -297,31 +331,37 @@ class TileWalk {
     return p_.keys.has(place.outer) ? share_.length - p_.appends - place.start : 0;
   }
 
-  __device__ Run read(const HeadRows& source, const TilePlace& place) const {
-    return {source, address(source, place), rows(place)};
-  }
-
-  __device__ void copy(Tile& tile, const HeadRows& source, const TilePlace& place) const {
+  __device__ void copy(Attention::Tile& tile, const HeadRows& source,
+                       const TilePlace& place) const {
     if (place.start >= 0) {
-      tile.template copy_async<32>(address(source, place), source.token_stride, rows(place),
-                                   source.dim, threadIdx.x % 32);
+      if constexpr (Quantized) {
+        tile.copy_async(source.encoding, address(source, place), source.token_stride, rows(place),
+                        source.dim);
+      } else {
+        tile.template copy_async<32>(address(source, place), source.token_stride, rows(place),
+                                     source.dim, threadIdx.x % 32);
+      }
     }
     ptx::cp_async_commit();
   }
 
   __device__ void insert_token(int row) {
-    ptx::cp_async_wait<0>();
+    auto& [keys, values] = mine_.stages[0];
+    ptx::cp_async_wait<2 * kStages - 2>();
     __syncwarp();
-    const int lane = threadIdx.x % 32;
-    if (lane >= Dim / 8) return;
-    mine_.tiles.keys.chunk(row, lane) = shared_.token.chunk(share_.queries + kKeyMember, lane);
-    mine_.tiles.values.chunk(row, lane) = shared_.token.chunk(share_.queries + kValueMember, lane);
+    if constexpr (Quantized) {
+      copy_head(p_.keys, shared_.token_codes[kKeyMember].group(0), keys.group(row), row);
+      copy_head(p_.values, shared_.token_codes[kValueMember].group(0), values.group(row), row);
+    } else if (const int lane = threadIdx.x % 32; lane < Dim / 8) {
+      keys.chunk(row, lane) = shared_.token.chunk(share_.queries + kKeyMember, lane);
+      values.chunk(row, lane) = shared_.token.chunk(share_.queries + kValueMember, lane);
+    }
   }
 
   const DecodeParams& p_;
   const Share<Dim>& share_;
-  Shared<Dim>& shared_;
-  typename Shared<Dim>::Warp& mine_;
+  Memory& shared_;
+  Memory::Warp& mine_;
   int outers_;  ///< Lane l has that of a coming round r with r % 32 == l.
   int start_;
   uint32_t visible_;
@@ -398,8 +438,9 @@ __device__ bool arrives_last(uint32_t* counter, int blocks) {
 }
 
 /// Merges the warps' results, then the blocks', and writes the unit's part of the output.
-template <class T, int Dim>
-__device__ void reduce(const DecodeParams& p, const Share<Dim>& share, Shared<Dim>& shared) {
+template <class T, int Dim, bool Quantized>
+__device__ void reduce(const DecodeParams& p, const Share<Dim>& share,
+                       Shared<T, Dim, Quantized>& shared) {
   const int unit = blockIdx.x - share.split * p.units;
   auto* blocks = static_cast<Partial<Dim>(*)[kDecodeHeads]>(p.partials) + unit * p.max_splits;
   const int row = share.sequence.queries.outer;
@@ -430,13 +471,11 @@ template <class T, int Dim, bool Quantized>
 __global__ void __launch_bounds__(32 * kWarps<Dim>, 2)
     decode_kernel(const __grid_constant__ DecodeParams p) {
   extern __shared__ uint4 memory[];
-  auto& shared = *reinterpret_cast<Shared<Dim>*>(memory);
+  auto& shared = *reinterpret_cast<Shared<T, Dim, Quantized>*>(memory);
   if (!p.batch.settled) ptx::griddep_wait();
 
   const auto share = Share<Dim>::of(p);
-  // The next kernel prefetches as soon as it starts, which would hold up a long walk.
-  const bool brief = share.tiles.count() <= kBriefRounds * share.splits * kWarps<Dim>;
-  if (p.spread && brief) ptx::griddep_launch_dependents();
+  if (p.spread) ptx::griddep_launch_dependents();
   if (share.split >= share.splits || (p.batch.ragged && share.sequence.queries.tokens != 1)) {
     return ptx::griddep_wait();
   }
@@ -447,25 +486,28 @@ __global__ void __launch_bounds__(32 * kWarps<Dim>, 2)
   token.prepare(shared);
   __syncthreads();  // The new token is complete.
   walk.attend();
-  if (p.spread) ptx::griddep_launch_dependents();
   __syncthreads();  // So are the warps' results.
-  reduce<T>(p, share, shared);
+  reduce(p, share, shared);
+}
+
+template <class T, int Dim, bool Quantized>
+void launch_for(const cuda::DeviceContext& ctx, const Plan& plan, const DecodeParams& params) {
+  // Half of the shared memory leaves room for one block of the next kernel, and no more.
+  const int claimed =
+      params.spread && ctx.info().dependent_launch ? ctx.info().half_shared_bytes() : 0;
+  launch(ctx, decode_kernel<T, Dim, Quantized>,
+         {.grid = dim3(plan.decode_blocks),
+          .block = dim3(32 * kWarps<Dim>),
+          .shared_bytes = std::max<int>(sizeof(Shared<T, Dim, Quantized>), claimed)},
+         params);
 }
 
 }  // namespace
 
 void launch_decode(const cuda::DeviceContext& ctx, const Plan& plan, const DecodeParams& params) {
-  // Half of the shared memory leaves room for one block of the next kernel, and no more.
-  const int claimed =
-      params.spread && ctx.info().dependent_launch ? ctx.info().half_shared_bytes() : 0;
   with_type_and_dim<kMaxHeadDim>(plan, [&]<class T, int Dim>() {
-    launch(ctx,
-           params.keys.quantized() ? decode_kernel<nv_bfloat16, Dim, true>
-                                   : decode_kernel<T, Dim, false>,
-           {.grid = dim3(plan.decode_blocks),
-            .block = dim3(32 * kWarps<Dim>),
-            .shared_bytes = std::max<int>(sizeof(Shared<Dim>), claimed)},
-           params);
+    if (params.keys.quantized()) return launch_for<nv_bfloat16, Dim, true>(ctx, plan, params);
+    launch_for<T, Dim, false>(ctx, plan, params);
   });
 }
 

@@ -6,12 +6,13 @@
 
 namespace qmill::attn {
 
-/// A warp prepares a head. Each lane holds whole pairs, whichever channels they join, so rotating
-/// needs no exchange. Channels from the head's size up to `Dim` come out as zeros.
-template <int Dim>
+/// `Lanes` neighbouring lanes prepare a head. Each holds a run of whole pairs, whichever channels
+/// they join, so rotating needs no exchange. Channels from the head's size up to `Dim` come out as
+/// zeros.
+template <int Dim, int Lanes = 32>
 class HeadPreparer {
  public:
-  static constexpr int kPairs = Dim / 64;
+  static constexpr int kPairs = Dim / 2 / Lanes;
 
   /// A lane's elements as they were read. Converting them later lets several reads overlap.
   struct Bits {
@@ -25,17 +26,8 @@ class HeadPreparer {
   __device__ HeadPreparer(const Problem& problem, const Preparation& preparation)
       : p_(problem), steps_(preparation) {
 #pragma unroll
-    for (int i = 0; i < kPairs; ++i) {
-      const auto [first, second] = pair_channels(steps_.pairing, steps_.rotated_pairs, pair(i));
-      channels_[i][0] = first;
-      channels_[i][1] = second;
+    for (int i = 0; i < kPairs; ++i)
       frequencies_[i] = rotates(i) ? steps_.frequencies[pair(i)] : RopeFrequency{};
-#pragma unroll
-      for (int j = 0; j < 2; ++j) {
-        query_weights_[i][j] = weight(steps_.query_norm, channels_[i][j]);
-        key_weights_[i][j] = weight(steps_.key_norm, channels_[i][j]);
-      }
-    }
   }
 
   __device__ void set_position(int row, int position) {
@@ -66,10 +58,6 @@ class HeadPreparer {
     }
   }
 
-  __device__ const std::byte* source(int row, int kv_head, int member) const {
-    return p_.queries.row(row, 0, qkv_head(p_, kv_head, member));
-  }
-
   __device__ Bits read(const std::byte* head) const {
     return p_.queries.type == DType::kF32 ? gather(reinterpret_cast<const uint32_t*>(head))
                                           : gather(reinterpret_cast<const uint16_t*>(head));
@@ -92,27 +80,24 @@ class HeadPreparer {
     for (int i = 0; i < kPairs; ++i) {
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
-        if (channels_[i][j] < end) body(channels_[i][j], head.pairs[i][j]);
+        if (channel(i, j) < end) body(channel(i, j), head.pairs[i][j]);
       }
     }
   }
 
-  // The steps of a query or a key, in their order. Each does nothing unless the call asks for it.
+  // The steps of a query or a key, in their order. The whole warp takes each.
 
-  __device__ void normalize(Head& head, bool key) const {
-    if ((key ? steps_.key_norm : steps_.query_norm) == nullptr) return;
-    auto& x = head.pairs;
+  __device__ void normalize(Head& head, const Head& weights) const {
     float factor = rsqrtf(mean_square(head) + steps_.norm_eps);
-    if (factor == 0) {  // The squares overflowed.
-      constexpr float kShrink = 0x1p-70F;
-      for_each(head, Dim, [](int, float& value) { value *= kShrink; });
-      factor = rsqrtf(mean_square(head) + steps_.norm_eps * kShrink * kShrink);
+    if (__any_sync(kAllLanes, factor == 0)) {  // The squares overflowed.
+      const float shrink = factor == 0 ? 0x1p-70F : 1;
+      for_each(head, Dim, [&](int, float& value) { value *= shrink; });
+      factor = rsqrtf(mean_square(head) + steps_.norm_eps * shrink * shrink);
     }
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
 #pragma unroll
-      for (int j = 0; j < 2; ++j)
-        x[i][j] *= factor * (key ? key_weights_[i][j] : query_weights_[i][j]);
+      for (int j = 0; j < 2; ++j) head.pairs[i][j] *= factor * weights.pairs[i][j];
     }
   }
 
@@ -127,7 +112,7 @@ class HeadPreparer {
     }
   }
 
-  /// The Hadamard transform.
+  /// The Hadamard transform, if there is one.
   __device__ void mix(Head& head) const {
     if (steps_.mixed_pairs == 0) return;
     auto& x = head.pairs;
@@ -135,23 +120,23 @@ class HeadPreparer {
     for (int i = 0; i < kPairs; ++i) {
       if (rotates(i)) butterfly(x[i][0], x[i][1]);
     }
+#pragma unroll
+    for (int distance = 1; distance < kPairs; distance *= 2) {
+#pragma unroll
+      for (int i = 0; i < kPairs; ++i) {
+        if ((i & distance) != 0 || distance >= steps_.mixed_pairs || !rotates(i)) continue;
+        butterfly(x[i][0], x[i | distance][0]);
+        butterfly(x[i][1], x[i | distance][1]);
+      }
+    }
 #pragma unroll 1
-    for (int distance = 1; distance < min(steps_.mixed_pairs, 32); distance *= 2) {
-      const bool second = (threadIdx.x & distance) != 0;
+    for (int lanes = 1; lanes * kPairs < steps_.mixed_pairs; lanes *= 2) {
+      const bool second = (threadIdx.x & lanes) != 0;
 #pragma unroll
       for (int i = 0; i < 2 * kPairs; ++i) {
         float& own = x[i / 2][i % 2];
-        const float other = __shfl_xor_sync(kAllLanes, own, distance);
+        const float other = __shfl_xor_sync(kAllLanes, own, lanes);
         if (rotates(i / 2)) own = second ? butterfly(other, own, -1) : butterfly(own, other, 1);
-      }
-    }
-#pragma unroll
-    for (int step = 1; step < kPairs; step *= 2) {
-#pragma unroll
-      for (int i = 0; i < kPairs; ++i) {
-        if ((i & step) != 0 || 32 * step >= steps_.mixed_pairs || !rotates(i)) continue;
-        butterfly(x[i][0], x[i | step][0]);
-        butterfly(x[i][1], x[i | step][1]);
       }
     }
   }
@@ -162,45 +147,69 @@ class HeadPreparer {
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       const uint32_t bits = pack(type, head.pairs[i][0], head.pairs[i][1]);
-      write(channels_[i][0], static_cast<uint16_t>(bits));
-      write(channels_[i][1], static_cast<uint16_t>(bits >> 16));
+      write(channel(i, 0), static_cast<uint16_t>(bits));
+      write(channel(i, 1), static_cast<uint16_t>(bits >> 16));
     }
   }
 
-  /// Quantizes a key or value into the cache, unless that lacks `page`. `staging` is the warp's
-  /// own shared memory; `echo` is as for `quantize_head`.
-  template <class Echo>
-  __device__ void quantize(const Head& head, int member, int page, int position, int kv_head,
-                           float (&staging)[Dim], Echo echo) const {
+  /// Puts a head in shared memory, for `quantize`.
+  __device__ void stage(Head& head, float (&staging)[Dim]) const {
     __syncwarp();
-#pragma unroll
-    for (int i = 0; i < kPairs; ++i) {
-#pragma unroll
-      for (int j = 0; j < 2; ++j) staging[channels_[i][j]] = head.pairs[i][j];
-    }
+    for_each(head, Dim, [&](int channel, float value) { staging[channel] = value; });
     __syncwarp();
-    const HeadRows& cache = member == kKeyMember ? p_.keys : p_.values;
-    const int token = p_.batch.key_token(position);
-    quantize_head<Dim>(staging, {cache.encoding}, cache.dim, steps_.fixed_scales[member],
-                       cache.has(page) ? cache.group(page, token, kv_head) : nullptr,
-                       token % kv::Group::kTokens, echo);
+  }
+
+  /// The whole warp quantizes one key or value into a slot of `group`, unless that is null.
+  __device__ void quantize(const float (&staging)[Dim], int member, std::byte* group,
+                           int slot) const {
+    quantize_head<Dim>(staging, {cache(member).encoding}, cache(member).dim,
+                       steps_.fixed_scales[member], group, slot);
+  }
+
+  __device__ const HeadRows& cache(int member) const {
+    return member == kKeyMember ? p_.keys : p_.values;
   }
 
   /// Where a 16-bit cache has the key or value of `position`, or null if it lacks `page`.
   __device__ uint16_t* cache_row(int member, int page, int position, int kv_head) const {
-    const HeadRows& cache = member == kKeyMember ? p_.keys : p_.values;
-    if (!cache.has(page)) return nullptr;
-    return reinterpret_cast<uint16_t*>(cache.row(page, position & (kPageTokens - 1), kv_head));
+    if (!cache(member).has(page)) return nullptr;
+    return reinterpret_cast<uint16_t*>(
+        cache(member).row(page, position & (kPageTokens - 1), kv_head));
   }
 
- private:
-  __device__ static int pair(int i) { return 32 * i + threadIdx.x % 32; }
+  /// The same for the `kv::Group` of a quantized one.
+  __device__ std::byte* cache_group(int member, int page, int position, int kv_head) const {
+    return reinterpret_cast<std::byte*>(
+        cache_row(member, page, position & -kv::Group::kTokens, kv_head));
+  }
+
+  /// Null without a norm.
+  __device__ const float* norm_weights(int member) const {
+    if (member == kValueMember) return nullptr;
+    return member == kKeyMember ? steps_.key_norm : steps_.query_norm;
+  }
+
+  /// A value for each channel, or zeros for null.
+  __device__ Head read_floats(const float* values) const {
+    Head head{};
+    if (values != nullptr)
+      for_each(head, p_.queries.dim, [&](int channel, float& value) { value = values[channel]; });
+    return head;
+  }
+
+ protected:
+  __device__ static int pair(int i) { return threadIdx.x % Lanes * kPairs + i; }
   __device__ bool rotates(int i) const { return pair(i) < steps_.rotated_pairs; }
 
-  __device__ float weight(const float* weights, int channel) const {
-    return weights != nullptr && channel < p_.queries.dim ? weights[channel] : 0;
+  __device__ int channel(int i, int j) const {
+    const auto [first, second] = pair_channels(steps_.pairing, steps_.rotated_pairs, pair(i));
+    return j == 0 ? first : second;
   }
 
+  const Problem& p_;
+  const Preparation& steps_;
+
+ private:
   template <class Word>
   __device__ Bits gather(const Word* head) const {
     Bits bits;
@@ -208,26 +217,21 @@ class HeadPreparer {
     for (int i = 0; i < kPairs; ++i) {
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
-        bits.pairs[i][j] = channels_[i][j] < p_.queries.dim ? head[channels_[i][j]] : 0;
+        bits.pairs[i][j] = channel(i, j) < p_.queries.dim ? head[channel(i, j)] : 0;
       }
     }
     return bits;
   }
 
-  /// The same in every lane.
+  /// The same in each of the head's lanes.
   __device__ float mean_square(const Head& head) const {
     float squares = 0;
 #pragma unroll
     for (const auto& pair : head.pairs) squares += pair[0] * pair[0] + pair[1] * pair[1];
-    return __fdividef(cuda::warp_sum(squares), p_.queries.dim);
+    return __fdividef(cuda::warp_sum<Lanes>(squares), p_.queries.dim);
   }
 
-  const Problem& p_;
-  const Preparation& steps_;
-  int channels_[kPairs][2];
   RopeFrequency frequencies_[kPairs];
-  float query_weights_[kPairs][2];
-  float key_weights_[kPairs][2];
   float sin_[kPairs];
   float cos_[kPairs];
   float query_factor_;

@@ -5,6 +5,7 @@
 #include <cuda_fp8.h>
 
 #include <algorithm>
+#include <cstring>
 
 #include "cuda/attention/elements.cuh"
 #include "plan/attention/conversion.h"
@@ -14,32 +15,49 @@ namespace qmill::attn {
 inline constexpr int kOctet = 8;
 using Octet = float[kOctet];
 
+/// An octet as it is stored. It stays in whole words until it is widened, so that nothing waits for
+/// one load before the next is issued.
 template <class T>
 struct alignas(sizeof(T) == 1 ? 8 : 16) Packed {
-  T elements[kOctet];
+  uint32_t words[kOctet * sizeof(T) / 4];
 
   __device__ static bool fits(const void* address, int count) {
     return count >= kOctet && reinterpret_cast<uintptr_t>(address) % alignof(Packed) == 0;
   }
 
+  /// The octet whose elements are `element(i)`.
+  template <class Element>
+  __device__ static Packed of(Element element) {
+    T elements[kOctet];
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) elements[i] = element(i);
+    Packed packed;
+    memcpy(packed.words, elements, sizeof(elements));
+    return packed;
+  }
+
   /// Reads at most `count` elements. The others become zeros.
   __device__ static Packed load(const T* from, int count) {
     if (fits(from, count)) return *reinterpret_cast<const Packed*>(from);
-    Packed packed;
-#pragma unroll
-    for (int i = 0; i < kOctet; ++i) packed.elements[i] = i < count ? from[i] : T{};
-    return packed;
+    return of([&](int i) { return i < count ? from[i] : T{}; });
+  }
+
+  __device__ T operator[](int i) const {
+    const uint32_t bits = words[i * sizeof(T) / 4] >> i * sizeof(T) % 4 * 8;
+    T element;
+    memcpy(static_cast<void*>(&element), &bits, sizeof(T));
+    return element;
   }
 
   __device__ void widen(Octet& values) const {
 #pragma unroll
-    for (int i = 0; i < kOctet; ++i) values[i] = static_cast<float>(elements[i]);
+    for (int i = 0; i < kOctet; ++i) values[i] = static_cast<float>((*this)[i]);
   }
 };
 
 /// Calls `body(T{})` with the C++ type of `type`.
 template <class Body>
-__device__ inline void with_element(Element type, Body body) {
+constexpr void with_element(Element type, Body body) {
   switch (type) {
     case Element::kF32:
       return body(float{});
@@ -71,20 +89,21 @@ __device__ inline void load_octet(Octet& values, const std::byte* from, Element 
 }
 
 /// Writes at most `count` elements.
+template <class T>
+__device__ inline void store_octet(T* to, int count, const Octet& values) {
+  const auto packed = Packed<T>::of([&](int i) { return narrow<T>(values[i]); });
+  if (Packed<T>::fits(to, count)) {
+    *reinterpret_cast<Packed<T>*>(to) = packed;
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < kOctet; ++i) {
+    if (i < count) to[i] = packed[i];
+  }
+}
+
 __device__ inline void store_octet(std::byte* to, Element type, int count, const Octet& values) {
-  with_element(type, [&]<class T>(T) {
-    Packed<T> packed;
-#pragma unroll
-    for (int i = 0; i < kOctet; ++i) packed.elements[i] = narrow<T>(values[i]);
-    if (Packed<T>::fits(to, count)) {
-      *reinterpret_cast<Packed<T>*>(to) = packed;
-      return;
-    }
-#pragma unroll
-    for (int i = 0; i < kOctet; ++i) {
-      if (i < count) reinterpret_cast<T*>(to)[i] = packed.elements[i];
-    }
-  });
+  with_element(type, [&]<class T>(T) { store_octet(reinterpret_cast<T*>(to), count, values); });
 }
 
 }  // namespace qmill::attn

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/attention/softmax.cuh"
+#include "cuda/ptx/store.cuh"
 
 namespace qmill::attn {
 
@@ -14,6 +15,7 @@ class OutputRows {
   __device__ OutputRows(const TileParams& p, const QueryTile& tile, int first_row,
                         const OnlineSoftmax (&softmax)[2])
       : channels_(p.out.dim - tile.first_channel) {
+    const float sums[] = {softmax[0].sum(), softmax[1].sum()};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = first_row + lane_row(half);
@@ -22,7 +24,7 @@ class OutputRows {
       const bool exists = row < p.tiling.rows(tile);
       const bool reports = exists && lane_column() == 0 && tile.first_channel == 0;
       factors_[half] =
-          p.finish(outer, query.token, query.head, softmax[half].max, softmax[half].sum(), reports);
+          p.finish(outer, query.token, query.head, softmax[half].max, sums[half], reports);
       rows_[half] = exists ? p.out.row(outer, query.token, query.head) +
                                  tile.first_channel * size_of(p.out.type)
                            : nullptr;
@@ -34,7 +36,8 @@ class OutputRows {
 #pragma unroll
     for (int i = 0; i < N; ++i) sums[i] *= factors_[half_of(i)];
     if (out.aligned && out.type == kTypeOf<T>) return store_sectors<T>(sums);
-    if (out.type == DType::kF32) return store_elements<float>(sums, [](float x) { return x; });
+    if (out.type == DType::kF32)
+      return store_elements<uint32_t>(sums, [](float x) { return __float_as_uint(x); });
     store_elements<uint16_t>(sums, [&](float x) { return pack(out.type, x, 0); });
   }
 
@@ -64,10 +67,10 @@ class OutputRows {
   __device__ void store_elements(float (&sums)[N], Round round) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (rows_[half] == nullptr) continue;
+      const int count = rows_[half] != nullptr ? channels_ - lane_column() : 0;
       Word* target = reinterpret_cast<Word*>(rows_[half]) + lane_column();
       for_row(sums, half, [&](float sum, int column) {
-        if (column < channels_ - lane_column()) target[column] = round(sum);
+        ptx::st_if(column < count, target + column, static_cast<Word>(round(sum)));
       });
     }
   }

@@ -25,6 +25,7 @@ struct DecodeParams : Problem {
 void launch_decode(const cuda::DeviceContext& ctx, const Plan& plan, const DecodeParams& params);
 void launch_scalar(const cuda::DeviceContext& ctx, const Plan& plan, const TileParams& params);
 void launch_mma(const cuda::DeviceContext& ctx, const Plan& plan, const TileParams& params);
-void launch_wgmma(const cuda::DeviceContext& ctx, const Plan& plan, const TileParams& params);
+void launch_wgmma(const cuda::DeviceContext& ctx, const Plan& plan, const TileParams& params,
+                  Workspace workspace);
 
 }  // namespace qmill::attn

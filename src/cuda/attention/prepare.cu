@@ -1,84 +1,155 @@
 // Bias, norm and RoPE, then keys and values into the cache, and queries or all heads into a tensor.
-// Bound by memory. A block takes a token, and each warp the heads of one KV head at a time, which
-// share its sines and cosines.
+// Bound by memory. A block takes a token, whose heads share their sines and cosines. A lane holds
+// sixteen channels, so a warp takes several heads of one kind at a time.
 
 #include "cuda/attention/attention.h"
 #include "cuda/attention/head_preparer.cuh"
 #include "cuda/attention/octets.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/sync.cuh"
+#include "cuda/tile/floats.cuh"
 
 namespace qmill::attn {
 namespace {
 
+constexpr int kMinWarps = 2;
 constexpr int kMaxWarps = 4;
+constexpr int kBlocksPerMultiprocessor = 4;
 constexpr int kLineBytes = 128;
-/// The heads that a warp reads before it waits for the first.
-constexpr int kHeadsInFlight = 6;
+
+template <int Dim>
+constexpr int kHeadLanes = Dim / 2 / kOctet;
+template <int Dim>
+constexpr int kWarpHeads = 32 / kHeadLanes<Dim>;
+
+/// Moves a lane's pairs as two octets, unless the rotated channels end within some lane's.
+template <int Dim>
+class OctetPreparer : public HeadPreparer<Dim, kHeadLanes<Dim>> {
+ public:
+  using Base = HeadPreparer<Dim, kHeadLanes<Dim>>;
+  using Head = Base::Head;
+  using Base::Base;
+
+  template <class T>
+  __device__ Head load(const T* from) const {
+    Head head{};
+    const int dim = this->p_.queries.dim;
+    if (!in_octets()) {
+      this->for_each(head, dim,
+                     [&](int channel, float& x) { x = static_cast<float>(from[channel]); });
+      return head;
+    }
+    const Packed<T> packed[] = {Packed<T>::load(from + start(0), dim - start(0)),
+                                Packed<T>::load(from + start(1), dim - start(1))};
+    Octet octets[2];
+    packed[0].widen(octets[0]);
+    packed[1].widen(octets[1]);
+#pragma unroll
+    for (int k = 0; k < 2 * kOctet; ++k)
+      head.pairs[k / 2][k % 2] = apart() ? octets[k % 2][k / 2] : octets[k / kOctet][k % kOctet];
+    return head;
+  }
+
+  __device__ void store(Head head, std::byte* to, Element type, int dim) const {
+    if (!in_octets()) {
+      return with_element(type, [&]<class T>(T) {
+        this->for_each(head, dim, [&](int channel, float x) {
+          reinterpret_cast<T*>(to)[channel] = narrow<T>(x);
+        });
+      });
+    }
+    Octet octets[2];
+#pragma unroll
+    for (int k = 0; k < 2 * kOctet; ++k)
+      octets[k / kOctet][k % kOctet] =
+          apart() ? head.pairs[k % kOctet][k / kOctet] : head.pairs[k / 2][k % 2];
+    with_element(type, [&]<class T>(T) {
+#pragma unroll
+      for (int j = 0; j < 2; ++j)
+        store_octet(reinterpret_cast<T*>(to) + start(j), dim - start(j), octets[j]);
+    });
+  }
+
+ private:
+  __device__ bool halves() const { return this->steps_.pairing == RopePairing::kHalves; }
+  __device__ bool in_octets() const {
+    return !halves() || this->steps_.rotated_pairs % kOctet == 0;
+  }
+
+  /// Whether each octet has one channel of each pair.
+  __device__ bool apart() const { return halves() && this->rotates(0); }
+
+  __device__ int start(int octet) const {
+    return apart() ? this->channel(0, octet) : 2 * this->pair(0) + octet * kOctet;
+  }
+};
 
 /// A warp's work on one token.
 template <int Dim>
 struct RowTask {
-  using Head = HeadPreparer<Dim>::Head;
+  using Head = OctetPreparer<Dim>::Head;
 
   const RowPass& p;
-  const HeadPreparer<Dim>& preparer;
-  float (&staging)[Dim];
+  const OctetPreparer<Dim>& preparer;
+  float (&staging)[kWarpHeads<Dim>][Dim];
   int row;
   int position;
   int page;
   float scale;
 
-  __device__ void prepare(int kv_head) const {
-    const int members = kFirstQueryMember + p.group;
-    for (int first = 0; first < members; first += kHeadsInFlight) {
-      typename HeadPreparer<Dim>::Bits bits[kHeadsInFlight];
-#pragma unroll
-      for (int i = 0; i < kHeadsInFlight; ++i) {
-        if (first + i < members) bits[i] = preparer.read(preparer.source(row, kv_head, first + i));
-      }
-#pragma unroll
-      for (int i = 0; i < kHeadsInFlight; ++i) {
-        if (first + i >= members) break;
-        finish(preparer.widen(bits[i]), kv_head, first + i, i >= kFirstQueryMember || first > 0);
-      }
-    }
+  __device__ int heads(int member) const {
+    return member == kFirstQueryMember ? p.queries.heads : p.keys.heads;
   }
 
-  /// `query` follows from `member`, and lets the compiler drop most copies of `append`.
-  __device__ void finish(Head head, int kv_head, int member, bool query) const {
-    const int index = qkv_head(p, kv_head, member);
-    const bool key = !query && member == kKeyMember;
-    if (p.bias != nullptr) {
-      const float* bias = p.bias + index * p.bias_stride;
-      preparer.for_each(head, p.queries.dim, [&](int channel, float& x) { x += bias[channel]; });
-    }
-    if (query || key) preparer.normalize(head, key);
-    const Head unrotated = head;
-    if (query || key) {
-      preparer.rotate(head, key);
-      preparer.mix(head);
-    }
-    if (!query) append(p.caches_unrotated ? Head(unrotated) : Head(head), kv_head, member);
-    if (query || index < p.prepared.heads) give(head, p.prepared.row(row, 0, index));
-  }
-
-  __device__ void append(const Head& head, int kv_head, int member) const {
-    if (p.keys.quantized()) {
-      preparer.quantize(head, member, page, position, kv_head, staging, [](int, uint32_t) {});
-    } else if (uint16_t* target = preparer.cache_row(member, page, position, kv_head)) {
-      preparer.round(head, p.keys.type, [&](int channel, uint16_t value) {
-        if (channel < p.keys.dim) target[channel] = value;
-      });
-    }
-  }
-
-  __device__ void give(Head& head, std::byte* target) const {
-    with_element(p.prepared_type, [&]<class T>(T) {
-      preparer.for_each(head, p.prepared.dim, [&](int channel, float x) {
-        reinterpret_cast<T*>(target)[channel] = narrow<T>(x * scale);
-      });
+  /// The warp's heads of one kind from `first` on. Lanes beyond the last repeat it.
+  __device__ void prepare(int member, int first) const {
+    const int own = first + threadIdx.x % 32 / kHeadLanes<Dim>;
+    const bool exists = own < heads(member);
+    const int index =
+        (member == kFirstQueryMember ? 0 : qkv_head(p, 0, member)) + min(own, heads(member) - 1);
+    Head head;
+    cuda::visit_float(p.queries.type, [&]<class T>(T) {
+      head = preparer.load(reinterpret_cast<const T*>(p.queries.row(row, 0, index)));
     });
+    if (p.bias != nullptr) {
+      const Head bias = preparer.load(p.bias + index * p.bias_stride);
+#pragma unroll
+      for (int k = 0; k < 2 * kOctet; ++k) head.pairs[k / 2][k % 2] += bias.pairs[k / 2][k % 2];
+    }
+    if (const float* weights = preparer.norm_weights(member))
+      preparer.normalize(head, preparer.load(weights));
+
+    // A loop keeps to one copy of the code that appends.
+    const bool appends = member != kFirstQueryMember && p.keys.has(page);
+#pragma unroll 1
+    for (bool turned = !p.caches_unrotated;; turned = true) {
+      if (turned && member != kValueMember) {
+        preparer.rotate(head, member == kKeyMember);
+        preparer.mix(head);
+      }
+      if (appends && turned != p.caches_unrotated) append(head, member, first, exists ? own : -1);
+      if (turned) break;
+    }
+    if (!exists || index >= p.prepared.heads) return;
+#pragma unroll
+    for (int k = 0; k < 2 * kOctet; ++k) head.pairs[k / 2][k % 2] *= scale;
+    preparer.store(head, p.prepared.row(row, 0, index), p.prepared_type, p.prepared.dim);
+  }
+
+  __device__ void append(Head& head, int member, int first, int own) const {
+    if (p.keys.quantized()) {
+      preparer.stage(head, staging[threadIdx.x % 32 / kHeadLanes<Dim>]);
+#pragma unroll 1
+      for (int i = 0; i < min(kWarpHeads<Dim>, p.keys.heads - first); ++i) {
+        preparer.quantize(staging[i], member,
+                          preparer.cache_group(member, page, position, first + i),
+                          position % kv::Group::kTokens);
+      }
+    } else if (own >= 0) {
+      auto* target = reinterpret_cast<std::byte*>(preparer.cache_row(member, page, position, own));
+      preparer.store(head, target, p.keys.type == DType::kF16 ? Element::kF16 : Element::kBF16,
+                     p.keys.dim);
+    }
   }
 };
 
@@ -99,15 +170,14 @@ __device__ void clear_row(const HeadRows& out, int row) {
 }
 
 template <int Dim>
-__global__ void __launch_bounds__(32 * kMaxWarps)
+__global__ void __launch_bounds__(32 * kMaxWarps, kBlocksPerMultiprocessor)
     prepare_kernel(const __grid_constant__ RowPass p) {
-  __shared__ __align__(8) float staging[kMaxWarps][Dim];
+  __shared__ __align__(8) float staging[kMaxWarps][kWarpHeads<Dim>][Dim];
   ptx::griddep_launch_dependents();
-  HeadPreparer<Dim> preparer(p, p.preparation);
+  OctetPreparer<Dim> preparer(p, p.preparation);
   ptx::griddep_wait();
 
   const int row = blockIdx.x;
-  const int warp = threadIdx.x / 32;
   prefetch_row(p, row);  // It is on its way while its place is looked up.
   const TokenPlace place = place_of_row(p.batch, row);
   if (place.position < 0) return clear_row(p.out, row);
@@ -116,17 +186,28 @@ __global__ void __launch_bounds__(32 * kMaxWarps)
   const int page = p.batch.key_outer(place.sequence, place.position);
   const float scale = p.scale != nullptr ? *p.scale : 1;
   preparer.set_position(p, place, row);
+  const int warp = cuda::warp_index();
   const RowTask<Dim> task{p, preparer, staging[warp], row, place.position, page, scale};
-  for (int kv_head = warp; kv_head < p.keys.heads; kv_head += blockDim.x / 32)
-    task.prepare(kv_head);
+  int first = warp * kWarpHeads<Dim>;
+#pragma unroll 1
+  for (int member = kKeyMember; member <= kFirstQueryMember;) {
+    if (first < task.heads(member)) {
+      task.prepare(member, first);
+      first += blockDim.x / kHeadLanes<Dim>;
+    } else {
+      first -= round_up(task.heads(member++), kWarpHeads<Dim>);
+    }
+  }
 }
 
 }  // namespace
 }  // namespace qmill::attn
 
 void qmill::cuda::prepare_rows(const DeviceContext& ctx, const attn::RowPass& pass) {
-  const LaunchShape shape{.grid = dim3(pass.queries.tokens),
-                          .block = dim3(32 * std::min(pass.keys.heads, attn::kMaxWarps))};
+  // Each warp works out the token's angles, so it gets more warps only to fill the GPU.
+  const int room = attn::kMaxWarps * attn::kBlocksPerMultiprocessor * ctx.info().multiprocessors;
+  const int warps = std::clamp(room / pass.queries.tokens, attn::kMinWarps, attn::kMaxWarps);
+  const LaunchShape shape{.grid = dim3(pass.queries.tokens), .block = dim3(32 * warps)};
   attn::with_dim<kMaxHeadDim>(
       pass.queries.dim, [&]<int Dim>() { launch(ctx, attn::prepare_kernel<Dim>, shape, pass); });
 }

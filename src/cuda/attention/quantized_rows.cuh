@@ -1,6 +1,7 @@
 // Writing heads into a quantized cache, and reading them back as bf16.
 #pragma once
 
+#include "cuda/attention/code_tile.cuh"
 #include "cuda/attention/elements.cuh"
 #include "cuda/ptx/bits.cuh"
 #include "cuda/ptx/forget.cuh"
@@ -10,10 +11,10 @@
 namespace qmill::attn {
 
 /// A warp quantizes `head`, in shared memory, into `slot` of the `kv::Group` at `group`, unless
-/// that is null. It calls `echo(channel, pair)` with each two channels as they will be read back.
-template <int Dim, class Echo>
+/// that is null.
+template <int Dim>
 __device__ void quantize_head(const float* head, kv::Group layout, int channels, float fixed_scale,
-                              std::byte* group, int slot, Echo echo) {
+                              std::byte* group, int slot) {
   const int lane = threadIdx.x % 32;
   const auto pair_at = [&](int channel) { return reinterpret_cast<const float2&>(head[channel]); };
   const auto larger = [](float2 x) {
@@ -51,8 +52,6 @@ __device__ void quantize_head(const float* head, kv::Group layout, int channels,
       reinterpret_cast<uint16_t&>(bytes[layout.codes(slot, block) + lane % 8 * 2]) =
           first | second << 8;
     }
-    echo(channel, pack<nv_bfloat16>(kv::decode(layout.type, first) * unit,
-                                    kv::decode(layout.type, second) * unit));
   }
 }
 
@@ -141,7 +140,7 @@ class QuantizedRun {
 
   /// Starts reading the blocks from `done` on. `first` starts a `kv::Group`; the rows from `rows`
   /// on are not read, and become zeros.
-  __device__ QuantizedRun(const HeadRows& source, const std::byte* first, int rows, int done = 0) {
+  __device__ QuantizedRun(const HeadRows& source, const std::byte* first, int rows, int done) {
     ptx::forget(thread_);
     const unsigned slot = row() % kv::Group::kTokens;
     const std::byte* group = first + (row() - slot) * static_cast<unsigned>(source.token_stride);
@@ -168,21 +167,14 @@ class QuantizedRun {
   }
 
   template <int Dim>
-  __device__ void store(cuda::SwizzledTile<Rows, Dim>& tile, KvType type, int done = 0) const {
-    const auto decode = [&]<KvType Type>() {
+  __device__ void store(cuda::SwizzledTile<Rows, Dim>& tile, KvType type, int done) const {
+    with_encoding(type, [&]<KvType Type>() {
 #pragma unroll
       for (int i = 0; i < 2 * Blocks; ++i) {
         tile.chunk(row(), 2 * block(done, i / 2) + i % 2) =
             blocks_[i / 2].template decode<Type>(i % 2, scale_);
       }
-    };
-    if (type == KvType::kInt8) {
-      decode.template operator()<KvType::kInt8>();
-    } else if (type == KvType::kFp8) {
-      decode.template operator()<KvType::kFp8>();
-    } else {
-      decode.template operator()<KvType::kNvfp4>();
-    }
+    });
   }
 
  private:

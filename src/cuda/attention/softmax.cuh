@@ -32,6 +32,12 @@ __device__ inline void for_row(float (&fragment)[N], int half, Body body) {
   }
 }
 
+/// Over the four lanes that share a row.
+__device__ inline float max_over_row(float value) {
+  value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, 1));
+  return fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2));
+}
+
 /// In row `half`, hides the scores of the columns whose bits are not set in `visible`.
 template <int N, class Word>
 __device__ inline void mask(float (&scores)[N], int half, Word visible) {
@@ -39,6 +45,16 @@ __device__ inline void mask(float (&scores)[N], int half, Word visible) {
   for_row(scores, half, [&](float& score, int column) {
     if ((visible >> column & 1) == 0) score = -INFINITY;
   });
+}
+
+/// Hides the first `count` columns of both rows.
+template <int N>
+__device__ inline void hide_first_columns(float (&scores)[N], int count) {
+  count -= lane_column();
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    if (column_of(i) < count) scores[i] = -INFINITY;
+  }
 }
 
 /// What turns a score into an exponent of 2 once `adjust` has run. Tables are added to finished
@@ -68,28 +84,43 @@ __device__ inline void add_table(const ScoreTable& table, const Query& query, in
   }
 }
 
-/// Applies a `Scoring` that is not plain to the dot products in row `half`, whose first column is
-/// that of `first_key`. `Tables` says whether it may have any.
+// The steps of a `Scoring` that is not plain, in their order. Each takes the dot products in row
+// `half`, whose first column is that of `first_key`.
+
+template <int N>
+__device__ inline void cap(const Scoring& scoring, float (&scores)[N], int half) {
+  for_row(scores, half,
+          [&](float& score, int) { score = ptx::tanh_approx(score * scoring.cap_scale); });
+}
+
+__device__ inline float alibi_slope(const Scoring& scoring, int head) {
+  return scoring.alibi_slopes[head] * __fdividef(kLog2E, scoring.log2_scale);
+}
+
+template <int N>
+__device__ inline void add_alibi(float slope, const Query& query, int first_key, float (&scores)[N],
+                                 int half) {
+  const float base = slope * static_cast<float>(first_key + lane_column() - query.position);
+  for_row(scores, half, [&](float& score, int column) { score += fmaf(slope, column, base); });
+}
+
+template <int N>
+__device__ inline void add_tables(const Scoring& scoring, const Query& query, int first_key,
+                                  float (&scores)[N], int half) {
+  for_row(scores, half, [&](float& score, int) { score *= scoring.log2_scale; });
+#pragma unroll 1
+  for (int i = 0; i < scoring.table_count; ++i)
+    add_table(scoring.tables[i], query, first_key + lane_column(), scores, half);
+}
+
+/// Those that `scoring` asks for. `Tables` says whether it may have any.
 template <bool Tables, int N>
 __device__ inline void adjust(const Scoring& scoring, const Query& query, int first_key,
                               float (&scores)[N], int half) {
-  first_key += lane_column();
-  if (scoring.cap_scale > 0) {
-    for_row(scores, half,
-            [&](float& score, int) { score = ptx::tanh_approx(score * scoring.cap_scale); });
-  }
-  if (scoring.alibi_slopes != nullptr) {
-    const float slope = scoring.alibi_slopes[query.head] * __fdividef(kLog2E, scoring.log2_scale);
-    const float base = slope * static_cast<float>(first_key - query.position);
-    for_row(scores, half, [&](float& score, int column) { score += fmaf(slope, column, base); });
-  }
-  if (Tables && scoring.table_count > 0) {
-    for_row(scores, half, [&](float& score, int) { score *= scoring.log2_scale; });
-#pragma unroll 1
-    for (int i = 0; i < scoring.table_count; ++i) {
-      add_table(scoring.tables[i], query, first_key, scores, half);
-    }
-  }
+  if (scoring.cap_scale > 0) cap(scoring, scores, half);
+  if (scoring.alibi_slopes != nullptr)
+    add_alibi(alibi_slope(scoring, query.head), query, first_key, scores, half);
+  if (Tables && scoring.table_count > 0) add_tables(scoring, query, first_key, scores, half);
 }
 
 /// The softmax of one row, whose scores come a tile at a time.
@@ -109,10 +140,7 @@ struct OnlineSoftmax {
     for_row(scores, half, [&](float score, int column) {
       chains[column % 2] = fmaxf(chains[column % 2], score);
     });
-    float largest = fmaxf(chains[0], chains[1]);
-    largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, 1));
-    largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, 2));
-    largest = __fmul_ru(largest, factor);
+    const float largest = __fmul_ru(max_over_row(fmaxf(chains[0], chains[1])), factor);
     const float previous = max;
     if (largest > max + kSlack) max = largest;
     const float shrink = ptx::ex2_approx(previous - max);

@@ -63,7 +63,7 @@ __device__ void fetch_queries(const TileParams& p, Shared<Dim>& shared, int firs
 
 /// Starts fetching the keys or values from `start` on, which lie in `outer`. Those past the
 /// sequence's end are not read, and become zeros.
-template <class T, int Dim>
+template <int Dim>
 __device__ void fetch(SwizzledTile<kKeys, Dim>& target, const HeadRows& source, const TileParams& p,
                       const QueryTile& tile, int outer, int start, int first_channel) {
   const int rows = source.has(outer) ? tile.sequence.keys.tokens - start : 0;
@@ -72,7 +72,7 @@ __device__ void fetch(SwizzledTile<kKeys, Dim>& target, const HeadRows& source, 
   const int channels = source.dim - first_channel;
   if (source.aligned) {
     target.template copy_async<kThreads>(first, source.token_stride, rows, channels, threadIdx.x);
-  } else if (std::is_same_v<T, nv_bfloat16> && source.quantized()) {
+  } else if (source.quantized()) {  // The operands are then bf16.
     using Run = QuantizedRun<kThreads, kKeys, 2>;
 #pragma unroll 1
     for (int done = 0; done < Dim / kv::kBlockChannels; done += Run::kSpan) {
@@ -103,8 +103,7 @@ class WarpRows {
   }
 
   __device__ void add_scores(Shared<Dim>& shared) {
-    constexpr int kUnroll = Dim == 128 ? 4 : Dim / 16;  // At 128, unrolling it all spills.
-#pragma unroll kUnroll
+#pragma unroll
     for (int col = 0; col < Dim; col += 16) {
       uint32_t a[kStrips][4];
 #pragma unroll
@@ -138,6 +137,7 @@ class WarpRows {
     }
     if (!shared.walk.sees_all(p.visibility, tile, start)) {
       for_rows([&](const Query& query, auto& scores, int half) {
+        ptx::forget(start);  // Else what the rows share spills.
         mask(scores, half, p.visibility.bits<uint64_t>(query, start));
       });
     }
@@ -221,12 +221,12 @@ __global__ void __launch_bounds__(kThreads, Dim == 64 ? 3 : 2)
   };
   advance();
   fetch_queries(p, shared, 0);
-  if (start >= 0) fetch<T>(shared.keys, p.keys, p, tile, outer, start, 0);
+  if (start >= 0) fetch(shared.keys, p.keys, p, tile, outer, start, 0);
 
   WarpRows<T, Dim> rows;
   while (start >= 0) {
     await_tiles();  // The keys are here, and the previous values have been used.
-    fetch<T>(shared.values, p.values, p, tile, outer, start, tile.first_channel);
+    fetch(shared.values, p.values, p, tile, outer, start, tile.first_channel);
     const int current = start;
     advance();
     rows.clear_scores();
@@ -236,8 +236,8 @@ __global__ void __launch_bounds__(kThreads, Dim == 64 ? 3 : 2)
       const bool complete = !sliced || channel >= p.keys.dim;
       if (sliced) fetch_queries(p, shared, complete ? 0 : channel);
       if (!complete || start >= 0) {
-        fetch<T>(shared.keys, p.keys, p, tile, outer, complete ? start : current,
-                 complete ? 0 : channel);
+        fetch(shared.keys, p.keys, p, tile, outer, complete ? start : current,
+              complete ? 0 : channel);
       }
       if (complete) break;
       await_tiles();

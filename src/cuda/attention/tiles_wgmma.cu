@@ -7,6 +7,7 @@
 // the step before, also across the border between two tiles.
 
 #include "cuda/attention/output_rows.cuh"
+#include "cuda/attention/relay.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/tensor_map.h"
@@ -33,17 +34,30 @@ struct Config {
   static constexpr int kProducerRegisters = kGroups == 2 ? 40 : 32;
   static constexpr int kConsumerRegisters = kGroups == 2 ? 232 : 160;
   static constexpr int kValueDim = std::min(Dim, kMaxSliceChannels);
-  static constexpr int kStepKeys = Dim <= 128 ? 128 : Dim == 256 ? 64 : 32;
+  static constexpr int kStepKeys = wgmma_step_keys(Dim);
   static constexpr int kChunkKeys = std::min(kStepKeys, kPageTokens);  ///< Those of one copy.
   static constexpr int kChunks = kStepKeys / kChunkKeys;
   static constexpr int kQueryStages = Dim == 64 ? 3 : Dim == 128 ? 2 : 1;
   static constexpr int kKeyStages = Dim == 64 ? 4 : Dim <= 256 ? 3 : 2;
   static constexpr int kValueStages = Dim == 64 ? 4 : 2;
+  /// Where the softmax is the bound, it leaves out so many columns if none of them has a key. That
+  /// counts in attention to a short text.
+  static constexpr int kSkipped = Dim == 64 ? 48 : 0;
 };
 
 struct WgmmaParams : TileParams {
   uint32_t* counter;
+  Relay relay;
+  bool only_caps;  ///< Whether a soft cap is all that is not plain about the scores.
   CUtensorMap query_map, key_map, value_map;
+};
+
+/// A tile, or its part in a relay.
+struct Piece : QueryTile {
+  int first_chunk = 0;
+  int end_chunk = kMaxCount;
+  bool resumes = false;
+  bool passes_on = false;
 };
 
 /// The chunks of keys that one turn scores.
@@ -54,7 +68,8 @@ struct WgmmaParams : TileParams {
 template <int Dim>
 struct Step {
   int starts[Config<Dim>::kChunks];
-  bool masked;  ///< Whether any row does not see any column.
+  bool masked;  ///< Whether any row does not see any of those keys.
+  bool cut;     ///< Whether any chunk is not full.
   bool last;    ///< Of its tile.
 
   /// The key in the first column of a chunk.
@@ -106,7 +121,7 @@ struct Shared {
   SwizzledTile<C::kRows, Dim> queries[C::kQueryStages];
   SwizzledTile<C::kStepKeys, Dim> keys[C::kKeyStages];
   SwizzledTile<C::kStepKeys, C::kValueDim> values[C::kValueStages];
-  QueryTile tiles[C::kQueryStages];  ///< Without tokens at the end of the work.
+  Piece tiles[C::kQueryStages];  ///< Without tokens at the end of the work.
   Step<Dim> steps[C::kKeyStages];
   Ring<C::kQueryStages> query_ring;
   Ring<C::kKeyStages> key_ring;
@@ -115,26 +130,41 @@ struct Shared {
   ptx::Mbarrier keys_requested;               ///< All those of a tile.
 };
 
-/// Finds the block's tiles and fetches their queries. Tiles of equal length are dealt out in turn.
-/// Others are drawn from a counter, as late as the stream of keys allows.
+template <int Dim>
+__device__ Piece relayed_piece(const WgmmaParams& p, int index) {
+  const TileSchedule::Piece part = p.relay.schedule.piece(blockIdx.x, index);
+  Piece piece{p.tiling.tile(p, part.row_tile)};
+  const float share = __fdividef(piece.sequence.keys.tokens, p.batch.keys.limit);
+  const auto chunk = [&](int step) { return __float2int_rn(step * share) * Config<Dim>::kChunks; };
+  piece.resumes = part.begin > 0;
+  piece.passes_on = part.end < p.relay.steps;
+  piece.first_chunk = chunk(part.begin);
+  if (piece.passes_on) piece.end_chunk = chunk(part.end);
+  return piece;
+}
+
+/// Finds the block's tiles and fetches their queries. Tiles of equal length are dealt out in turn,
+/// or by the relay's schedule, and others are drawn from a counter. Each waits for the keys of the
+/// one before, which its queries would hold up.
 template <int Dim>
 __device__ void schedule_tiles(const WgmmaParams& p, Shared<Dim>& shared) {
   typename decltype(shared.query_ring)::Cursor cursor;
-  const auto publish = [&](const QueryTile& tile) {
+  const auto publish = [&](const Piece& tile) {
     const int stage = shared.query_ring.await_free(cursor);
     shared.tiles[stage] = tile;
     ptx::mbarrier_arrive(&shared.tile_known[stage]);
     return stage;
   };
-  const uint32_t slots = p.tiling.slots();
-  const bool draws = !p.tiling.uniform && slots > gridDim.x;
+  const bool relays = p.relay.applies(p.batch);
+  const uint32_t slots = relays ? p.relay.schedule.pieces(blockIdx.x) : p.tiling.slots();
+  const bool draws = !relays && !p.tiling.uniform && slots > gridDim.x;
   // Each slot leads to one ticket, so the last of them returns the counter to 0.
   const auto after = [&](uint32_t slot) {
-    return gridDim.x + (draws ? atomicInc(p.counter, slots - 1) : slot);
+    return relays ? slot + 1 : gridDim.x + (draws ? atomicInc(p.counter, slots - 1) : slot);
   };
   uint32_t parity = 1;
-  for (uint32_t slot = blockIdx.x; slot < slots; slot = after(slot)) {
-    const QueryTile tile = p.tiling.tile(p, slot);
+  for (uint32_t slot = relays ? 0 : blockIdx.x; slot < slots; slot = after(slot)) {
+    const Piece tile = relays ? relayed_piece<Dim>(p, slot) : Piece{p.tiling.tile(p, slot)};
     if (tile.tokens == 0) continue;
     const int stage = publish(tile);
     ptx::griddep_wait();
@@ -149,7 +179,7 @@ __device__ void schedule_tiles(const WgmmaParams& p, Shared<Dim>& shared) {
           shared.queries[stage].panels[panel], &p.query_map,
           {64 * panel, tile.first_head, tile.first_token + skipped, outer - skipped}, full);
     }
-    if (draws) ptx::mbarrier_wait(&shared.keys_requested, parity ^= 1);
+    ptx::mbarrier_wait(&shared.keys_requested, parity ^= 1);
   }
   ptx::mbarrier_arrive(&shared.query_ring.full[publish({})]);
 }
@@ -164,24 +194,29 @@ __device__ void stream_steps(const WgmmaParams& p, Shared<Dim>& shared, Tile (&b
   typename decltype(shared.query_ring)::Cursor tiles;
   while (true) {
     ptx::mbarrier_wait(&shared.tile_known[tiles.stage], tiles.parity);
-    const QueryTile& tile = shared.tiles[tiles.stage];
+    const Piece& tile = shared.tiles[tiles.stage];
     if (tile.tokens == 0) return;
 
     const KeyWalk<C::kChunkKeys> walk(p.visibility, tile);
-    int chunk = walk.skip_hidden(p.visibility, tile, 0);
+    int chunk = walk.skip_hidden(p.visibility, tile, tile.first_chunk);
+    const auto next_start = [&] { return chunk < tile.end_chunk ? walk.start(chunk) : -1; };
     ptx::griddep_wait();
     for (Step<Dim> step{}; !step.last;) {
       int outers[C::kChunks];  // What lies outside the tensor maps comes as zeros.
-      step.masked = false;
+      step.masked = step.cut = false;
 #pragma unroll
       for (int i = 0; i < C::kChunks; ++i) {
-        const int start = walk.start(chunk);
+        const int start = next_start();
         step.starts[i] = start >= 0 ? start : tile.sequence.keys.tokens;
         outers[i] = start >= 0 ? p.batch.key_outer(tile.sequence, start) : -1;
-        if (OfKeys) step.masked |= !walk.sees_all(p.visibility, tile, step.starts[i]);
+        step.cut |= step.origin(i, tile) != step.starts[i];
+        if (OfKeys && start >= 0) {
+          const int end = min(start + C::kChunkKeys, tile.sequence.keys.tokens);
+          step.masked |= !walk.sees_all(p.visibility, tile, start, end);
+        }
         chunk = walk.skip_hidden(p.visibility, tile, chunk + 1);
       }
-      step.last = walk.start(chunk) < 0;
+      step.last = next_start() < 0;
 
       const int stage = ring.await_free(cursor);
       if (OfKeys) shared.steps[stage] = step;
@@ -208,24 +243,45 @@ __device__ void stream_steps(const WgmmaParams& p, Shared<Dim>& shared, Tile (&b
 template <class T, int Dim>
 class Consumer {
  public:
-  __device__ Consumer(const TileParams& p, Shared<Dim>& shared, int warp)
+  __device__ Consumer(const WgmmaParams& p, Shared<Dim>& shared, int warp)
       : p_(p), shared_(shared), warp_(warp) {}
 
   __device__ void run() {
     if (!begin_tile()) return;
     if (group() == C::kGroups - 1) pass_turn();
+    do {
+      run_tiles();
+    } while (tile().tokens > 0);
+  }
+
+ private:
+  using C = Config<Dim>;
+  using Word = std::conditional_t<C::kChunkKeys == 64, uint64_t, uint32_t>;
+  using Baton = attn::Baton<32 * C::kConsumerWarps, C::kValueDim / 2>;
+
+  /// Up to the next one that resumes. Waiting for that with a baton still to pass would chain the
+  /// blocks together.
+  __device__ void run_tiles() {
+    if (tile().resumes) Baton(p_.relay, blockIdx.x - 1).take(softmax_, out_);
     const int first_keys = issue_scores();
     pass_turn();
     weigh<0>(first_keys);
+    shrink_rows(out_, shrink_);
 
     while (true) {
       round_weights();
       const bool closes = last_step_;
       OutputRows rows;
+      bool passes_on = false;
       bool more = true;
       if (closes) {
-        rows = OutputRows(p_, tile(), first_row(), softmax_);
-        more = begin_tile();
+        passes_on = tile().passes_on;
+        if (passes_on) {
+          Baton(p_.relay, blockIdx.x).write(softmax_);
+        } else {
+          rows = OutputRows(p_, tile(), first_row(), softmax_);
+        }
+        more = begin_tile() && !tile().resumes;
       }
       if (more) {
         const int keys = issue_scores();
@@ -242,23 +298,26 @@ class Consumer {
         finish_values(issue_values());
       }
       if (closes) {
-        rows.store<T>(p_.out, out_);
-        if (!more) return;
+        if (passes_on) {
+          Baton(p_.relay, blockIdx.x).pass(out_);
+        } else {
+          rows.store<T>(p_.out, out_);
+        }
 #pragma unroll
         for (float& value : out_) value = 0;
+        if (!more) return;
       } else {
         shrink_rows(out_, shrink_);
       }
     }
   }
 
- private:
-  using C = Config<Dim>;
-  using Word = std::conditional_t<C::kChunkKeys == 64, uint64_t, uint32_t>;
-
   __device__ int group() const { return warp_ / 4; }
   __device__ int first_row() const { return 16 * warp_; }
-  __device__ const QueryTile& tile() const { return shared_.tiles[query_stage_]; }
+  __device__ const Piece& tile() const { return shared_.tiles[query_stage_]; }
+  __device__ Query query(int half) const {
+    return p_.tiling.query(tile(), first_row() + lane_row(half));
+  }
 
   __device__ void await_turn() const { ptx::bar_sync(1 + group(), 2 * kGroupThreads); }
   __device__ void pass_turn() const {
@@ -314,40 +373,86 @@ class Consumer {
   template <int Pending>
   __device__ void weigh(int stage) {
     const Step<Dim> step = shared_.steps[stage];
+    float slopes[2] = {};
+    if (p_.scoring.alibi_slopes != nullptr) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) slopes[half] = alibi_slope(p_.scoring, query(half).head);
+    }
     ptx::wgmma_wait<Pending>();
     ptx::pin(scores_);
     shared_.key_ring.release(stage);
     last_step_ = step.last;
 
-    const auto for_chunks = [&](auto body) {
+    const auto update = [&](auto& scores, int half) {
+      shrink_[half] = softmax_[half].update(scores, half, exponent_factor(p_.scoring));
+    };
+    if (Dim == 128 && Pending > 0 && p_.only_caps && !step.masked && !step.cut) {
+      // Without a branch between them, the search for the maximum runs under the tanh.
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const Query query = p_.tiling.query(tile(), first_row() + lane_row(half));
-#pragma unroll
-        for (int i = 0; i < C::kChunks; ++i) {
-          body(query, step.starts[i], step.origin(i, tile()),
-               columns<C::kChunkKeys>(scores_, i * C::kChunkKeys), half);
-        }
+        cap(p_.scoring, scores_, half);
+        update(scores_, half);
       }
-    };
-    if (!p_.scoring.plain) {
-      for_chunks([&](const Query& query, int, int origin, auto& scores, int half) {
-        adjust<(Dim >= kMinTableDim)>(p_.scoring, query, origin, scores, half);
-      });
-    }
-    if (step.masked) {
-      for_chunks([&](const Query& query, int start, int origin, auto& scores, int half) {
-        mask(scores, half,
-             p_.visibility.bits<Word>(query, origin) & ~bits_below<Word>(start - origin));
-      });
-    }
+      ptx::pin(scores_);
+    } else {
+      if (!p_.scoring.plain) adjust_scores(step, slopes);
+      if (step.masked || step.cut) hide_scores(step);
+      if (C::kSkipped > 0 && step.cut && step.starts[0] - step.origin(0, tile()) >= C::kSkipped) {
+        auto& rest = columns<C::kStepKeys - C::kSkipped>(scores_, C::kSkipped);
+        update(rest, 0);
+        update(rest, 1);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      shrink_[half] = softmax_[half].update(scores_, half, exponent_factor(p_.scoring));
+        for (int i = 0; i != C::kSkipped / 2; ++i) scores_[i] = 0;
+      } else {
+        update(scores_, 0);
+        update(scores_, 1);
+      }
     }
     ptx::pin(scores_);
     // This wait is a loop, and so keeps ptxas from lifting that for the products above the softmax.
     value_stage_ = shared_.value_ring.await_full(value_cursor_);
+  }
+
+  /// Calls `body(half, origin, scores)` with each chunk's columns.
+  template <class Body>
+  __device__ void for_chunks(const Step<Dim>& step, Body body) {
+#pragma unroll
+    for (int i = 0; i < 2 * C::kChunks; ++i) {
+      body(i % 2, step.origin(i / 2, tile()),
+           columns<C::kChunkKeys>(scores_, i / 2 * C::kChunkKeys));
+    }
+  }
+
+  /// As `adjust`, with the code of each step in one piece.
+  __device__ void adjust_scores(const Step<Dim>& step, const float (&slopes)[2]) {
+    const Scoring& scoring = p_.scoring;
+    if (scoring.cap_scale > 0) {
+      cap(scoring, scores_, 0);
+      cap(scoring, scores_, 1);
+    }
+    if (scoring.alibi_slopes != nullptr) {
+      for_chunks(step, [&](int half, int origin, auto& scores) {
+        add_alibi(slopes[half], query(half), origin, scores, half);
+      });
+    }
+    if (Dim >= kMinTableDim && scoring.table_count > 0) {
+      for_chunks(step, [&](int half, int origin, auto& scores) {
+        add_tables(scoring, query(half), origin, scores, half);
+      });
+    }
+  }
+
+  __device__ void hide_scores(const Step<Dim>& step) {
+    if (step.masked) {
+      for_chunks(step, [&](int half, int origin, auto& scores) {
+        mask(scores, half, p_.visibility.bits<Word>(query(half), origin));
+      });
+    }
+#pragma unroll
+    for (int i = 0; i < C::kChunks; ++i) {
+      if (const int moved = step.starts[i] - step.origin(i, tile()); moved > 0)
+        hide_first_columns(columns<C::kChunkKeys>(scores_, i * C::kChunkKeys), moved);
+    }
   }
 
   __device__ void finish_values(int stage) {
@@ -364,7 +469,7 @@ class Consumer {
     }
   }
 
-  const TileParams& p_;
+  const WgmmaParams& p_;
   Shared<Dim>& shared_;
   const int warp_;
   typename Ring<C::kQueryStages>::Cursor query_cursor_;
@@ -426,14 +531,19 @@ CUtensorMap map_of(const HeadRows& rows, int box_heads, int box_tokens) {
 
 }  // namespace
 
-void launch_wgmma(const cuda::DeviceContext& ctx, const Plan& plan, const TileParams& params) {
+void launch_wgmma(const cuda::DeviceContext& ctx, const Plan& plan, const TileParams& params,
+                  Workspace workspace) {
   const cuda::DeviceGuard guard(ctx.index());
+  const Scoring& scoring = params.scoring;
+  const Relay relay{plan.relay, static_cast<float4*>(workspace.data), ctx.counters() + 1};
+  const bool only_caps =
+      scoring.cap_scale > 0 && scoring.alibi_slopes == nullptr && scoring.table_count == 0;
   with_type_and_dim<kMaxWgmmaDim>(plan, [&]<class T, int Dim>() {
     launch(ctx, wgmma_kernel<T, Dim>,
            {.grid = dim3(plan.tile_blocks),
             .block = dim3(Config<Dim>::kThreads),
             .shared_bytes = sizeof(Shared<Dim>)},
-           {params, ctx.counters(),
+           {params, ctx.counters(), relay, only_caps,
             map_of(params.queries, params.tiling.tile_heads, params.tiling.tile_tokens),
             map_of(params.keys, 1, Config<Dim>::kChunkKeys),
             map_of(params.values, 1, Config<Dim>::kChunkKeys)});

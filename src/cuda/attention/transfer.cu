@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(32 * kWarps, 4)
     if (p.rotates(member)) rotate(p, turns, staging);
     if (target.quantized()) {
       quantize_head<kMaxHeadDim>(staging, {target.encoding}, target.dim, steps.fixed_scales[member],
-                                 group, slot, [](int, uint32_t) {});
+                                 group, slot);
       continue;
     }
     std::byte* row = target.row(to.outer, to.token, head);

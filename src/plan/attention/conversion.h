@@ -62,12 +62,21 @@ struct Conversion {
             static_cast<int64_t>(index % heads)};
   }
 
-  constexpr Ends ends(const Line& line, int64_t channel) const {
-    if (rows == nullptr) return {x.at(line, channel), y.at(line, channel)};
+  /// Those of a line's head in the first token of its sequence, or else in the first row.
+  constexpr Ends origin(const Line& line, int64_t channel) const {
+    const bool packs = rows != nullptr;
+    return {x.at({packs && pads ? 0 : line.sequence, 0, line.head}, channel),
+            y.at({packs && !pads ? 0 : line.sequence, 0, line.head}, channel)};
+  }
+
+  constexpr Ends ends(const Ends& origin, const Line& line) const {
+    const auto from = [&](int64_t token) { return origin.from + token * x.token_stride; };
+    const auto to = [&](int64_t token) { return origin.to + token * y.token_stride; };
+    if (rows == nullptr) return {from(line.token), to(line.token)};
     const int row = rows[line.sequence * rows_stride + line.token];
-    std::byte* packed =
-        row >= 0 && row < row_count ? (pads ? x : y).at({0, row, line.head}, channel) : nullptr;
-    return pads ? Ends{packed, y.at(line, channel)} : Ends{x.at(line, channel), packed};
+    const bool exists = row >= 0 && row < row_count;
+    return pads ? Ends{exists ? from(row) : nullptr, to(line.token)}
+                : Ends{from(line.token), exists ? to(row) : nullptr};
   }
 };
 

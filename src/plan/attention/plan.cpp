@@ -58,6 +58,33 @@ bool decodes(const Problem& problem, AttentionPath path) {
          widest_head(problem) <= kMaxHeadDim;
 }
 
+/// A relay must spare the blocks at least so many steps, which is about what it costs.
+constexpr int kRelayCostSteps = 3;
+
+/// Whether the shapes allow what `plan_relay` decides.
+bool may_relay(const Problem& problem, const DeviceInfo& device) {
+  const Batch& batch = problem.batch;
+  const double rows = 1.0 * batch.sequences * batch.queries.limit * problem.queries.heads;
+  return device.hopper && problem.visibility.ahead == kMaxCount && !batch.ragged &&
+         batch.queries.lengths == nullptr && batch.keys.starts == nullptr &&
+         (batch.keys.lengths == nullptr || batch.sequences <= RelayPlan::kMaxSequences) &&
+         rows > 64.0 * device.multiprocessors && batch.keys.limit > kRelayCostSteps * 32;
+}
+
+RelayPlan plan_relay(const Problem& problem, const Plan& plan) {
+  constexpr int kMost = 1 << 20;  // Keeps the schedule within 32 bits.
+  const int tiles = plan.tiling.slots();
+  const int blocks = plan.tile_blocks;
+  const int steps = ceil_div(problem.batch.keys.limit, wgmma_step_keys(plan.padded_dim));
+  const int last_wave = tiles % blocks;
+  if (last_wave == 0 || std::max(tiles, steps) > kMost ||
+      (blocks - last_wave) * steps < kRelayCostSteps * blocks) {
+    return {};
+  }
+  // With more tiles to cut than blocks, none is cut twice.
+  return {TileSchedule(tiles, 1, steps, blocks, blocks + last_wave, blocks), steps};
+}
+
 }  // namespace
 
 Plan plan_attention(const Problem& problem, AttentionPath path, const DeviceInfo& device) {
@@ -86,6 +113,7 @@ Plan plan_attention(const Problem& problem, AttentionPath path, const DeviceInfo
   plan.tile_blocks = plan.tiling.slots();
   if (kernel == TileKernel::kWgmma) {
     plan.tile_blocks = std::min(plan.tile_blocks, device.multiprocessors);
+    if (may_relay(problem, device)) plan.relay = plan_relay(problem, plan);
   }
   return plan;
 }
@@ -98,6 +126,7 @@ std::string describe(const Plan& plan) {
                    " blocks, tiles of ", plan.tiling.tile_tokens, " tokens x ",
                    plan.tiling.tile_heads, " heads");
   }
+  if (plan.relay.steps > 0) text += concat(", ", plan.relay.schedule.split_tiles(), " in a relay");
   if (plan.decode_units > 0) {
     text += concat(", decode in ", plan.decode_units, " x ", plan.max_splits, " blocks");
   }
@@ -105,12 +134,18 @@ std::string describe(const Plan& plan) {
 }
 
 WorkspaceLayout WorkspaceLayout::of(const Problem& problem, const DeviceInfo& device) {
-  if (!may_decode(problem)) return {};
+  const int wgmma_dim = padded_dim(problem, kMaxWgmmaDim);
+  const size_t relay = may_relay(problem, device)
+                           ? relay_row_bytes(std::min(wgmma_dim, kMaxSliceChannels)) *
+                                 wgmma_rows(wgmma_dim) * device.multiprocessors
+                           : 0;
+  if (!may_decode(problem)) return {0, relay};
   const size_t partials = decode_partial_bytes(padded_dim(problem, kMaxHeadDim)) * kDecodeHeads *
                           device.multiprocessors;
   const auto offset = round_up<size_t>(partials, 256);
   const size_t tokens = problem.appends ? problem.queries.tokens : 0;
-  return {offset, offset + sizeof(uint16_t) * tokens * problem.queries.heads * problem.keys.dim};
+  const size_t queries = sizeof(uint16_t) * tokens * problem.queries.heads * problem.keys.dim;
+  return {offset, std::max(offset + queries, relay)};
 }
 
 }  // namespace qmill::attn

@@ -1,6 +1,7 @@
 // Which kernels compute attention on a GPU, and how they share the work.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -8,6 +9,7 @@
 #include "base/integer.h"
 #include "plan/attention/tiles.h"
 #include "plan/device_info.h"
+#include "plan/tile_schedule.h"
 
 namespace qmill::attn {
 
@@ -23,10 +25,33 @@ inline constexpr int kScalarRows = 4;
 /// With small heads the softmax takes longer than the products, and a third warpgroup fills the
 /// gap.
 constexpr int wgmma_rows(int padded_dim) { return padded_dim == 64 ? 192 : 128; }
+constexpr int wgmma_step_keys(int padded_dim) { return std::min(128 * 128 / padded_dim, 128); }
 constexpr int mma_rows(int padded_dim) { return padded_dim <= 128 ? 128 : 64; }
 
 /// The kernel for tiles of queries.
 enum class TileKernel : uint8_t { kNone, kScalar, kMma, kWgmma };
+
+/// Evens out the last wave of equally long tiles. A block takes some tile's newest keys first, and
+/// passes its state on to the next block, which ends with the rest of them.
+struct RelayPlan {
+  /// Whether the sequences are equally long is checked one by one.
+  static constexpr int kMaxSequences = 32;
+
+  TileSchedule schedule;  ///< Its units are the steps of a sequence of the greatest length.
+  int steps = 0;          ///< 0 without a relay.
+
+  /// Whether the lengths, which only the device knows, are as planned.
+  constexpr bool applies(const Batch& batch) const {
+    if (steps == 0 || batch.keys.lengths == nullptr) return steps > 0;
+    const int length = batch.keys.lengths[0];
+    bool equal = length > batch.keys.limit / 2;
+    for (int i = 1; i < batch.sequences; ++i) equal &= batch.keys.lengths[i] == length;
+    return equal;
+  }
+};
+
+/// The state of one row: its output, and the softmax of each of its four lanes.
+constexpr size_t relay_row_bytes(int channels) { return (channels + 8) * sizeof(float); }
 
 struct Plan {
   int padded_dim = 0;                ///< The head size that the kernels are built for.
@@ -42,6 +67,7 @@ struct Plan {
   TileKernel tile_kernel = TileKernel::kNone;
   QueryTiling tiling{};
   int tile_blocks = 0;
+  RelayPlan relay;
 };
 
 /// Throws if `path` cannot serve this problem or device.
@@ -58,7 +84,8 @@ constexpr int decode_splits(int rounds, int max_splits) {
   return rounds <= 2 ? 1 : ceil_div(rounds, ceil_div(rounds, max_splits));
 }
 
-/// The workspace holds the decode blocks' partial results, then a cache's prepared queries.
+/// The workspace holds the decode blocks' partial results, then a cache's prepared queries. A
+/// relay, which comes with neither, has all of it.
 struct WorkspaceLayout {
   size_t queries_offset = 0;
   size_t bytes = 0;

@@ -20,10 +20,9 @@ Visibility visibility_of(const AttentionMask& mask, bool causal, int heads) {
   Visibility visibility{reach, causal ? 0 : reach, mask.sink_tokens, {}};
   if (const BlockSparsity& blocks = mask.blocks; blocks.block_size > 0) {
     const int step = blocks.per_head ? std::max(1, blocks.vertical_stride / heads) : 0;
-    visibility.blocks = {static_cast<unsigned>(blocks.block_size),
+    visibility.blocks = {true, Divisor(blocks.block_size),
                          std::min(blocks.local_blocks, kCap / blocks.block_size + 1),
-                         static_cast<unsigned>(blocks.vertical_stride),
-                         static_cast<unsigned>(step)};
+                         Divisor(blocks.vertical_stride), step};
   }
   return visibility;
 }

@@ -55,7 +55,7 @@ struct Problem {
       *reinterpret_cast<float*>(log_sum_exp.row(outer, token, head)) =
           (max + std::log2(sum)) * std::numbers::ln2_v<float>;
     }
-    return sum == 0 ? 0 : shrink / sum;
+    return sum == 0 ? 0 : fast_divide(shrink, sum);
   }
 };
 

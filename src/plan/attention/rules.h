@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <numbers>
 
+#include "base/divisor.h"
 #include "base/float16.h"
 #include "base/host_device.h"
 #include "plan/attention/rows.h"
@@ -25,40 +26,43 @@ constexpr Word bits_below(int count) {
 
 /// `BlockSparsity`.
 struct BlockPattern {
-  unsigned size;  ///< 0 without a pattern.
+  bool present;
+  Divisor size{1};
   int local;
-  unsigned stride;
-  unsigned head_step;
+  Divisor stride{1};
+  int head_step;
 
   /// How many of the key blocks before `block` every query of `head` sees, plus a constant.
-  constexpr unsigned verticals_before(int head, unsigned block) const {
+  constexpr int verticals_before(int head, int block) const {
     return (block + head * head_step) / stride;
   }
 
-  /// Whether a query at `position` or later may see a key from `first` to `last`.
-  constexpr bool touches(int head, int position, int first, int last) const {
-    return static_cast<int>(std::max(position, 0) / size - last / size) < local ||
-           verticals_before(head, last / size + 1) != verticals_before(head, first / size);
+  /// The last key up to `key` that a query at `position` or later may see. Negative if none.
+  constexpr int last_seen(int head, int position, int key) const {
+    const int block = key / size;
+    if (std::max(position, 0) / size - block < local) return key;
+    const int end = verticals_before(head, block + 1) * stride.value() - head * head_step;
+    return std::min(key, std::max(end, 0) * size.value() - 1);
   }
 
-  /// Whether every query up to `position` may see all of them.
+  /// Whether every query up to `position` may see all keys from `first` to `last`.
   constexpr bool covers(int head, int position, int first, int last) const {
-    return static_cast<int>(std::max(position, 0) / size - first / size) < local ||
+    return std::max(position, 0) / size - first / size < local ||
            verticals_before(head, last / size + 1) - verticals_before(head, first / size) ==
                last / size + 1 - first / size;
   }
 
   template <class Word>
   constexpr Word bits(const Query& query, int first) const {
-    const auto width = static_cast<int>(size);
-    const int near = (std::max(query.position, 0) / width - local + 1) * width;
+    const int width = size.value();
+    const int near = (std::max(query.position, 0) / size - local + 1) * width;
     Word seen = ~bits_below<Word>(near - first);
-    const unsigned block = std::max(first, 0) / size;
-    const unsigned skipped = stride - 1 - (block + query.head * head_step) % stride;
-    for (auto key = int64_t{block + skipped} * width - first; key < int{8 * sizeof(Word)};
-         key += int64_t{stride} * width) {
-      seen |= bits_below<Word>(static_cast<int>(key) + width) &
-              ~bits_below<Word>(static_cast<int>(key));
+    const int next = verticals_before(query.head, std::max(first, 0) / size) + 1;
+    const int last = std::max(first + int{8 * sizeof(Word)} - 1, 0) / size;
+    for (int block = next * stride.value() - query.head * head_step - 1; block <= last;
+         block += stride.value()) {
+      const int key = block * width - first;
+      seen |= bits_below<Word>(key + width) & ~bits_below<Word>(key);
     }
     return seen;
   }
@@ -82,7 +86,7 @@ struct Visibility {
     const Word seen =
         bits_below<Word>(end(query.position, query.keys) - first) &
         (~bits_below<Word>(begin(query.position) - first) | bits_below<Word>(sink_tokens - first));
-    return blocks.size == 0 ? seen : seen & blocks.bits<Word>(query, first);
+    return blocks.present ? seen & blocks.bits<Word>(query, first) : seen;
   }
 };
 

@@ -26,7 +26,8 @@ QueryTiling QueryTiling::of(const Problem& problem, int rows, int slice_channels
   tiling.tile_tokens = rows / tiling.tile_heads;
   tiling.heads_reciprocal = ceil_div(1 << 16, tiling.tile_heads);
   tiling.slice_channels = slice_channels;
-  tiling.slices = ceil_div(problem.out.dim, slice_channels);
+  tiling.slices = Divisor(ceil_div(problem.out.dim, slice_channels));
+  tiling.group = Divisor(problem.group);
   tiling.min_tokens = 1;
   tiling.uniform = problem.visibility.ahead == kMaxCount && !batch.ragged &&
                    batch.queries.lengths == nullptr && batch.keys.lengths == nullptr &&
@@ -35,7 +36,8 @@ QueryTiling QueryTiling::of(const Problem& problem, int rows, int slice_channels
   const int64_t ranks =
       batch.ragged ? tiling.ranks_before(batch.sequences, batch.queries.limit)
                    : int64_t{batch.sequences} * ceil_div(batch.queries.limit, tiling.tile_tokens);
-  const int64_t columns = int64_t{problem.queries.heads / tiling.tile_heads} * tiling.slices;
+  const int64_t columns =
+      int64_t{problem.queries.heads / tiling.tile_heads} * tiling.slices.value();
   require(columns <= kMaxCount && ranks * columns <= 2 * int64_t{kMaxCount},
           "attention: the call has ", ranks, " x ", columns,
           " tiles, which is more than one launch holds");
@@ -47,8 +49,11 @@ QueryTiling QueryTiling::of(const Problem& problem, int rows, int slice_channels
   const int64_t head_bytes =
       std::max<int64_t>(1, 2 * keys * (problem.keys.dim + problem.values.dim));
   const int kv_heads = problem.keys.heads;
-  tiling.section =
+  const int section =
       largest_divisor(kv_heads, kSectionBytes / head_bytes) * (tiling.columns / kv_heads);
+  tiling.section = Divisor(section);
+  tiling.section_slots = Divisor(section * tiling.ranks);
+  if (!batch.ragged) tiling.sequence_ranks = Divisor(tiling.ranks / batch.sequences);
   return tiling;
 }
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "base/divisor.h"
 #include "base/integer.h"
 #include "plan/attention/problem.h"
 
@@ -26,6 +27,13 @@ class KeyChunks {
   /// The first key of a chunk. Negative from `count` on.
   constexpr int start(int chunk) const {
     return ((chunk < recent_ ? end_ : count_) - 1 - chunk) * static_cast<int>(Keys);
+  }
+
+  /// The first chunk that starts no later than `key`, or else `count`.
+  constexpr int first_up_to(int key) const {
+    if (key < 0) return count_;
+    const int place = key / static_cast<int>(Keys);
+    return end_ - 1 - place < recent_ ? end_ - 1 - place : std::max(count_ - 1 - place, recent_);
   }
 
  private:
@@ -61,12 +69,12 @@ class KeyWalk {
 
   /// The first chunk from `chunk` on that a sparse pattern does not hide.
   constexpr int skip_hidden(const Visibility& visibility, const QueryTile& tile, int chunk) const {
-    if (visibility.blocks.size == 0) return chunk;
-    for (; chunk < chunks_.count(); ++chunk) {
+    while (visibility.blocks.present && chunk < chunks_.count()) {
       const int first = start(chunk);
-      if (visibility.blocks.touches(tile.first_head, tile.first_position(), first,
-                                    first + Keys - 1))
-        break;
+      const int key = visibility.blocks.last_seen(tile.first_head, tile.first_position(),
+                                                  first + static_cast<int>(Keys) - 1);
+      if (key >= first) break;
+      chunk = chunks_.first_up_to(key);
     }
     return chunk;
   }
@@ -76,9 +84,14 @@ class KeyWalk {
 
   /// Whether each row sees each key of the chunk that starts at `first`.
   constexpr bool sees_all(const Visibility& visibility, const QueryTile& tile, int first) const {
-    const int end = first + static_cast<int>(Keys);
+    return sees_all(visibility, tile, first, first + static_cast<int>(Keys));
+  }
+
+  /// The same for its keys before `end`.
+  constexpr bool sees_all(const Visibility& visibility, const QueryTile& tile, int first,
+                          int end) const {
     return end <= common_end_ && (first >= common_begin_ || end <= visibility.sink_tokens) &&
-           (visibility.blocks.size == 0 ||
+           (!visibility.blocks.present ||
             visibility.blocks.covers(tile.first_head, tile.last_position(), first, end - 1));
   }
 
@@ -98,10 +111,13 @@ struct QueryTiling {
   int tile_tokens;
   unsigned heads_reciprocal;  ///< 2^16 / `tile_heads`, rounded up.
   int slice_channels;
-  int slices;
   int ranks;
   int columns;
-  int section;
+  Divisor slices{1};
+  Divisor section{1};  ///< In columns.
+  Divisor section_slots{1};
+  Divisor sequence_ranks{1};  ///< Unless the batch is ragged.
+  Divisor group{1};
   bool uniform;    ///< Whether all tiles take equally long.
   int min_tokens;  ///< A sequence with fewer queries gets no tile.
 
@@ -114,9 +130,9 @@ struct QueryTiling {
   /// has a spare one for its last, partly filled tile.
   constexpr int ranks_before(int sequence, int row) const { return row / tile_tokens + sequence; }
 
-  constexpr QueryTile tile(const Problem& problem, unsigned slot) const {
+  constexpr QueryTile tile(const Problem& problem, int slot) const {
     const Batch& batch = problem.batch;
-    const int rank = ranks - 1 - static_cast<int>(slot / section % ranks);
+    const int rank = ranks - 1 - slot % section_slots / section;
     QueryTile found{};
     int tokens = batch.queries.limit;
     if (batch.ragged) {
@@ -126,16 +142,15 @@ struct QueryTiling {
       tokens = span.tokens;
       found.first_token = (rank - ranks_before(found.sequence.index, span.outer)) * tile_tokens;
     } else {
-      const int sequence_ranks = ranks / batch.sequences;
       found.sequence = batch.sequence(rank / sequence_ranks);
       found.first_token = rank % sequence_ranks * tile_tokens;
     }
     if (tokens < min_tokens || found.first_token < 0 || found.first_token >= tokens) return {};
 
-    const int column = static_cast<int>(slot / section / ranks * section + slot % section);
+    const int column = slot / section_slots * section.value() + slot % section;
     found.tokens = std::min(tile_tokens, tokens - found.first_token);
     found.first_head = column / slices * tile_heads;
-    found.kv_head = found.first_head / problem.group;
+    found.kv_head = found.first_head / group;
     found.first_channel = column % slices * slice_channels;
     return found;
   }

@@ -48,16 +48,21 @@ struct Transfer {
 
 /// Copies one block of a quantized head, and with the first also the head's scale. A null `from`
 /// gives zeros.
-constexpr void copy_codes(kv::Group layout, int block, const std::byte* from, int from_slot,
-                          std::byte* to, int to_slot) {
-  const auto copy = [&](unsigned source, unsigned target, unsigned bytes) {
-    for (unsigned i = 0; i < bytes; ++i)
-      to[target + i] = from != nullptr ? from[source + i] : std::byte{0};
+QMILL_HOST_DEVICE inline void copy_codes(kv::Group layout, int block, const std::byte* from,
+                                         int from_slot, std::byte* to, int to_slot) {
+  const auto copy = [&]<class Word>(Word zero, unsigned source, unsigned target) {
+    reinterpret_cast<Word&>(to[target]) =
+        from != nullptr ? reinterpret_cast<const Word&>(from[source]) : zero;
   };
-  copy(layout.codes(from_slot, block), layout.codes(to_slot, block), layout.code_bytes());
-  if (layout.type == KvType::kNvfp4)
-    copy(layout.block_scale(from_slot, block), layout.block_scale(to_slot, block), 1);
-  if (block == 0) copy(kv::Group::scale(from_slot), kv::Group::scale(to_slot), sizeof(float));
+  const unsigned source = layout.codes(from_slot, block);
+  const unsigned target = layout.codes(to_slot, block);
+  copy(uint64_t{}, source, target);
+  if (layout.type == KvType::kNvfp4) {
+    copy(uint8_t{}, layout.block_scale(from_slot, block), layout.block_scale(to_slot, block));
+  } else {
+    copy(uint64_t{}, source + 8, target + 8);
+  }
+  if (block == 0) copy(float{}, kv::Group::scale(from_slot), kv::Group::scale(to_slot));
 }
 
 }  // namespace qmill::attn
