@@ -37,6 +37,22 @@ def to_fp8(x: torch.Tensor) -> Step:
     return lambda: qmill.convert(x, out, scale=scale), (2 * x).to(out.dtype)
 
 
+def scatter_heads(x: torch.Tensor) -> Step:
+    ranks = 4
+    heads = x.flatten(0, 1)
+    slabs = heads.unflatten(1, (ranks, -1)).transpose(0, 1).contiguous()
+    out = torch.empty_like(slabs)
+    return lambda: qmill.scatter_heads(heads, out), slabs
+
+
+def join_sequences(x: torch.Tensor) -> Step:
+    rows = torch.arange(BATCH * TOKENS, dtype=torch.int32, device="cuda").view(TOKENS, BATCH)
+    rows = rows.T.contiguous()
+    joined = x.transpose(0, 1).flatten(0, 1)
+    out = torch.empty_like(joined)
+    return lambda: qmill.join_sequences(x, out, rows), joined
+
+
 def rotate(x: torch.Tensor) -> Step:
     heads = x.flatten(0, 1)
     positions = torch.arange(len(heads), dtype=torch.int32, device="cuda")
@@ -63,6 +79,8 @@ STEPS: dict[str, Callable[[torch.Tensor], Step]] = {
     "transpose": transpose,
     "pad, add a bias and transpose": pad_with_bias,
     "scale to FP8": to_fp8,
+    "scatter heads": scatter_heads,
+    "join sequences": join_sequences,
     "RoPE": rotate,
     "prepare QKV": prepare_qkv,
 }

@@ -187,6 +187,8 @@ TEST_P(Convert, NoneAndSeventyThousandAlongEachAxisMatch) {
     check(1, n, 2, 1, random);
     check(1, 2, n, 1, random);
     check(2, 1, 1, n, random);
+    check(1, 1, n, 3, random);
+    check(1, 1, 1, 32 * n / 100, random);
   }
 }
 

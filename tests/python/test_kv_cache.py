@@ -124,6 +124,22 @@ def test_attention_reads_the_cache_in_place(device, kv_type, counts):
         assert_attends(ours, queries, k, v)
 
 
+@pytest.mark.parametrize("kv_type", ["int8", "fp8", "nvfp4"])
+@pytest.mark.parametrize("size", [1e-12, 1, 1e8])
+def test_decoding_follows_scales_beyond_the_range_of_float16(device, kv_type, size):
+    """Values grow with their age, and those that the window hides are far larger than any other."""
+    tokens, window = 5000, 4500
+    cache = qmill.KvCache(80, 1, 128, kv_type, device=device)
+    slots, table = indices(range(tokens), device), indices([range(80)], device)
+    sizes = torch.logspace(5, -5, tokens, device=device)
+    sizes[:-window] = 1e20
+    keys, values = (normal(tokens, 1, 128, dtype=torch.float32, device=device) for _ in "kv")
+    cache.write(slots, keys * size, values * sizes[:, None, None] * size)
+    q = (normal(1, 1, 4, 128, dtype=torch.float32, device=device) / size).bfloat16()
+    out = cache.attention(q, table, indices([tokens], device), True, window=window)
+    assert_attends(out[0], q[0], *cache.read(slots), causal=True, window=window)
+
+
 @pytest.mark.parametrize("kv_type", ["f16", "fp8"])
 @pytest.mark.parametrize("tokens", [1, 6])
 def test_self_attention_equals_its_steps_taken_apart(device, kv_type, tokens):

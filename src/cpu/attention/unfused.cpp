@@ -40,8 +40,7 @@ void softmax(ThreadPool& pool, const attn::Problem& problem) {
 void convert(ThreadPool& pool, const attn::Conversion& conversion) {
   const float scale = conversion.scale != nullptr ? *conversion.scale : 1;
   const int64_t parts = ceil_div(conversion.channels, kTaskChannels);
-  const bool copies = conversion.x.type == conversion.y.type && conversion.scale == nullptr &&
-                      conversion.bias.data == nullptr && conversion.gain.data == nullptr;
+  const bool copies = conversion.only_copies();
   pool.run(conversion.lines() * parts, [&](int64_t task, int) {
     const attn::Line line = conversion.line(task / parts);
     const auto ends = conversion.ends(conversion.origin(line, 0), line);

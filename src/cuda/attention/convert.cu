@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <limits>
+#include <optional>
 #include <utility>
 
 #include "cuda/attention/octets.cuh"
@@ -16,6 +17,9 @@ namespace {
 constexpr int kThreads = 256;
 template <class T>
 constexpr int kTokens = sizeof(T) == 4 ? 2 : 4;
+
+/// What a plain copy moves, whatever its type.
+using Bits = uint16_t;
 
 /// Adds or multiplies by an operand, which may be absent.
 class Term {
@@ -37,7 +41,7 @@ class Term {
   const std::byte* first_;
 };
 
-/// T is the type of x.
+/// T is the type of x, or `Bits`.
 template <class T>
 __global__ void __launch_bounds__(kThreads, 4)
     convert_kernel(const __grid_constant__ Conversion p) {
@@ -56,7 +60,7 @@ __global__ void __launch_bounds__(kThreads, 4)
 
   const float scale = p.scale != nullptr ? *p.scale : 1;
   Conversion::Ends ends[kTokens<T>] = {};
-  Packed<T> held[kTokens<T>];
+  Packed<T> held[kTokens<T>] = {};
 #pragma unroll
   for (int i = 0; i < kTokens<T>; ++i) {
     if (token + i < p.tokens) ends[i] = p.ends(origin, {line.sequence, token + i, head});
@@ -70,6 +74,10 @@ __global__ void __launch_bounds__(kThreads, 4)
 #pragma unroll
   for (int i = 0; i < kTokens<T>; ++i) {
     if (ends[i].to == nullptr) continue;
+    if (std::is_same_v<T, Bits>) {
+      held[i].store(reinterpret_cast<T*>(ends[i].to), count);
+      continue;
+    }
     Octet values = {};
     if (ends[i].from != nullptr) {
       held[i].widen(values);
@@ -104,18 +112,34 @@ Conversion with_several_tokens(Conversion p) {
   return p;
 }
 
+/// None unless the work is a copy of whole, aligned `Bits`.
+std::optional<Conversion> as_bits(Conversion p) {
+  const int64_t bytes = p.channels * element_bytes(p.x.type);
+  int64_t offsets = bytes;
+  for (const Operand& side : {p.x, p.y}) {
+    offsets |= reinterpret_cast<intptr_t>(side.data) | side.sequence_stride | side.token_stride |
+               side.head_stride;
+  }
+  if (!p.only_copies() || offsets % int64_t{sizeof(Bits)} != 0) return {};
+  p.channels = bytes / int64_t{sizeof(Bits)};
+  p.x.type = p.y.type = Element::kF16;
+  return p;
+}
+
+template <class T>
+void launch_for(const cuda::DeviceContext& ctx, const Conversion& conversion) {
+  const Conversion p = with_several_tokens(conversion);
+  const int64_t blocks = ceil_div(
+      p.sequences * ceil_div(p.tokens, kTokens<T>) * p.heads * ceil_div(p.channels, kOctet), kThreads);
+  require(blocks <= std::numeric_limits<int>::max(), "convert: ", p.lines(), " x ", p.channels,
+          " elements are more than one launch holds");
+  launch(ctx, convert_kernel<T>, {.grid = dim3(blocks), .block = dim3(kThreads), .prefer_l1 = true}, p);
+}
+
 }  // namespace
 }  // namespace qmill::attn
 
 void qmill::cuda::convert(const DeviceContext& ctx, const attn::Conversion& conversion) {
-  const attn::Conversion p = attn::with_several_tokens(conversion);
-  attn::with_element(p.x.type, [&]<class T>(T) {
-    const int64_t blocks = ceil_div(p.sequences * ceil_div(p.tokens, attn::kTokens<T>) * p.heads *
-                                        ceil_div(p.channels, attn::kOctet),
-                                    attn::kThreads);
-    require(blocks <= std::numeric_limits<int>::max(), "convert: ", conversion.lines(), " x ",
-            conversion.channels, " elements are more than one launch holds");
-    launch(ctx, attn::convert_kernel<T>,
-           {.grid = dim3(blocks), .block = dim3(attn::kThreads), .prefer_l1 = true}, p);
-  });
+  if (const auto bits = attn::as_bits(conversion)) return attn::launch_for<attn::Bits>(ctx, *bits);
+  attn::with_element(conversion.x.type, [&]<class T>(T) { attn::launch_for<T>(ctx, conversion); });
 }

@@ -42,6 +42,18 @@ struct alignas(sizeof(T) == 1 ? 8 : 16) Packed {
     return of([&](int i) { return i < count ? from[i] : T{}; });
   }
 
+  /// Writes at most `count` elements.
+  __device__ void store(T* to, int count) const {
+    if (fits(to, count)) {
+      *reinterpret_cast<Packed*>(to) = *this;
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < kOctet; ++i) {
+      if (i < count) to[i] = (*this)[i];
+    }
+  }
+
   __device__ T operator[](int i) const {
     const uint32_t bits = words[i * sizeof(T) / 4] >> i * sizeof(T) % 4 * 8;
     T element;
@@ -91,15 +103,7 @@ __device__ inline void load_octet(Octet& values, const std::byte* from, Element 
 /// Writes at most `count` elements.
 template <class T>
 __device__ inline void store_octet(T* to, int count, const Octet& values) {
-  const auto packed = Packed<T>::of([&](int i) { return narrow<T>(values[i]); });
-  if (Packed<T>::fits(to, count)) {
-    *reinterpret_cast<Packed<T>*>(to) = packed;
-    return;
-  }
-#pragma unroll
-  for (int i = 0; i < kOctet; ++i) {
-    if (i < count) to[i] = packed[i];
-  }
+  Packed<T>::of([&](int i) { return narrow<T>(values[i]); }).store(to, count);
 }
 
 __device__ inline void store_octet(std::byte* to, Element type, int count, const Octet& values) {

@@ -228,10 +228,10 @@ __global__ void __launch_bounds__(kThreads, Dim == 64 ? 3 : 2)
     await_tiles();  // The keys are here, and the previous values have been used.
     fetch(shared.values, p.values, p, tile, outer, start, tile.first_channel);
     const int current = start;
-    advance();
     rows.clear_scores();
     for (int channel = Dim;; channel += Dim) {
       rows.add_scores(shared);
+      if (channel == Dim) advance();  // Here its latency passes under the products.
       await_tiles();  // The values are here, and the keys have been used.
       const bool complete = !sliced || channel >= p.keys.dim;
       if (sliced) fetch_queries(p, shared, complete ? 0 : channel);

@@ -26,7 +26,7 @@ class Stager {
     for (Piece piece = first_; exists(piece); piece = after(piece)) {
       ptx::cp_async(place(piece), x_ + piece.token * in_.stride + column(piece),
                     column(piece) < in_.cols);
-      block_.tile_scales(piece.tile)[piece.token] = 1;
+      if (in_.is_plain() && lane_ == 0) block_.tile_scales(piece.tile)[piece.token] = 1;
     }
   }
 
@@ -116,7 +116,7 @@ class Stager {
             pair = narrow_pair<half>(__bfloat1622float2(__hmul2(as_bf16x2(pair), gain)));
           runs[i * kTokenLanes] = run;
         }
-        block_.tile_scales(piece.tile)[token] = peak.scale();
+        if (lane_ % kTokenLanes == 0) block_.tile_scales(piece.tile)[token] = peak.scale();
       }
     }
   }
@@ -134,14 +134,15 @@ class Stager {
       for (; piece.token < block_.tokens; piece.token += shares()) {
         Run values = read(piece).widened();
         if (norm) {
-          block_.tile_squares(piece.tile)[piece.token] = warp_sum_of_squares(values);
+          const double squares = warp_sum_of_squares(values);
+          if (lane_ == 0) block_.tile_squares(piece.tile)[piece.token] = squares;
           values.multiply(weights);
         }
         Peak peak;
         peak.add(values.value);
         peak.reduce_over_warp();
         *reinterpret_cast<uint4*>(place(piece)) = values.to_fp16(peak);
-        block_.tile_scales(piece.tile)[piece.token] = peak.scale();
+        if (lane_ == 0) block_.tile_scales(piece.tile)[piece.token] = peak.scale();
       }
     }
   }
@@ -169,7 +170,7 @@ __device__ inline void find_norm_factors(const Block& block, int lane) {
     ptx::mbarrier_wait(&inbox.squares_here, 0);
     squares += inbox.squares[lane / 4];
   }
-  block.norm_factors()[lane / 4] = norm_factor(block.p.in, squares);
+  if (lane % 4 == 0) block.norm_factors()[lane / 4] = norm_factor(block.p.in, squares);
 }
 
 }  // namespace qmill::cuda::stream

@@ -55,6 +55,10 @@ struct Conversion {
     std::byte* to;          ///< Null for a token that is dropped.
   };
 
+  constexpr bool only_copies() const {
+    return x.type == y.type && scale == nullptr && bias.data == nullptr && gain.data == nullptr;
+  }
+
   constexpr int64_t lines() const { return sequences * tokens * heads; }
   constexpr Line line(uint64_t index) const {
     const uint64_t token = index / heads;
