@@ -27,13 +27,16 @@ CUtensorMap encode_map(const void* data, const std::array<int64_t, Rank>& extent
   std::ranges::copy(outer_box, box.begin() + 1);
   std::array<cuuint32_t, Rank> steps;
   steps.fill(1);
+  // Fetching 256 bytes for each shorter row costs up to 6% of attention on an H100.
+  const auto promotion = extents[0] * sizeof(uint16_t) >= 256 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+                                                              : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   CUtensorMap map;
   const CUresult status =
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, Rank, const_cast<void*>(data),
              reinterpret_cast<const cuuint64_t*>(extents.data()),
              reinterpret_cast<const cuuint64_t*>(stride_bytes.data()), box.data(), steps.data(),
-             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, promotion,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   require<DeviceError>(status == CUDA_SUCCESS, "could not describe a [", extents[1], ", ",
                        extents[0], "] matrix to the copy engine: driver error ", status);
   return map;

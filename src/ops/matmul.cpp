@@ -75,11 +75,12 @@ auto dispatch(const Context& ctx, const Args& args, const OnCpu& on_cpu, const O
 bool has_separate_adapter(const Context& ctx, const MatmulArgs& args) {
   if (args.lora == nullptr) return false;
   StoredProducts product(args);
-  const bool fused = product.next() && product.reorder() == nullptr &&
-                     dispatch(
-                         ctx, product.args(), [](auto&, auto&) { return false; },
-                         [](auto& gpu, auto& call) { return cuda::takes_adapter(gpu, call); });
-  return !fused || product.next();
+  const bool takes_it = product.next() && product.reorder() == nullptr &&
+                        dispatch(
+                            ctx, product.args(), [](auto&, auto&) { return false; },
+                            [](auto& gpu, auto& call) { return cuda::takes_adapter(gpu, call); });
+  const bool is_only_call = !product.next();
+  return !(takes_it && is_only_call);
 }
 
 size_t workspace_bytes(const Context& ctx, const MatmulArgs& args) {

@@ -54,12 +54,13 @@ struct Request {
 std::optional<StreamPlan> fit(const MatmulShape& shape, const Request& request,
                               const DeviceInfo& device) {
   const int group_tokens = request.group_tokens;
+  const int summed_tokens = round_up(group_tokens, 2);
   const int pair_bits = request.paired ? 1 : 0;
   const int64_t slabs = shape.row_groups(tiled::kSlabRows);
   const int64_t tiles = ceil_div(shape.cols, tiled::kTileCols) >> pair_bits;
   const int64_t token_groups = ceil_div(shape.tokens, group_tokens);
   const int64_t wave = std::max<int64_t>(device.multiprocessors / (token_groups << pair_bits), 1);
-  const int64_t most_slabs = std::min(kMaxBlockSums / group_tokens, int{kMaxBlockSlabs});
+  const int64_t most_slabs = std::min(kMaxBlockSums / summed_tokens, int{kMaxBlockSlabs});
   const int64_t blocks = std::min(slabs, ceil_div(slabs, most_slabs * wave) * wave);
   const int64_t block_slabs = ceil_div(slabs, blocks);
 
@@ -68,7 +69,7 @@ std::optional<StreamPlan> fit(const MatmulShape& shape, const Request& request,
   const int64_t scales = (tiles + 1) * StreamPlan::kMaxTokens * 4;
   const int64_t squares = tiles * StreamPlan::kMaxTokens * 8;
   const int64_t row_scales = block_slabs * tiled::kSlabRows * 4;
-  const int64_t sums = round_up(group_tokens, 2) * row_scales;
+  const int64_t sums = summed_tokens * row_scales;
   const int64_t adapter_sums = request.adapted ? sums : 0;
   const int64_t inbox =
       request.paired ? StreamPlan::kInboxBytes + sums / block_slabs * ceil_div(block_slabs, 2) : 0;
@@ -194,7 +195,8 @@ std::optional<AdaptedStreamPlan> plan_adapted_stream(const MatmulShape& shape, c
   auto reduction =
       fit({shape.tokens, shape.cols, {&lora.a, 1}}, {tokens, product->shared_bytes, 0}, share);
   if (!reduction) return {};
-  reduction->early_slots = reduction->slots;  // The others wait for it, and it reads little.
+  // The others wait for it, and it reads little.
+  reduction->early_slots = reduction->slots;
   return AdaptedStreamPlan{*reduction, *product};
 }
 

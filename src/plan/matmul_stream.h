@@ -19,11 +19,12 @@ namespace qmill {
 struct StreamPlan {
   static constexpr int kMaxTokens = 8;  ///< The width of an mma.
   static constexpr int kWarps = 16;
+  /// For what a block of a pair receives besides sums: two barriers, and a double for each token.
   static constexpr int kInboxBytes = 80;
   /// Added to a row of activations, so that the rows of an `ldmatrix` lie in different banks.
   static constexpr int kRowPadding = 8;
 
-  int blocks;        ///< Or pairs.
+  int blocks;        ///< A pair counts as one.
   int pair_bits;     ///< 1 for pairs, and else 0.
   int token_groups;  ///< Each has `blocks` blocks of its own.
   int group_tokens;

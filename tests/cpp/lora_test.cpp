@@ -105,6 +105,9 @@ TEST_P(LoraTest, RandomStackedWeightsShareOneAdapterCallAfterCall) {
                                     std::vector<double>(int64_t{tokens} * rows));
     const MatmulArgs args{
         .x = device_x.view(), .weights = weights, .y = y.view(), .lora = &lora, .accumulate = true};
+    if (device().is_cuda() && first_rows % 16 == 0 && rank <= 48 && cols <= 1024) {
+      EXPECT_THAT(describe_matmul(ctx(), args), testing::HasSubstr("for the adapter"));
+    }
     constexpr int kCalls = 3;
     for (int call = 0; call < kCalls; ++call) {
       const GuardedBuffer workspace(ctx(), matmul_workspace_bytes(ctx(), args));

@@ -110,6 +110,32 @@ TEST(MatmulPlan, ShortTilesThatNearlyFillTheGpuStayWhole) {
   EXPECT_EQ(plan_wgmma({16, weight.cols, {&weight, 1}}, kH100).schedule.split_tiles(), 0);
 }
 
+// The size of a workspace relies on this.
+TEST(MatmulPlan, WhereAProductStreamsSoDoesOneOfFewerTokens) {
+  for (const DeviceInfo& device : {kH100, DeviceInfo{114, 227 * 1024, true, true}, kRtx4090}) {
+    for (uint64_t seed = 0; seed < 20000; ++seed) {
+      RandomShape random(seed, 1);
+      bool streams = true;
+      for (random.tokens = 1; random.tokens <= StreamPlan::kMaxTokens; ++random.tokens) {
+        const bool before = streams;
+        streams = plan_stream(random.shape(), MatmulPath::kAuto, device).has_value();
+        ASSERT_TRUE(before || !streams) << "seed " << seed << ", " << random.tokens << " tokens";
+      }
+    }
+  }
+}
+
+TEST(MatmulPlan, PairsOfBlocksShareActivationsThatWouldFillOne) {
+  const Weight weight{Format::kQ4_K, 300, 4096, Device::cuda()};
+  const auto plan = [&](int tokens, const DeviceInfo& device) {
+    return plan_stream({tokens, weight.cols, {&weight, 1}}, MatmulPath::kAuto, device).value();
+  };
+  EXPECT_EQ(plan(1, kH100).pair_bits, 0);
+  EXPECT_EQ(plan(8, kH100).pair_bits, 1);
+  EXPECT_EQ(plan(8, kH100).shared_bytes, kH100.half_shared_bytes());
+  EXPECT_EQ(plan(8, kRtx4090).pair_bits, 0);
+}
+
 TEST(MatmulPlan, StreamingCoversTheProductAndFitsTheGpu) {
   for (const DeviceInfo& device : {kH100, kRtx4090}) {
     for (uint64_t seed = 0; seed < 1000; ++seed) {

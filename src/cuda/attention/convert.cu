@@ -130,10 +130,12 @@ template <class T>
 void launch_for(const cuda::DeviceContext& ctx, const Conversion& conversion) {
   const Conversion p = with_several_tokens(conversion);
   const int64_t blocks = ceil_div(
-      p.sequences * ceil_div(p.tokens, kTokens<T>) * p.heads * ceil_div(p.channels, kOctet), kThreads);
+      p.sequences * ceil_div(p.tokens, kTokens<T>) * p.heads * ceil_div(p.channels, kOctet),
+      kThreads);
   require(blocks <= std::numeric_limits<int>::max(), "convert: ", p.lines(), " x ", p.channels,
           " elements are more than one launch holds");
-  launch(ctx, convert_kernel<T>, {.grid = dim3(blocks), .block = dim3(kThreads), .prefer_l1 = true}, p);
+  launch(ctx, convert_kernel<T>, {.grid = dim3(blocks), .block = dim3(kThreads), .prefer_l1 = true},
+         p);
 }
 
 }  // namespace

@@ -57,7 +57,6 @@ struct Share {
     const int length = sequence.queries.tokens == 1 ? sequence.keys.tokens : 0;
     const KeyChunks<kTileKeys<Dim>> tiles(p.visibility, length - 1, length - 1, length);
     return {.warp = cuda::warp_index(),
-
             .split = static_cast<int>(blockIdx.x / p.units),
             .kv_head = static_cast<int>(unit / parts % p.keys.heads),
             .first_query = first_query,
@@ -159,20 +158,13 @@ class NewToken {
         preparer_.rotate(head, member == kKeyMember);
         if constexpr (Quantized) preparer_.mix(head);
       }
-      if (Quantized && member < kFirstQueryMember) {
+      if constexpr (!Quantized) {
+        store(shared, head, heads_[i], token_row(i));
+      } else if (member < kFirstQueryMember) {
         quantize(shared, head, heads_[i]);
-        continue;
-      }
-      if constexpr (Quantized) {
+      } else {
         scale_query(shared, head, token_row(i));
-        continue;
       }
-      auto* slot = static_cast<uint16_t*>(heads_[i].slot);
-      const int channels = slot != nullptr ? p_.keys.dim : 0;
-      preparer_.round(head, kTypeOf<T>, [&](int channel, uint16_t value) {
-        shared.token.template at<uint16_t>(token_row(i), channel) = value;
-        if (channel < channels) slot[channel] = value;
-      });
     }
   }
 
@@ -189,6 +181,16 @@ class NewToken {
   };
 
   __device__ int token_row(int i) const { return i * kWarps<Dim> + share_.warp; }
+
+  __device__ void store(Shared<T, Dim, Quantized>& shared, const Values& values, const Head& head,
+                        int row) const {
+    auto* slot = static_cast<uint16_t*>(head.slot);
+    const int channels = slot != nullptr ? p_.keys.dim : 0;
+    preparer_.round(values, kTypeOf<T>, [&](int channel, uint16_t value) {
+      shared.token.template at<uint16_t>(row, channel) = value;
+      if (channel < channels) slot[channel] = value;
+    });
+  }
 
   __device__ void quantize(Shared<T, Dim, Quantized>& shared, Values& values,
                            const Head& head) const {

@@ -232,7 +232,7 @@ __global__ void __launch_bounds__(kThreads, Dim == 64 ? 3 : 2)
     for (int channel = Dim;; channel += Dim) {
       rows.add_scores(shared);
       if (channel == Dim) advance();  // Here its latency passes under the products.
-      await_tiles();  // The values are here, and the keys have been used.
+      await_tiles();                  // The values are here, and the keys have been used.
       const bool complete = !sliced || channel >= p.keys.dim;
       if (sliced) fetch_queries(p, shared, complete ? 0 : channel);
       if (!complete || start >= 0) {

@@ -387,7 +387,8 @@ class Consumer {
       shrink_[half] = softmax_[half].update(scores, half, exponent_factor(p_.scoring));
     };
     if (Dim == 128 && Pending > 0 && p_.only_caps && !step.masked && !step.cut) {
-      // Without a branch between them, the search for the maximum runs under the tanh.
+      // Without a branch between them, the search for the maximum runs under the tanh. Smaller
+      // heads have a third warpgroup to hide it, and larger ones longer products.
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         cap(p_.scoring, scores_, half);

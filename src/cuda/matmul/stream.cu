@@ -18,7 +18,8 @@ namespace qmill::cuda {
 namespace stream {
 namespace {
 
-/// Until the kernel before has its activations, from the end of the one before that.
+/// A late start waits about as long as the kernel before needs to ask for its activations. Tuned on
+/// an H100, for 8 tokens and 4096 x 4096 weights.
 constexpr int kLateClocks = 1200;
 
 struct StreamParams {
@@ -194,7 +195,7 @@ __device__ __forceinline__ void run_block(const StreamProduct& p, int index, int
   describe_slabs(block);
   if (!Reduction) stage_codebooks(block);
   if (adapted) prefetch_adapter(block, warp, lane);
-  if (Reduction) ring.look_ahead(1 << 20);
+  if (Reduction) ring.look_ahead(WeightRing::kWholePiece);
   if (block.paired()) ptx::cluster_wait();
   ptx::griddep_wait();  // Weights do not depend on the previous kernel; activations do.
   if (!waits_first) Stager<half>(block, warp, lane).start();

@@ -1,6 +1,8 @@
 // A streaming block's share of the product, and the ring through which each warp reads its weights.
 #pragma once
 
+#include <climits>
+
 #include "cuda/matmul/stream.h"
 #include "cuda/ptx/cluster.cuh"
 #include "cuda/ptx/copy.cuh"
@@ -180,6 +182,8 @@ struct TileRun {
 /// One warp's run, on its way from global memory.
 class WeightRing {
  public:
+  static constexpr int kWholePiece = INT_MAX;
+
   __device__ WeightRing(const Block& block, int warp, int lane)
       : block_(block),
         slots_(block.slots(warp)),

@@ -58,17 +58,18 @@ bool decodes(const Problem& problem, AttentionPath path) {
          widest_head(problem) <= kMaxHeadDim;
 }
 
-/// A relay must spare the blocks at least so many steps, which is about what it costs.
+/// A relay must spare the blocks at least so many steps, which is about what it costs on an H100.
 constexpr int kRelayCostSteps = 3;
 
 /// Whether the shapes allow what `plan_relay` decides.
 bool may_relay(const Problem& problem, const DeviceInfo& device) {
   const Batch& batch = problem.batch;
   const double rows = 1.0 * batch.sequences * batch.queries.limit * problem.queries.heads;
-  return device.hopper && problem.visibility.ahead == kMaxCount && !batch.ragged &&
-         batch.queries.lengths == nullptr && batch.keys.starts == nullptr &&
-         (batch.keys.lengths == nullptr || batch.sequences <= RelayPlan::kMaxSequences) &&
-         rows > 64.0 * device.multiprocessors && batch.keys.limit > kRelayCostSteps * 32;
+  const int slices = ceil_div(problem.out.dim, kMaxSliceChannels);
+  return device.hopper && problem.keys.type != DType::kF32 &&
+         widest_head(problem) <= kMaxWgmmaDim && problem.visibility.ahead == kMaxCount &&
+         !batch.ragged && rows * slices > wgmma_rows(kMaxWgmmaDim) * device.multiprocessors / 2.0 &&
+         batch.keys.limit > kRelayCostSteps * wgmma_step_keys(kMaxWgmmaDim);
 }
 
 RelayPlan plan_relay(const Problem& problem, const Plan& plan) {
@@ -77,7 +78,11 @@ RelayPlan plan_relay(const Problem& problem, const Plan& plan) {
   const int blocks = plan.tile_blocks;
   const int steps = ceil_div(problem.batch.keys.limit, wgmma_step_keys(plan.padded_dim));
   const int last_wave = tiles % blocks;
-  if (last_wave == 0 || std::max(tiles, steps) > kMost ||
+  const Batch& batch = problem.batch;
+  const bool may_be_even =
+      batch.queries.lengths == nullptr && batch.keys.starts == nullptr &&
+      (batch.keys.lengths == nullptr || batch.sequences <= RelayPlan::kMaxSequences);
+  if (!may_be_even || last_wave == 0 || std::max(tiles, steps) > kMost ||
       (blocks - last_wave) * steps < kRelayCostSteps * blocks) {
     return {};
   }
@@ -92,7 +97,7 @@ Plan plan_attention(const Problem& problem, AttentionPath path, const DeviceInfo
   const TileKernel kernel = choose_tile_kernel(problem, path, device);
   Plan plan;
   plan.padded_dim = padded_dim(problem, kernel == TileKernel::kWgmma ? kMaxWgmmaDim : kMaxHeadDim);
-  // bf16 has the range for any scale, and its rounding is small beside that of the codes.
+  // Tiles of a quantized cache become bf16, which has the range for any scale.
   plan.operand_type = problem.keys.quantized() ? DType::kBF16 : problem.keys.type;
 
   if (decodes(problem, path)) {

@@ -55,7 +55,7 @@ constexpr size_t relay_row_bytes(int channels) { return (channels + 8) * sizeof(
 
 struct Plan {
   int padded_dim = 0;                ///< The head size that the kernels are built for.
-  DType operand_type = DType::kF16;  ///< What the tensor cores take.
+  DType operand_type = DType::kF16;  ///< Of the queries, and of tiles of keys and values.
 
   /// One for each sequence, KV head and `kDecodeHeads` of its query heads. 0 without decoding.
   int decode_units = 0;

@@ -1,6 +1,8 @@
 // Copies of heads among tensors and caches, with a rotation on the way.
 #pragma once
 
+#include <cstring>
+
 #include "plan/attention/preparation.h"
 
 namespace qmill::attn {
@@ -50,9 +52,10 @@ struct Transfer {
 /// gives zeros.
 QMILL_HOST_DEVICE inline void copy_codes(kv::Group layout, int block, const std::byte* from,
                                          int from_slot, std::byte* to, int to_slot) {
-  const auto copy = [&]<class Word>(Word zero, unsigned source, unsigned target) {
-    reinterpret_cast<Word&>(to[target]) =
-        from != nullptr ? reinterpret_cast<const Word&>(from[source]) : zero;
+  const auto copy = [&]<class Word>(Word word, unsigned source, unsigned target) {
+    if (from != nullptr)
+      std::memcpy(&word, __builtin_assume_aligned(from + source, sizeof(Word)), sizeof(Word));
+    std::memcpy(__builtin_assume_aligned(to + target, sizeof(Word)), &word, sizeof(Word));
   };
   const unsigned source = layout.codes(from_slot, block);
   const unsigned target = layout.codes(to_slot, block);
