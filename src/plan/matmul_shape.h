@@ -14,6 +14,7 @@ struct MatmulShape {
   int64_t cols;
   std::span<const Weight> weights;  ///< Only their formats and rows count.
   int experts = 0;
+  bool prefetches = false;  ///< Whether the product fetches the start of the next one's weight.
 
   /// The weights' rows, each weight's rounded up, in groups of `rows`.
   int64_t row_groups(int rows) const {

@@ -26,6 +26,8 @@ constexpr int kMinRingBytes = 56 * 1024;
 constexpr int kAheadBytes = 30 * 1024;
 /// A shorter run than so many times a warp's slots gains nothing by looking ahead.
 constexpr int kLongRunRings = 3;
+/// A warp multiplies about so many tiles while the next kernel starts.
+constexpr int kLaunchTiles = 2;
 /// Smaller tiles take longer to unpack than to read.
 constexpr int kMemoryBoundTileBytes = 2048;
 /// An adapter of a higher rank would take too many multiprocessors from its product.
@@ -95,6 +97,9 @@ std::optional<StreamPlan> fit(const MatmulShape& shape, const Request& request,
   // A pair whose weights all fit its slots is bound by the wait for its many activations.
   const bool starts_late = request.paired && slots == warp_tiles;
   const bool looks_ahead = slot >= kMemoryBoundTileBytes && warp_tiles >= kLongRunRings * slots;
+  // A pair starts too slowly for this, and prefetching fills the same gap.
+  const bool holds = warp_tiles >= kLongRunRings * kMinSlots && !request.paired &&
+                     !request.adapted && !shape.prefetches && shape.experts == 0;
   const auto bits_to_number = [](int64_t count) {
     return static_cast<int>(std::bit_width(static_cast<uint64_t>(count - 1)));
   };
@@ -121,6 +126,7 @@ std::optional<StreamPlan> fit(const MatmulShape& shape, const Request& request,
       .early_slots = starts_late ? slots : ceil_div(slots, 2),
       .ahead_bytes = looks_ahead ? ceil_div(kAheadBytes, warps * slot) * slot : 0,
       .starts_late = starts_late,
+      .hold_tiles = holds ? static_cast<int>(warp_tiles) - kLaunchTiles : 0,
       .shared = {take(codebooks), take(activations), take(scales), take(squares), take(sums),
                  take(adapter_sums), take(inbox), take(row_scales), take(outputs),
                  take(warps * slots * kBarrierBytes)},
@@ -197,6 +203,7 @@ std::optional<AdaptedStreamPlan> plan_adapted_stream(const MatmulShape& shape, c
   if (!reduction) return {};
   // The others wait for it, and it reads little.
   reduction->early_slots = reduction->slots;
+  reduction->hold_tiles = 0;
   return AdaptedStreamPlan{*reduction, *product};
 }
 

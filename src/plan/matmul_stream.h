@@ -46,6 +46,9 @@ struct StreamPlan {
   int early_slots;   ///< Those that are filled before the activations are read.
   int ahead_bytes;   ///< What each warp asks L2 for after that.
   bool starts_late;  ///< Whether to let the kernel before read its own activations first.
+  /// The next kernel starts once each warp has multiplied so many tiles. Its first reads then keep
+  /// memory busy while this one ends.
+  int hold_tiles;
 
   /// Where the parts of a block's shared memory start. The slots come first.
   struct Offsets {

@@ -9,7 +9,7 @@ namespace qmill::cuda {
 namespace {
 
 MatmulShape shape_of(const MatmulArgs& args) {
-  return {args.x.shape[0], args.weights[0].cols, args.weights};
+  return {args.x.shape[0], args.weights[0].cols, args.weights, 0, args.prefetch != nullptr};
 }
 
 bool is_quantized(const MatmulArgs& args) { return args.x.dtype == DType::kU8; }

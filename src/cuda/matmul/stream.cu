@@ -173,10 +173,12 @@ __device__ __forceinline__ void run_block(const StreamProduct& p, int index, int
   extern __shared__ __align__(128) std::byte shared[];
   const int lane = threadIdx.x % kLanes;
   const bool adapted = !Reduction && p.adapter.rank > 0;
-  if (!p.routing.present() || p.ids_settled) ptx::griddep_launch_dependents();
+  if (p.plan.hold_tiles == 0 && (!p.routing.present() || p.ids_settled))
+    ptx::griddep_launch_dependents();
   Block block(p, index, shared);
   if (block.paired()) open_inbox(block);
   TileRun run(block, warp);
+  if (p.plan.hold_tiles > 0 && run.count < p.plan.hold_tiles) ptx::griddep_launch_dependents();
   WeightRing ring(block, warp, lane);
   prefetch_norm_weights(p.in);
   const bool waits_first = !Reduction && p.routing.present() && !p.ids_settled;
@@ -199,9 +201,11 @@ __device__ __forceinline__ void run_block(const StreamProduct& p, int index, int
   if (block.paired()) ptx::cluster_wait();
   ptx::griddep_wait();  // Weights do not depend on the previous kernel; activations do.
   if (!waits_first) Stager<half>(block, warp, lane).start();
+  const bool fills_at_once = p.plan.hold_tiles > 0 && Stager<half>::copies(p.in);
+  if (fills_at_once) ring.fill_up();
   visit_float(p.in.dtype, [&]<class T>(T) { Stager<T>(block, warp, lane).finish(); });
   ptx::cp_async_wait_all();
-  ring.fill_up();
+  if (!fills_at_once) ring.fill_up();
   __syncthreads();  // Every warp reads activations and codebooks that others staged.
   // The last warp has the shortest run.
   if (p.in.norm_weight != nullptr && warp == kWarps - 1) find_norm_factors(block, lane);

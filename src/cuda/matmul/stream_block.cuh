@@ -225,6 +225,7 @@ class WeightRing {
   __device__ void pop() {
     __syncwarp();
     fetch(position_.stage);
+    if (++popped_ == block_.p.plan.hold_tiles) ptx::griddep_launch_dependents();
     position_.advance(block_.p.plan.slots);
   }
 
@@ -287,6 +288,7 @@ class WeightRing {
   TileRun unfetched_;                  // After the open piece,
   const std::byte* source_ = nullptr;  // of which these bytes are left.
   int left_ = 0;
+  int popped_ = 0;
   int tile_bytes_ = 0;
 };
 

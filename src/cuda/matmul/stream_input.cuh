@@ -19,9 +19,11 @@ class Stager {
         x_(static_cast<const T*>(in_.x) + block.first_token * in_.stride +
            block.input * block.p.routing.input_stride) {}
 
+  __device__ static bool copies(const Input& in) { return in.dtype != DType::kF32 && in.aligned; }
+
   /// Starts the copies that need no registers. They are the same for both 16-bit types.
   __device__ void start() const {
-    if (in_.dtype == DType::kF32 || !in_.aligned || first_.token >= block_.tokens) return;
+    if (!copies(in_) || first_.token >= block_.tokens) return;
 #pragma unroll 1
     for (Piece piece = first_; exists(piece); piece = after(piece)) {
       ptx::cp_async(place(piece), x_ + piece.token * in_.stride + column(piece),
