@@ -26,8 +26,12 @@ constexpr int kMinRingBytes = 56 * 1024;
 constexpr int kAheadBytes = 30 * 1024;
 /// A shorter run than so many times a warp's slots gains nothing by looking ahead.
 constexpr int kLongRunRings = 3;
-/// A warp multiplies about so many tiles while the next kernel starts.
-constexpr int kLaunchTiles = 2;
+/// Of a run. Any later, the first blocks end before the next kernel starts, and their
+/// multiprocessors take two of its blocks.
+constexpr int kHoldPercent = 62;
+/// With more activations than this, pairs are faster. Less is enough where they start late.
+constexpr int kPairedActivationBytes = 32 * 1024;
+constexpr int kLatePairedActivationBytes = 12 * 1024;
 /// Smaller tiles take longer to unpack than to read.
 constexpr int kMemoryBoundTileBytes = 2048;
 /// An adapter of a higher rank would take too many multiprocessors from its product.
@@ -126,7 +130,7 @@ std::optional<StreamPlan> fit(const MatmulShape& shape, const Request& request,
       .early_slots = starts_late ? slots : ceil_div(slots, 2),
       .ahead_bytes = looks_ahead ? ceil_div(kAheadBytes, warps * slot) * slot : 0,
       .starts_late = starts_late,
-      .hold_tiles = holds ? static_cast<int>(warp_tiles) - kLaunchTiles : 0,
+      .hold_tiles = holds ? static_cast<int>(warp_tiles) * kHoldPercent / 100 : 0,
       .shared = {take(codebooks), take(activations), take(scales), take(squares), take(sums),
                  take(adapter_sums), take(inbox), take(row_scales), take(outputs),
                  take(warps * slots * kBarrierBytes)},
@@ -144,10 +148,15 @@ std::optional<StreamPlan> fit_well(const MatmulShape& shape, int group_tokens,
     if (paired) least = std::min(least, StreamPlan::kWarps * kMinSlots * slot_bytes(shape));
     return fit(shape, {group_tokens, budget, least, paired, adapted}, device);
   };
-  std::optional<StreamPlan> plan;
-  if (device.dependent_launch) plan = in(device.half_shared_bytes(), false);
-  if (!plan && may_pair) plan = in(device.half_shared_bytes(), true);
-  return plan ? plan : in(device.shared_bytes, may_pair);
+  std::optional<StreamPlan> single, pairs;
+  if (device.dependent_launch) single = in(device.half_shared_bytes(), false);
+  if (may_pair) pairs = in(device.half_shared_bytes(), true);
+  if (single && pairs && group_tokens > 1) {
+    const int64_t limit = pairs->starts_late ? kLatePairedActivationBytes : kPairedActivationBytes;
+    if (2 * shape.cols * group_tokens > limit) return pairs;
+  }
+  if (single) return single;
+  return pairs ? pairs : in(device.shared_bytes, may_pair);
 }
 
 /// Takes the tokens in groups as large as fit, each of which reads the weights.
