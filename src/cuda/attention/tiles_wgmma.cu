@@ -4,7 +4,8 @@
 // the tiles and fetches their queries, one their keys and one their values, a step at a time from
 // the newest. Two or three warpgroups own 64 rows each, and take turns to issue their products, so
 // that one's softmax runs under another's. A turn multiplies the keys of one step and the values of
-// the step before, also across the border between two tiles.
+// the step before, also across the border between two tiles. Equally long tiles may be cut in two
+// to even out the last wave (relay.cuh).
 
 #include "cuda/attention/output_rows.cuh"
 #include "cuda/attention/relay.cuh"
