@@ -415,7 +415,7 @@ __device__ void for_each_slice(int queries, Body body) {
 
 template <class T>
 __device__ void store_slice(const Problem& p, int row, int head, int channel, const Slice& slice) {
-  const float factor = p.finish(row, 0, head, slice.max, slice.sum, channel == 0);
+  const float factor = p.finish(row, 0, head, slice.max, slice.sum, channel == 0, FastDivide());
   const float out[4] = {slice.out.x * factor, slice.out.y * factor, slice.out.z * factor,
                         slice.out.w * factor};
   std::byte* target = p.out.row(row, 0, head);

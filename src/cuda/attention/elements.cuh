@@ -16,6 +16,14 @@ using cuda::kAllLanes;
 template <class T>
 inline constexpr DType kTypeOf = std::is_same_v<T, half> ? DType::kF16 : DType::kBF16;
 
+/// For `Problem::finish`. An exact division may make a call, after which ptxas no longer knows that
+/// a warp's lanes move together.
+struct FastDivide {
+  __device__ float operator()(float dividend, float divisor) const {
+    return __fdividef(dividend, divisor);
+  }
+};
+
 /// Two values rounded to T, the first in the low half.
 template <class T>
 __device__ inline uint32_t pack(float first, float second) {

@@ -23,8 +23,8 @@ class OutputRows {
       const int outer = tile.sequence.queries.outer;
       const bool exists = row < p.tiling.rows(tile);
       const bool reports = exists && lane_column() == 0 && tile.first_channel == 0;
-      factors_[half] =
-          p.finish(outer, query.token, query.head, softmax[half].max, sums[half], reports);
+      factors_[half] = p.finish(outer, query.token, query.head, softmax[half].max, sums[half],
+                                reports, FastDivide());
       rows_[half] = exists ? p.out.row(outer, query.token, query.head) +
                                  tile.first_channel * size_of(p.out.type)
                            : nullptr;

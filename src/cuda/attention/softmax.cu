@@ -117,7 +117,8 @@ __global__ void __launch_bounds__(32 * kMaxWarps, 3)
 
   mass = across_row(mass);
   if (!exists) return;
-  const float factor = p.finish(query.sequence, query.token, query.head, mass.max, mass.sum, false);
+  const float factor =
+      p.finish(query.sequence, query.token, query.head, mass.max, mass.sum, false, FastDivide());
   const auto write = [&](int first, Octet& weights, float max) {
     const float own_factor = ptx::ex2_approx(max - mass.max) * factor;
 #pragma unroll

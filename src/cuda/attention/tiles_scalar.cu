@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(32 * kScalarRows, 4)
   }
 
   const float factor =
-      p.finish(queries.outer, query.token, query.head, max, sum, first_channel == 0);
+      p.finish(queries.outer, query.token, query.head, max, sum, first_channel == 0, FastDivide());
   std::byte* target = p.out.row(queries.outer, query.token, query.head);
 #pragma unroll
   for (int i = 0; i < kLaneChannels; ++i) {

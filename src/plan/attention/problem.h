@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cfloat>
+#include <functional>
 
 #include "plan/attention/rows.h"
 #include "plan/attention/rules.h"
@@ -41,8 +42,9 @@ struct Problem {
 
   /// Ends the softmax of a query whose weights 2^(exponent - `max`) add up to `sum`. Writes the
   /// log-sum-exp if `report`, and returns the factor that normalizes those weights.
-  QMILL_HOST_DEVICE float finish(int outer, int token, int head, float max, float sum,
-                                 bool report) const {
+  template <class Divide = std::divides<>>
+  QMILL_HOST_DEVICE float finish(int outer, int token, int head, float max, float sum, bool report,
+                                 Divide divide = {}) const {
     float shrink = 1;
     if (scoring.sink_logits != nullptr) {
       const float sink = scoring.sink_logits[head] * kLog2E;
@@ -55,7 +57,7 @@ struct Problem {
       *reinterpret_cast<float*>(log_sum_exp.row(outer, token, head)) =
           (max + std::log2(sum)) * std::numbers::ln2_v<float>;
     }
-    return sum == 0 ? 0 : fast_divide(shrink, sum);
+    return sum == 0 ? 0 : divide(shrink, sum);
   }
 };
 
