@@ -188,6 +188,17 @@ std::optional<StreamPlan> plan_stream(const MatmulShape& shape, MatmulPath path,
   return fit_well(shape, ceil_div(tokens, 2), device);
 }
 
+bool always_streams(const MatmulShape& shape, MatmulPath path, const DeviceInfo& device) {
+  if (!plan_stream(shape, path, device)) return false;
+  if (shape.experts == 0 || path == MatmulPath::kStream) return true;
+  // Fewer slots may leave a block with more slabs, so the fullest block that can occur must fit.
+  Weight fullest = shape.weights[0];
+  fullest.rows = std::min<int64_t>(fullest.rows, int64_t{kMaxBlockSlabs} * tiled::kSlabRows);
+  DeviceInfo one_block = device;
+  one_block.multiprocessors = 1;
+  return fit_well({1, shape.cols, {&fullest, 1}, shape.experts}, 1, one_block).has_value();
+}
+
 std::optional<AdaptedStreamPlan> plan_adapted_stream(const MatmulShape& shape, const Lora& lora,
                                                      MatmulPath path, const DeviceInfo& device) {
   const int64_t slabs = ceil_div(lora.a.rows, tiled::kSlabRows);

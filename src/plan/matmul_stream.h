@@ -14,8 +14,8 @@ namespace qmill {
 /// For few tokens. A block holds all columns of its tokens, and takes every `blocks`-th slab. It
 /// lays those end to end, and gives each warp a run of `warp_tiles` of their tiles.
 ///
-/// Where those columns would take too much room, a pair of blocks takes the place of one, and each
-/// holds half of them.
+/// Where those columns would take too much room, or too long to read, a pair of blocks takes the
+/// place of one, and each holds half of them.
 struct StreamPlan {
   static constexpr int kMaxTokens = 8;  ///< The width of an mma.
   static constexpr int kWarps = 16;
@@ -70,6 +70,9 @@ struct StreamPlan {
 /// cannot.
 std::optional<StreamPlan> plan_stream(const MatmulShape& shape, MatmulPath path,
                                       const DeviceInfo& device);
+
+/// Whether `plan_stream` takes this product, and the same one with any fewer tokens.
+bool always_streams(const MatmulShape& shape, MatmulPath path, const DeviceInfo& device);
 
 /// One launch for a product and its low-rank adapter. It starts with the blocks of `reduction`, the
 /// product with the adapter's first matrix.

@@ -10,13 +10,11 @@
 #include "plan/matmul_int8.h"
 #include "plan/matmul_stream.h"
 #include "plan/matmul_wgmma.h"
+#include "support/gpus.h"
 #include "support/random.h"
 
 namespace qmill::test {
 namespace {
-
-constexpr DeviceInfo kH100{132, 227 * 1024, true, true};
-constexpr DeviceInfo kRtx4090{128, 99 * 1024, false, false};
 
 TEST(Divisor, DividesExactly) {
   constexpr int kMax = std::numeric_limits<int>::max();
@@ -80,6 +78,10 @@ struct RandomShape {
   int64_t tokens;
 };
 
+int used_shared_bytes(const StreamPlan& plan) {
+  return plan.shared.barriers + 8 * plan.warps * plan.slots;
+}
+
 TEST(MatmulPlan, TilesCoverTheProductAndFitTheGpu) {
   for (uint64_t seed = 0; seed < 1000; ++seed) {
     const RandomShape random(seed, 3000);
@@ -110,18 +112,62 @@ TEST(MatmulPlan, ShortTilesThatNearlyFillTheGpuStayWhole) {
   EXPECT_EQ(plan_wgmma({16, weight.cols, {&weight, 1}}, kH100).schedule.split_tiles(), 0);
 }
 
-// The size of a workspace relies on this.
-TEST(MatmulPlan, WhereAProductStreamsSoDoesOneOfFewerTokens) {
-  for (const DeviceInfo& device : {kH100, DeviceInfo{114, 227 * 1024, true, true}, kRtx4090}) {
+/// A product that streams needs no workspace, and a workspace must also serve fewer tokens.
+testing::AssertionResult promises_hold(MatmulShape shape, int most_tokens,
+                                       const DeviceInfo& device) {
+  bool all_stream = true;
+  for (shape.tokens = 1; shape.tokens <= most_tokens; ++shape.tokens) {
+    all_stream &= plan_stream(shape, MatmulPath::kAuto, device).has_value();
+    if (!all_stream && always_streams(shape, MatmulPath::kAuto, device))
+      return testing::AssertionFailure() << "not all counts stream up to " << shape.tokens;
+  }
+  return testing::AssertionSuccess();
+}
+
+TEST(MatmulPlan, WhatAlwaysStreamsDoesSoWithFewerTokens) {
+  for (const DeviceInfo& device : {kH100, kH100Pcie, kRtx4090}) {
     for (uint64_t seed = 0; seed < 20000; ++seed) {
-      RandomShape random(seed, 1);
-      bool streams = true;
-      for (random.tokens = 1; random.tokens <= StreamPlan::kMaxTokens; ++random.tokens) {
-        const bool before = streams;
-        streams = plan_stream(random.shape(), MatmulPath::kAuto, device).has_value();
-        ASSERT_TRUE(before || !streams) << "seed " << seed << ", " << random.tokens << " tokens";
+      const RandomShape random(seed, 1);
+      ASSERT_TRUE(promises_hold(random.shape(), StreamPlan::kMaxTokens, device)) << "seed " << seed;
+    }
+  }
+}
+
+TEST(MatmulPlan, ExpertsThatAlwaysStreamDoSoWithFewerSlots) {
+  constexpr int kExperts = 128;
+  for (const DeviceInfo& device : {kH100, kRtx4090}) {
+    for (const int rows : {768, 2000, 14336, 50000}) {
+      Weight weight{Format::kQ4_K, rows, 0, Device::cuda()};
+      const auto shape = [&] { return MatmulShape{kExperts, weight.cols, {&weight, 1}, kExperts}; };
+      for (weight.cols = 256; weight.cols < 100000; weight.cols += 256)
+        ASSERT_TRUE(promises_hold(shape(), kExperts, device)) << rows << " x " << weight.cols;
+      weight.cols = 14336;
+      EXPECT_TRUE(always_streams(shape(), MatmulPath::kAuto, device)) << rows << " rows";
+    }
+  }
+}
+
+TEST(MatmulPlan, AnAdapterTakesOneBlockForEachSlabOfItsFirstMatrix) {
+  for (const DeviceInfo& device : {kH100, kH100Pcie, kRtx4090}) {
+    int fused = 0;
+    for (uint64_t seed = 0; seed < 2000; ++seed) {
+      const RandomShape random(seed, StreamPlan::kMaxTokens);
+      const int64_t rank = Random(~seed).integer(1, 250);
+      const Lora lora{{Format::kF16, rank, random.weight.cols, Device::cuda()},
+                      {Format::kF16, random.weight.rows, rank, Device::cuda()}};
+      const auto plan = plan_adapted_stream(random.shape(), lora, MatmulPath::kAuto, device);
+      if (!plan) continue;
+      ++fused;
+      SCOPED_TRACE(testing::Message() << "seed " << seed << ": " << plan->product);
+      ASSERT_EQ(plan->reduction.grid, ceil_div(rank, tiled::kSlabRows));
+      ASSERT_EQ(plan->reduction.blocks, plan->reduction.grid);
+      for (const StreamPlan& part : {plan->reduction, plan->product}) {
+        ASSERT_EQ(part.token_groups, 1);
+        ASSERT_EQ(part.pair_bits, 0);
+        ASSERT_LE(used_shared_bytes(part), plan->product.shared_bytes);
       }
     }
+    EXPECT_GT(fused, 1000);
   }
 }
 
@@ -149,7 +195,7 @@ TEST(MatmulPlan, StreamingCoversTheProductAndFitsTheGpu) {
       ASSERT_EQ(plan.slab_tiles.value() << plan.pair_bits, random.units());
       ASSERT_GE(plan.token_groups * plan.group_tokens, random.tokens);
       ASSERT_GE(plan.slots, 1);
-      ASSERT_LE(plan.shared.barriers + 8 * plan.warps * plan.slots, plan.shared_bytes);
+      ASSERT_LE(used_shared_bytes(plan), plan.shared_bytes);
       ASSERT_LE(plan.shared_bytes, device.shared_bytes);
     }
   }

@@ -55,7 +55,7 @@ void sorted_matmul(const DeviceContext& ctx, const ExpertMatmulArgs& args, Works
 }  // namespace
 
 size_t expert_matmul_workspace_bytes(const DeviceContext& ctx, const ExpertMatmulArgs& args) {
-  if (plan_stream(shape_of(args), args.path, ctx.info())) return 0;
+  if (always_streams(shape_of(args), args.path, ctx.info())) return 0;
   return SortedScratch(shape_of(args)).bytes();
 }
 

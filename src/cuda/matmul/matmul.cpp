@@ -142,8 +142,8 @@ bool takes_adapter(const DeviceContext& ctx, const MatmulArgs& args) {
 }
 
 size_t matmul_workspace_bytes(const DeviceContext& ctx, const MatmulArgs& args) {
-  // Streaming needs none, and where a product streams, so does one of fewer tokens.
-  return stream_plan(ctx, args) ? 0 : TiledScratch(ctx, args).bytes();
+  if (always_streams(shape_of(args), path_of(args), ctx.info())) return 0;
+  return TiledScratch(ctx, args).bytes();
 }
 
 std::string describe_matmul(const DeviceContext& ctx, const MatmulArgs& args) {

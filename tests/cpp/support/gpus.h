@@ -1,0 +1,12 @@
+// GPUs as a plan sees them.
+#pragma once
+
+#include "plan/device_info.h"
+
+namespace qmill::test {
+
+inline constexpr DeviceInfo kH100{132, 227 * 1024, true, true};
+inline constexpr DeviceInfo kH100Pcie{114, 227 * 1024, true, true};
+inline constexpr DeviceInfo kRtx4090{128, 99 * 1024, false, false};
+
+}  // namespace qmill::test
