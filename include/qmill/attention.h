@@ -92,7 +92,8 @@ struct AttentionArgs {
   AttentionPath path = AttentionPath::kAuto;
 };
 
-/// The size of the workspace that `attention` needs. It depends on no data pointer and no length.
+/// The size of the workspace that `attention` needs. It depends on shapes, types and options such
+/// as `causal`, and on no data pointer and no length.
 size_t attention_workspace_bytes(const Context& ctx, const AttentionArgs& args);
 
 /// The kernel and work split that `attention` would use, as a line for people to read.

@@ -1,5 +1,7 @@
 #include "qmill/attention.h"
 
+#include <tuple>
+
 #include "support/attention_case.h"
 #include "support/attention_fixture.h"
 #include "support/random_cases.h"
@@ -126,24 +128,25 @@ TEST_P(Attention, EachRuleMatches) {
   }
 }
 
+// These shapes lead to a relay on an H100, and may not where the multiprocessors number otherwise.
 TEST_P(Attention, TilesThatBlocksPassOnMatch) {
   if (GetParam().path != AttentionPath::kWgmma) GTEST_SKIP() << "only that kernel has a relay";
+  constexpr int kKeys = 700;
   for (const int head_dim : {64, 128, 256, 512}) {
-    // Only the device knows that the last batch is too uneven for it.
-    for (const auto& [bounds, keys] :
-         {std::pair{Bounds::kNone, 700}, {Bounds::kLengths, 700}, {Bounds::kLengths, 200}}) {
+    // Only the device knows that one batch is shorter than planned, and the last too uneven.
+    for (const auto& [bounds, first, second] : {std::tuple{Bounds::kNone, kKeys, kKeys},
+                                                {Bounds::kLengths, kKeys, kKeys},
+                                                {Bounds::kLengths, 355, 355},
+                                                {Bounds::kLengths, kKeys, 200}}) {
       const int heads = head_dim == 64 ? 10 : 6;
-      AttentionCase call(ctx(), adapted({.sequences = {{1500, 700}, {1500, keys}},
-                                         .heads = heads,
-                                         .kv_heads = heads / 2,
-                                         .head_dim = head_dim,
-                                         .rules = {.alibi = head_dim == 128},
-                                         .key_bounds = bounds,
-                                         .check_every = 61}));
-      ASSERT_THAT(describe_attention(ctx(), call.args), testing::HasSubstr("relay"));
-      call.run();
-      call.run();  // It finds the flags as the first call left them.
-      EXPECT_TRUE(call.matches());
+      EXPECT_TRUE(matches({.sequences = {{1500, first}, {1500, second}},
+                           .heads = heads,
+                           .kv_heads = heads / 2,
+                           .head_dim = head_dim,
+                           .rules = {.alibi = head_dim == 128},
+                           .key_bounds = bounds,
+                           .spare_keys = kKeys - first,
+                           .check_every = 61}));
     }
   }
 }

@@ -66,7 +66,7 @@ bool may_relay(const Problem& problem, const DeviceInfo& device) {
   const Batch& batch = problem.batch;
   const double rows = 1.0 * batch.sequences * batch.queries.limit * problem.queries.heads;
   const int slices = ceil_div(problem.out.dim, kMaxSliceChannels);
-  return device.hopper && problem.keys.type != DType::kF32 &&
+  return device.hopper && problem.keys.type != DType::kF32 && !problem.keys.quantized() &&
          widest_head(problem) <= kMaxWgmmaDim && problem.visibility.ahead == kMaxCount &&
          !batch.ragged && rows * slices > wgmma_rows(kMaxWgmmaDim) * device.multiprocessors / 2.0 &&
          batch.keys.limit > kRelayCostSteps * wgmma_step_keys(kMaxWgmmaDim);

@@ -90,7 +90,7 @@ struct WorkspaceLayout {
   size_t queries_offset = 0;
   size_t bytes = 0;
 
-  /// Depends on shapes alone.
+  /// Depends on shapes, types and the mask's options, and on no pointer or length.
   static WorkspaceLayout of(const Problem& problem, const DeviceInfo& device);
 };
 

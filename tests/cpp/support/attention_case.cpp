@@ -23,21 +23,21 @@ std::ostream& operator<<(std::ostream& out, const AttentionSpec& spec) {
 }
 
 AttentionCase::Side::Side(Context& ctx, const AttentionSpec& spec, Bounds bounds_kind,
-                          int Lengths::*member)
+                          int Lengths::*member, int spare)
     : kind(bounds_kind),
-      longest(std::ranges::max(spec.sequences, {}, member).*member),
+      padded(std::ranges::max(spec.sequences, {}, member).*member + spare),
       starts{0},
       tensor(ctx, DType::kI32, {std::ssize(spec.sequences) + (kind == Bounds::kStarts ? 1 : 0)}) {
   for (const Lengths& sequence : spec.sequences) {
-    lengths.push_back(kind == Bounds::kNone ? longest : sequence.*member);
-    starts.push_back(starts.back() + (kind == Bounds::kStarts ? lengths.back() : longest));
+    lengths.push_back(kind == Bounds::kNone ? padded : sequence.*member);
+    starts.push_back(starts.back() + (kind == Bounds::kStarts ? lengths.back() : padded));
   }
   tensor.upload(kind == Bounds::kStarts ? starts
                                         : std::vector<double>(lengths.begin(), lengths.end()));
 }
 
 std::vector<int64_t> AttentionCase::Side::shape(std::initializer_list<int64_t> inner) const {
-  std::vector<int64_t> extents = {std::ssize(lengths), longest};
+  std::vector<int64_t> extents = {std::ssize(lengths), padded};
   if (kind == Bounds::kStarts) extents = {static_cast<int64_t>(starts.back())};
   extents.insert(extents.end(), inner);
   return extents;
@@ -54,7 +54,7 @@ AttentionCase::AttentionCase(Context& ctx, AttentionSpec spec, uint64_t seed)
       spec_(completed(std::move(spec))),
       random_(seed),
       queries_(ctx, spec_, spec_.query_bounds, &Lengths::queries),
-      keys_(ctx, spec_, spec_.key_bounds, &Lengths::keys),
+      keys_(ctx, spec_, spec_.key_bounds, &Lengths::keys, spec_.spare_keys),
       host_q_(random_heads(queries_, int64_t{spec_.heads} * spec_.head_dim)),
       host_k_(random_heads(keys_, int64_t{spec_.kv_heads} * spec_.head_dim)),
       host_v_(random_heads(keys_, int64_t{spec_.kv_heads} * spec_.value_dim)),
@@ -67,10 +67,9 @@ AttentionCase::AttentionCase(Context& ctx, AttentionSpec spec, uint64_t seed)
       out_(ctx, spec_.out_type.value_or(spec_.type), queries_.shape({spec_.heads, spec_.value_dim}),
            spec_.placement),
       log_sum_exp_(ctx, DType::kF32, queries_.shape({spec_.heads}), spec_.placement),
-      rules_(
-          ctx, spec_.rules, spec_.causal,
-          {static_cast<int>(spec_.sequences.size()), spec_.heads, queries_.longest, keys_.longest},
-          random_) {
+      rules_(ctx, spec_.rules, spec_.causal,
+             {static_cast<int>(spec_.sequences.size()), spec_.heads, queries_.padded, keys_.padded},
+             random_) {
   args = {.q = q_.view(),
           .k = k_.view(),
           .v = v_.view(),

@@ -31,6 +31,7 @@ struct AttentionSpec {
   RulesSpec rules{};
   Bounds query_bounds = Bounds::kNone;
   Bounds key_bounds = Bounds::kNone;
+  int spare_keys = 0;  ///< With lengths, the padding after the longest sequence's keys.
   Placement placement{};
   AttentionPath path = AttentionPath::kAuto;
   int check_every = 1;  ///< The other queries are only checked to be finite.
@@ -53,14 +54,14 @@ class AttentionCase {
  private:
   /// The queries or the keys.
   struct Side {
-    Side(Context& ctx, const AttentionSpec& spec, Bounds kind, int Lengths::*member);
+    Side(Context& ctx, const AttentionSpec& spec, Bounds kind, int Lengths::*member, int spare = 0);
 
     std::vector<int64_t> shape(std::initializer_list<int64_t> inner) const;
     SequenceBounds bounds() const;
 
     Bounds kind;
     std::vector<int> lengths;
-    int longest;
+    int padded;                  ///< The tokens of each sequence, unless they lie end to end.
     std::vector<double> starts;  ///< In tokens of the whole tensor, padding included.
     DeviceTensor tensor;
   };

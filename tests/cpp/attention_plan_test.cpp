@@ -1,0 +1,166 @@
+// GPU attention's work splits, checked on the host.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "plan/attention/plan.h"
+#include "support/gpus.h"
+#include "support/random.h"
+
+namespace qmill::test {
+namespace {
+
+struct Sizes {
+  int sequences;
+  int queries;
+  int keys;
+  int heads;
+  int kv_heads;
+  int head_dim;
+};
+
+/// Without data, masks or bounds.
+AttentionArgs args_of(const Sizes& sizes) {
+  const auto heads = [&](int tokens, int count) {
+    return TensorView::contiguous(nullptr, DType::kF16, Device::cuda(),
+                                  {sizes.sequences, tokens, count, sizes.head_dim});
+  };
+  return {.q = heads(sizes.queries, sizes.heads),
+          .k = heads(sizes.keys, sizes.kv_heads),
+          .v = heads(sizes.keys, sizes.kv_heads),
+          .out = heads(sizes.queries, sizes.heads)};
+}
+
+/// A block has room for one baton. It must pass that on before it waits for the previous block's.
+testing::AssertionResult finishes_each_tile_once(const attn::Plan& plan) {
+  const TileSchedule& schedule = plan.relay.schedule;
+  std::vector<int> finished(plan.tiling.slots());
+  TileSchedule::Piece passed{};  // Empty where there is no baton.
+  for (int block = 0; block < plan.tile_blocks; ++block) {
+    auto offered = std::exchange(passed, {});
+    for (int i = 0; i < schedule.pieces(block); ++i) {
+      const TileSchedule::Piece piece = schedule.piece(block, i);
+      if (piece.begin > 0) {
+        if (offered.row_tile != piece.row_tile || offered.end != piece.begin)
+          return testing::AssertionFailure() << "block " << block << " takes the wrong baton";
+        offered = {};
+      }
+      if (piece.end == plan.relay.steps) {
+        ++finished.at(piece.row_tile);
+      } else if (i == 0 && piece.begin == 0) {
+        passed = piece;
+      } else {
+        return testing::AssertionFailure() << "block " << block << " passes its baton on late";
+      }
+    }
+    if (offered.end > 0)
+      return testing::AssertionFailure() << "block " << block << " leaves a baton";
+  }
+  if (passed.end == 0 && std::ranges::count(finished, 1) == std::ssize(finished))
+    return testing::AssertionSuccess();
+  return testing::AssertionFailure() << "a tile is not finished exactly once";
+}
+
+TEST(AttentionPlan, ARelayFinishesEachTileOnceAndFitsTheWorkspace) {
+  int relays = 0;
+  for (uint64_t seed = 0; seed < 2000; ++seed) {
+    Random random(seed);
+    DeviceInfo device = kH100;
+    device.multiprocessors = random.count(1, 144);
+    const int kv_heads = random.count(1, 8);
+    const auto problem = attn::Problem::of(args_of(
+        {random.count(1, 6), random.count(1, 3000), random.count(1, 1 << random.count(1, 24)),
+         kv_heads * random.count(1, 9), kv_heads, 8 * random.count(1, 64)}));
+    const attn::Plan plan = plan_attention(problem, AttentionPath::kWgmma, device);
+    if (plan.relay.steps == 0) continue;
+    ++relays;
+    SCOPED_TRACE(testing::Message() << "seed " << seed << ": " << describe(plan));
+    ASSERT_TRUE(finishes_each_tile_once(plan));
+    const int channels = std::min(plan.padded_dim, attn::kMaxSliceChannels);
+    ASSERT_GE(
+        attn::WorkspaceLayout::of(problem, device).bytes,
+        attn::relay_row_bytes(channels) * attn::wgmma_rows(plan.padded_dim) * plan.tile_blocks);
+  }
+  EXPECT_GT(relays, 500);
+}
+
+// These are the shapes of `TilesThatBlocksPassOnMatch`.
+TEST(AttentionPlan, AShortLastWaveGetsARelayUnlessTheMaskIsCausal) {
+  for (const int head_dim : {64, 128, 256, 512}) {
+    const int heads = head_dim == 64 ? 10 : 6;
+    AttentionArgs args = args_of({2, 1500, 700, heads, heads / 2, head_dim});
+    for (const bool causal : {false, true}) {
+      args.causal = causal;
+      const attn::Plan plan = plan_attention(attn::Problem::of(args), AttentionPath::kAuto, kH100);
+      EXPECT_EQ(plan.relay.steps > 0, !causal) << describe(plan);
+    }
+  }
+}
+
+TEST(AttentionPlan, AQuantizedCacheNeedsNoRoomForARelay) {
+  auto problem = attn::Problem::of(args_of({2, 1500, 700, 6, 3, 128}));
+  EXPECT_GT(attn::WorkspaceLayout::of(problem, kH100).bytes, 0);
+  problem.keys.type = DType::kU8;
+  problem.keys.encoding = KvType::kInt8;
+  EXPECT_EQ(attn::WorkspaceLayout::of(problem, kH100).bytes, 0);
+}
+
+/// The formulas of `AttentionMask` and `BlockSparsity`, under a causal mask.
+bool sees(const AttentionMask& mask, int heads, const attn::Query& query, int key) {
+  const int behind = query.position - key;
+  if (behind < 0 || (mask.window > 0 && behind >= mask.window && key >= mask.sink_tokens))
+    return false;
+  const auto& [size, local, stride, per_head] = mask.blocks;
+  const int step = per_head ? std::max(1, stride / heads) : 0;
+  return query.position / size - key / size < local ||
+         (key / size + query.head * step + 1) % stride == 0;
+}
+
+TEST(AttentionPlan, AWalkSkipsNoVisibleKeyAndMasksWhereItMust) {
+  constexpr int kChunk = 64;
+  enum class Visit : uint8_t { kSkipped, kMasked, kWhole };
+  for (uint64_t seed = 0; seed < 3000; ++seed) {
+    Random random(seed);
+    const int heads = random.count(1, 40);
+    const int keys = random.count(1, 1200);
+    AttentionArgs args = args_of({1, random.count(1, 1300), keys, heads, heads, 64});
+    args.causal = true;
+    args.mask.blocks = {random.count(1, random.pick({4, 200})), random.count(1, 5),
+                        random.count(1, random.pick({4, 40})), random.coin()};
+    if (random.coin()) {
+      args.mask.window = random.count(1, 700);
+      args.mask.sink_tokens = random.count(0, 200);
+    }
+    const auto problem = attn::Problem::of(args);
+    const auto tiling = attn::QueryTiling::of(problem, random.pick({1, 16, 128}), 64);
+    const attn::QueryTile tile = tiling.tile(problem, random.count(0, tiling.slots() - 1));
+    const attn::Visibility& rules = problem.visibility;
+
+    std::vector<Visit> visits(ceil_div(keys, kChunk));
+    const attn::KeyWalk<kChunk> walk(rules, tile);
+    for (int chunk = walk.skip_hidden(rules, tile, 0); walk.start(chunk) >= 0;
+         chunk = walk.skip_hidden(rules, tile, chunk + 1)) {
+      const int start = walk.start(chunk);
+      const bool whole = walk.sees_all(rules, tile, start, std::min(start + kChunk, keys));
+      ASSERT_EQ(std::exchange(visits.at(start / kChunk), whole ? Visit::kWhole : Visit::kMasked),
+                Visit::kSkipped)
+          << "seed " << seed;
+    }
+    for (const int row : {0, random.count(0, tiling.rows(tile) - 1), tiling.rows(tile) - 1}) {
+      const attn::Query query = tiling.query(tile, row);
+      for (int key = 0; key < keys; ++key) {
+        const Visit visit = visits[key / kChunk];
+        const int origin = std::min(key / kChunk * kChunk, keys - kChunk);
+        const bool kept = (rules.bits<uint64_t>(query, origin) >> (key - origin) & 1) != 0;
+        ASSERT_EQ(visit == Visit::kWhole || (visit == Visit::kMasked && kept),
+                  sees(args.mask, heads, query, key))
+            << "seed " << seed << ", row " << row << ", key " << key;
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace qmill::test
