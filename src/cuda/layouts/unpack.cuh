@@ -107,15 +107,16 @@ class TileReader<E> {
     const auto words = Words<4>::load(data, lane_);
 #pragma unroll
     for (int column_pair = 0; column_pair < 8; ++column_pair) {
-      const uint32_t codes =
-          __byte_perm(words[column_pair / 2], 0, column_pair % 2 == 0 ? 0x20 : 0x31);
-      const uint32_t first = ptx::prmt(kFirst.low, kFirst.high, codes);
-      const uint32_t last = ptx::prmt(kLast.low, kLast.high, codes ^ 0x8888);
+      const uint32_t codes = words[column_pair / 2];
+      const int shift = 16 * (column_pair % 2);
+      const uint32_t first = ptx::prmt(kFirst.low, kFirst.high, codes >> shift);
+      const uint32_t last = ptx::prmt(kLast.low, kLast.high, (codes ^ 0x88888888) >> shift);
       const uint32_t bytes =
           0x80808080 + (kFirst.negative ? -first : first) + (kLast.negative ? -last : last);
-#pragma unroll
-      for (int odd = 0; odd < 2; ++odd)
-        fragment_register(fragments, column_pair, odd) = isolate_bytes(bytes, odd);
+      // Bit operations bound this loop, and a multiply-add takes another pipe.
+      const uint32_t odd = isolate_bytes(bytes, 1);
+      fragment_register(fragments, column_pair, 0) = bytes - 256 * odd;
+      fragment_register(fragments, column_pair, 1) = odd;
     }
   }
 

@@ -56,6 +56,7 @@ template <VectorEncoding E>
 class TileReader<E> {
   using Layout = tiled::Layout<E>;
   using Owners = typename Layout::Owners;
+  static constexpr float kLevelUnit = Layout::Codebook::kLevelUnit;
 
  public:
   static constexpr tiled::Shape kShape = Layout::kShape;
@@ -76,12 +77,11 @@ class TileReader<E> {
   __device__ void unpack_levels(const std::byte* data, int step, StepLevels<E>& levels) const {
     StepFragments codes;
     read(data, step, codes, [&](int group, half2 scale) {
-      levels.scales[group][0] = __low2float(scale) * tiled::kLevelUnit;
-      levels.scales[group][1] = __high2float(scale) * tiled::kLevelUnit;
-      // From 1024 on, the low byte of an fp16 counts in ones.
-      constexpr float kGain = 1 / tiled::kLevelUnit;
-      return Affine{as_half2(half2_bits(kGain, kGain)),
-                    as_half2(half2_bits(1024 + 128, 1024 + 128))};
+      levels.scales[group][0] = __low2float(scale) * kLevelUnit;
+      levels.scales[group][1] = __high2float(scale) * kLevelUnit;
+      // The low byte of a subnormal counts in ones.
+      constexpr float kGain = 0x1p-24F / kLevelUnit;
+      return Affine{as_half2(half2_bits(kGain, kGain)), as_half2(in_both_halves(128))};
     });
     levels.pack(codes, 128);
   }
@@ -111,8 +111,7 @@ class TileReader<E> {
         if constexpr (E::kFlips) {
           pair = flip(pair, move_bits(flips.signs, Layout::flip_bit(column_pair, odd), 15));
         } else {
-          const half2 one =
-              __hmul2(affine.scale, as_half2(half2_bits(tiled::kLevelUnit, tiled::kLevelUnit)));
+          const half2 one = __hmul2(affine.scale, as_half2(half2_bits(kLevelUnit, kLevelUnit)));
           const int field = (step * tiled::kStepCols + 8 * column_pair) / E::kSignValues;
           offset = __hadd2(offset, as_half2(flip(as_word(one), shifts_.at(field, 15))));
         }
@@ -145,7 +144,7 @@ class TileReader<E> {
   }
 
   __device__ void look_up(const std::byte* data, int step, StepFragments& fragments) const {
-    constexpr int kEntryBytes = 2 * E::kVectorValues;
+    constexpr int kEntryBytes = E::kVectorValues * sizeof(typename Layout::Codebook::Bits);
     const auto low = Words<Owners::kStepWords>::load(data, owner());
 #pragma unroll
     for (int word = 0; word < Owners::kStepWords; ++word) {
@@ -158,8 +157,8 @@ class TileReader<E> {
         if constexpr (E::kVectorValues == 8) {
           ptx::ldmatrix_x4(fragments[byte], codebook_ + index * kEntryBytes);
         } else {
-          fragments[word][byte] =
-              Words<1>::load(codebook_ + 4 * (lane_ % 2) + index * kEntryBytes, 0)[0];
+          const uint32_t entry = Words<1>::load(codebook_ + index * kEntryBytes, 0)[0];
+          fragments[word][byte] = ptx::prmt(entry, 0, lane_ % 2 == 0 ? 0x4140 : 0x4342);
         }
       }
     }

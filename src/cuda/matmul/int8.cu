@@ -209,7 +209,6 @@ __device__ __forceinline__ void multiply(Stages<Encoding> stages, const std::byt
 
 __global__ void __launch_bounds__(kThreads, 2) int8_matmul(const __grid_constant__ Int8Params p) {
   extern __shared__ __align__(128) std::byte shared[];
-  const int warp = warp_index();
   const Format format = p.weights.parts[0].format;
   std::byte* const codebook = shared + p.plan.codebook_offset;
   visit_encoding(format, [&]<class Encoding>(Encoding) { stage_codebook<Encoding>(codebook); });
@@ -225,6 +224,8 @@ __global__ void __launch_bounds__(kThreads, 2) int8_matmul(const __grid_constant
     }
     __syncthreads();  // Also, each warp is done with the previous piece's stages.
     if (uniform(piece.end) == 0) return;
+    // Only now, or each encoding's offsets would be held in registers throughout.
+    const int warp = warp_index();
     Sums sums = {};
     visit_encoding(format, [&]<class Encoding>(Encoding) {
       multiply(Stages<Encoding>(p, shared, piece, warp), codebook, sums);

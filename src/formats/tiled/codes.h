@@ -53,7 +53,7 @@ struct Plane {
 };
 
 /// Codes of 3, 5 or 6 bits are split into two planes whose widths are powers of two.
-template <int Bits>
+template <int Bits, bool Mapped = false>
 struct Codes {
   static constexpr int kBits = Bits;
   static constexpr int kLowBits = Bits == 8 ? 8 : Bits >= 4 ? 4 : 2;
@@ -67,8 +67,14 @@ struct Codes {
   /// The value, as fp16, of an isolated code of 1.
   static constexpr float unit(int odd) { return odd != 0 ? 0x1p-24F * (1 << kOddShift) : 0x1p-24F; }
 
+  /// The column in whose place the planes have the code of `column`. Mapped codes select bytes four
+  /// at a time, so those of one column pair trade places until they share a half.
+  static constexpr int place(int column) {
+    return Mapped ? (column & ~9) | (column & 1) << 3 | (column & 8) >> 3 : column;
+  }
+
   static constexpr int read(const uint16_t* step, int row, int column) {
-    return Low::read(step, row, column) | High::read(step, row, column);
+    return Low::read(step, row, place(column)) | High::read(step, row, place(column));
   }
 };
 

@@ -22,7 +22,7 @@ namespace qmill::tiled {
 
 template <ScalarEncoding E>
 struct Layout<E> {
-  using Codes = tiled::Codes<E::kBits>;
+  using Codes = tiled::Codes<E::kBits, MappedEncoding<E>>;
   /// The codes that a kernel multiplies by a scale. A mapped code has become a byte by then.
   using Isolated = tiled::Codes<MappedEncoding<E> ? 8 : E::kBits>;
   using Scales = tiled::Scales<E>;

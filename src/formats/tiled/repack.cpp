@@ -50,14 +50,14 @@ Half scaled(Half value, float factor) {
 }
 
 /// Writes one plane of a row pair's step, from the 64 codes of each row.
-template <class P>
+template <class Codes, class P>
 void write_plane(const uint8_t* even, const uint8_t* odd, int pair, uint16_t* step) {
   if constexpr (P::kWidth > 0) {
     constexpr int kPairsPerWord = 8 / P::kWidth;
     std::array<uint16_t, kStepCols> both;
     for (int i = 0; i < kStepCols; ++i) {
-      both[i] = (even[i] >> P::kFirst & P::kMask) | (odd[i] >> P::kFirst & P::kMask)
-                                                        << P::bit(0, 1);
+      both[Codes::place(i)] = (even[i] >> P::kFirst & P::kMask) | (odd[i] >> P::kFirst & P::kMask)
+                                                                      << P::bit(0, 1);
     }
     for (int word = 0; word < P::kWords; ++word) {
       std::array<uint16_t, 8> halves{};  // Of the four lanes, in the order of their columns.
@@ -103,6 +103,7 @@ template <ScalarFormat F>
 void pack(int64_t cols, Rows rows, uint16_t* slab, float* row_scales) {
   using E = typename F::Encoding;
   using L = Layout<E>;
+  using Codes = typename L::Codes;
   constexpr int kGroups = F::kValues / E::kGroupValues;
   const int64_t blocks = cols / F::kValues;
   const int64_t padded_cols = round_up(cols, kStepCols);
@@ -120,8 +121,8 @@ void pack(int64_t cols, Rows rows, uint16_t* slab, float* row_scales) {
     row_scales[row] = lift_row<E>(groups, row);
     for (int64_t g = 0; g < std::ssize(groups); ++g) {
       const int64_t column = g * E::kGroupValues;
-      L::Scales::write(tile_at<L>(slab, column), step_at<L>(slab, column) + L::Codes::kBytes / 2,
-                       row, static_cast<int>(column % kTileCols / E::kGroupValues), groups[g]);
+      L::Scales::write(tile_at<L>(slab, column), step_at<L>(slab, column) + Codes::kBytes / 2, row,
+                       static_cast<int>(column % kTileCols / E::kGroupValues), groups[g]);
     }
   };
 
@@ -136,8 +137,8 @@ void pack(int64_t cols, Rows rows, uint16_t* slab, float* row_scales) {
     }
     for (int64_t column = 0; column < cols; column += kStepCols) {
       uint16_t* step = step_at<L>(slab, column);
-      write_plane<typename L::Codes::Low>(even + column, odd + column, row / 2, step);
-      write_plane<typename L::Codes::High>(even + column, odd + column, row / 2, step);
+      write_plane<Codes, typename Codes::Low>(even + column, odd + column, row / 2, step);
+      write_plane<Codes, typename Codes::High>(even + column, odd + column, row / 2, step);
     }
   }
 }

@@ -12,6 +12,7 @@
 #include <array>
 #include <bit>
 #include <cstdint>
+#include <type_traits>
 
 #include "formats/tiled/fields.h"
 #include "formats/tiled/shape.h"
@@ -19,25 +20,30 @@
 
 namespace qmill::tiled {
 
-/// Levels are stored times this, so that their product with any fp16 is finite.
-inline constexpr float kLevelUnit = 0x1p-6F;
-
 /// A codebook as kernels read it.
 template <class Book>
 struct alignas(16) HalfCodebook {
+  /// Vectors of four keep only the low byte of each fp16, so that an entry lies in one bank.
+  using Bits = std::conditional_t<Book::kValues == 4, uint8_t, uint16_t>;
+  /// Levels are stored times this, so that they fit, and their product with any fp16 is finite.
+  static constexpr float kLevelUnit = sizeof(Bits) == 1 ? 0x1p-22F : 0x1p-6F;
+
   consteval HalfCodebook() {
-    std::array<uint16_t, Book::kLevels.size()> levels{};
-    for (size_t i = 0; i < levels.size(); ++i)
-      levels[i] = Half::from_float(Book::kLevels[i] * kLevelUnit).bits;
+    std::array<Bits, Book::kLevels.size()> levels{};
+    for (size_t i = 0; i < levels.size(); ++i) {
+      const uint16_t level = Half::from_float(Book::kLevels[i] * kLevelUnit).bits;
+      levels[i] = static_cast<Bits>(level);
+      if (levels[i] != level) throw "the levels of vectors of four must be from 0 to 63";
+    }
     constexpr int kWidth = 16 / Book::kValues;
-    uint16_t* next = bits;
+    Bits* next = bits;
     for (const uint16_t entry : Book::kEntries) {
       for (int shift = 0; shift < 16; shift += kWidth)
         *next++ = levels[entry >> shift & ((1 << kWidth) - 1)];
     }
   }
 
-  uint16_t bits[Book::kEntries.size() * Book::kValues]{};
+  Bits bits[Book::kEntries.size() * Book::kValues]{};
 };
 
 /// Who owns an index, and in which byte of which of its words. Words count through the tile.
@@ -118,7 +124,9 @@ struct Layout<E> {
   static constexpr float kScaleUnit = 0x1p-5F;
 
   /// What a kernel's weights are, relative to the stored `d`'s.
-  static constexpr float unit(int /*row*/) { return kScaleUnit * kLevelUnit / E::Codebook::kUnit; }
+  static constexpr float unit(int /*row*/) {
+    return kScaleUnit * Codebook::kLevelUnit / E::Codebook::kUnit;
+  }
 
   /// Where in either half of a lane's word the flipping signs of a register are.
   static constexpr int flip_bit(int column_pair, int odd) { return 8 * odd + column_pair; }
@@ -160,7 +168,7 @@ struct Layout<E> {
     const Half level{codebook.bits[entry * E::kVectorValues + column % E::kVectorValues]};
     return E::decode(d(tile, row).to_float() * (row_scale * unit(row)),
                      scale(tile, row, column / E::kGroupValues),
-                     static_cast<int>(level.to_float() / kLevelUnit),
+                     static_cast<int>(level.to_float() / Codebook::kLevelUnit),
                      signs(tile, row, column / E::kSignValues), column);
   }
 
