@@ -100,16 +100,16 @@ def time_flux(report: Report) -> None:
 
 
 def time_host(report: Report) -> None:
-    """The layer is so small that the GPU keeps up with the host."""
-    blocks, bias = random_q4_k(256, 256), torch.zeros(256, device="cuda").bfloat16()
-    layers = {
-        "qmill": Linear.from_gguf(blocks.as_tensor(), "Q4_K", bias),
-        "nn.Linear": dense_linear(blocks, bias),
-    }
-    for tokens in (1, 512):
-        x = torch.randn(1, tokens, 256, device="cuda").bfloat16()
+    """The layers are so small that the GPU keeps up with the host. The last takes two launches."""
+    for width, tokens in ((256, 1), (256, 512), (1024, 512)):
+        blocks, bias = random_q4_k(width, width), torch.zeros(width, device="cuda").bfloat16()
+        layers = {
+            "qmill": Linear.from_gguf(blocks.as_tensor(), "Q4_K", bias),
+            "nn.Linear": dense_linear(blocks, bias),
+        }
+        x = torch.randn(1, tokens, width, device="cuda").bfloat16()
         times = {f"{name} us": host_microseconds(layer, x) for name, layer in layers.items()}
-        report.add({"tokens in an eager call": tokens, **times})
+        report.add({"tokens in an eager call": tokens, "width": width, **times})
 
 
 def host_microseconds(layer: nn.Module, x: torch.Tensor, calls: int = 200) -> float:

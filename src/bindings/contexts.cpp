@@ -75,6 +75,23 @@ class ThreadContexts {
   std::map<GpuAndStream, Context> gpus_;
 };
 
+ffi::Tensor borrow(int gpu, size_t bytes) {
+  return ffi::Tensor::FromEnvAlloc(TVMFFIEnvTensorAlloc, ffi::Shape{static_cast<int64_t>(bytes)},
+                                   kByte, DLDevice{kDLCUDA, gpu});
+}
+
+/// Borrowing takes the host as long as a launch does, so a thread keeps a small workspace. It does
+/// so only on the default stream, which no graph can capture.
+ffi::Tensor workspace_for(const Context& ctx, size_t bytes) {
+  constexpr size_t kMostKeptBytes = size_t{32} << 20;
+  const int gpu = ctx.device().index;
+  if (ctx.stream() != nullptr || bytes > kMostKeptBytes) return borrow(gpu, bytes);
+  thread_local std::map<int, ffi::Tensor> kept;
+  ffi::Tensor& own = kept[gpu];
+  if (!own.defined() || std::cmp_less(own.numel(), bytes)) own = borrow(gpu, bytes);
+  return own;
+}
+
 }  // namespace
 
 Context& current_context(Device device) {
@@ -91,9 +108,7 @@ void run_op(Context& ctx, size_t workspace_bytes, const std::function<void(Works
   } else if (workspace_bytes == 0) {
     op(Workspace{});
   } else {
-    const ffi::Tensor scratch = ffi::Tensor::FromEnvAlloc(
-        TVMFFIEnvTensorAlloc, ffi::Shape{static_cast<int64_t>(workspace_bytes)}, kByte,
-        DLDevice{kDLCUDA, ctx.device().index});
+    const ffi::Tensor scratch = workspace_for(ctx, workspace_bytes);
     op(Workspace{scratch.data_ptr(), workspace_bytes});
   }
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <unordered_set>
 #include <utility>
 
 #include "plan/device_info.h"
@@ -46,12 +47,16 @@ class DeviceContext {
   /// Notes whether a kernel takes half of each multiprocessor, and returns whether the last did.
   bool exchange_takes_halves(bool halves) const { return std::exchange(last_took_halves_, halves); }
 
+  /// The kernels that have been given their shared memory.
+  std::unordered_set<const void*>& ready_kernels() const { return ready_kernels_; }
+
  private:
   int index_;
   DeviceInfo info_;
   void* stream_ = nullptr;
   uint32_t* counters_ = nullptr;
   mutable bool last_took_halves_ = true;
+  mutable std::unordered_set<const void*> ready_kernels_;
 };
 
 }  // namespace qmill::cuda

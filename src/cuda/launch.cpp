@@ -5,7 +5,7 @@ namespace qmill::cuda {
 void launch_kernel(const DeviceContext& ctx, const void* kernel, const LaunchShape& shape,
                    const void* params) {
   const DeviceGuard guard(ctx.index());
-  if (shape.shared_bytes > 0) {
+  if (shape.shared_bytes > 0 && !ctx.ready_kernels().contains(kernel)) {
     // Always the device's limit: the attribute is shared by every thread that launches `kernel`.
     cudaFuncAttributes built{};
     check(cudaFuncGetAttributes(&built, kernel), "load a kernel");
@@ -14,6 +14,7 @@ void launch_kernel(const DeviceContext& ctx, const void* kernel, const LaunchSha
       check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit),
             "give a kernel its shared memory");
     }
+    ctx.ready_kernels().insert(kernel);
   }
 
   cudaLaunchAttribute attributes[3] = {};

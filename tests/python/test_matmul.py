@@ -196,6 +196,25 @@ def test_runs_on_the_current_stream(tokens):
 
 
 @pytest.mark.gpu
+def test_threads_on_the_default_stream_keep_small_workspaces_of_their_own():
+    w, _ = make_weight("cuda", rows=1024, cols=4096)
+    xs = [activations(tokens, 4096, device="cuda", seed=tokens) for tokens in (70, 300, 9000, 90)]
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        expected = [qmill.matmul(x, w) for x in xs]
+        torch.cuda.synchronize()
+
+    def all_match(_):
+        return all(torch.equal(qmill.matmul(x, w), y) for x, y in zip(xs, expected, strict=True))
+
+    before = torch.cuda.memory_allocated()
+    assert all_match(0)
+    assert torch.cuda.memory_allocated() - before <= 32 << 20
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(all_match, range(40)))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 300])
 def test_a_graph_replays_with_new_inputs_after_its_thread_has_ended(tokens):
     w, _ = make_weight("cuda", rows=1024, cols=4096)
