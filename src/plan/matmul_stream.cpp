@@ -32,6 +32,14 @@ constexpr int kHoldPercent = 62;
 /// With more activations than this, pairs are faster. Less is enough where they start late.
 constexpr int kPairedActivationBytes = 32 * 1024;
 constexpr int kLatePairedActivationBytes = 12 * 1024;
+/// From so many tokens on, a long run is faster without the next kernel's reads beside it.
+constexpr int kMinAloneTokens = 4;
+/// With more activations than this, more than eight tokens stream only in pairs.
+constexpr int kWideActivationBytes = 64 * 1024;
+/// Reading a larger codebook leaves shared memory too little time for more than eight tokens.
+constexpr int kWideCodebookBytes = 2048;
+/// A product whose blocks have no more 4-bit tiles than this ends before a tiled kernel would.
+constexpr int kSmallBlockTiles = 64;
 /// Smaller tiles take longer to unpack than to read.
 constexpr int kMemoryBoundTileBytes = 2048;
 /// An adapter of a higher rank would take too many multiprocessors from its product.
@@ -40,8 +48,8 @@ constexpr int kMaxAdapterSlabs = 12;
 constexpr int kPrefetchKilobytes = 8 * 1024;
 
 /// A slot also takes its warp's last sums.
-int slot_bytes(const MatmulShape& shape) {
-  int most = StreamPlan::kMaxTokens * tiled::kSlabRows * sizeof(float);
+int slot_bytes(const MatmulShape& shape, int group_tokens) {
+  int most = round_up(group_tokens, StreamPlan::kMmaTokens) * tiled::kSlabRows * sizeof(float);
   for (const Weight& weight : shape.weights) {
     most = std::max(most, tiled::shape_of(weight.format).tile_bytes());
   }
@@ -54,12 +62,14 @@ struct Request {
   int least_ring_bytes;  ///< What must be left of that for the slots.
   bool paired = false;
   bool adapted = false;
+  bool alone = false;
 };
 
 /// Fits as many warps and slots as it can.
 std::optional<StreamPlan> fit(const MatmulShape& shape, const Request& request,
                               const DeviceInfo& device) {
   const int group_tokens = request.group_tokens;
+  const int width = round_up(group_tokens, StreamPlan::kMmaTokens);
   const int summed_tokens = round_up(group_tokens, 2);
   const int pair_bits = request.paired ? 1 : 0;
   const int64_t slabs = shape.row_groups(tiled::kSlabRows);
@@ -72,8 +82,8 @@ std::optional<StreamPlan> fit(const MatmulShape& shape, const Request& request,
 
   const int64_t activations =
       group_tokens * (tiles * tiled::kTileCols + StreamPlan::kRowPadding) * 2;
-  const int64_t scales = (tiles + 1) * StreamPlan::kMaxTokens * 4;
-  const int64_t squares = tiles * StreamPlan::kMaxTokens * 8;
+  const int64_t scales = (tiles + 1) * width * 4;
+  const int64_t squares = tiles * width * 8;
   const int64_t row_scales = block_slabs * tiled::kSlabRows * 4;
   const int64_t sums = summed_tokens * row_scales;
   const int64_t adapter_sums = request.adapted ? sums : 0;
@@ -83,7 +93,7 @@ std::optional<StreamPlan> fit(const MatmulShape& shape, const Request& request,
   const int codebooks = tiled::codebook_bytes(shape.weights);
   const int64_t room = request.budget - (codebooks + activations + scales + squares + sums +
                                          adapter_sums + inbox + row_scales + outputs);
-  const int slot = slot_bytes(shape);
+  const int slot = slot_bytes(shape, group_tokens);
   const int64_t most_slots = room / (slot + kBarrierBytes);
   const int64_t needed = blocks * token_groups << pair_bits;
   if (room < request.least_ring_bytes || most_slots < kMinSlots ||
@@ -96,13 +106,16 @@ std::optional<StreamPlan> fit(const MatmulShape& shape, const Request& request,
   const int64_t warp_tiles =
       ceil_div(work, std::min<int64_t>(most_slots / kMinSlots, StreamPlan::kWarps));
   const int warps = static_cast<int>(ceil_div(work, warp_tiles));
-  const int slots =
-      static_cast<int>(std::min<int64_t>({most_slots / warps, warp_tiles, kMaxSlots}));
+  const bool alone = request.alone;
+  // Such a block reads its first weights together with its activations, which more would delay.
+  const bool shallow = alone && (!shape.prefetches || width > StreamPlan::kMmaTokens);
+  const int slots = static_cast<int>(
+      std::min<int64_t>({most_slots / warps, warp_tiles, shallow ? kMinSlots : kMaxSlots}));
   // A pair whose weights all fit its slots is bound by the wait for its many activations.
-  const bool starts_late = request.paired && slots == warp_tiles;
+  const bool starts_late = request.paired && !alone && slots == warp_tiles;
   const bool looks_ahead = slot >= kMemoryBoundTileBytes && warp_tiles >= kLongRunRings * slots;
   // A pair starts too slowly for this, and prefetching fills the same gap.
-  const bool holds = warp_tiles >= kLongRunRings * kMinSlots && !request.paired &&
+  const bool holds = warp_tiles >= kLongRunRings * kMinSlots && !request.paired && !alone &&
                      !request.adapted && !shape.prefetches && shape.experts == 0;
   const auto bits_to_number = [](int64_t count) {
     return static_cast<int>(std::bit_width(static_cast<uint64_t>(count - 1)));
@@ -116,10 +129,12 @@ std::optional<StreamPlan> fit(const MatmulShape& shape, const Request& request,
       .pair_bits = pair_bits,
       .token_groups = static_cast<int>(token_groups),
       .group_tokens = group_tokens,
-      .duo_bits = bits_to_number(ceil_div(group_tokens, 2)),
+      .width = width,
+      .duo_bits = bits_to_number(ceil_div(std::min(group_tokens, StreamPlan::kMmaTokens), 2)),
       .share_bits = std::max(bits_to_number(StreamPlan::kWarps) - bits_to_number(tiles), 0),
       .grid =
           std::max(static_cast<int>(needed), device.dependent_launch ? device.multiprocessors : 0),
+      .alone = alone,
       .block_slabs = static_cast<int>(block_slabs),
       .full_blocks = static_cast<int>(slabs - (block_slabs - 1) * blocks),
       .warps = warps,
@@ -137,32 +152,72 @@ std::optional<StreamPlan> fit(const MatmulShape& shape, const Request& request,
       .shared_bytes = request.budget};
 }
 
+bool may_pair(const MatmulShape& shape, const DeviceInfo& device) {
+  return device.hopper && device.multiprocessors % 2 == 0 && shape.experts == 0 &&
+         ceil_div(shape.cols, tiled::kTileCols) % 2 == 0;
+}
+
+/// Whether `pairs` beat single blocks, where both fit half a multiprocessor.
+bool prefers_pairs(const MatmulShape& shape, const StreamPlan& pairs) {
+  if (pairs.group_tokens == 1 && (shape.prefetches || !pairs.starts_late)) return false;
+  const int64_t limit = pairs.starts_late ? kLatePairedActivationBytes : kPairedActivationBytes;
+  return 2 * shape.cols * std::max(pairs.group_tokens, 2) > limit;
+}
+
 /// A plan that keeps enough weights in flight. In half a multiprocessor it lets the next kernel
 /// start on its own weights beside it.
 std::optional<StreamPlan> fit_well(const MatmulShape& shape, int group_tokens,
                                    const DeviceInfo& device, bool adapted = false) {
-  const bool may_pair = device.hopper && device.multiprocessors % 2 == 0 && !adapted &&
-                        shape.experts == 0 && ceil_div(shape.cols, tiled::kTileCols) % 2 == 0;
+  const bool pairable = !adapted && may_pair(shape, device);
+  const int slot = slot_bytes(shape, group_tokens);
   const auto in = [&](int budget, bool paired) {
     int least = std::min(int{kMinRingBytes}, device.shared_bytes / 4);
-    if (paired) least = std::min(least, StreamPlan::kWarps * kMinSlots * slot_bytes(shape));
-    return fit(shape, {group_tokens, budget, least, paired, adapted}, device);
+    if (paired) least = std::min(least, StreamPlan::kWarps * kMinSlots * slot);
+    const bool alone =
+        budget == device.shared_bytes && device.hopper && !adapted && shape.experts == 0;
+    return fit(shape, {group_tokens, budget, least, paired, adapted, alone}, device);
   };
+  const auto whole = in(device.shared_bytes, pairable);
+  if (!whole || group_tokens > StreamPlan::kMmaTokens) return whole;
+  if (pairable && group_tokens >= kMinAloneTokens && !shape.prefetches && whole->ahead_bytes > 0 &&
+      whole->grid <= device.multiprocessors) {
+    return whole;
+  }
   std::optional<StreamPlan> single, pairs;
   if (device.dependent_launch) single = in(device.half_shared_bytes(), false);
-  if (may_pair) pairs = in(device.half_shared_bytes(), true);
-  if (single && pairs && group_tokens > 1) {
-    const int64_t limit = pairs->starts_late ? kLatePairedActivationBytes : kPairedActivationBytes;
-    if (2 * shape.cols * group_tokens > limit) return pairs;
-  }
-  if (single) return single;
-  return pairs ? pairs : in(device.shared_bytes, may_pair);
+  if (pairable) pairs = in(device.half_shared_bytes(), true);
+  if (pairs && (!single || prefers_pairs(shape, *pairs))) return pairs;
+  return single ? single : whole;
+}
+
+/// Whether a block has few tiles, even though each eight tokens have blocks of their own.
+bool is_small(const MatmulShape& shape, const DeviceInfo& device) {
+  const int pair_bits = may_pair(shape, device) ? 1 : 0;
+  const int64_t wave =
+      device.multiprocessors / (ceil_div(shape.tokens, StreamPlan::kMmaTokens) << pair_bits);
+  if (wave == 0) return false;
+  const int64_t tiles = ceil_div(shape.row_groups(tiled::kSlabRows), wave) *
+                        (ceil_div(shape.cols, tiled::kTileCols) >> pair_bits);
+  const int unit = tiled::shape_of(Format::kQ4_K).tile_bytes();
+  return tiles * std::max(slot_bytes(shape, StreamPlan::kMmaTokens), unit) <=
+         int64_t{kSmallBlockTiles} * unit;
+}
+
+/// For more tokens than one mma takes. None where a tiled kernel is faster.
+std::optional<StreamPlan> fit_many(const MatmulShape& shape, const DeviceInfo& device) {
+  if (!device.hopper) return {};
+  if (is_small(shape, device)) return fit_well(shape, StreamPlan::kMmaTokens, device);
+  if (shape.tokens > StreamPlan::kMaxTokens) return {};
+  if (tiled::codebook_bytes(shape.weights) > kWideCodebookBytes) return {};
+  if (!may_pair(shape, device) && 2 * shape.cols * shape.tokens > kWideActivationBytes) return {};
+  const auto plan = fit_well(shape, static_cast<int>(shape.tokens), device);
+  return plan && plan->grid <= device.multiprocessors ? plan : std::nullopt;
 }
 
 /// Takes the tokens in groups as large as fit, each of which reads the weights.
 StreamPlan fit_somehow(const MatmulShape& shape, const DeviceInfo& device) {
-  const int64_t most =
-      shape.experts > 0 ? 1 : std::min<int64_t>(shape.tokens, StreamPlan::kMaxTokens);
+  const int widest = device.hopper ? StreamPlan::kMaxTokens : StreamPlan::kMmaTokens;
+  const int64_t most = shape.experts > 0 ? 1 : std::min<int64_t>(shape.tokens, widest);
   for (int tokens = static_cast<int>(most); tokens > 0; --tokens) {
     if (auto plan = fit_well(shape, tokens, device)) return *plan;
   }
@@ -181,7 +236,7 @@ std::optional<StreamPlan> plan_stream(const MatmulShape& shape, MatmulPath path,
     // Sorting the slots pays once they outnumber the experts.
     return shape.tokens <= shape.experts ? fit_well(shape, 1, device) : std::nullopt;
   }
-  if (shape.tokens > StreamPlan::kMaxTokens) return {};
+  if (shape.tokens > StreamPlan::kMmaTokens) return fit_many(shape, device);
   const int tokens = static_cast<int>(shape.tokens);
   if (auto plan = fit_well(shape, tokens, device); plan || device.hopper) return plan;
   // The int8 kernel's tile is too wide for so few tokens, even if they stream in two groups.
@@ -207,7 +262,7 @@ std::optional<AdaptedStreamPlan> plan_adapted_stream(const MatmulShape& shape, c
       std::ranges::all_of(shape.weights.first(shape.weights.size() - 1),
                           [](const Weight& w) { return w.rows % tiled::kSlabRows == 0; });
   if ((path != MatmulPath::kAuto && path != MatmulPath::kStream) ||
-      shape.tokens > StreamPlan::kMaxTokens || lora.a.format != Format::kF16 ||
+      shape.tokens > StreamPlan::kMmaTokens || lora.a.format != Format::kF16 ||
       lora.b.format != Format::kF16 || !in_step || slabs == 0 ||
       slabs > std::min(int{kMaxAdapterSlabs}, device.multiprocessors / 4)) {
     return {};

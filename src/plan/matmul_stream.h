@@ -17,10 +17,11 @@ namespace qmill {
 /// Where those columns would take too much room, or too long to read, a pair of blocks takes the
 /// place of one, and each holds half of them.
 struct StreamPlan {
-  static constexpr int kMaxTokens = 8;  ///< The width of an mma.
+  static constexpr int kMmaTokens = 8;
+  static constexpr int kMaxTokens = 2 * kMmaTokens;  ///< In a block that is `alone`.
   static constexpr int kWarps = 16;
   /// For what a block of a pair receives besides sums: two barriers, and a double for each token.
-  static constexpr int kInboxBytes = 80;
+  static constexpr int kInboxBytes = 16 + 8 * kMaxTokens;
   /// Added to a row of activations, so that the rows of an `ldmatrix` lie in different banks.
   static constexpr int kRowPadding = 8;
 
@@ -28,11 +29,15 @@ struct StreamPlan {
   int pair_bits;     ///< 1 for pairs, and else 0.
   int token_groups;  ///< Each has `blocks` blocks of its own.
   int group_tokens;
-  int duo_bits;    ///< Enough to number those two by two.
+  int width;       ///< Those, rounded up to whole mmas.
+  int duo_bits;    ///< Enough to number an mma's tokens two by two.
   int share_bits;  ///< And the warps that share the staging of a tile.
   /// The blocks launched. A product that needs fewer than there are multiprocessors still gets one
   /// for each: a multiprocessor left empty would take two blocks of the next kernel.
   int grid;
+  /// Whether each block has a multiprocessor of a Hopper GPU to itself, and so more registers. It
+  /// then has neither experts nor an adapter.
+  bool alone;
 
   int block_slabs;
   int full_blocks;     ///< The others have one slab fewer.

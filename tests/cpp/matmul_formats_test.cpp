@@ -39,7 +39,9 @@ TEST_P(MatmulFormats, RowsMayEndOnAnyBlock) {
 }
 
 TEST_P(MatmulFormats, FewLongRowsMatch) {
-  check({.weights = {{format(), 18}}, .tokens = 2, .cols = 14336});
+  for (const int64_t tokens : {2, 8}) {
+    check({.weights = {{format(), 18}}, .tokens = tokens, .cols = 14336});
+  }
   check({.weights = {{format(), 140}}, .tokens = 40, .cols = whole_blocks(4096 + 32)});
 }
 

@@ -128,7 +128,8 @@ TEST(MatmulPlan, WhatAlwaysStreamsDoesSoWithFewerTokens) {
   for (const DeviceInfo& device : {kH100, kH100Pcie, kRtx4090}) {
     for (uint64_t seed = 0; seed < 20000; ++seed) {
       const RandomShape random(seed, 1);
-      ASSERT_TRUE(promises_hold(random.shape(), StreamPlan::kMaxTokens, device)) << "seed " << seed;
+      const int most_tokens = seed % 20 == 0 ? 1100 : StreamPlan::kMaxTokens + 1;
+      ASSERT_TRUE(promises_hold(random.shape(), most_tokens, device)) << "seed " << seed;
     }
   }
 }
@@ -151,7 +152,7 @@ TEST(MatmulPlan, AnAdapterTakesOneBlockForEachSlabOfItsFirstMatrix) {
   for (const DeviceInfo& device : {kH100, kH100Pcie, kRtx4090}) {
     int fused = 0;
     for (uint64_t seed = 0; seed < 2000; ++seed) {
-      const RandomShape random(seed, StreamPlan::kMaxTokens);
+      const RandomShape random(seed, StreamPlan::kMmaTokens);
       const int64_t rank = Random(~seed).integer(1, 250);
       const Lora lora{{Format::kF16, rank, random.weight.cols, Device::cuda()},
                       {Format::kF16, random.weight.rows, rank, Device::cuda()}};
@@ -176,10 +177,33 @@ TEST(MatmulPlan, PairsOfBlocksShareActivationsThatWouldFillOne) {
   const auto plan = [&](int tokens, const DeviceInfo& device) {
     return plan_stream({tokens, weight.cols, {&weight, 1}}, MatmulPath::kAuto, device).value();
   };
-  EXPECT_EQ(plan(1, kH100).pair_bits, 0);
   EXPECT_EQ(plan(8, kH100).pair_bits, 1);
   EXPECT_EQ(plan(8, kH100).shared_bytes, kH100.half_shared_bytes());
   EXPECT_EQ(plan(8, kRtx4090).pair_bits, 0);
+}
+
+std::optional<StreamPlan> auto_plan(int64_t tokens, int64_t rows, int64_t cols,
+                                    const DeviceInfo& device = kH100) {
+  const Weight weight{Format::kQ4_K, rows, cols, Device::cuda()};
+  return plan_stream({tokens, cols, {&weight, 1}}, MatmulPath::kAuto, device);
+}
+
+TEST(MatmulPlan, LongRunsOfSeveralTokensTakeWholeMultiprocessors) {
+  EXPECT_EQ(auto_plan(1, 14336, 4096).value().pair_bits, 0);
+  EXPECT_FALSE(auto_plan(1, 14336, 4096).value().alone);
+  EXPECT_TRUE(auto_plan(8, 14336, 4096).value().alone);
+  EXPECT_FALSE(auto_plan(8, 4096, 4096).value().alone);
+  EXPECT_EQ(auto_plan(16, 14336, 4096).value().group_tokens, 16);
+  EXPECT_FALSE(auto_plan(16, 14336, 4096, kRtx4090));
+  EXPECT_FALSE(auto_plan(17, 14336, 4096));
+  const Weight with_codebook{Format::kIQ2_XXS, 14336, 4096, Device::cuda()};
+  EXPECT_FALSE(plan_stream({16, 4096, {&with_codebook, 1}}, MatmulPath::kAuto, kH100));
+}
+
+TEST(MatmulPlan, SmallProductsStreamInGroupsOfTokens) {
+  EXPECT_EQ(auto_plan(128, 768, 768).value().token_groups, 16);
+  EXPECT_FALSE(auto_plan(512, 768, 768));
+  EXPECT_FALSE(auto_plan(70000, 16, 256));
 }
 
 TEST(MatmulPlan, StreamingCoversTheProductAndFitsTheGpu) {
@@ -194,6 +218,7 @@ TEST(MatmulPlan, StreamingCoversTheProductAndFitsTheGpu) {
       ASSERT_GE(plan.warps * plan.warp_tiles.value(), plan.block_slabs * plan.slab_tiles.value());
       ASSERT_EQ(plan.slab_tiles.value() << plan.pair_bits, random.units());
       ASSERT_GE(plan.token_groups * plan.group_tokens, random.tokens);
+      ASSERT_TRUE(plan.alone ? device.hopper : plan.width == StreamPlan::kMmaTokens);
       ASSERT_GE(plan.slots, 1);
       ASSERT_LE(used_shared_bytes(plan), plan.shared_bytes);
       ASSERT_LE(plan.shared_bytes, device.shared_bytes);

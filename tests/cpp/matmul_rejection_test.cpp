@@ -10,9 +10,12 @@ class MatmulRejects : public DeviceTest {
  protected:
   void SetUp() override {
     DeviceTest::SetUp();
-    if (IsSkipped() || HasFatalFailure()) return;
+    if (!IsSkipped() && !HasFatalFailure()) prepare(/*tokens=*/100);
+  }
+
+  void prepare(int tokens) {
     const MatmulCase c{
-        .weights = {{Format::kQ4_0, 6}}, .tokens = 100, .cols = 64, .norm = true, .bias = true};
+        .weights = {{Format::kQ4_0, 6}}, .tokens = tokens, .cols = 64, .norm = true, .bias = true};
     call_.emplace(ctx(), MatmulProblem(c), kCudaAuto);
     workspace_.emplace(ctx(), matmul_workspace_bytes(ctx(), call_->args) + 1);
     reset();
@@ -128,6 +131,7 @@ TEST_P(MatmulRejects, BadOptions) {
 }
 
 TEST_P(MatmulRejects, BadWorkspace) {
+  prepare(/*tokens=*/2000);  // Too many to stream, which takes no workspace.
   workspace.bytes -= 2;
   expect_error("the workspace has");
   workspace.data = plus(workspace.data, 1);

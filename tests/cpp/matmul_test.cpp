@@ -10,7 +10,7 @@ namespace qmill::test {
 namespace {
 
 constexpr std::initializer_list<DType> kTypes = {DType::kF32, DType::kF16, DType::kBF16};
-constexpr std::initializer_list<int64_t> kFewAndMany = {1, 70};
+constexpr std::initializer_list<int64_t> kFewAndMany = {1, 13, 70};
 
 class Matmul : public MatmulFixture {};
 
@@ -264,6 +264,18 @@ TEST_P(Matmul, FewerTilesThanMultiprocessorsMatch) {
          .accumulate = true});
 }
 
+// Streaming blocks then have their multiprocessors to themselves, and their rings go round.
+TEST_P(Matmul, LongRunsOfFewTokensMatch) {
+  if (kernel().path != MatmulPath::kStream) GTEST_SKIP() << "for the streaming kernel's rings";
+  for (const int64_t tokens : {5, 15}) {
+    check({.weights = {{format(), 10700}},
+           .tokens = tokens,
+           .cols = 4096,
+           .x_type = DType::kBF16,
+           .bias = true});
+  }
+}
+
 TEST_P(Matmul, RepeatsBitForBit) {
   for (const int64_t tokens : kFewAndMany) {
     const MatmulProblem problem({.weights = {{format(), 400}}, .tokens = tokens, .cols = 4096});
@@ -321,7 +333,7 @@ MatmulCase random_case(Random& random, uint64_t seed) {
     c.weights.push_back({info.format, random.integer(1, 300) * (gated ? 2 : 1)});
     c.cols = round_up(c.cols, info.block_values);
   }
-  c.tokens = wide ? random.integer(4, 8) : random.integer(1, random.pick({4, 20, 70, 300}));
+  c.tokens = wide ? random.integer(4, 18) : random.integer(1, random.pick({4, 20, 70, 300}));
   c.x_type = random.pick(kTypes);
   c.y_type = random.pick(kTypes);
   c.norm = random.coin();

@@ -64,7 +64,7 @@ def test_every_option_applies_in_order(device, tokens):
 @pytest.mark.parametrize("format", FORMATS)
 def test_every_path_and_type_matches_float64_with_outliers(format):
     w, values = make_weight("cuda", format)
-    hopper = "wgmma" in qmill.describe_matmul(torch.zeros(99, COLS, device="cuda"), w)
+    hopper = "wgmma" in qmill.describe_matmul(torch.zeros(9999, COLS, device="cuda"), w)
     for path in ["stream", "int8"] + ["wgmma"] * hopper:
         for dtype, tokens in [(torch.float16, 9), (torch.bfloat16, 65), (torch.float32, 129)]:
             x = randn(tokens, COLS)

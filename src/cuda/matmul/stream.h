@@ -36,6 +36,11 @@ struct StreamProduct {
   AdapterTerm adapter{};
 };
 
+/// Instantiated for each pair that a plan can have, in a file of its own.
+template <int Width, bool Alone>
+void launch_stream_kernel(const DeviceContext& ctx, const StreamProduct& product,
+                          const StreamProduct* reduction);
+
 /// `reduction` gives the adapter's `reduced`, if there is an adapter.
 void launch_stream_matmul(const DeviceContext& ctx, const StreamProduct& product,
                           const StreamProduct* reduction = nullptr);

@@ -38,8 +38,10 @@ struct alignas(16) SlabOutput {
 };
 
 struct Block {
-  __device__ Block(const StreamProduct& product, int index, std::byte* shared_memory)
+  __device__ Block(const StreamProduct& product, int kernel_width, int index,
+                   std::byte* shared_memory)
       : p(product),
+        width(kernel_width),
         shared(shared_memory),
         rank(index & p.plan.pair_bits),
         first_slab(index >> p.plan.pair_bits),
@@ -69,16 +71,16 @@ struct Block {
 
   /// One token's row, each tile of it scaled on its own.
   __device__ half* activations(int token) const {
-    const int pitch = tiles() * kTileCols + StreamPlan::kRowPadding;
-    return at<half>(p.plan.shared.activations) + token * pitch;
+    return at<half>(p.plan.shared.activations) + token * pitch();
   }
+  __device__ int pitch() const { return tiles() * kTileCols + StreamPlan::kRowPadding; }
 
   /// These have an entry for each token.
   __device__ float* tile_scales(int tile) const {
-    return at<float>(p.plan.shared.tile_scales) + tile * StreamPlan::kMaxTokens;
+    return at<float>(p.plan.shared.tile_scales) + tile * width;
   }
   __device__ double* tile_squares(int tile) const {
-    return at<double>(p.plan.shared.tile_squares) + tile * StreamPlan::kMaxTokens;
+    return at<double>(p.plan.shared.tile_squares) + tile * width;
   }
   __device__ float* norm_factors() const { return tile_scales(tiles()); }
 
@@ -99,10 +101,10 @@ struct Block {
   }
   __device__ Inbox& inbox() const { return *at<Inbox>(p.plan.shared.inbox); }
 
-  /// Stores a warp's accumulators as such sums.
-  __device__ void put(float4* target, const float (&values)[4], int lane) const {
-    if (2 * (lane % 4) < tokens)
-      target[lane % 4 * tiled::kRowPairs + lane / 4] = {values[0], values[1], values[2], values[3]};
+  /// Stores a warp's accumulators for eight tokens as such sums.
+  __device__ void put(float4* target, const float (&values)[4], int lane, int octet = 0) const {
+    if (const int duo = 4 * octet + lane % 4; 2 * duo < tokens)
+      target[duo * tiled::kRowPairs + lane / 4] = {values[0], values[1], values[2], values[3]};
   }
 
   __device__ float* row_scales(int slab) const {
@@ -122,6 +124,7 @@ struct Block {
   }
 
   const StreamProduct& p;
+  int width;  ///< The plan's, as a constant.
   std::byte* shared;
   int rank;  ///< Within a pair.
   int first_slab;
@@ -221,11 +224,12 @@ class WeightRing {
     return slots_ + position_.stage * block_.p.plan.slot_bytes;
   }
 
-  /// Reuses its slot.
+  /// Reuses its slot. `Holds` is whether the plan may have `hold_tiles`.
+  template <bool Holds>
   __device__ void pop() {
     __syncwarp();
     fetch(position_.stage);
-    if (++popped_ == block_.p.plan.hold_tiles) ptx::griddep_launch_dependents();
+    if (Holds && ++popped_ == block_.p.plan.hold_tiles) ptx::griddep_launch_dependents();
     position_.advance(block_.p.plan.slots);
   }
 

@@ -21,17 +21,41 @@ class Stager {
 
   __device__ static bool copies(const Input& in) { return in.dtype != DType::kF32 && in.aligned; }
 
-  /// Starts the copies that need no registers. They are the same for both 16-bit types.
+  /// Waits for the previous kernel, and starts the copies that need no registers. They are the same
+  /// for both 16-bit types.
   __device__ void start() const {
-    if (!copies(in_) || first_.token >= block_.tokens) return;
+    if (in_.is_plain()) {
 #pragma unroll 1
-    for (Piece piece = first_; exists(piece); piece = after(piece)) {
-      ptx::cp_async(place(piece), x_ + piece.token * in_.stride + column(piece),
-                    column(piece) < in_.cols);
-      if (in_.is_plain() && lane_ == 0) block_.tile_scales(piece.tile)[piece.token] = 1;
+      for (int i = threadIdx.x; i < block_.tiles() * block_.width; i += kThreads)
+        block_.tile_scales(0)[i] = 1;
     }
+    const int tiles = copies(in_) && first_.token < block_.tokens ? block_.tiles() : 0;
+    const int step = next_tile({}).tile;
+    const int64_t token_step = in_.stride * shares();
+    const int place_step = block_.pitch() * shares();
+    int col = column(first_);
+    const T* source = x_ + first_.token * in_.stride + col;
+    half* target = place(first_);
+#pragma unroll 1
+    for (int tile = first_.tile; tile < tiles; tile += step) {
+      const T* from = source;
+      half* to = target;
+      int token = first_.token;
+      ptx::griddep_wait();  // Ahead of the loop, ptxas would put it before all that arithmetic.
+#pragma unroll 1
+      do {
+        ptx::cp_async(to, from, col < in_.cols);
+        from += token_step;
+        to += place_step;
+      } while ((token += shares()) < block_.tokens);
+      col += step * kTileCols;
+      source += step * kTileCols;
+      target += step * kTileCols;
+    }
+    ptx::griddep_wait();
   }
 
+  template <bool Alone>
   __device__ void finish() const {
     if (first_.token >= block_.tokens) return;
     if (!in_.aligned) {
@@ -39,7 +63,7 @@ class Stager {
     } else if constexpr (sizeof(T) == sizeof(half)) {
       if (in_.is_plain()) return;
       if (std::is_same_v<T, nv_bfloat16> && in_.norm_weight == nullptr && shares() < block_.tokens)
-        return convert_bf16();
+        return convert_bf16<Alone>();
       convert<true>([&](Piece piece) {
         ptx::cp_async_wait_all();
         return *reinterpret_cast<const StoredRun<T>*>(place(piece));
@@ -85,6 +109,7 @@ class Stager {
   }
 
   /// What `convert` would do in place and without a norm, for four tokens at a time.
+  template <bool Alone>
   __device__ void convert_bf16() const {
     using Pairs = StoredRun<nv_bfloat16>;
     constexpr int kTokenLanes = 8;
@@ -100,19 +125,20 @@ class Stager {
         Pairs* const runs = reinterpret_cast<Pairs*>(block_.activations(token)) +
                             piece.tile * kLanes + lane_ % kTokenLanes;
         nv_bfloat162 top{};
+        Pairs held[kRuns];
 #pragma unroll
         for (int i = 0; i < kRuns; ++i) {
-          const Pairs run = own ? runs[i * kTokenLanes] : Pairs{};
+          held[i] = own ? runs[i * kTokenLanes] : Pairs{};
 #pragma unroll
-          for (const uint32_t pair : run.word) top = __hmax2(top, __habs2(as_bf16x2(pair)));
+          for (const uint32_t pair : held[i].word) top = __hmax2(top, __habs2(as_bf16x2(pair)));
         }
         Peak peak{uint32_t{__bfloat16_as_ushort(__hmax(top.x, top.y))} << 16};
         peak.reduce_over<kTokenLanes>();
         if (!own) continue;
         const nv_bfloat162 gain = __float2bfloat162_rn(peak.gain());
-#pragma unroll 2  // There are no registers to keep all runs in.
+#pragma unroll(Alone ? kRuns : 2)  // With fewer registers, the runs are read again.
         for (int i = 0; i < kRuns; ++i) {
-          Pairs run = runs[i * kTokenLanes];
+          Pairs run = Alone ? held[i] : runs[i * kTokenLanes];
 #pragma unroll
           for (uint32_t& pair : run.word)
             pair = narrow_pair<half>(__bfloat1622float2(__hmul2(as_bf16x2(pair), gain)));
@@ -156,23 +182,24 @@ class Stager {
   const T* x_;
 };
 
-/// Run by one warp, with four lanes for each token.
+/// Run by one warp, whose lanes share out the tokens.
 __device__ inline void find_norm_factors(const Block& block, int lane) {
-  const int token = min(lane / 4, block.tokens - 1);
+  const int token_lanes = kLanes / block.width;
+  const int token = lane / token_lanes;
+  const bool leads = lane % token_lanes == 0;
   double squares = 0;
 #pragma unroll 1
-  for (int tile = lane % 4; tile < block.tiles(); tile += 4)
-    squares += block.tile_squares(tile)[token];
-  squares += __shfl_xor_sync(kAllLanes, squares, 1);
-  squares += __shfl_xor_sync(kAllLanes, squares, 2);
+  for (int tile = lane % token_lanes; tile < block.tiles(); tile += token_lanes)
+    squares += block.tile_squares(tile)[min(token, block.tokens - 1)];
+  for (int distance = 1; distance < token_lanes; distance *= 2)
+    squares += __shfl_xor_sync(kAllLanes, squares, distance);
   if (block.paired()) {
     Inbox& inbox = block.inbox();
-    if (lane % 4 == 0)
-      ptx::st_async(&inbox.squares[lane / 4], squares, &inbox.squares_here, block.rank ^ 1);
+    if (leads) ptx::st_async(&inbox.squares[token], squares, &inbox.squares_here, block.rank ^ 1);
     ptx::mbarrier_wait(&inbox.squares_here, 0);
-    squares += inbox.squares[lane / 4];
+    squares += inbox.squares[token];
   }
-  if (lane % 4 == 0) block.norm_factors()[lane / 4] = norm_factor(block.p.in, squares);
+  if (leads) block.norm_factors()[token] = norm_factor(block.p.in, squares);
 }
 
 }  // namespace qmill::cuda::stream
