@@ -108,9 +108,8 @@ std::optional<StreamPlan> fit(const MatmulShape& shape, const Request& request,
   const int warps = static_cast<int>(ceil_div(work, warp_tiles));
   const bool alone = request.alone;
   // Such a block reads its first weights together with its activations, which more would delay.
-  const bool shallow = alone && (!shape.prefetches || width > StreamPlan::kMmaTokens);
   const int slots = static_cast<int>(
-      std::min<int64_t>({most_slots / warps, warp_tiles, shallow ? kMinSlots : kMaxSlots}));
+      std::min<int64_t>({most_slots / warps, warp_tiles, alone ? kMinSlots : kMaxSlots}));
   // A pair whose weights all fit its slots is bound by the wait for its many activations.
   const bool starts_late = request.paired && !alone && slots == warp_tiles;
   const bool looks_ahead = slot >= kMemoryBoundTileBytes && warp_tiles >= kLongRunRings * slots;
@@ -169,17 +168,19 @@ bool prefers_pairs(const MatmulShape& shape, const StreamPlan& pairs) {
 std::optional<StreamPlan> fit_well(const MatmulShape& shape, int group_tokens,
                                    const DeviceInfo& device, bool adapted = false) {
   const bool pairable = !adapted && may_pair(shape, device);
+  // Between products that prefetch, it pays only for more tokens than the other kernel takes.
+  const bool may_be_alone = device.hopper && !adapted && shape.experts == 0 &&
+                            (!shape.prefetches || group_tokens > StreamPlan::kMmaTokens);
   const int slot = slot_bytes(shape, group_tokens);
   const auto in = [&](int budget, bool paired) {
     int least = std::min(int{kMinRingBytes}, device.shared_bytes / 4);
     if (paired) least = std::min(least, StreamPlan::kWarps * kMinSlots * slot);
-    const bool alone =
-        budget == device.shared_bytes && device.hopper && !adapted && shape.experts == 0;
+    const bool alone = may_be_alone && budget == device.shared_bytes;
     return fit(shape, {group_tokens, budget, least, paired, adapted, alone}, device);
   };
   const auto whole = in(device.shared_bytes, pairable);
   if (!whole || group_tokens > StreamPlan::kMmaTokens) return whole;
-  if (pairable && group_tokens >= kMinAloneTokens && !shape.prefetches && whole->ahead_bytes > 0 &&
+  if (pairable && whole->alone && group_tokens >= kMinAloneTokens && whole->ahead_bytes > 0 &&
       whole->grid <= device.multiprocessors) {
     return whole;
   }

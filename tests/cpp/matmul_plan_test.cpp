@@ -200,6 +200,15 @@ TEST(MatmulPlan, LongRunsOfSeveralTokensTakeWholeMultiprocessors) {
   EXPECT_FALSE(plan_stream({16, 4096, {&with_codebook, 1}}, MatmulPath::kAuto, kH100));
 }
 
+TEST(MatmulPlan, AProductThatPrefetchesIsAloneOnlyAboveEightTokens) {
+  const Weight weight{Format::kQ4_K, 4096, 14336, Device::cuda()};
+  for (const int64_t tokens : {4, 8, 9}) {
+    const MatmulShape shape{
+        .tokens = tokens, .cols = weight.cols, .weights = {&weight, 1}, .prefetches = true};
+    EXPECT_EQ(plan_stream(shape, MatmulPath::kAuto, kH100).value().alone, tokens > 8);
+  }
+}
+
 TEST(MatmulPlan, SmallProductsStreamInGroupsOfTokens) {
   EXPECT_EQ(auto_plan(128, 768, 768).value().token_groups, 16);
   EXPECT_FALSE(auto_plan(512, 768, 768));
