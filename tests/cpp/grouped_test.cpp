@@ -76,6 +76,14 @@ class GroupedFixture : public ContextTest {
     return values;
   }
 
+  /// One for each kernel of the device. Left to themselves, weights this small would all stream.
+  std::vector<MatmulPath> paths() const {
+    using enum MatmulPath;
+    if (!device().is_cuda()) return {kAuto};
+    if (!on_hopper()) return {kStream, kInt8};
+    return {kStream, kInt8, kWgmma};
+  }
+
   void check_product(std::span<GroupedLayer> layers, const Options& o) {
     std::vector<Weight> weights;
     std::vector<double> w;
@@ -175,11 +183,11 @@ TEST_P(Grouped, UnpackingGivesBackAnyBytes) {
 
 TEST_P(Grouped, ProductsMatch) {
   std::array layers = {GroupedLayer(spec())};
-  for (const int64_t tokens : {1, 7, 17, 40, 70, 130}) {
-    check_product(layers, {.tokens = tokens, .type = tokens % 2 == 0 ? DType::kF16 : DType::kBF16});
+  for (const MatmulPath path : paths()) {
+    for (const int64_t tokens : {1, 7, 17, 40, 70, 130})
+      check_product(layers, {tokens, tokens % 2 == 0 ? DType::kF16 : DType::kBF16, false, path});
+    for (const int64_t tokens : {2, 33}) check_product(layers, {tokens, DType::kF32, true, path});
   }
-  for (const int64_t tokens : {2, 33}) check_product(layers, {tokens, DType::kF32, true});
-  if (device().is_cuda()) check_product(layers, {.tokens = 17, .path = MatmulPath::kStream});
 }
 
 TEST_P(Grouped, GatedPackingInterleavesRows) {
@@ -210,7 +218,9 @@ TEST_P(GroupedCalls, OneProductTakesWeightsInAnyOrderOfColumns) {
   const GroupedLayer uneven({kGptqV2, 8, 128, kUneven, 20});
   for (std::array layers :
        {std::array{plain, shuffled, uneven}, {uneven, plain, plain}, {plain, plain, shuffled}}) {
-    for (const int64_t tokens : {1, 20}) check_product(layers, {tokens, DType::kF32, true});
+    for (const MatmulPath path : paths()) {
+      for (const int64_t tokens : {1, 20}) check_product(layers, {tokens, DType::kF32, true, path});
+    }
   }
 }
 
@@ -229,10 +239,8 @@ TEST_P(GroupedCalls, RandomLayersExpandAndMultiplyOnEveryPath) {
     EXPECT_TRUE(expanded(packed(layers[0])) == layers[0].values);
     Options options{random.integer(0, random.pick({9, 70})), random_float_type(random),
                     random.coin()};
-    if (device().is_cuda()) {
-      const MatmulPath tiles = on_hopper() ? MatmulPath::kWgmma : MatmulPath::kAuto;
-      options.path = random.pick({MatmulPath::kStream, MatmulPath::kInt8, tiles});
-    }
+    const std::vector<MatmulPath> choices = paths();
+    options.path = choices[random.bits() % choices.size()];
     check_product(layers, options);
     buffers_.clear();
   });

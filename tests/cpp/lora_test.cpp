@@ -45,7 +45,7 @@ TEST_P(LoraTest, RandomAdaptersApplyAfterTheNormAndBeforeTheGate) {
     const auto bias = rounded(DType::kF32, random.normals(kRows));
     const auto device_norm = DeviceTensor::of(ctx(), DType::kF32, {kCols}, norm);
     const auto device_bias = DeviceTensor::of(ctx(), DType::kF32, {kRows}, bias);
-    const int tokens = random.count(0, random.pick({3, 70}));
+    const int tokens = random.count(0, random.pick({3, 70, 1200}));
     const int rank = random.pick({1, 16, random.count(2, 300)});
     const Matrix a(ctx(), rank, kCols, random);
     const Matrix b(ctx(), kRows, rank, random);

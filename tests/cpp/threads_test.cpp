@@ -10,6 +10,11 @@ namespace {
 
 class Threads : public DeviceTest {
  protected:
+  MatmulKernel tiled_kernel() const {
+    if (!device().is_cuda()) return kCpuBest;
+    return on_hopper() ? kCudaWgmma : kCudaInt8;
+  }
+
   /// Calls whose blocks signal each other through the context, many times over.
   void work(uint64_t seed, std::latch& ready) const {
     const Stream stream(device());
@@ -17,7 +22,7 @@ class Threads : public DeviceTest {
     own.set_stream(stream.handle());
     const MatmulProblem problem(
         {.weights = {{Format::kQ4_K, 130}}, .tokens = 20, .cols = 2048, .seed = seed});
-    MatmulCall product(own, problem, device().is_cuda() ? kCudaAuto : kCpuBest);
+    MatmulCall product(own, problem, tiled_kernel());
     AttentionCase attended(own, {.sequences = {{1, 2000}}}, seed);
     ready.arrive_and_wait();
     for (int round = 0; round < 20; ++round) {

@@ -41,7 +41,7 @@ def check(w, tensors, matrix, device):
     assert w.shape == matrix.shape
     np.testing.assert_array_equal(w.to_numpy(), matrix)
     np.testing.assert_equal(w.to_tensors(), tensors)
-    for tokens in (1, 40):
+    for tokens in (1, 40, 1100):
         # The CPU rounds activations to 8 bits, which hold -1, 0 and 1 exactly.
         x = np.random.default_rng(0).integers(-1, 2, (tokens, w.shape[1]))
         y = qmill.matmul(torch.from_numpy(x).to(device, torch.float32), w).cpu()

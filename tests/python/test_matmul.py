@@ -39,7 +39,7 @@ def as_float64(tensor):
 @pytest.mark.parametrize("format", FORMATS)
 def test_every_format_matches_float64(device, format):
     w, values = make_weight(device, format)
-    for tokens in (1, 17, 130):
+    for tokens in (1, 17, 130, 600):
         x = activations(tokens, COLS, device=device, dtype=torch.float16)
         error = row_error(as_float64(qmill.matmul(x, w)), as_float64(x) @ values.T)
         assert error < tolerance(x.dtype, format), tokens

@@ -42,7 +42,7 @@ def check(y, x, values, eight_bit):
     assert (errors.norm(dim=-1) <= TOLERANCE * expected.norm(dim=-1) + 3 * noise).all()
 
 
-@pytest.mark.parametrize("tokens", [1, 70])
+@pytest.mark.parametrize("tokens", [1, 70, 1100])
 def test_every_option_applies_in_order(device, tokens):
     w, values = make_weight(device)
     (a, a_values), (b, b_values) = make_weight(device, rows=3, seed=1), make_weight(device, cols=3)
