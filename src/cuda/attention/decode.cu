@@ -421,8 +421,8 @@ __device__ void store_slice(const Problem& p, int row, int head, int channel, co
   std::byte* target = p.out.row(row, 0, head);
   if (p.out.aligned && p.out.type == kTypeOf<T>) {
     if (channel >= p.out.dim) return;
-    reinterpret_cast<uint2*>(target)[channel / 4] = {pack<T>(out[0], out[1]),
-                                                     pack<T>(out[2], out[3])};
+    reinterpret_cast<uint2*>(target)[channel / 4] = {narrow_pair<T>({out[0], out[1]}),
+                                                     narrow_pair<T>({out[2], out[3]})};
     return;
   }
 #pragma unroll

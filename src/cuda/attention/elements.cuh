@@ -7,11 +7,13 @@
 #include <type_traits>
 
 #include "cuda/attention/params.h"
+#include "cuda/tile/floats.cuh"
 #include "cuda/tile/warp.cuh"
 
 namespace qmill::attn {
 
 using cuda::kAllLanes;
+using cuda::narrow_pair;
 
 template <class T>
 inline constexpr DType kTypeOf = std::is_same_v<T, half> ? DType::kF16 : DType::kBF16;
@@ -24,21 +26,10 @@ struct FastDivide {
   }
 };
 
-/// Two values rounded to T, the first in the low half.
-template <class T>
-__device__ inline uint32_t pack(float first, float second) {
-  if constexpr (std::is_same_v<T, half>) {
-    const half2 pair = __floats2half2_rn(first, second);
-    return reinterpret_cast<const uint32_t&>(pair);
-  } else {
-    const nv_bfloat162 pair = __floats2bfloat162_rn(first, second);
-    return reinterpret_cast<const uint32_t&>(pair);
-  }
-}
-
-/// The same for f16 or bf16 as `type` says.
+/// Two values rounded to f16 or bf16, as `type` says.
 __device__ inline uint32_t pack(DType type, float first, float second) {
-  return type == DType::kF16 ? pack<half>(first, second) : pack<nv_bfloat16>(first, second);
+  return type == DType::kF16 ? narrow_pair<half>({first, second})
+                             : narrow_pair<nv_bfloat16>({first, second});
 }
 
 /// The value of an element whose bits are the low ones of `bits`.

@@ -74,7 +74,7 @@ class QuantizedBlock {
   __device__ uint4 decode(int half, float scale) const {
     if constexpr (Type == KvType::kNvfp4)
       scale *= __uint_as_float(words_[2] << 20 & 0x07F00000) * kE4M3Rebias;
-    const uint32_t unit = pack<nv_bfloat16>(scale, scale);
+    const uint32_t unit = narrow_pair<nv_bfloat16>({scale, scale});
     uint2 low, high;
     if constexpr (Type == KvType::kNvfp4) {
       const uint32_t word = words_[half];
@@ -102,7 +102,8 @@ class QuantizedBlock {
   template <KvType Type>
   __device__ static uint32_t from_extended(uint32_t codes) {
     if constexpr (Type == KvType::kFp8) {
-      return multiply(codes << 4 & 0x87F087F0, pack<nv_bfloat16>(kE4M3Rebias, kE4M3Rebias));
+      return multiply(codes << 4 & 0x87F087F0,
+                      narrow_pair<nv_bfloat16>({kE4M3Rebias, kE4M3Rebias}));
     } else {
       // 128 plus the low seven bits, less 128, or less 256 if the top bit is set.
       const uint32_t sum = ptx::lop3_and_or(codes, 0x007F007F, 0x43004300);

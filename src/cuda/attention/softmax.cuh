@@ -152,10 +152,7 @@ struct OnlineSoftmax {
     return shrink;
   }
 
-  __device__ float sum() const {
-    const float pair = lane_sum + __shfl_xor_sync(kAllLanes, lane_sum, 1);
-    return pair + __shfl_xor_sync(kAllLanes, pair, 2);
-  }
+  __device__ float sum() const { return cuda::warp_sum<4>(lane_sum); }
 };
 
 template <int N>
@@ -170,7 +167,7 @@ template <class T, int N>
 __device__ inline void to_operand(uint32_t (&operand)[4], const float (&fragment)[N], int col) {
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    operand[i] = pack<T>(fragment[col / 2 + 2 * i], fragment[col / 2 + 2 * i + 1]);
+    operand[i] = narrow_pair<T>({fragment[col / 2 + 2 * i], fragment[col / 2 + 2 * i + 1]});
   }
 }
 

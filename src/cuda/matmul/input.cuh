@@ -9,15 +9,31 @@
 #include "cuda/ptx/copy.cuh"
 #include "cuda/tile/floats.cuh"
 #include "cuda/tile/half2.cuh"
+#include "cuda/tile/packed.cuh"
 #include "cuda/tile/peak.cuh"
 
 namespace qmill::cuda {
 
 /// Eight neighbouring columns of one row.
 struct Run {
-  static constexpr int kCols = 8;
+  static constexpr int kCols = kOctet;
 
-  float value[kCols];
+  Octet value;
+
+  Run() = default;
+
+  template <class T>
+  __device__ explicit Run(const Packed<T>& stored) {
+#pragma unroll
+    for (int i = 0; i < kCols; ++i) {
+      if constexpr (std::is_same_v<T, float>) {
+        value[i] = stored[i];
+      } else {
+        const float2 two = widen_pair<T>(stored.words[i / 2]);
+        value[i] = i % 2 == 0 ? two.x : two.y;
+      }
+    }
+  }
 
   __device__ void multiply(const Run& other) {
 #pragma unroll
@@ -33,40 +49,13 @@ struct Run {
   }
 };
 
-/// A run as it is stored. It stays in whole words until it is used, so that nothing waits for one
-/// load before the next is issued.
-template <class T>
-struct alignas(16) StoredRun {
-  uint32_t word[Run::kCols * sizeof(T) / 4];
-
-  /// Columns from `cols` on read as zero.
-  __device__ static StoredRun load(const T* row, int column, int cols, bool aligned) {
-    if (aligned)
-      return column < cols ? *reinterpret_cast<const StoredRun*>(row + column) : StoredRun{};
-    using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint16_t>;
-    StoredRun run{};
-#pragma unroll
-    for (int i = 0; i < Run::kCols; ++i) {
-      const uint32_t bits = column + i < cols ? reinterpret_cast<const Bits*>(row)[column + i] : 0;
-      run.word[i * sizeof(T) / 4] |= bits << i * sizeof(T) % 4 * 8;
-    }
-    return run;
-  }
-
-  __device__ Run widened() const {
-    Run run;
-#pragma unroll
-    for (int i = 0; i < Run::kCols; ++i) {
-      if constexpr (std::is_same_v<T, float>) {
-        run.value[i] = __uint_as_float(word[i]);
-      } else {
-        const float2 two = widen_pair<T>(word[i / 2]);
-        run.value[i] = i % 2 == 0 ? two.x : two.y;
-      }
-    }
-    return run;
-  }
-};
+/// The run of `row` that starts at `column`. Columns from `cols` on read as zero.
+template <bool Aligned, class T>
+__device__ inline Packed<T> load_run(const T* row, int column, int cols) {
+  if (Aligned)
+    return column < cols ? *reinterpret_cast<const Packed<T>*>(row + column) : Packed<T>{};
+  return Packed<T>::of([&](int i) { return column + i < cols ? row[column + i] : T{}; });
+}
 
 __device__ inline void prefetch_norm_weights(const Input& in) {
   if (in.norm_weight == nullptr) return;

@@ -87,8 +87,7 @@ __device__ void store_codes(std::byte* row, int column, int cols, const Run& val
     words[i / 4] |= (rounded & 0xFF) << 8 * (i % 4);
     sum += rounded;
   }
-  sum += __shfl_xor_sync(kAllLanes, sum, 1);
-  sum += __shfl_xor_sync(kAllLanes, sum, 2);
+  sum = warp_sum<4>(sum);
   // Two neighbours hold 16 columns, whose pairs they interleave.
   const bool second = column % 16 != 0;
   const uint32_t other = __shfl_xor_sync(kAllLanes, second ? words[0] : words[1], 1);
@@ -114,16 +113,15 @@ __device__ void prepare_token(const PrepareParams& p, int64_t token, int input) 
   const T* const x =
       static_cast<const T*>(in.x) + token * in.stride + input * p.routing.input_stride;
   const int block_cols = kRunCols * blockDim.x;
-  StoredRun<T> held[kHeldRuns];
+  Packed<T> held[kHeldRuns];
   const auto column = [&](int run) {
     return run * block_cols + kRunCols * static_cast<int>(threadIdx.x);
   };
-  const auto load = [&](int run) { return StoredRun<T>::load(x, column(run), in.cols, Aligned); };
-  const auto weighted = [&](const StoredRun<T>& stored, int run) {
-    Run values = stored.widened();
+  const auto load = [&](int run) { return load_run<Aligned>(x, column(run), in.cols); };
+  const auto weighted = [&](const Packed<T>& stored, int run) {
+    Run values(stored);
     if (in.norm_weight != nullptr) {
-      values.multiply(
-          StoredRun<float>::load(in.norm_weight, column(run), in.cols, Aligned).widened());
+      values.multiply(Run(load_run<Aligned>(in.norm_weight, column(run), in.cols)));
     }
     return values;
   };
@@ -140,9 +138,9 @@ __device__ void prepare_token(const PrepareParams& p, int64_t token, int input) 
 
   Peak peak;
   double squares = 0;
-  const auto measure = [&](const StoredRun<T>& stored, int run) {
+  const auto measure = [&](const Packed<T>& stored, int run) {
     peak.add(weighted(stored, run).value);
-    if (in.norm_weight != nullptr) squares += warp_sum_of_squares(stored.widened());
+    if (in.norm_weight != nullptr) squares += warp_sum_of_squares(Run(stored));
   };
 #pragma unroll
   for (int run = 0; run < kHeldRuns; ++run) held[run] = load(run);
@@ -155,7 +153,7 @@ __device__ void prepare_token(const PrepareParams& p, int64_t token, int input) 
   for_each_row(p, token, input, [&](int64_t row) {
     std::byte* const out = p.rows.data + row * p.rows.stride;
     if (threadIdx.x == 0 && !Int8) p.rows.scales[row] = peak.scale() * factor;
-    const auto store = [&](const StoredRun<T>& stored, int run) {
+    const auto store = [&](const Packed<T>& stored, int run) {
       const Run values = weighted(stored, run);
       if constexpr (Int8) {
         store_codes(out, column(run), in.cols, values, factor);
@@ -164,7 +162,7 @@ __device__ void prepare_token(const PrepareParams& p, int64_t token, int input) 
       }
     };
     for_each_held([&](int run) {
-      ptx::pin(held[run].word);  // Widened ahead of time, the runs would not fit the registers.
+      ptx::pin(held[run].words);  // Widened ahead of time, the runs would not fit the registers.
       store(held[run], run);
     });
     for_each_other([&](int run) { store(load(run), run); });

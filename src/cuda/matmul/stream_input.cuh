@@ -66,12 +66,12 @@ class Stager {
         return convert_bf16<Alone>();
       convert<true>([&](Piece piece) {
         ptx::cp_async_wait_all();
-        return *reinterpret_cast<const StoredRun<T>*>(place(piece));
+        return *reinterpret_cast<const Packed<T>*>(place(piece));
       });
     } else {
-      StoredRun<T> next = load<true>(first_);
+      Packed<T> next = load<true>(first_);
       convert<true>([&](Piece piece) {
-        const StoredRun<T> run = next;
+        const Packed<T> run = next;
         next = load<true>(after(piece));
         return run;
       });
@@ -103,15 +103,15 @@ class Stager {
   }
 
   template <bool Aligned>
-  __device__ StoredRun<T> load(Piece piece) const {
-    return StoredRun<T>::load(x_ + piece.token * in_.stride, column(piece),
-                              exists(piece) ? in_.cols : 0, Aligned);
+  __device__ Packed<T> load(Piece piece) const {
+    return load_run<Aligned>(x_ + piece.token * in_.stride, column(piece),
+                             exists(piece) ? in_.cols : 0);
   }
 
   /// What `convert` would do in place and without a norm, for four tokens at a time.
   template <bool Alone>
   __device__ void convert_bf16() const {
-    using Pairs = StoredRun<nv_bfloat16>;
+    using Pairs = Packed<nv_bfloat16>;
     constexpr int kTokenLanes = 8;
     constexpr int kRuns = kLanes / kTokenLanes;
     ptx::cp_async_wait_all();
@@ -130,7 +130,7 @@ class Stager {
         for (int i = 0; i < kRuns; ++i) {
           held[i] = own ? runs[i * kTokenLanes] : Pairs{};
 #pragma unroll
-          for (const uint32_t pair : held[i].word) top = __hmax2(top, __habs2(as_bf16x2(pair)));
+          for (const uint32_t pair : held[i].words) top = __hmax2(top, __habs2(as_bf16x2(pair)));
         }
         Peak peak{uint32_t{__bfloat16_as_ushort(__hmax(top.x, top.y))} << 16};
         peak.reduce_over<kTokenLanes>();
@@ -140,7 +140,7 @@ class Stager {
         for (int i = 0; i < kRuns; ++i) {
           Pairs run = Alone ? held[i] : runs[i * kTokenLanes];
 #pragma unroll
-          for (uint32_t& pair : run.word)
+          for (uint32_t& pair : run.words)
             pair = narrow_pair<half>(__bfloat1622float2(__hmul2(as_bf16x2(pair), gain)));
           runs[i * kTokenLanes] = run;
         }
@@ -155,12 +155,10 @@ class Stager {
 #pragma unroll 1
     for (Piece piece = first_; exists(piece); piece = next_tile(piece)) {
       Run weights;
-      if (norm)
-        weights =
-            StoredRun<float>::load(in_.norm_weight, column(piece), in_.cols, Aligned).widened();
+      if (norm) weights = Run(load_run<Aligned>(in_.norm_weight, column(piece), in_.cols));
 #pragma unroll 1
       for (; piece.token < block_.tokens; piece.token += shares()) {
-        Run values = read(piece).widened();
+        Run values(read(piece));
         if (norm) {
           const double squares = warp_sum_of_squares(values);
           if (lane_ == 0) block_.tile_squares(piece.tile)[piece.token] = squares;

@@ -3,6 +3,7 @@
 
 #include "cuda/matmul/tile_sums.cuh"
 #include "cuda/matmul/wgmma.h"
+#include "cuda/ptx/cluster.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/tile/ring.cuh"
 #include "cuda/tile/warp.cuh"

@@ -1,12 +1,16 @@
-// Passing values between the blocks of a cluster, without a fence.
+// Barriers among the blocks of a cluster, and passing values between them without a fence.
 #pragma once
 
 #include "cuda/ptx/sync.cuh"
 
 namespace qmill::ptx {
 
-/// The halves of a barrier for every thread of the cluster. It orders nothing but what a
-/// `fence_mbarrier_init` before it does.
+/// A barrier for every thread of the cluster.
+__device__ inline void cluster_sync() {
+  if constexpr (kSm90) asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+}
+
+/// The halves of such a barrier. It orders nothing but what a `fence_mbarrier_init` before it does.
 __device__ inline void cluster_arrive_relaxed() {
   if constexpr (kSm90) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 }
@@ -23,6 +27,14 @@ __device__ inline uint32_t mapa(const void* place, uint32_t rank) {
         : "=r"(address)
         : "r"(shared_address(place)), "r"(rank));
   return address;
+}
+
+/// Arrives at the same barrier in block `rank`.
+__device__ inline void mbarrier_arrive_cluster(Mbarrier* barrier, uint32_t rank) {
+  if constexpr (kSm90) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(mapa(barrier, rank))
+                 : "memory");
+  }
 }
 
 /// These store `value` at the same place in block `rank`, and count its bytes at that block's

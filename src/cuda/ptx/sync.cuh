@@ -24,11 +24,6 @@ __device__ inline void bar_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-/// A barrier for every thread of the cluster.
-__device__ inline void cluster_sync() {
-  if constexpr (kSm90) asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
-}
-
 __device__ inline uint32_t ld_acquire(const uint32_t* word) {
   uint32_t value;
   asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(value) : "l"(word) : "memory");
@@ -81,17 +76,6 @@ __device__ inline void mbarrier_arrive(Mbarrier* barrier) {
   asm volatile(
       "{\n.reg .b64 t;\nmbarrier.arrive.shared.b64 t, [%0];\n}" ::"r"(shared_address(barrier))
       : "memory");
-}
-
-/// Arrives at the same barrier in block `rank` of the cluster.
-__device__ inline void mbarrier_arrive_cluster(Mbarrier* barrier, uint32_t rank) {
-  if constexpr (kSm90) {
-    asm volatile(
-        "{\n.reg .b32 a;\nmapa.shared::cluster.u32 a, %0, %1;\n"
-        "mbarrier.arrive.shared::cluster.b64 _, [a];\n}" ::"r"(shared_address(barrier)),
-        "r"(rank)
-        : "memory");
-  }
 }
 
 /// Arrives, and makes the phase wait for `bytes` of bulk copies as well.

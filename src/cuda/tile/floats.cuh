@@ -37,6 +37,7 @@ __device__ inline float2 widen_pair(uint32_t word) {
   }
 }
 
+/// Two values rounded to T, the first in the low half.
 template <class T>
 __device__ inline uint32_t narrow_pair(float2 pair) {
   if constexpr (std::is_same_v<T, half>) {
