@@ -17,7 +17,6 @@ namespace {
 /// The most slabs times tokens whose sums a block keeps. Larger weights get more blocks.
 constexpr int kMaxBlockSums = 512;
 constexpr int kMaxBlockSlabs = 128;
-constexpr int kBarrierBytes = 8;
 constexpr int kMinSlots = 2;
 constexpr int kMaxSlots = 4;
 /// Streaming yields to another plan when its activations leave less than this for weights.
@@ -89,12 +88,12 @@ std::optional<StreamPlan> fit(const MatmulShape& shape, const Request& request,
   const int64_t adapter_sums = request.adapted ? sums : 0;
   const int64_t inbox =
       request.paired ? StreamPlan::kInboxBytes + sums / block_slabs * ceil_div(block_slabs, 2) : 0;
-  const int64_t outputs = block_slabs * 16;
+  const int64_t outputs = block_slabs * StreamPlan::kSlabOutputBytes;
   const int codebooks = tiled::codebook_bytes(shape.weights);
   const int64_t room = request.budget - (codebooks + activations + scales + squares + sums +
                                          adapter_sums + inbox + row_scales + outputs);
   const int slot = slot_bytes(shape, group_tokens);
-  const int64_t most_slots = room / (slot + kBarrierBytes);
+  const int64_t most_slots = room / (slot + StreamPlan::kBarrierBytes);
   const int64_t needed = blocks * token_groups << pair_bits;
   if (room < request.least_ring_bytes || most_slots < kMinSlots ||
       needed > std::numeric_limits<int>::max()) {
@@ -147,7 +146,7 @@ std::optional<StreamPlan> fit(const MatmulShape& shape, const Request& request,
       .hold_tiles = holds ? static_cast<int>(warp_tiles) * kHoldPercent / 100 : 0,
       .shared = {take(codebooks), take(activations), take(scales), take(squares), take(sums),
                  take(adapter_sums), take(inbox), take(row_scales), take(outputs),
-                 take(warps * slots * kBarrierBytes)},
+                 take(warps * slots * StreamPlan::kBarrierBytes)},
       .shared_bytes = request.budget};
 }
 
@@ -246,8 +245,12 @@ std::optional<StreamPlan> plan_stream(const MatmulShape& shape, MatmulPath path,
 
 bool always_streams(const MatmulShape& shape, MatmulPath path, const DeviceInfo& device) {
   if (!plan_stream(shape, path, device)) return false;
-  if (shape.experts == 0 || path == MatmulPath::kStream) return true;
-  // Fewer slots may leave a block with more slabs, so the fullest block that can occur must fit.
+  if (path == MatmulPath::kStream) return true;
+  // Fewer tokens or slots may leave a block with more slabs, whose sums need room.
+  if (shape.experts == 0) {
+    MatmulShape fewer = shape;
+    return device.hopper || --fewer.tokens == 0 || always_streams(fewer, path, device);
+  }
   Weight fullest = shape.weights[0];
   fullest.rows = std::min<int64_t>(fullest.rows, int64_t{kMaxBlockSlabs} * tiled::kSlabRows);
   DeviceInfo one_block = device;
@@ -294,7 +297,7 @@ int prefetched_slab_bytes(const Weight& weight) {
 std::ostream& operator<<(std::ostream& out, const StreamPlan& plan) {
   out << "stream: " << plan.blocks << (plan.pair_bits > 0 ? " pairs of" : "") << " blocks of "
       << plan.warps << " warps x " << plan.slots << " slots in " << plan.shared_bytes / 1024
-      << " KB";
+      << " KB" << (plan.alone ? ", alone" : "");
   if (plan.token_groups > 1) {
     out << ", for each of " << plan.token_groups << " groups of " << plan.group_tokens << " tokens";
   }

@@ -22,6 +22,8 @@ struct StreamPlan {
   static constexpr int kWarps = 16;
   /// For what a block of a pair receives besides sums: two barriers, and a double for each token.
   static constexpr int kInboxBytes = 16 + 8 * kMaxTokens;
+  static constexpr int kSlabOutputBytes = 16;
+  static constexpr int kBarrierBytes = 8;
   /// Added to a row of activations, so that the rows of an `ldmatrix` lie in different banks.
   static constexpr int kRowPadding = 8;
 

@@ -125,13 +125,15 @@ testing::AssertionResult promises_hold(MatmulShape shape, int most_tokens,
 }
 
 TEST(MatmulPlan, WhatAlwaysStreamsDoesSoWithFewerTokens) {
-  for (const DeviceInfo& device : {kH100, kH100Pcie, kRtx4090}) {
+  for (const DeviceInfo& device : {kH100, kH100Pcie, kH100Slice, kRtx4090, kRtx3050}) {
     for (uint64_t seed = 0; seed < 20000; ++seed) {
       const RandomShape random(seed, 1);
       const int most_tokens = seed % 20 == 0 ? 1100 : StreamPlan::kMaxTokens + 1;
       ASSERT_TRUE(promises_hold(random.shape(), most_tokens, device)) << "seed " << seed;
     }
   }
+  const Weight tall{Format::kIQ1_S, 151936, 512, Device::cuda()};  // 7 tokens stream, and 6 do not.
+  EXPECT_TRUE(promises_hold({1, tall.cols, {&tall, 1}}, StreamPlan::kMmaTokens, kRtx3050));
 }
 
 TEST(MatmulPlan, ExpertsThatAlwaysStreamDoSoWithFewerSlots) {

@@ -36,6 +36,8 @@ struct alignas(16) SlabOutput {
   int row;   ///< Its first, in the whole product.
   int rows;  ///< What its weight has from there on.
 };
+static_assert(sizeof(SlabOutput) == StreamPlan::kSlabOutputBytes);
+static_assert(sizeof(ptx::Mbarrier) == StreamPlan::kBarrierBytes);
 
 struct Block {
   __device__ Block(const StreamProduct& product, int kernel_width, int index,
