@@ -1,4 +1,4 @@
-// Y = X W^T for up to 16 tokens, bound by reading W.
+// Y = X W^T for up to 16 tokens in each block, bound by reading W.
 //
 // A block computes whole rows, or two blocks of a cluster half of each. Each warp streams an equal
 // run of the block's tiles through a ring of its own, with no producer and no block barrier, and

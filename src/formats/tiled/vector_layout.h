@@ -3,7 +3,7 @@
 //   header   | d | scales | shifting signs | index bits from 8 on |
 //   step     | index bits 0-7 | flipping signs |
 //
-// Kernels keep the codebook in shared memory as fp16. A vector of eight is then one row of an
+// Kernels keep the codebook in shared memory. A vector of eight, in fp16, is one row of an
 // `ldmatrix`, which deals it out to the four lanes that need it: so each lane owns four indices of
 // a step, whichever lanes their values go to. A vector of four is read by the two lanes that need
 // it, which own its index together. Flipping signs lie with the lane whose values they flip.
