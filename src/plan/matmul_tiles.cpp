@@ -51,9 +51,13 @@ TilePlan plan_tiles(const MatmulShape& shape, int tile_tokens, int cluster, int 
   int best_sharing = 0;
   for (int split = 2; rest > 0 && split <= std::min(units, int{kMaxSplit}); ++split) {
     const int sharing = std::min(rest * split, workers);
-    const int contributors = sharing % rest == 0 ? sharing / rest - 1 : ceil_div(sharing, rest);
+    const bool even = sharing % rest == 0;
+    const int contributors = even ? sharing / rest - 1 : ceil_div(sharing, rest);
+    // Tiles that share rows reach them at different times, unless they are all cut alike.
+    const int64_t unit =
+        even || token_tiles == 1 ? costs.unit : std::max(costs.unit, costs.lone_read);
     const int64_t clocks = tiles / workers * whole +
-                           ceil_div(int64_t{rest} * units, sharing) * costs.unit + costs.store +
+                           ceil_div(int64_t{rest} * units, sharing) * unit + costs.store +
                            costs.hand_over + (contributors + 1) * costs.contributor;
     if (clocks >= plan.clocks) continue;
     plan.clocks = clocks;

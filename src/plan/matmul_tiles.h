@@ -32,6 +32,8 @@ struct TileCosts {
   int64_t store;        ///< On a tile's results.
   int64_t hand_over;    ///< Until partial sums reach another block,
   int64_t contributor;  ///< and on each block's.
+  /// On reading a unit's weights from memory, while every other block reads others.
+  int64_t lone_read = 0;
 };
 
 /// The fastest schedule on up to `blocks` blocks. With experts it has as many token tiles as any

@@ -16,6 +16,10 @@ constexpr int kUnpackClocks = 1400;      // The two overlap in part, and add as 
 constexpr int kStoreClocksPerToken = 20;
 constexpr int kHandOverClocks = 4000;  // Until partial sums reach another block.
 constexpr int kHandOverClocksPerToken = 16;
+/// One multiprocessor's share of what memory delivers, and what L2 keeps of a weight until it is
+/// read again.
+constexpr int kMemoryBytesPerClock = 10;
+constexpr int kCachedWeightBytes = 32 << 20;
 /// A launch that runs beside another starts later, and with few tokens that matters.
 constexpr int kLateStartPercent = 150;
 
@@ -23,17 +27,24 @@ constexpr int kLateStartPercent = 150;
 constexpr int kMinClusterTokens = 128;
 /// Left free, so that the kernel that prepares the next activations can start beside this one.
 constexpr int kSpareSharedBytes = 2048;
+/// A block gets at least this many stages of weights, if that leaves this many of activations.
+constexpr int kWantedWeightStages = 3;
+constexpr int kWantedActivationStages = 4;
 
 TilePlan plan_for_width(const MatmulShape& shape, int tile_tokens, const DeviceInfo& device) {
   const bool pairs = tile_tokens >= kMinClusterTokens && device.multiprocessors > 1 &&
                      shape.row_groups(TilePlan::kPanelRows) % 2 == 0;
   const int64_t tokens = tile_tokens;
+  const tiled::Shape layout = tiled::shape_of(shape.weights[0].format);
+  const bool cached = layout.weight_bytes(shape.row_groups(1), shape.cols) <= kCachedWeightBytes;
   return plan_tiles(
       shape, tile_tokens, pairs ? 2 : 1, device.multiprocessors,
       {.unit = static_cast<int64_t>(std::hypot(tile_tokens * kUnitClocksPerToken, kUnpackClocks)),
        .store = tokens * kStoreClocksPerToken,
        .hand_over = kHandOverClocks,
-       .contributor = tokens * kHandOverClocksPerToken});
+       .contributor = tokens * kHandOverClocksPerToken,
+       .lone_read =
+           cached ? 0 : TilePlan::kPanelSlabs * layout.tile_bytes() / kMemoryBytesPerClock});
 }
 
 }  // namespace
@@ -71,12 +82,14 @@ WgmmaPlan plan_wgmma(const MatmulShape& shape, const DeviceInfo& device) {
   WgmmaPlan plan{best, 0,
                  layout.tile_bytes(WgmmaPlan::weight_steps(layout)) * WgmmaPlan::kPanelSlabs, 0,
                  layout.codebook_bytes};
-  const int room =
-      device.shared_bytes - WgmmaPlan::kExtraSharedBytes - kSpareSharedBytes - plan.codebook_bytes;
+  const int spare = plan.tile_tokens <= WgmmaPlan::kMaxNarrowTokens ? kSpareSharedBytes : 0;
+  const int room = device.shared_bytes - WgmmaPlan::kControlBytes - spare - plan.codebook_bytes;
   // Activations come from L2 and weights from memory, so weights are fetched further ahead.
+  const int ahead = room / (plan.weight_stage_bytes + 2 * plan.activation_step_bytes());
+  const int most =
+      (room - kWantedActivationStages * plan.activation_stage_bytes()) / plan.weight_stage_bytes;
   plan.weight_stages =
-      std::clamp(room / (plan.weight_stage_bytes + 2 * plan.activation_step_bytes()), 2,
-                 WgmmaPlan::kMaxStages);
+      std::clamp(std::max(ahead, std::min(most, kWantedWeightStages)), 2, WgmmaPlan::kMaxStages);
   plan.activation_stages = std::min(
       (room - plan.weight_stages * plan.weight_stage_bytes) / plan.activation_stage_bytes(),
       WgmmaPlan::kMaxStages);

@@ -10,9 +10,10 @@ struct WgmmaPlan : TilePlan {
   static constexpr int kMinTileTokens = 16;
   static constexpr int kMaxTileTokens = 256;
   static constexpr int kMaxStages = 16;
-  /// The barriers and the queue of pieces, and room to align the stages to the swizzle's 1024
-  /// bytes.
-  static constexpr int kExtraSharedBytes = kMaxStages * (6 * 8 + 32) + 1024;
+  /// Up to this width, a block leaves room for one of the kernel that prepares activations.
+  static constexpr int kMaxNarrowTokens = 64;
+  /// The barriers and the queue of pieces.
+  static constexpr int kControlBytes = kMaxStages * (7 * 8 + 32);
 
   /// How many steps of each slab a stage of weights holds: a tile, unless that is very large.
   static constexpr int weight_steps(tiled::Shape shape) {
@@ -25,6 +26,11 @@ struct WgmmaPlan : TilePlan {
   /// short to be worth a barrier for each step.
   static constexpr int activation_steps(int tile_tokens) { return tile_tokens <= 64 ? 2 : 1; }
 
+  /// Whether 64 columns of a tile's 16-bit results are the size of such a stage.
+  static constexpr bool may_stage_results(int tile_tokens) {
+    return activation_steps(tile_tokens) == 1;
+  }
+
   int weight_stages;
   int weight_stage_bytes;
   int activation_stages;
@@ -36,7 +42,7 @@ struct WgmmaPlan : TilePlan {
   }
   constexpr int shared_bytes() const {
     return weight_stages * weight_stage_bytes + activation_stages * activation_stage_bytes() +
-           codebook_bytes + kExtraSharedBytes;
+           codebook_bytes + kControlBytes;
   }
 };
 

@@ -24,6 +24,17 @@ class TileSchedule {
     int contributors;
   };
 
+  /// A worker always ends with the piece that needs the sums of others, so nobody waits long for
+  /// those, and only ever for workers that started earlier. This is what it starts with.
+  enum class Order {
+    /// The piece whose sums it passes on. As those differ in length, the workers then finish their
+    /// whole tiles at different times, and do not all store at once.
+    kStaggered,
+    /// Its whole tiles. Workers that share rows then read them at the same time, and so only once
+    /// from memory.
+    kInStep,
+  };
+
   TileSchedule() = default;
 
   /// The first `split_workers` share the last `split_tiles`: at least one of them for each such
@@ -55,14 +66,13 @@ class TileSchedule {
            run_start(worker) / units_ + 1;
   }
 
-  /// A worker starts with the piece whose sums it passes on, so nobody waits long for those, and
-  /// only ever for workers that started earlier. As those pieces differ in length, the workers
-  /// then finish their whole tiles at different times, and do not all store at once.
-  constexpr Piece piece(int worker, int index) const {
+  constexpr Piece piece(int worker, int index, Order order = Order::kStaggered) const {
     const int units = units_.value();
     const int whole = whole_pieces(worker);
     const int run_end = run_start(worker + 1);
     const int passed_on = worker < split_workers() && run_end / units_ * units != run_end ? 1 : 0;
+    if (order == Order::kInStep && passed_on > 0 && index <= whole)
+      index = index == whole ? 0 : index + 1;
     int tile = worker + (index - passed_on) * workers();
     Piece piece{0, 0, 0, units, 0};
     if (index < passed_on || index - passed_on >= whole) {

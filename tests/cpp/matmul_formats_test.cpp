@@ -82,6 +82,19 @@ TEST_P(MatmulFormats, WeightsBeyondTheRangeOfFp16Match) {
   }
 }
 
+// The wgmma kernel multiplies these by BF16 weights without converting either.
+TEST_P(MatmulFormats, Bf16ActivationsMatch) {
+  std::vector<double> scales = {1e-3, 1, 50};
+  if (format() == Format::kBF16) scales = {1e10, 1, 1e-10};
+  for (const int64_t tokens : {9, 30, 64, 130}) {
+    check({.weights = {{format(), 40}, {format(), 130}},
+           .tokens = tokens,
+           .cols = whole_blocks(328),
+           .x_type = DType::kBF16,
+           .weight_scales = scales});
+  }
+}
+
 TEST_P(MatmulFormats, EqualLargeActivationsOverflowNoSum) {
   for (const int64_t tokens : {1, 64}) {
     check({.weights = {{format(), 48}},

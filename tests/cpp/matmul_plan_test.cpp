@@ -29,19 +29,23 @@ TEST(Divisor, DividesExactly) {
 }
 
 /// Plays a schedule through as a kernel would.
-testing::AssertionResult covers_each_unit_once(const TilePlan& plan, int units) {
+testing::AssertionResult covers_each_unit_once(const TilePlan& plan, int units,
+                                               TileSchedule::Order order) {
   const TileSchedule& schedule = plan.schedule;
   std::vector<int> finished(schedule.tiles());
   std::vector<TileSchedule::Piece> passed_on(schedule.workers());
   for (int worker = 0; worker < schedule.workers(); ++worker) {
+    bool has_waited = false;
     for (int i = 0; i < schedule.pieces(worker); ++i) {
-      const TileSchedule::Piece piece = schedule.piece(worker, i);
+      const TileSchedule::Piece piece = schedule.piece(worker, i, order);
       if (piece.begin >= piece.end) return testing::AssertionFailure() << "an empty piece";
       if (piece.end < units) {
-        if (i != 0) return testing::AssertionFailure() << "sums are passed on late, or twice";
+        if (has_waited || passed_on[worker].end != 0)
+          return testing::AssertionFailure() << "sums are passed on late, or twice";
         passed_on[worker] = piece;
         continue;
       }
+      has_waited |= piece.contributors > 0;
       int begin = piece.begin;
       for (int distance = 1; distance <= piece.contributors; ++distance) {
         const auto other = std::exchange(passed_on.at(worker - distance), {});
@@ -86,7 +90,8 @@ TEST(MatmulPlan, TilesCoverTheProductAndFitTheGpu) {
   for (uint64_t seed = 0; seed < 1000; ++seed) {
     const RandomShape random(seed, 3000);
     const WgmmaPlan wgmma = plan_wgmma(random.shape(), kH100);
-    ASSERT_TRUE(covers_each_unit_once(wgmma, random.units())) << "seed " << seed << ": " << wgmma;
+    ASSERT_TRUE(covers_each_unit_once(wgmma, random.units(), TileSchedule::Order::kInStep))
+        << "seed " << seed << ": " << wgmma;
     ASSERT_LE(wgmma.shared_bytes(), kH100.shared_bytes) << "seed " << seed;
     ASSERT_LT((wgmma.schedule.token_tiles() - 1) * wgmma.used_tokens, random.tokens)
         << "seed " << seed;
@@ -95,7 +100,8 @@ TEST(MatmulPlan, TilesCoverTheProductAndFitTheGpu) {
     ASSERT_LE(wgmma.blocks(), kH100.multiprocessors) << "seed " << seed;
     ASSERT_GE(std::min(wgmma.weight_stages, wgmma.activation_stages), 2) << "seed " << seed;
     const Int8Plan int8 = plan_int8(random.shape(), kRtx4090);
-    ASSERT_TRUE(covers_each_unit_once(int8, random.units())) << "seed " << seed << ": " << int8;
+    ASSERT_TRUE(covers_each_unit_once(int8, random.units(), TileSchedule::Order::kStaggered))
+        << "seed " << seed << ": " << int8;
     ASSERT_LE(int8.shared_bytes, kRtx4090.shared_bytes) << "seed " << seed;
   }
 }
@@ -110,6 +116,26 @@ TEST(MatmulPlan, FewTilesAreSplitOverTheGpu) {
 TEST(MatmulPlan, ShortTilesThatNearlyFillTheGpuStayWhole) {
   const Weight weight{Format::kQ4_K, 14336, 4096, Device::cuda()};
   EXPECT_EQ(plan_wgmma({16, weight.cols, {&weight, 1}}, kH100).schedule.split_tiles(), 0);
+}
+
+TEST(MatmulPlan, TilesOfTheSameRowsRunInStep) {
+  const Weight weight{Format::kQ4_K, 14336, 4096, Device::cuda()};
+  const TileSchedule schedule = plan_wgmma({512, weight.cols, {&weight, 1}}, kH100).schedule;
+  ASSERT_GT(schedule.split_tiles(), 0);
+  for (int worker = 0; worker < schedule.workers(); ++worker) {
+    const auto first = schedule.piece(worker, 0, TileSchedule::Order::kInStep);
+    EXPECT_EQ(first.row_tile, worker / schedule.token_tiles());
+    EXPECT_EQ(first.end - first.begin, weight.cols / tiled::kTileCols);
+  }
+}
+
+TEST(MatmulPlan, LargeDenseWeightsAreSplitOnlyIfThatRepaysReadingThemAgain) {
+  const Weight weight{Format::kF16, 14336, 4096, Device::cuda()};
+  const auto split_tiles = [&](int64_t tokens) {
+    return plan_wgmma({tokens, weight.cols, {&weight, 1}}, kH100).schedule.split_tiles();
+  };
+  EXPECT_EQ(split_tiles(512), 0);   // The last wave is 70% full.
+  EXPECT_GT(split_tiles(1024), 0);  // 39%.
 }
 
 /// A product that streams needs no workspace, and a workspace must also serve fewer tokens.

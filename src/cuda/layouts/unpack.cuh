@@ -135,28 +135,35 @@ class TileReader<Dense<T>> {
       : lane_(lane) {}
 
   __device__ void unpack(const std::byte* data, int /*step*/, StepFragments& fragments) const {
-    const auto words = Words<8 * sizeof(T)>::load_interleaved(data, lane_);
+    if constexpr (Layout::kHasGain) {
+      const auto words = Words<8 * sizeof(T)>::load_interleaved(data, lane_);
+      const nv_bfloat162 gains =
+          as_bf16x2(Words<1>::load(data + Layout::kValueBytes, lane_ / 4)[0]);
 #pragma unroll
-    for (int i = 0; i < 16; ++i) {
-      uint32_t& pair = fragment_register(fragments, i / 2, i % 2);
-      if constexpr (Layout::kHasGain) {
-        const float2 gains =
-            widen_pair<nv_bfloat16>(Words<1>::load(data + Layout::kValueBytes, lane_ / 4)[0]);
-        const float gain = i % 2 == 0 ? gains.x : gains.y;
-        const float2 values = two_values(words, i);
-        pair = as_word(__floats2half2_rn(values.x * gain, values.y * gain));
-      } else {
-        pair = words[i];
+      for (int i = 0; i < 16; ++i) {
+        fragment_register(fragments, i / 2, i % 2) =
+            scaled_pair(words, i, i % 2 == 0 ? gains.x : gains.y);
       }
+    } else {
+      read(data, fragments);
     }
   }
 
- private:
-  __device__ static float2 two_values(const Words<16>& words, int i) {
-    return widen_pair<nv_bfloat16>(words[i]);
+  /// Leaves 16-bit values in their own type, and without their row's gain.
+  __device__ void read(const std::byte* data, StepFragments& fragments) const {
+    static_assert(sizeof(T) == 2);
+    const auto words = Words<16>::load_interleaved(data, lane_);
+#pragma unroll
+    for (int i = 0; i < 16; ++i) fragment_register(fragments, i / 2, i % 2) = words[i];
   }
-  __device__ static float2 two_values(const Words<32>& words, int i) {
-    return {__uint_as_float(words[2 * i]), __uint_as_float(words[2 * i + 1])};
+
+ private:
+  __device__ static uint32_t scaled_pair(const Words<16>& words, int i, nv_bfloat16 gain) {
+    return scaled_to_fp16(words[i], {gain, gain});
+  }
+  __device__ static uint32_t scaled_pair(const Words<32>& words, int i, float gain) {
+    return narrow_pair<half>(
+        {__uint_as_float(words[2 * i]) * gain, __uint_as_float(words[2 * i + 1]) * gain});
   }
 
   int lane_;

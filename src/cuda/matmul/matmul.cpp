@@ -1,5 +1,7 @@
 #include "cuda/matmul/matmul.h"
 
+#include <algorithm>
+
 #include "base/require.h"
 #include "cuda/matmul/stream.h"
 #include "cuda/matmul/tiled_product.h"
@@ -109,19 +111,31 @@ struct TiledScratch : Scratch {
   float* partial_sums;
 };
 
+/// x, if the tensor cores can take it as it is.
+std::optional<Rows> given_rows(const DeviceContext& ctx, const MatmulArgs& args, const Input& in) {
+  const auto as = [&](Rows::Form form) {
+    const auto stride = static_cast<int64_t>(in.stride * size_of(in.dtype));
+    return Rows{static_cast<std::byte*>(args.x.data), stride, in.tokens, nullptr, form};
+  };
+  if (is_quantized(args)) return as(Rows::Form::kInt8);
+  if (!in.aligned || in.stride < in.cols || in.norm_weight != nullptr) return {};
+  if (in.dtype == DType::kF16) return as(Rows::Form::kFp16);
+  if (in.dtype == DType::kBF16 && TiledProduct::takes_wgmma(args.path, ctx.info()) &&
+      std::ranges::all_of(args.weights,
+                          [](const Weight& w) { return w.format == Format::kBF16; })) {
+    return as(Rows::Form::kBf16);
+  }
+  return {};
+}
+
 void tiled_matmul(const DeviceContext& ctx, const MatmulArgs& args, Workspace workspace) {
   const TiledScratch scratch(ctx, args, workspace);
   const Input in(args);
-  std::optional<Rows> rows;
-  if (is_quantized(args) || (in.is_plain() && in.stride >= in.cols)) {
-    const auto stride = static_cast<int64_t>(in.stride * size_of(in.dtype));
-    rows = {static_cast<std::byte*>(args.x.data), stride, in.tokens, nullptr, is_quantized(args)};
-  }
+  std::optional<Rows> rows = given_rows(ctx, args, in);
   for_each_launch(ctx, args, [&](const Launch& launch) {
-    if (const Rows wanted = launch.product.in_own_form(scratch.prepared);
-        !rows || rows->int8 != wanted.int8) {
-      rows = wanted;
-      launch_prepare_activations(ctx, {in, wanted});
+    if (!rows || !launch.product.reads(rows->form)) {
+      rows = launch.product.in_own_form(scratch.prepared);
+      launch_prepare_activations(ctx, {in, *rows});
     }
     launch.product.launch(
         ctx, *rows,
@@ -173,7 +187,7 @@ void quantize_activations(const DeviceContext& ctx, const QuantizeActivationsArg
       MatmulArgs{.x = args.x, .norm_weight = args.norm_weight, .norm_eps = args.norm_eps});
   launch_prepare_activations(ctx, {in,
                                    {static_cast<std::byte*>(args.out.data), args.out.strides[0],
-                                    in.tokens, nullptr, true}});
+                                    in.tokens, nullptr, Rows::Form::kInt8}});
 }
 
 }  // namespace qmill::cuda

@@ -39,18 +39,13 @@ struct PairResult {
 /// As in an accumulator, a thread's results are for two neighbouring tokens of each eight.
 constexpr int token_of_result(int i) { return i / 2 * 8 + i % 2; }
 
-/// Applies bias and gate to `results`, and stores them. The pair starts at `row` of the product,
-/// from where its weight has `rows` more; `tokens` exist from `first_token` on. Every choice is
-/// made outside the loops over them.
+/// In these, the pair starts at `row` of the product, from where its weight has `rows` more, and
+/// `tokens` exist from `first_token` on. Every choice is made outside the loops over the results.
 template <int N>
-__device__ __forceinline__ void store_row_pair(const Output& out, int row, int rows,
-                                               int first_token, int tokens,
-                                               PairResult (&results)[N]) {
+__device__ __forceinline__ void apply_bias_and_gate(const Output& out, int row, int rows,
+                                                    int first_token, int tokens,
+                                                    PairResult (&results)[N]) {
   if (rows <= 0) tokens = 0;
-  const auto for_each = [&](auto f) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) f(token_of_result(i) < tokens, results[i]);
-  };
   if (out.bias != nullptr) {
     const float* bias = out.bias + first_token * out.bias_stride + row;
 #pragma unroll
@@ -63,10 +58,20 @@ __device__ __forceinline__ void store_row_pair(const Output& out, int row, int r
   }
   if (out.gate != Activation::kNone) {
     const Gate gate(out.gate);
-    for_each([&](bool, PairResult& r) { r.sums.x = gate(r.sums.x, r.sums.y); });
-    rows = 1;
+#pragma unroll
+    for (PairResult& r : results) r.sums.x = gate(r.sums.x, r.sums.y);
   }
+}
 
+template <int N>
+__device__ __forceinline__ void store_row_pair(const Output& out, int rows, int tokens,
+                                               PairResult (&results)[N]) {
+  if (rows <= 0) tokens = 0;
+  if (out.gate != Activation::kNone) rows = 1;
+  const auto for_each = [&](auto f) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) f(token_of_result(i) < tokens, results[i]);
+  };
   visit_float(out.dtype, [&]<class T>(T) {
     if (out.paired && !out.accumulate) {
       return for_each(
@@ -80,17 +85,17 @@ __device__ __forceinline__ void store_row_pair(const Output& out, int row, int r
       });
     }
 #pragma unroll 1
-    while (true) {
+    for (int i = 0; i < min(rows, 2); ++i) {
+      const auto place = [&](const PairResult& r) { return reinterpret_cast<T*>(r.place) + i; };
       if (out.accumulate) {
-        for_each([](bool exists, PairResult& r) {
-          r.sums.x += static_cast<float>(exists ? *reinterpret_cast<const T*>(r.place) : T{});
+        for_each([&](bool exists, PairResult& r) {
+          r.sums.x += static_cast<float>(exists ? *place(r) : T{});
         });
       }
-      for_each(
-          [](bool exists, PairResult& r) { ptx::st_if(exists, r.place, stored<T>(r.sums.x)); });
-      if (rows <= 1) break;
-      rows = 1;
-      for_each([](bool, PairResult& r) { r = {{r.sums.y, 0}, r.place + sizeof(T)}; });
+      for_each([&](bool exists, PairResult& r) {
+        ptx::st_if(exists, place(r), stored<T>(r.sums.x));
+        r.sums.x = r.sums.y;
+      });
     }
   });
 }

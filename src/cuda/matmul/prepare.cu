@@ -202,7 +202,8 @@ void launch_prepare_activations(const DeviceContext& ctx, const PrepareParams& p
   const bool few = static_cast<int>(blocks) <= ctx.info().multiprocessors;
   const int wanted = round_up(ceil_div(params.in.cols, (few ? 1 : kMaxHeldRuns) * kRunCols), 32);
   const int threads = std::min(wanted, few ? kGuestThreads : kMaxThreads);
-  const auto kernel = params.rows.int8 ? kernel_for<true>(params.in) : kernel_for<false>(params.in);
+  const auto kernel = params.rows.form == Rows::Form::kInt8 ? kernel_for<true>(params.in)
+                                                            : kernel_for<false>(params.in);
   launch(ctx, kernel, {dim3(blocks), dim3(threads)}, params);
 }
 

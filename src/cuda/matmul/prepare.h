@@ -7,11 +7,17 @@ namespace qmill::cuda {
 
 /// Activations as the kernels for many tokens read them: a row for each token or slot.
 struct Rows {
+  enum class Form {
+    kFp16,
+    kInt8,  ///< `tiled::Int8Record`s, without a scale.
+    kBf16,  ///< The caller's own, for BF16 weights in the wgmma kernel.
+  };
+
   std::byte* data;
   int64_t stride;  ///< In bytes.
   int64_t count;
   float* scales = nullptr;  ///< Optional: what each row's sums must be multiplied by.
-  bool int8 = false;        ///< Whether a row is `tiled::Int8Record`s, without a scale, or fp16.
+  Form form = Form::kFp16;
 };
 
 struct PrepareParams {

@@ -140,8 +140,7 @@ class Stager {
         for (int i = 0; i < kRuns; ++i) {
           Pairs run = Alone ? held[i] : runs[i * kTokenLanes];
 #pragma unroll
-          for (uint32_t& pair : run.words)
-            pair = narrow_pair<half>(__bfloat1622float2(__hmul2(as_bf16x2(pair), gain)));
+          for (uint32_t& pair : run.words) pair = scaled_to_fp16(pair, gain);
           runs[i * kTokenLanes] = run;
         }
         if (lane_ % kTokenLanes == 0) block_.tile_scales(piece.tile)[token] = peak.scale();

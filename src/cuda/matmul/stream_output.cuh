@@ -126,8 +126,10 @@ class Finisher {
       results[2 * i] = {{sum.x, sum.z}, y};
       results[2 * i + 1] = {{sum.y, sum.w}, y + p_.out.stride};
     }
-    store_row_pair(p_.out, row(), output_.rows - 2 * pair_, token(), block_.tokens - 2 * duo_,
-                   results);
+    const int rows = output_.rows - 2 * pair_;
+    const int tokens = block_.tokens - 2 * duo_;
+    apply_bias_and_gate(p_.out, row(), rows, token(), tokens, results);
+    store_row_pair(p_.out, rows, tokens, results);
   }
 
   const Block& block_;

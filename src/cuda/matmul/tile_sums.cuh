@@ -1,6 +1,8 @@
 // A piece of a tiled product, and what becomes of one warp's sums for it.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/matmul/output.cuh"
 #include "cuda/matmul/tiles.h"
 #include "cuda/ptx/copy.cuh"
@@ -22,15 +24,20 @@ struct Piece {
 class Pieces {
  public:
   /// With experts, the list of tiles must be complete.
-  __device__ Pieces(const TileParams& p, const TilePlan& plan)
-      : p_(p), plan_(plan), schedule_(plan.schedule), worker_(blockIdx.x >> (plan.cluster - 1)) {
+  __device__ Pieces(const TileParams& p, const TilePlan& plan,
+                    TileSchedule::Order order = TileSchedule::Order::kStaggered)
+      : p_(p),
+        plan_(plan),
+        schedule_(plan.schedule),
+        order_(order),
+        worker_(blockIdx.x >> (plan.cluster - 1)) {
     if (p.groups.tiles != nullptr) schedule_.set_token_tiles(*p.groups.tile_count);
   }
 
   __device__ int size() const { return schedule_.pieces(worker_); }
 
   __device__ Piece operator[](int index) const {
-    const TileSchedule::Piece planned = schedule_.piece(worker_, index);
+    const TileSchedule::Piece planned = schedule_.piece(worker_, index, order_);
     const int panel = planned.row_tile * plan_.cluster + (blockIdx.x & (plan_.cluster - 1));
     const int part = p_.weights.part_index(panel);
     const int first_token = planned.token_tile * plan_.used_tokens;
@@ -48,7 +55,13 @@ class Pieces {
   const TileParams& p_;
   const TilePlan& plan_;
   TileSchedule schedule_;
+  TileSchedule::Order order_;
   int worker_;
+};
+
+/// In place of `StagedResults`, where each thread stores its own.
+struct DirectResults {
+  static constexpr bool present() { return false; }
 };
 
 /// One slab's sums for a tile of tokens, as accumulators: of each eight tokens a lane has two
@@ -59,9 +72,12 @@ class TileSums {
   static constexpr int kCount = TileTokens / 2;
 
   /// Starts on the reads that `finish` needs and that no kernel writes.
-  __device__ TileSums(const TileParams& p, const TilePlan& plan, const Piece& piece, int warp)
+  __device__ TileSums(const TileParams& p, const TilePlan& plan, const Piece& piece, int warp,
+                      bool scaled_rows = true)
       : p_(p), plan_(plan), piece_(piece), warp_(warp), lane_(threadIdx.x % tiled::kLanes) {
-    if (first_row() < part().rows) {
+    if (!scaled_rows) {
+      row_scales_ = {1, 1};
+    } else if (first_row() < part().rows) {
       const float* const scales = part().row_scales + piece.tokens.expert * p.expert_bytes / 4;
       row_scales_ = *reinterpret_cast<const float2*>(scales + first_row());
     }
@@ -75,12 +91,13 @@ class TileSums {
   }
 
   /// Passes the sums on, or if the piece ends its tile, adds the others' and stores the results.
-  __device__ __forceinline__ void finish() {
+  template <class Staged = DirectResults>
+  __device__ __forceinline__ void finish(const Staged& staged = {}) {
     if (uniform(piece_.end) < p_.weights.tiles) {
       publish();
     } else {
       if (const int others = uniform(piece_.contributors); others > 0) collect(others);
-      store();
+      staged.present() ? store<128>(staged) : store<64>(DirectResults{});
     }
     __syncwarp();
   }
@@ -140,8 +157,10 @@ class TileSums {
 
   /// A loop over chunks keeps the code small. Registers have no run-time index, so after each chunk
   /// the others move up.
-  __device__ __forceinline__ void store() {
-    constexpr int kChunkTokens = TileTokens < 64 ? TileTokens : 64;
+  template <int MostTokens, class Staged>
+  __device__ __forceinline__ void store(const Staged& staged) {
+    constexpr bool kDirect = std::is_same_v<Staged, DirectResults>;
+    constexpr int kChunkTokens = TileTokens < MostTokens ? TileTokens : MostTokens;
     constexpr int kResults = kChunkTokens / 4;
     const int row = part().first_row + first_row();
     const int rows = part().rows - first_row();
@@ -152,7 +171,7 @@ class TileSums {
       const int in_tile = chunk + 2 * (lane_ % 4);
       const int first = piece_.tokens.first + in_tile;
       PairResult results[kResults];
-      find_places(results, column, first);
+      if constexpr (kDirect) find_places(results, column, first);
 #pragma unroll
       for (int i = 0; i < kResults; i += 2) {
         float2 scales{1, 1};
@@ -161,7 +180,12 @@ class TileSums {
         results[i].sums = scaled(values[2 * i], values[2 * i + 2], scales.x);
         results[i + 1].sums = scaled(values[2 * i + 1], values[2 * i + 3], scales.y);
       }
-      store_row_pair(p_.out, row, rows, first, count - in_tile, results);
+      apply_bias_and_gate(p_.out, row, rows, first, count - in_tile, results);
+      if constexpr (kDirect) {
+        store_row_pair(p_.out, rows, count - in_tile, results);
+      } else {
+        staged.put(chunk, results);
+      }
 #pragma unroll
       for (int i = 2 * kResults; i < kCount; ++i) values[i - 2 * kResults] = values[i];
     }

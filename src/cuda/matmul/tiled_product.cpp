@@ -18,6 +18,26 @@ void launch_for_width(const DeviceContext& ctx, const WgmmaParams& params) {
   launch_wgmma_matmul<TileTokens>(ctx, params);
 }
 
+/// The copy engine can store 16-bit results in aligned rows, if no tile overhangs the next
+/// weight's.
+void stage_results_if_possible(WgmmaParams& p) {
+  const Output& out = p.out;
+  if (!WgmmaPlan::may_stage_results(p.plan.tile_tokens) || p.groups.tiles != nullptr ||
+      out.dtype == DType::kF32 || out.accumulate) {
+    return;
+  }
+  int rows = 0;
+  for (const WeightList::Part& part : p.weights.parts) {
+    if (part.rows > 0 && rows % TilePlan::kPanelRows != 0) return;
+    rows += part.rows;
+  }
+  std::byte* const y = out.y + out.column_offset(p.weights.parts[0].first_row);
+  const int64_t bytes = out.column_offset(rows);
+  if ((reinterpret_cast<intptr_t>(y) | bytes | out.stride) % 16 != 0 || out.stride < bytes) return;
+  p.results = swizzled_tensor_map(y, p.tokens, bytes / 2, out.stride, p.plan.used_tokens);
+  p.result_stages = TilePlan::kPanelRows * out.row_bytes / (2 * tiled::kStepCols);
+}
+
 }  // namespace
 
 TiledProduct::TiledProduct(const MatmulShape& shape, MatmulPath path, const DeviceInfo& device)
@@ -35,7 +55,7 @@ const TilePlan& TiledProduct::plan() const {
 }
 
 Rows TiledProduct::in_own_form(Rows rows) const {
-  rows.int8 = int8_rows_;
+  rows.form = int8_rows_ ? Rows::Form::kInt8 : Rows::Form::kFp16;
   if (int8_rows_) rows.scales = nullptr;
   return rows;
 }
@@ -43,16 +63,17 @@ Rows TiledProduct::in_own_form(Rows rows) const {
 void TiledProduct::launch(const DeviceContext& ctx, const Rows& rows, const TileParams& params,
                           bool joins_previous) const {
   if (const auto* plan = std::get_if<Int8Plan>(&plan_)) {
-    const int64_t row_bytes = rows.int8 ? tiled::int8_row_bytes(cols_) : 2 * cols_;
+    const int64_t row_bytes = int8_rows_ ? tiled::int8_row_bytes(cols_) : 2 * cols_;
     launch_int8_matmul(ctx, {params, rows.data, rows.stride, row_bytes, *plan});
     return;
   }
   const DeviceGuard guard(ctx.index());
   const auto& plan = std::get<WgmmaPlan>(plan_);
   const int box_rows = plan.used_tokens / plan.cluster;
-  launch_for_width(
-      ctx, {params, swizzled_tensor_map(rows.data, rows.count, cols_, rows.stride, box_rows), plan,
-            joins_previous});
+  WgmmaParams own{params, swizzled_tensor_map(rows.data, rows.count, cols_, rows.stride, box_rows),
+                  plan, rows.form == Rows::Form::kBf16, joins_previous};
+  stage_results_if_possible(own);
+  launch_for_width(ctx, own);
 }
 
 std::ostream& operator<<(std::ostream& out, const TiledProduct& product) {

@@ -50,6 +50,7 @@ class TiledProduct {
   TiledProduct(const MatmulShape& shape, MatmulPath path, const DeviceInfo& device);
 
   const TilePlan& plan() const;
+  bool reads(Rows::Form form) const { return (form == Rows::Form::kInt8) == int8_rows_; }
   /// `rows`, marked with the form that this launch reads.
   Rows in_own_form(Rows rows) const;
 

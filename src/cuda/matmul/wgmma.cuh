@@ -1,16 +1,17 @@
 // Y = X W^T for many tokens on Hopper, bound by the tensor cores.
 //
 // Only wgmma's operand A can come from registers, so the kernel computes the transpose: weights,
-// unpacked in registers, are A, and fp16 activations in shared memory are B. Blocks are persistent
+// unpacked in registers, are A, and activations in shared memory are B. Blocks are persistent
 // and follow a `TileSchedule`. Each of eight consumer warps owns one slab of the block's panel for
 // all of the tile's tokens, and unpacks a step while the one before it multiplies. Three more warps
 // fill a ring each: pieces of the schedule, weights, which need not wait for the previous kernel,
-// and activations.
+// and activations. A fourth stores results.
 #pragma once
 
 #include "cuda/launch.cuh"
 #include "cuda/layouts/unpack.cuh"
 #include "cuda/matmul/wgmma_block.cuh"
+#include "cuda/matmul/wgmma_results.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/tile/params.cuh"
 
@@ -23,27 +24,35 @@ constexpr int kProducerRegisters = 40;
 /// Narrow tiles leave a quarter of the registers free, for the kernel that prepares the next
 /// activations. Otherwise all of its blocks would wait for the first multiprocessor to finish.
 template <class Encoding, int TileTokens>
-constexpr int kLaunchRegisters = TileTokens <= (DenseEncoding<Encoding> ? 32 : 64) ? 128 : 168;
+constexpr int kLaunchRegisters =
+    TileTokens <= (DenseEncoding<Encoding> ? 32 : WgmmaPlan::kMaxNarrowTokens) ? 128 : 168;
 template <class Encoding, int TileTokens>
 constexpr int kConsumerRegisters = (3 * kLaunchRegisters<Encoding, TileTokens> -
                                     kProducerRegisters) /
                                    16 * 8;
 
-template <class Encoding, int TileTokens>
+/// `Operand` is `half`, or `nv_bfloat16` for BF16 weights that are multiplied as they are stored.
+template <class Encoding, int TileTokens, class Operand>
 class Consumer {
  public:
   __device__ Consumer(const Block& block, int warp)
       : block_(block), p_(block.p), warp_(warp), lane_(threadIdx.x % kLanes) {}
 
   __device__ __forceinline__ void run(const Piece& piece) {
-    TileSums<TileTokens> sums(p_, p_.plan, piece, warp_);
+    TileSums<TileTokens> sums(p_, p_.plan, piece, warp_, kUnpacks);
     block_.wait_for_input();
     sums.prefetch_token_data();
     multiply(piece, sums.values);
-    sums.finish();
+    if constexpr (WgmmaPlan::may_stage_results(TileTokens)) {
+      sums.finish(StagedResults<TileTokens>(block_, piece, warp_, activations_));
+      if (p_.result_stages > 0) hand_over_results(block_, piece);
+    } else {
+      sums.finish();
+    }
   }
 
  private:
+  static constexpr bool kUnpacks = std::is_same_v<Operand, half>;
   static constexpr int kSums = TileTokens / 2;
   static constexpr int kStageSteps = WgmmaPlan::activation_steps(TileTokens);
   static constexpr int kStepBytes = TileTokens * tiled::kStepCols * 2;
@@ -68,8 +77,12 @@ class Consumer {
         for (int i = 0; i < kStageSteps; ++i) {
           const int step = stage * kStageSteps + i;
           if (step > 0 && step % kWeightSteps == 0) data = wait_for_weights(kSlabPitch);
-          reader.unpack(data + kShape.tile_bytes(step % kWeightSteps), step,
-                        fragments[stage % 2][i]);
+          const std::byte* const bytes = data + kShape.tile_bytes(step % kWeightSteps);
+          if constexpr (kUnpacks) {
+            reader.unpack(bytes, step, fragments[stage % 2][i]);
+          } else {
+            reader.read(bytes, fragments[stage % 2][i]);
+          }
         }
         start_stage(fragments[stage % 2], sums);
         // Not earlier: only the wgmmas wait for the loads of the weights, and an arrival does not.
@@ -101,8 +114,8 @@ class Consumer {
     for (int i = 0; i < kStageSteps * tiled::kStepFragments; ++i) {
       const int step = i / tiled::kStepFragments;
       const int fragment = i % tiled::kStepFragments;
-      ptx::wgmma<half, TileTokens>(sums, a[step][fragment],
-                                   b.advanced(step * kStepBytes + fragment * 16 * sizeof(half)));
+      ptx::wgmma<Operand, TileTokens>(sums, a[step][fragment],
+                                      b.advanced(step * kStepBytes + fragment * 16 * sizeof(half)));
     }
     ptx::wgmma_commit();
   }
@@ -134,11 +147,11 @@ class Consumer {
   RingPosition activations_;
 };
 
-template <class Encoding, int TileTokens>
+template <class Encoding, int TileTokens, class Operand = half>
 __global__ void __maxnreg__((kLaunchRegisters<Encoding, TileTokens>))
     kernel(const __grid_constant__ WgmmaParams p) {
   if constexpr (ptx::kHopper) {
-    extern __shared__ __align__(128) std::byte shared[];
+    extern __shared__ __align__(1024) std::byte shared[];
     const int warp = warp_index();
     prefetch_params(p, warp);
     const Block block(p, shared);
@@ -149,9 +162,13 @@ __global__ void __maxnreg__((kLaunchRegisters<Encoding, TileTokens>))
       if (warp == kConsumerWarps && ptx::elect_one()) produce_weights(block);
       if (warp == kConsumerWarps + 1 && ptx::elect_one()) produce_activations<TileTokens>(block);
       if (warp == kConsumerWarps + 2 && ptx::elect_one()) produce_pieces(block);
+      if constexpr (WgmmaPlan::may_stage_results(TileTokens)) {
+        if (warp == kConsumerWarps + 3 && p.result_stages > 0 && ptx::elect_one())
+          store_results(block);
+      }
     } else {
       ptx::setmaxnreg_inc<kConsumerRegisters<Encoding, TileTokens>>();
-      Consumer<Encoding, TileTokens> consumer(block, warp);
+      Consumer<Encoding, TileTokens, Operand> consumer(block, warp);
       block.for_each_piece<true>([&](const Piece& piece) { consumer.run(piece); });
     }
   }
@@ -162,11 +179,14 @@ __global__ void __maxnreg__((kLaunchRegisters<Encoding, TileTokens>))
 template <int TileTokens>
 void launch_wgmma_matmul(const DeviceContext& ctx, const WgmmaParams& params) {
   const WgmmaPlan& plan = params.plan;
-  visit_format(params.weights.parts[0].format, [&]<class F>(F) {
-    launch(ctx, wgmma_matmul::kernel<typename F::Encoding, TileTokens>,
+  const auto start = [&](auto kernel) {
+    launch(ctx, kernel,
            {dim3(plan.blocks()), dim3(wgmma_matmul::kThreads), plan.shared_bytes(), plan.cluster},
            params);
-  });
+  };
+  if (params.bf16) return start(wgmma_matmul::kernel<Dense<BFloat16>, TileTokens, nv_bfloat16>);
+  visit_format(params.weights.parts[0].format,
+               [&]<class F>(F) { start(wgmma_matmul::kernel<typename F::Encoding, TileTokens>); });
 }
 
 }  // namespace qmill::cuda

@@ -9,10 +9,14 @@
 namespace qmill::cuda {
 
 struct WgmmaParams : TileParams {
-  CUtensorMap activations;  ///< fp16, in boxes of one block's share of a cluster's tile.
+  CUtensorMap activations;  ///< In boxes of one block's share of a cluster's tile.
   WgmmaPlan plan;
+  bool bf16;  ///< Whether activations and weights both are. Otherwise the activations are fp16.
   /// Whether the previous kernel is another part of the same product, beside which this one runs.
   bool joins_previous;
+  /// How many boxes of `results` a tile fills. With none, the threads store what they compute.
+  int result_stages = 0;
+  CUtensorMap results{};  ///< The columns of y that this launch writes.
 };
 
 /// Instantiated for each width that a plan can have, in a file of its own.

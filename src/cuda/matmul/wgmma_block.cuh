@@ -28,20 +28,21 @@ struct Control {
   Barriers activations;
   Barriers weights;
   Barriers pieces;
-  Piece queue[WgmmaPlan::kMaxStages];  ///< An empty one ends the list.
+  ptx::Mbarrier results[WgmmaPlan::kMaxStages];  ///< For each piece: its consumers are done.
+  Piece queue[WgmmaPlan::kMaxStages];            ///< An empty one ends the list.
 };
-static_assert(sizeof(Control) + 1024 <= WgmmaPlan::kExtraSharedBytes);
+static_assert(sizeof(Control) <= WgmmaPlan::kControlBytes);
 
 struct Block {
   __device__ Block(const WgmmaParams& params, std::byte* shared)
       : p(params),
         rank(blockIdx.x & (p.plan.cluster - 1)),
-        activations(shared + (-ptx::shared_address(shared) & 1023)),
+        activations(shared),
         weights(activations + p.plan.activation_stages * p.plan.activation_stage_bytes()),
         codebook(weights + p.plan.weight_stages * p.plan.weight_stage_bytes),
         control(*reinterpret_cast<Control*>(codebook + p.weights.codebook_bytes)) {}
 
-  /// Run by each whole consumer warp, and by the two single threads that produce for them.
+  /// Run by each whole consumer warp, and by the single threads that copy for them.
   template <bool WholeWarp = false, class Body>
   __device__ __forceinline__ void for_each_piece(Body body) const {
 #pragma unroll 1
@@ -62,6 +63,11 @@ struct Block {
     ptx::griddep_launch_dependents();
   }
 
+  /// How many stages of activations follow `piece` and take its results: see wgmma_results.cuh.
+  __device__ int lent_stages(const Piece& piece) const {
+    return piece.end == p.weights.tiles ? p.result_stages : 0;
+  }
+
   __device__ void initialize() const {
     if (const unsigned stage = threadIdx.x; stage < WgmmaPlan::kMaxStages) {
       ptx::mbarrier_init(&control.activations.full[stage], 1);
@@ -69,7 +75,9 @@ struct Block {
       ptx::mbarrier_init(&control.weights.full[stage], 1);
       ptx::mbarrier_init(&control.weights.empty[stage], kConsumerWarps);
       ptx::mbarrier_init(&control.pieces.full[stage], 1);
-      ptx::mbarrier_init(&control.pieces.empty[stage], kConsumerWarps * kLanes + 2);
+      const int copiers = p.result_stages > 0 ? 3 : 2;
+      ptx::mbarrier_init(&control.pieces.empty[stage], kConsumerWarps * kLanes + copiers);
+      ptx::mbarrier_init(&control.results[stage], kConsumerWarps * kLanes);
       ptx::fence_mbarrier_init();
       // These read what an earlier kernel wrote without a wait, which would have emptied L1.
       if (p.joins_previous || p.groups.tiles != nullptr) __threadfence();
@@ -91,7 +99,7 @@ struct Block {
 
 /// Works the schedule out ahead of the others, which its divisions would hold up.
 __device__ inline void produce_pieces(const Block& block) {
-  const Pieces pieces(block.p, block.p.plan);
+  const Pieces pieces(block.p, block.p.plan, TileSchedule::Order::kInStep);
   const int count = pieces.size();
   RingPosition ring;
 #pragma unroll 1
@@ -113,7 +121,8 @@ __device__ inline void produce_pieces(const Block& block) {
 __device__ inline void produce_weights(const Block& block) {
   const WgmmaPlan& plan = block.p.plan;
   Barriers& barriers = block.control.weights;
-  const ptx::CachePolicy policy = plan.schedule.token_tiles() == 1
+  // Blocks that share rows read them together, except for an expert's, whose tiles lie anywhere.
+  const ptx::CachePolicy policy = block.p.groups.tiles == nullptr
                                       ? ptx::createpolicy_evict_first()
                                       : ptx::createpolicy_evict_normal();
   RingPosition ring;
@@ -181,6 +190,11 @@ __device__ inline void produce_activations(const Block& block) {
         }
       }
       ring.advance(plan.activation_stages);
+    }
+#pragma unroll 1
+    for (int i = 0; i < block.lent_stages(piece); ++i, ring.advance(plan.activation_stages)) {
+      ptx::mbarrier_wait(&barriers.empty[ring.stage], ring.parity ^ 1);
+      ptx::mbarrier_arrive(&barriers.full[ring.stage]);
     }
   });
   // The block must outlive the last arrivals of its neighbour's warps at these barriers,

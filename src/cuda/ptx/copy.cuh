@@ -1,4 +1,4 @@
-// Asynchronous copies from global to shared memory, and prefetches.
+// Asynchronous copies between global and shared memory, and prefetches.
 #pragma once
 
 #include <cuda.h>
@@ -96,6 +96,29 @@ __device__ inline void cp_async_bulk_tensor(void* destination, const CUtensorMap
         "r"(shared_address(barrier))
         : "memory");
   }
+}
+
+/// Lets the copy engine see this thread's writes to shared memory, after the next barrier.
+__device__ inline void fence_proxy_async() {
+  if constexpr (kSm90) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+/// Starts to copy `source` to the box whose corner is (`column`, `row`), as far as that lies inside
+/// the tensor.
+__device__ inline void cp_async_bulk_tensor_store(const CUtensorMap* map, int column, int row,
+                                                  const void* source) {
+  if constexpr (kSm90) {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];\n"
+        "cp.async.bulk.commit_group;" ::"l"(map),
+        "r"(column), "r"(row), "r"(shared_address(source))
+        : "memory");
+  }
+}
+
+/// Waits until this thread's stores have read their sources.
+__device__ inline void cp_async_bulk_wait_read() {
+  if constexpr (kSm90) asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
 __device__ inline void prefetch_tensormap(const CUtensorMap* map) {

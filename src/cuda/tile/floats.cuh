@@ -48,4 +48,10 @@ __device__ inline uint32_t narrow_pair(float2 pair) {
   }
 }
 
+/// Two bf16 values times `gain`, a power of two, as fp16.
+__device__ inline uint32_t scaled_to_fp16(uint32_t pair, nv_bfloat162 gain) {
+  const nv_bfloat162 scaled = __hmul2(as_bf16x2(pair), gain);
+  return narrow_pair<half>(widen_pair<nv_bfloat16>(reinterpret_cast<const uint32_t&>(scaled)));
+}
+
 }  // namespace qmill::cuda
