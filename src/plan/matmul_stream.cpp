@@ -162,14 +162,21 @@ bool prefers_pairs(const MatmulShape& shape, const StreamPlan& pairs) {
   return 2 * shape.cols * std::max(pairs.group_tokens, 2) > limit;
 }
 
+/// Whether the product is likely to be one of a model's: it names the next, or narrows as the last
+/// of a feed-forward block does. There, the kernel for blocks that are alone costs its neighbours
+/// more than it gains. On an H100 it takes 4% off such a product, and adds 3% to a step of 8
+/// sequences.
+bool is_in_a_chain(const MatmulShape& shape) {
+  return shape.prefetches || shape.row_groups(1) < shape.cols;
+}
+
 /// A plan that keeps enough weights in flight. In half a multiprocessor it lets the next kernel
 /// start on its own weights beside it.
 std::optional<StreamPlan> fit_well(const MatmulShape& shape, int group_tokens,
                                    const DeviceInfo& device, bool adapted = false) {
   const bool pairable = !adapted && may_pair(shape, device);
-  // Between products that prefetch, it pays only for more tokens than the other kernel takes.
   const bool may_be_alone = device.hopper && !adapted && shape.experts == 0 &&
-                            (!shape.prefetches || group_tokens > StreamPlan::kMmaTokens);
+                            (group_tokens > StreamPlan::kMmaTokens || !is_in_a_chain(shape));
   const int slot = slot_bytes(shape, group_tokens);
   const auto in = [&](int budget, bool paired) {
     int least = std::min(int{kMinRingBytes}, device.shared_bytes / 4);

@@ -228,12 +228,13 @@ TEST(MatmulPlan, LongRunsOfSeveralTokensTakeWholeMultiprocessors) {
   EXPECT_FALSE(plan_stream({16, 4096, {&with_codebook, 1}}, MatmulPath::kAuto, kH100));
 }
 
-TEST(MatmulPlan, AProductThatPrefetchesIsAloneOnlyAboveEightTokens) {
-  const Weight weight{Format::kQ4_K, 4096, 14336, Device::cuda()};
+TEST(MatmulPlan, AFeedForwardBlockIsAloneOnlyAboveEightTokens) {
+  const Weight up{Format::kQ4_K, 28672, 4096, Device::cuda()};
   for (const int64_t tokens : {4, 8, 9}) {
     const MatmulShape shape{
-        .tokens = tokens, .cols = weight.cols, .weights = {&weight, 1}, .prefetches = true};
+        .tokens = tokens, .cols = up.cols, .weights = {&up, 1}, .prefetches = true};
     EXPECT_EQ(plan_stream(shape, MatmulPath::kAuto, kH100).value().alone, tokens > 8);
+    EXPECT_EQ(auto_plan(tokens, 4096, 14336).value().alone, tokens > 8);
   }
 }
 
