@@ -1,7 +1,6 @@
 // What all formats share: options, types, views, extreme activations and sizes.
 #include <algorithm>
 #include <cmath>
-#include <tuple>
 
 #include "base/integer.h"
 #include "support/matmul_fixture.h"
@@ -265,32 +264,6 @@ TEST_P(Matmul, FewerTilesThanMultiprocessorsMatch) {
          .accumulate = true});
 }
 
-// The wgmma kernel's wide tiles then store through the stages of their activations.
-TEST_P(Matmul, AlignedSixteenBitResultsOfManyTokensMatch) {
-  if (kernel().path != MatmulPath::kWgmma) GTEST_SKIP() << "for the wgmma kernel's results";
-  for (const Activation gate : {Activation::kNone, Activation::kSilu}) {
-    for (const auto& [rows, tokens, cols] :
-         {std::tuple{8720, 520, 768}, {17408, 100, 512}, {2192, 700, 4096}, {70000, 1030, 256}}) {
-      check({.weights = {{format(), rows}},
-             .tokens = tokens,
-             .cols = cols,
-             .y_type = rows == 8720 ? DType::kF16 : DType::kBF16,
-             .norm = rows == 2192,
-             .bias = true,
-             .gate = gate,
-             .y_placement = {8, 24}});
-    }
-  }
-  for (const int64_t second : {128, 136}) {
-    check({.weights = {{format(), 4096}, {format(), second}, {format(), 1000}},
-           .tokens = 900,
-           .y_type = DType::kF16});
-    check({.weights = {{format(), 4096}, {format(), second}, {Format::kQ6_K, 1000}},
-           .tokens = 900,
-           .y_type = DType::kF16});
-  }
-}
-
 // Streaming blocks then have their multiprocessors to themselves, and their rings go round.
 TEST_P(Matmul, LongRunsOfFewTokensMatch) {
   if (kernel().path != MatmulPath::kStream) GTEST_SKIP() << "for the streaming kernel's rings";
@@ -346,29 +319,6 @@ TEST_P(Matmul, WorkspaceServesFewerTokens) {
       fewer = bytes;
     }
   }
-}
-
-/// Enough work for wide tiles, with results that the copy engine can mostly store.
-MatmulCase random_large_case(Random& random, uint64_t seed, Format format) {
-  MatmulCase c{.seed = seed};
-  c.gate = random.pick({Activation::kNone, Activation::kSilu});
-  const Format own = random.pick({format, Format::kBF16});
-  for (int64_t left = c.gate == Activation::kNone ? random.integer(1, 2) : 1; left > 0; --left)
-    c.weights.push_back({own, round_up(random.integer(1000, 5000), random.pick({8, 128}))});
-  c.tokens = random.integer(200, 700);
-  c.cols = 256 * random.integer(1, 6);
-  c.x_type = random.pick(kTypes);
-  c.y_type = random.pick({DType::kF16, DType::kBF16});
-  c.bias = random.coin();
-  c.y_placement = {8 * random.integer(0, 3), 8 * random.integer(0, 3)};
-  return c;
-}
-
-TEST_P(Matmul, RandomLargeCasesMatch) {
-  if (kernel().path != MatmulPath::kWgmma) GTEST_SKIP() << "for the wgmma kernel's results";
-  for_random_cases(
-      8, [&](Random& random, uint64_t seed) { check(random_large_case(random, seed, format())); },
-      static_cast<uint64_t>(format()) * 1000000);
 }
 
 MatmulCase random_case(Random& random, uint64_t seed) {

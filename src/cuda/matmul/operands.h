@@ -32,7 +32,7 @@ struct Input {
   float norm_eps;
   double inverse_cols;
 
-  /// Whether the tensor cores can take the values as they are.
+  /// Whether the values are fp16 that need no conversion.
   constexpr bool is_plain() const {
     return dtype == DType::kF16 && aligned && norm_weight == nullptr;
   }
