@@ -20,12 +20,14 @@ void launch_for_width(const DeviceContext& ctx, const WgmmaParams& params) {
 
 /// The copy engine can store 16-bit results in aligned rows, if no tile overhangs the next
 /// weight's.
-void stage_results_if_possible(WgmmaParams& p) {
+void stage_results_if_faster(WgmmaParams& p) {
   const Output& out = p.out;
   if (!WgmmaPlan::may_stage_results(p.plan.tile_tokens) || p.groups.tiles != nullptr ||
       out.dtype == DType::kF32 || out.accumulate) {
     return;
   }
+  // With no next tile to hide behind, it pays only for a gate's results, which are half as wide.
+  if (p.plan.schedule.tiles() <= p.plan.schedule.workers() && out.gate == Activation::kNone) return;
   int rows = 0;
   for (const WeightList::Part& part : p.weights.parts) {
     if (part.rows > 0 && rows % TilePlan::kPanelRows != 0) return;
@@ -72,7 +74,7 @@ void TiledProduct::launch(const DeviceContext& ctx, const Rows& rows, const Tile
   const int box_rows = plan.used_tokens / plan.cluster;
   WgmmaParams own{params, swizzled_tensor_map(rows.data, rows.count, cols_, rows.stride, box_rows),
                   plan, rows.form == Rows::Form::kBf16, joins_previous};
-  stage_results_if_possible(own);
+  stage_results_if_faster(own);
   launch_for_width(ctx, own);
 }
 
