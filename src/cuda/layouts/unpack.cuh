@@ -135,17 +135,26 @@ class TileReader<Dense<T>> {
       : lane_(lane) {}
 
   __device__ void unpack(const std::byte* data, int /*step*/, StepFragments& fragments) const {
-    if constexpr (Layout::kHasGain) {
-      const auto words = Words<8 * sizeof(T)>::load_interleaved(data, lane_);
-      const nv_bfloat162 gains =
-          as_bf16x2(Words<1>::load(data + Layout::kValueBytes, lane_ / 4)[0]);
+    if constexpr (std::is_same_v<T, float>) {
+      const auto words = Words<32>::load_interleaved(data, lane_);
+      const float2 gains = widen_pair<nv_bfloat16>(pair_gains(data));
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
-        fragment_register(fragments, i / 2, i % 2) =
-            scaled_pair(words, i, i % 2 == 0 ? gains.x : gains.y);
+        const float gain = i % 2 == 0 ? gains.x : gains.y;
+        fragment_register(fragments, i / 2, i % 2) = narrow_pair<half>(
+            {__uint_as_float(words[2 * i]) * gain, __uint_as_float(words[2 * i + 1]) * gain});
       }
     } else {
       read(data, fragments);
+      if constexpr (Layout::kHasGain) {
+        const nv_bfloat162 gains = as_bf16x2(pair_gains(data));
+#pragma unroll
+        for (int i = 0; i < 16; ++i) {
+          uint32_t& pair = fragment_register(fragments, i / 2, i % 2);
+          pair =
+              scaled_to_fp16(pair, i % 2 == 0 ? __low2bfloat162(gains) : __high2bfloat162(gains));
+        }
+      }
     }
   }
 
@@ -158,12 +167,8 @@ class TileReader<Dense<T>> {
   }
 
  private:
-  __device__ static uint32_t scaled_pair(const Words<16>& words, int i, nv_bfloat16 gain) {
-    return scaled_to_fp16(words[i], {gain, gain});
-  }
-  __device__ static uint32_t scaled_pair(const Words<32>& words, int i, float gain) {
-    return narrow_pair<half>(
-        {__uint_as_float(words[2 * i]) * gain, __uint_as_float(words[2 * i + 1]) * gain});
+  __device__ uint32_t pair_gains(const std::byte* data) const {
+    return Words<1>::load(data + Layout::kValueBytes, lane_ / 4)[0];
   }
 
   int lane_;
