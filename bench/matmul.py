@@ -17,6 +17,7 @@ import qmill
 TOKENS = [1, 8, 16, 64, 512, 4096]
 EXPERTS = [(128, 8, 768, 2048), (8, 2, 14336, 4096)]  # Count, used, rows, columns.
 EXPERT_TOKENS = [1, 16, 512, 4096]
+LEAST_ROUTINGS = 16  # How many tiles the experts fill differs from one routing to the next.
 
 # Rows and columns of Q, K and V together, the output, gate and up together, and down.
 PROJECTIONS = {
@@ -85,7 +86,7 @@ def time_experts(random: RandomWeight, used: int, tokens: int, path: str) -> tup
     weights = random.copies(copies_to_rotate(random.stored_bytes))
     x = torch.randn(tokens, 1, cols, device="cuda", dtype=torch.bfloat16)
     # A call with few tokens reads few experts, so it takes more calls to go through them all.
-    calls = len(weights) * -(-count // (tokens * used))
+    calls = max(len(weights) * -(-count // (tokens * used)), LEAST_ROUTINGS)
     ids = torch.rand(calls, tokens, count, device="cuda").topk(used).indices.int()
     plan = qmill.describe_expert_matmul(x, weights[0], ids[0], path=path)
     y = qmill.expert_matmul(x, weights[0], ids[0], path=path)
