@@ -23,9 +23,12 @@ Int8Plan plan_int8(const MatmulShape& shape, const DeviceInfo& device) {
   const int resident = shared_bytes + kStaticSharedBytes <= device.half_shared_bytes()
                            ? Int8Plan::kMaxBlocksPerMultiprocessor
                            : 1;
-  return {plan_tiles(shape, Int8Plan::kTileTokens, 1, resident * device.multiprocessors,
-                     {kUnitClocks, kStoreClocks, kHandOverClocks, kContributorClocks}),
-          stage_bytes, shared_bytes};
+  return {
+      plan_tiles(shape, Int8Plan::kTileTokens, 1, resident * device.multiprocessors,
+                 [](int /*width*/) {
+                   return TileCosts{kUnitClocks, kStoreClocks, kHandOverClocks, kContributorClocks};
+                 }),
+      stage_bytes, shared_bytes};
 }
 
 }  // namespace qmill

@@ -8,6 +8,7 @@
 
 #include "base/require.h"
 #include "formats/tiled/layout.h"
+#include "plan/table_copies.h"
 
 namespace qmill {
 namespace {
@@ -21,13 +22,18 @@ constexpr int kMinSlots = 2;
 constexpr int kMaxSlots = 4;
 /// Streaming yields to another plan when its activations leave less than this for weights.
 constexpr int kMinRingBytes = 56 * 1024;
+/// Copies of a table leave a long run at least this, and a short one all that its warps can use.
+constexpr int kRingBytesBesideTables = 64 * 1024;
 /// About what memory delivers to a block between its activations and the first slot that it frees.
 constexpr int kAheadBytes = 30 * 1024;
 /// A shorter run than so many times a warp's slots gains nothing by looking ahead.
 constexpr int kLongRunRings = 3;
+constexpr int kLongRunTiles = kLongRunRings * kMinSlots;
 /// Of a run. Any later, the first blocks end before the next kernel starts, and their
 /// multiprocessors take two of its blocks.
 constexpr int kHoldPercent = 62;
+/// Bound by unpacking, a block with fewer slabs than the others ends that much earlier.
+constexpr int kUnpackingHoldPercent = 30;
 /// With more activations than this, pairs are faster. Less is enough where they start late.
 constexpr int kPairedActivationBytes = 32 * 1024;
 constexpr int kLatePairedActivationBytes = 12 * 1024;
@@ -35,8 +41,6 @@ constexpr int kLatePairedActivationBytes = 12 * 1024;
 constexpr int kMinAloneTokens = 4;
 /// With more activations than this, more than eight tokens stream only in pairs.
 constexpr int kWideActivationBytes = 64 * 1024;
-/// Reading a larger codebook leaves shared memory too little time for more than eight tokens.
-constexpr int kWideCodebookBytes = 2048;
 /// A product whose blocks have no more 4-bit tiles than this ends before a tiled kernel would.
 constexpr int kSmallBlockTiles = 64;
 /// Smaller tiles take longer to unpack than to read.
@@ -89,11 +93,17 @@ std::optional<StreamPlan> fit(const MatmulShape& shape, const Request& request,
   const int64_t inbox =
       request.paired ? StreamPlan::kInboxBytes + sums / block_slabs * ceil_div(block_slabs, 2) : 0;
   const int64_t outputs = block_slabs * StreamPlan::kSlabOutputBytes;
-  const int codebooks = tiled::codebook_bytes(shape.weights);
-  const int64_t room = request.budget - (codebooks + activations + scales + squares + sums +
+  const int tables = tiled::table_bytes(shape.weights);
+  const int64_t room = request.budget - (tables + activations + scales + squares + sums +
                                          adapter_sums + inbox + row_scales + outputs);
   const int slot = slot_bytes(shape, group_tokens);
-  const int64_t most_slots = room / (slot + StreamPlan::kBarrierBytes);
+  const int slot_cost = slot + StreamPlan::kBarrierBytes;
+  const int64_t work = block_slabs * tiles;
+  int ring = StreamPlan::kWarps * kMinSlots * slot_cost;
+  if (work >= int64_t{StreamPlan::kWarps} * kLongRunTiles)
+    ring = std::min(ring, int{kRingBytesBesideTables});
+  const int copies = table_copies(shape.weights, tables + room - ring, work);
+  const int64_t most_slots = (room - int64_t{copies - 1} * tables) / slot_cost;
   const int64_t needed = blocks * token_groups << pair_bits;
   if (room < request.least_ring_bytes || most_slots < kMinSlots ||
       needed > std::numeric_limits<int>::max()) {
@@ -101,7 +111,6 @@ std::optional<StreamPlan> fit(const MatmulShape& shape, const Request& request,
   }
 
   // No more warps than get work, and no more slots than a warp has tiles.
-  const int64_t work = block_slabs * tiles;
   const int64_t warp_tiles =
       ceil_div(work, std::min<int64_t>(most_slots / kMinSlots, StreamPlan::kWarps));
   const int warps = static_cast<int>(ceil_div(work, warp_tiles));
@@ -111,10 +120,12 @@ std::optional<StreamPlan> fit(const MatmulShape& shape, const Request& request,
       std::min<int64_t>({most_slots / warps, warp_tiles, alone ? kMinSlots : kMaxSlots}));
   // A pair whose weights all fit its slots is bound by the wait for its many activations.
   const bool starts_late = request.paired && !alone && slots == warp_tiles;
-  const bool looks_ahead = slot >= kMemoryBoundTileBytes && warp_tiles >= kLongRunRings * slots;
+  const bool memory_bound = slot >= kMemoryBoundTileBytes;
+  const bool looks_ahead = memory_bound && warp_tiles >= kLongRunRings * slots;
   // A pair starts too slowly for this, and prefetching fills the same gap.
-  const bool holds = warp_tiles >= kLongRunRings * kMinSlots && !request.paired && !alone &&
-                     !request.adapted && !shape.prefetches && shape.experts == 0;
+  const bool holds = warp_tiles >= kLongRunTiles && !request.paired && !alone && !request.adapted &&
+                     !shape.prefetches && shape.experts == 0;
+  const int hold_percent = memory_bound ? kHoldPercent : kUnpackingHoldPercent;
   const auto bits_to_number = [](int64_t count) {
     return static_cast<int>(std::bit_width(static_cast<uint64_t>(count - 1)));
   };
@@ -143,9 +154,10 @@ std::optional<StreamPlan> fit(const MatmulShape& shape, const Request& request,
       .early_slots = starts_late ? slots : ceil_div(slots, 2),
       .ahead_bytes = looks_ahead ? ceil_div(kAheadBytes, warps * slot) * slot : 0,
       .starts_late = starts_late,
-      .hold_tiles = holds ? static_cast<int>(warp_tiles) * kHoldPercent / 100 : 0,
-      .shared = {take(codebooks), take(activations), take(scales), take(squares), take(sums),
-                 take(adapter_sums), take(inbox), take(row_scales), take(outputs),
+      .hold_tiles = holds ? static_cast<int>(warp_tiles) * hold_percent / 100 : 0,
+      .table_copies = copies,
+      .shared = {take(int64_t{copies} * tables), take(activations), take(scales), take(squares),
+                 take(sums), take(adapter_sums), take(inbox), take(row_scales), take(outputs),
                  take(warps * slots * StreamPlan::kBarrierBytes)},
       .shared_bytes = request.budget};
 }
@@ -193,8 +205,12 @@ std::optional<StreamPlan> fit_well(const MatmulShape& shape, int group_tokens,
   std::optional<StreamPlan> single, pairs;
   if (device.dependent_launch) single = in(device.half_shared_bytes(), false);
   if (pairable) pairs = in(device.half_shared_bytes(), true);
-  if (pairs && (!single || prefers_pairs(shape, *pairs))) return pairs;
-  return single ? single : whole;
+  const auto half = pairs && (!single || prefers_pairs(shape, *pairs)) ? pairs : single;
+  // A long run gains more from room for its codebook than from the next kernel's early start.
+  const bool needs_room = half && pairable && lookups_conflict(shape.weights, half->table_copies) &&
+                          whole->table_copies > half->table_copies &&
+                          whole->warp_tiles.value() >= kLongRunTiles;
+  return half && !needs_room ? half : whole;
 }
 
 /// Whether a block has few tiles, even though each eight tokens have blocks of their own.
@@ -215,10 +231,11 @@ std::optional<StreamPlan> fit_many(const MatmulShape& shape, const DeviceInfo& d
   if (!device.hopper) return {};
   if (is_small(shape, device)) return fit_well(shape, StreamPlan::kMmaTokens, device);
   if (shape.tokens > StreamPlan::kMaxTokens) return {};
-  if (tiled::codebook_bytes(shape.weights) > kWideCodebookBytes) return {};
   if (!may_pair(shape, device) && 2 * shape.cols * shape.tokens > kWideActivationBytes) return {};
   const auto plan = fit_well(shape, static_cast<int>(shape.tokens), device);
-  return plan && plan->grid <= device.multiprocessors ? plan : std::nullopt;
+  if (!plan || plan->grid > device.multiprocessors) return {};
+  // Lookups that meet in a bank leave shared memory too little time for so many activations.
+  return lookups_conflict(shape.weights, plan->table_copies) ? std::nullopt : plan;
 }
 
 /// Takes the tokens in groups as large as fit, each of which reads the weights.
@@ -305,6 +322,7 @@ std::ostream& operator<<(std::ostream& out, const StreamPlan& plan) {
   out << "stream: " << plan.blocks << (plan.pair_bits > 0 ? " pairs of" : "") << " blocks of "
       << plan.warps << " warps x " << plan.slots << " slots in " << plan.shared_bytes / 1024
       << " KB" << (plan.alone ? ", alone" : "");
+  if (plan.table_copies > 1) out << ", " << plan.table_copies << " copies of each table";
   if (plan.token_groups > 1) {
     out << ", for each of " << plan.token_groups << " groups of " << plan.group_tokens << " tokens";
   }

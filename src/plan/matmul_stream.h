@@ -57,9 +57,11 @@ struct StreamPlan {
   /// memory busy while this one ends.
   int hold_tiles;
 
+  int table_copies;  ///< Of each format's table, for those that have one.
+
   /// Where the parts of a block's shared memory start. The slots come first.
   struct Offsets {
-    int codebooks;
+    int tables;
     int activations;
     int tile_scales;
     int tile_squares;

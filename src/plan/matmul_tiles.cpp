@@ -13,18 +13,22 @@ constexpr int kMaxSplit = 16;
 
 /// The ids are not known here, so this takes the slots to be spread at random, and adds up the
 /// tiles of three experts: one with the mean count, and one a deviation to either side.
-int64_t typical_tiles(const MatmulShape& shape, int tile_tokens) {
+template <class TileClocks>
+int64_t typical_expert_clocks(const MatmulShape& shape, int tile_tokens, TileClocks tile_clocks) {
   const double mean = static_cast<double>(shape.tokens) / shape.experts;
-  double tiles = 0;
-  for (const double side : {-1, 0, 1})
-    tiles += std::ceil((mean + side * std::sqrt(mean)) / tile_tokens);
-  return static_cast<int64_t>(tiles);
+  int64_t clocks = 0;
+  for (const double side : {-1, 0, 1}) {
+    const auto slots = static_cast<int64_t>(std::ceil(mean + side * std::sqrt(mean)));
+    clocks += slots / tile_tokens * tile_clocks(tile_tokens);
+    if (slots % tile_tokens > 0) clocks += tile_clocks(static_cast<int>(slots % tile_tokens));
+  }
+  return clocks;
 }
 
 }  // namespace
 
 TilePlan plan_tiles(const MatmulShape& shape, int tile_tokens, int cluster, int blocks,
-                    const TileCosts& costs) {
+                    const std::function<TileCosts(int width)>& costs_of) {
   const int64_t rows = shape.row_groups(TilePlan::kPanelRows) / cluster;
   const int64_t columns = shape.experts > 0
                               ? std::min(shape.tokens, shape.tokens / tile_tokens + shape.experts)
@@ -36,18 +40,27 @@ TilePlan plan_tiles(const MatmulShape& shape, int tile_tokens, int cluster, int 
   const int tiles = row_tiles * token_tiles;
   const int units = static_cast<int>(ceil_div(shape.cols, tiled::kTileCols));
   const int workers = blocks / cluster;
-  const int64_t whole = units * costs.unit + costs.store;
   // Each block's share is whole atoms of the swizzle.
   const int64_t used =
       shape.experts > 0 ? tile_tokens : round_up(ceil_div(shape.tokens, columns), 8 * cluster);
-  TilePlan plan{
-      tile_tokens,
-      static_cast<int>(used),
-      cluster,
-      {row_tiles, token_tiles, units, std::min(tiles, workers)},
-      (shape.experts > 0 ? typical_tiles(shape, tile_tokens) : ceil_div(tiles, workers)) * whole};
+  TilePlan plan{tile_tokens,
+                static_cast<int>(used),
+                cluster,
+                {row_tiles, token_tiles, units, std::min(tiles, workers)}};
+  const auto costs_for = [&](int tokens) { return costs_of(round_up(tokens, plan.width_step())); };
+  const auto whole_clocks = [&](const TileCosts& costs) {
+    return units * costs.unit + costs.store;
+  };
+  if (shape.experts > 0) {
+    plan.clocks = typical_expert_clocks(
+        shape, tile_tokens, [&](int tokens) { return whole_clocks(costs_for(tokens)); });
+    return plan;
+  }
 
-  const int rest = shape.experts > 0 ? 0 : tiles % workers;
+  const TileCosts costs = costs_for(plan.used_tokens);
+  const int64_t whole = whole_clocks(costs);
+  plan.clocks = ceil_div(tiles, workers) * whole;
+  const int rest = tiles % workers;
   int best_sharing = 0;
   for (int split = 2; rest > 0 && split <= std::min(units, int{kMaxSplit}); ++split) {
     const int sharing = std::min(rest * split, workers);

@@ -1,7 +1,9 @@
 // What the plans of the kernels for many tokens have in common.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <iosfwd>
 
 #include "formats/tiled/shape.h"
@@ -14,6 +16,9 @@ namespace qmill {
 struct TilePlan {
   static constexpr int kPanelSlabs = 8;
   static constexpr int kPanelRows = kPanelSlabs * tiled::kSlabRows;
+  static constexpr int kMaxTileTokens = 256;
+  /// A wider tile is multiplied only as far as it has tokens, in multiples of this.
+  static constexpr int kWidthStep = 64;
 
   int tile_tokens = 0;
   /// How many of those a tile takes. The tokens are spread evenly, because the copy engine is slow
@@ -24,9 +29,10 @@ struct TilePlan {
   int64_t clocks = 0;     ///< An estimate.
 
   constexpr int blocks() const { return schedule.workers() * cluster; }
+  constexpr int width_step() const { return std::min(tile_tokens, int{kWidthStep}); }
 };
 
-/// What a kernel's block spends, in clocks.
+/// What a kernel's block spends on a tile of some width, in clocks.
 struct TileCosts {
   int64_t unit;         ///< On 256 columns of a tile.
   int64_t store;        ///< On a tile's results.
@@ -39,7 +45,7 @@ struct TileCosts {
 /// The fastest schedule on up to `blocks` blocks. With experts it has as many token tiles as any
 /// ids could need and splits none, and its clocks are those of a typical expert.
 TilePlan plan_tiles(const MatmulShape& shape, int tile_tokens, int cluster, int blocks,
-                    const TileCosts& costs);
+                    const std::function<TileCosts(int width)>& costs_of);
 
 std::ostream& operator<<(std::ostream& out, const TilePlan& plan);
 

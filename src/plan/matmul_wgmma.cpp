@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "formats/tiled/layout.h"
+#include "plan/table_copies.h"
 
 namespace qmill {
 namespace {
@@ -34,17 +35,18 @@ constexpr int kWantedActivationStages = 4;
 TilePlan plan_for_width(const MatmulShape& shape, int tile_tokens, const DeviceInfo& device) {
   const bool pairs = tile_tokens >= kMinClusterTokens && device.multiprocessors > 1 &&
                      shape.row_groups(TilePlan::kPanelRows) % 2 == 0;
-  const int64_t tokens = tile_tokens;
   const tiled::Shape layout = tiled::shape_of(shape.weights[0].format);
   const bool cached = layout.weight_bytes(shape.row_groups(1), shape.cols) <= kCachedWeightBytes;
-  return plan_tiles(
-      shape, tile_tokens, pairs ? 2 : 1, device.multiprocessors,
-      {.unit = static_cast<int64_t>(std::hypot(tile_tokens * kUnitClocksPerToken, kUnpackClocks)),
-       .store = tokens * kStoreClocksPerToken,
-       .hand_over = kHandOverClocks,
-       .contributor = tokens * kHandOverClocksPerToken,
-       .lone_read =
-           cached ? 0 : TilePlan::kPanelSlabs * layout.tile_bytes() / kMemoryBytesPerClock});
+  const int lone_read =
+      cached ? 0 : TilePlan::kPanelSlabs * layout.tile_bytes() / kMemoryBytesPerClock;
+  return plan_tiles(shape, tile_tokens, pairs ? 2 : 1, device.multiprocessors, [=](int width) {
+    return TileCosts{
+        .unit = static_cast<int64_t>(std::hypot(width * kUnitClocksPerToken, kUnpackClocks)),
+        .store = int64_t{width} * kStoreClocksPerToken,
+        .hand_over = kHandOverClocks,
+        .contributor = int64_t{tile_tokens} * kHandOverClocksPerToken,
+        .lone_read = lone_read};
+  });
 }
 
 }  // namespace
@@ -79,11 +81,21 @@ WgmmaPlan plan_wgmma(const MatmulShape& shape, const DeviceInfo& device) {
       best = wider;
   }
   const tiled::Shape layout = tiled::shape_of(shape.weights[0].format);
-  WgmmaPlan plan{best, 0,
-                 layout.tile_bytes(WgmmaPlan::weight_steps(layout)) * WgmmaPlan::kPanelSlabs, 0,
-                 layout.codebook_bytes};
+  WgmmaPlan plan{best};
+  // An expert's tile may be mostly empty. Only for the widest does that repay smaller boxes.
+  const bool in_turns = shape.experts > 0 && plan.tile_tokens == WgmmaPlan::kMaxTileTokens;
+  plan.box_tokens = (in_turns ? WgmmaPlan::kWidthStep : plan.used_tokens) / plan.cluster;
+  plan.weight_stage_bytes =
+      layout.tile_bytes(WgmmaPlan::weight_steps(layout)) * WgmmaPlan::kPanelSlabs;
   const int spare = plan.tile_tokens <= WgmmaPlan::kMaxNarrowTokens ? kSpareSharedBytes : 0;
-  const int room = device.shared_bytes - WgmmaPlan::kControlBytes - spare - plan.codebook_bytes;
+  int room = device.shared_bytes - WgmmaPlan::kControlBytes - spare;
+  const int wanted = kWantedWeightStages * plan.weight_stage_bytes +
+                     kWantedActivationStages * plan.activation_stage_bytes();
+  const int64_t block_tiles = int64_t{plan.schedule.tiles()} * WgmmaPlan::kPanelSlabs *
+                              ceil_div(shape.cols, tiled::kTileCols) / plan.schedule.workers();
+  plan.codebook_copies = codebook_copies(shape.weights[0].format, room - wanted, block_tiles);
+  plan.codebook_bytes = plan.codebook_copies * layout.codebook_bytes;
+  room -= plan.codebook_bytes;
   // Activations come from L2 and weights from memory, so weights are fetched further ahead.
   const int ahead = room / (plan.weight_stage_bytes + 2 * plan.activation_step_bytes());
   const int most =

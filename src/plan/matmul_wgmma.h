@@ -8,7 +8,6 @@ namespace qmill {
 
 struct WgmmaPlan : TilePlan {
   static constexpr int kMinTileTokens = 16;
-  static constexpr int kMaxTileTokens = 256;
   static constexpr int kMaxStages = 16;
   /// Up to this width, a block leaves room for one of the kernel that prepares activations.
   static constexpr int kMaxNarrowTokens = 64;
@@ -31,11 +30,14 @@ struct WgmmaPlan : TilePlan {
     return activation_steps(tile_tokens) == 1;
   }
 
-  int weight_stages;
-  int weight_stage_bytes;
-  int activation_stages;
-  int codebook_bytes;
+  int weight_stages = 0;
+  int weight_stage_bytes = 0;
+  int activation_stages = 0;
+  int codebook_copies = 0;
+  int codebook_bytes = 0;  ///< Of all copies.
+  int box_tokens = 0;      ///< What a block fetches at a time.
 
+  constexpr int turn_tokens() const { return cluster * box_tokens; }
   constexpr int activation_step_bytes() const { return tile_tokens * tiled::kStepCols * 2; }
   constexpr int activation_stage_bytes() const {
     return activation_steps(tile_tokens) * activation_step_bytes();

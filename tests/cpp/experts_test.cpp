@@ -172,6 +172,24 @@ TEST_P(Experts, ManySlotsMatchReference) {
   check({{.weights = {{Format::kQ8_0, 8}}, .tokens = 8800, .cols = 32}, 128, 8});
 }
 
+// Wide tiles are multiplied only as far as they have tokens, and listed by that width.
+TEST_P(Experts, CountsAroundEachWidthMatchReference) {
+  const std::vector<int> wide = {0, 1, 64, 65, 128, 129, 192, 193, 256, 257, 330, 385, 449, 512};
+  for (const std::vector<int>& counts : {wide, {1, 64, 65, 128, 129, 200}}) {
+    std::vector<double> ids;
+    for (size_t expert = 0; expert < counts.size(); ++expert)
+      ids.insert(ids.end(), counts[expert], static_cast<double>(expert));
+    Random random(1);
+    for (int64_t i = std::ssize(ids) - 1; i > 0; --i) std::swap(ids[i], ids[random.integer(0, i)]);
+    for (const WeightShape weight : {WeightShape{Format::kQ4_K, 256}, {Format::kIQ2_XS, 40}}) {
+      check({.product = {.weights = {weight}, .tokens = std::ssize(ids), .cols = 768},
+             .experts = std::ssize(counts),
+             .used = 1,
+             .ids = ids});
+    }
+  }
+}
+
 TEST_P(Experts, LargeActivationsStayFinite) {
   for (const int64_t tokens : {1, 64}) {
     check({{.weights = {{Format::kQ4_K, 64}},

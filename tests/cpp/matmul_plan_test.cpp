@@ -129,6 +129,16 @@ TEST(MatmulPlan, TilesOfTheSameRowsRunInStep) {
   }
 }
 
+TEST(MatmulPlan, AnExpertThatMayOutgrowATileGetsAWiderOne) {
+  const Weight weight{Format::kQ4_K, 14336, 4096, Device::cuda()};
+  const auto tile_tokens = [&](int64_t mean_slots) {
+    return plan_wgmma({8 * mean_slots, weight.cols, {&weight, 1}, 8}, kH100).tile_tokens;
+  };
+  EXPECT_EQ(tile_tokens(40), 64);
+  EXPECT_EQ(tile_tokens(64), 128);
+  EXPECT_EQ(tile_tokens(128), 256);
+}
+
 TEST(MatmulPlan, LargeDenseWeightsAreSplitOnlyIfThatRepaysReadingThemAgain) {
   const Weight weight{Format::kF16, 14336, 4096, Device::cuda()};
   const auto split_tiles = [&](int64_t tokens) {
@@ -224,8 +234,6 @@ TEST(MatmulPlan, LongRunsOfSeveralTokensTakeWholeMultiprocessors) {
   EXPECT_EQ(auto_plan(16, 14336, 4096).value().group_tokens, 16);
   EXPECT_FALSE(auto_plan(16, 14336, 4096, kRtx4090));
   EXPECT_FALSE(auto_plan(17, 14336, 4096));
-  const Weight with_codebook{Format::kIQ2_XXS, 14336, 4096, Device::cuda()};
-  EXPECT_FALSE(plan_stream({16, 4096, {&with_codebook, 1}}, MatmulPath::kAuto, kH100));
 }
 
 TEST(MatmulPlan, AFeedForwardBlockIsAloneOnlyAboveEightTokens) {

@@ -2,9 +2,10 @@
 // formats: the kernels' main loops are written once, over `TileReader`.
 #pragma once
 
-#include <tuple>
+#include <type_traits>
 
 #include "cuda/layouts/scales.cuh"
+#include "cuda/layouts/tables.cuh"
 #include "cuda/layouts/vectors.cuh"
 #include "cuda/layouts/words.cuh"
 #include "cuda/ptx/bits.cuh"
@@ -23,8 +24,8 @@ class TileReader<E> {
  public:
   static constexpr tiled::Shape kShape = Layout::kShape;
 
-  __device__ TileReader(const std::byte* header, int lane, const std::byte* /*codebook*/)
-      : scales_(header, lane / 4), lane_(lane) {}
+  __device__ TileReader(const std::byte* header, int lane, SharedTable table)
+      : scales_(header, lane / 4), lane_(lane), table_(table) {}
 
   __device__ void unpack(const std::byte* data, int step, StepFragments& fragments) const {
     read_codes(data, fragments);
@@ -64,7 +65,7 @@ class TileReader<E> {
  private:
   __device__ void read_codes(const std::byte* data, StepFragments& fragments) const {
     if constexpr (MappedEncoding<E>) {
-      look_up(data, fragments);
+      takes_level_pairs<E>(table_) ? load_levels(data, fragments) : permute_levels(data, fragments);
     } else {
       isolate<typename Codes::Low>(data, fragments);
       if constexpr (Codes::High::kWidth > 0) isolate<typename Codes::High>(data, fragments);
@@ -101,7 +102,7 @@ class TileReader<E> {
 
   /// Leaves each code's level plus 128 in `fragments`. Four codes are the selectors of a byte
   /// permutation of eight levels' magnitudes, which gives zero for the other eight codes.
-  __device__ void look_up(const std::byte* data, StepFragments& fragments) const {
+  __device__ void permute_levels(const std::byte* data, StepFragments& fragments) const {
     constexpr tiled::LevelHalf kFirst = tiled::level_half<E>(0);
     constexpr tiled::LevelHalf kLast = tiled::level_half<E>(8);
     const auto words = Words<4>::load(data, lane_);
@@ -120,8 +121,26 @@ class TileReader<E> {
     }
   }
 
+  /// The same from a table. A row's two codes lie in neighbouring bytes, whose dot product with two
+  /// pitches is their entry's place.
+  __device__ void load_levels(const std::byte* data, StepFragments& fragments) const {
+    constexpr uint32_t kPitches = tiled::kBankRowBytes | 16 * tiled::kBankRowBytes << 16;
+    const uint32_t own_copy = ptx::shared_address(table_.entries) + 4 * lane_;
+    const auto words = Words<4>::load(data, lane_);
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const int column_pair = i / 2;
+      const int odd = i % 2;
+      const uint32_t codes = words[column_pair / 2] & 0x0F0F0F0FU << 4 * odd;
+      const uint32_t entry = ptx::dp2a(kPitches >> 4 * odd, codes, column_pair % 2, own_copy);
+      fragment_register(fragments, column_pair, odd) =
+          Words<1>::load(ptx::shared_pointer(entry), 0)[0];
+    }
+  }
+
   ScaleReader<E> scales_;
   int lane_;
+  SharedTable table_;
 };
 
 template <class T>
@@ -131,7 +150,7 @@ class TileReader<Dense<T>> {
  public:
   static constexpr tiled::Shape kShape = Layout::kShape;
 
-  __device__ TileReader(const std::byte* /*header*/, int lane, const std::byte* /*codebook*/)
+  __device__ TileReader(const std::byte* /*header*/, int lane, SharedTable /*table*/)
       : lane_(lane) {}
 
   __device__ void unpack(const std::byte* data, int /*step*/, StepFragments& fragments) const {
@@ -173,16 +192,5 @@ class TileReader<Dense<T>> {
 
   int lane_;
 };
-
-/// Calls `f(E{})` for the encoding E of format `id`, which must be in the list. It lets one
-/// kernel hold the loops of all encodings, and so take weights of different formats in one launch.
-template <size_t Index = 0, class Visitor>
-__device__ __forceinline__ void visit_encoding(Format id, Visitor&& f) {
-  using F = std::tuple_element_t<Index, format::All>;
-  if constexpr (Index + 1 < std::tuple_size_v<format::All>) {
-    if (id != F::kFormat) return visit_encoding<Index + 1>(id, f);
-  }
-  f(typename F::Encoding{});
-}
 
 }  // namespace qmill::cuda

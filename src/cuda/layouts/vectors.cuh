@@ -1,8 +1,8 @@
-// Unpacks the tiles of formats/tiled/vector_layout.h. Bound by shared memory: the entries that one
-// load fetches lie in random banks.
+// Unpacks the tiles of formats/tiled/vector_layout.h.
 #pragma once
 
 #include "cuda/layouts/scales.cuh"
+#include "cuda/layouts/tables.cuh"
 #include "cuda/layouts/words.cuh"
 #include "cuda/ptx/math.cuh"
 #include "cuda/ptx/mma.cuh"
@@ -10,22 +10,6 @@
 #include "formats/tiled/layout.h"
 
 namespace qmill::cuda {
-
-template <class Book>
-static __device__ constexpr tiled::HalfCodebook<Book> kCodebook;
-
-/// Copies E's codebook, if it has one, to `shared`. All of a block's threads call this, and then
-/// meet at a barrier.
-template <class E>
-__device__ inline void stage_codebook(std::byte* shared) {
-  if constexpr (VectorEncoding<E>) {
-    const auto& codebook = kCodebook<typename E::Codebook>;
-#pragma unroll 4
-    for (unsigned i = threadIdx.x; i < sizeof(codebook) / sizeof(uint4); i += blockDim.x) {
-      reinterpret_cast<uint4*>(shared)[i] = reinterpret_cast<const uint4*>(&codebook)[i];
-    }
-  }
-}
 
 /// An owner's share of a `tiled::IndexPlane`.
 template <class Plane>
@@ -61,9 +45,11 @@ class TileReader<E> {
  public:
   static constexpr tiled::Shape kShape = Layout::kShape;
 
-  __device__ TileReader(const std::byte* header, int lane, const std::byte* codebook)
+  __device__ TileReader(const std::byte* header, int lane, SharedTable codebook)
       : lane_(lane),
-        codebook_(codebook),
+        codebook_(ptx::shared_address(codebook.entries) +
+                  (owner() & (codebook.copies - 1)) * Layout::kEntryBytes),
+        entry_pitch_(codebook.copies * Layout::kEntryBytes),
         d_(as_half2(PairFields<typename Layout::D>(header, lane / 4).at(0))),
         scales_(header, lane / 4),
         shifts_(header, lane / 4),
@@ -143,8 +129,17 @@ class TileReader<E> {
     return {own ^ (parities & (lane_ % 4 == 3 ? 0xFFFF0000 : 0)), __byte_perm(parities, 0, 0x4342)};
   }
 
+  /// Of the index whose low and high bits are that byte of `low` and `high`. Bit operations bound
+  /// this reader, and dot products take another pipe.
+  __device__ const std::byte* find_entry(uint32_t low, uint32_t high, int byte) const {
+    if constexpr (Layout::kHighBits == 0)
+      return ptx::shared_pointer(__dp4a(low, entry_pitch_ << 8 * byte, codebook_));
+    const uint32_t two_indices = __byte_perm(low, high, byte < 2 ? 0x5140 : 0x7362);
+    return ptx::shared_pointer(
+        ptx::dp2a(entry_pitch_ | entry_pitch_ << 24, two_indices, byte % 2, codebook_));
+  }
+
   __device__ void look_up(const std::byte* data, int step, StepFragments& fragments) const {
-    constexpr int kEntryBytes = E::kVectorValues * sizeof(typename Layout::Codebook::Bits);
     const auto low = Words<Owners::kStepWords>::load(data, owner());
 #pragma unroll
     for (int word = 0; word < Owners::kStepWords; ++word) {
@@ -152,20 +147,20 @@ class TileReader<E> {
       const uint32_t high = middle_[tile_word] | top_[tile_word];
 #pragma unroll
       for (int byte = 0; byte < 4; ++byte) {
-        // The two top bytes are the sign of `high`'s, which is clear.
-        const uint32_t index = ptx::prmt(low[word], high, 0xCC40 + 0x11 * byte);
+        const std::byte* const entry = find_entry(low[word], high, byte);
         if constexpr (E::kVectorValues == 8) {
-          ptx::ldmatrix_x4(fragments[byte], codebook_ + index * kEntryBytes);
+          ptx::ldmatrix_x4(fragments[byte], entry);
         } else {
-          const uint32_t entry = Words<1>::load(codebook_ + index * kEntryBytes, 0)[0];
-          fragments[word][byte] = ptx::prmt(entry, 0, lane_ % 2 == 0 ? 0x4140 : 0x4342);
+          fragments[word][byte] =
+              ptx::prmt(Words<1>::load(entry, 0)[0], 0, lane_ % 2 == 0 ? 0x4140 : 0x4342);
         }
       }
     }
   }
 
   int lane_;
-  const std::byte* codebook_;
+  uint32_t codebook_;     // The address of this lane's copy of the first entry.
+  uint32_t entry_pitch_;  // At most `kBankRowBytes`.
   half2 d_;
   PairFields<typename Layout::Scales> scales_;
   PairFields<typename Layout::Shifts> shifts_;

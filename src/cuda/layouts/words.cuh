@@ -13,9 +13,9 @@ namespace qmill::cuda {
 /// A warp's tensor-core A operands for one step: 16 rows by 64 columns of fp16.
 using StepFragments = uint32_t[tiled::kStepFragments][4];
 
-/// Made by each lane of a warp from a tile's header and from the block's copy of the encoding's
-/// codebook, which most encodings do not have. `unpack(data, step, fragments)` takes the bytes of
-/// one step and its number, which must be known once loops are unrolled.
+/// Made by each lane of a warp from a tile's header and from the encoding's `SharedTable`, which
+/// most encodings do not have. `unpack(data, step, fragments)` takes the bytes of one step and its
+/// number, which must be known once loops are unrolled.
 template <class Encoding>
 class TileReader;
 

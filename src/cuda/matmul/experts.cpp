@@ -39,8 +39,9 @@ void sorted_matmul(const DeviceContext& ctx, const ExpertMatmulArgs& args, Works
   const Rows rows = product.in_own_form(scratch.prepared);
   const Routing routing(args);
   const Output out(args);
-  launch_group_slots(
-      ctx, {routing, static_cast<int>(shape.tokens), product.plan().tile_tokens, scratch.groups});
+  const int step = product.plan().width_step();
+  launch_group_slots(ctx, {routing, static_cast<int>(shape.tokens), Divisor(step),
+                           Divisor(product.plan().tile_tokens / step), scratch.groups});
   launch_prepare_activations(ctx, {Input(args), rows, routing, scratch.groups, out.y, out.stride,
                                    args.experts.first.rows * out.row_bytes});
   product.launch(ctx, rows,

@@ -1,8 +1,9 @@
 // Sorts a product's slots by expert, and cuts each expert's into tiles. One block does it: a count,
-// a prefix sum, and the list.
+// a prefix sum, and the list. The widest tiles come first, so that workers who take them in turn
+// get equal work.
 //
-// The order within an expert depends on timing. The results do not, because the tensor cores
-// compute each of their columns in the same way.
+// The order within an expert, and among narrower tiles, depends on timing. The results do not,
+// because the tensor cores compute each of their columns in the same way.
 
 #include <cub/block/block_scan.cuh>
 
@@ -10,6 +11,7 @@
 #include "cuda/launch.cuh"
 #include "cuda/matmul/group.h"
 #include "cuda/ptx/sync.cuh"
+#include "plan/matmul_tiles.h"
 
 namespace qmill::cuda {
 namespace {
@@ -34,41 +36,70 @@ __device__ void rank_slots(const GroupParams& p, int* counts) {
   }
 }
 
-__device__ void list_tiles(const GroupParams& p, const int* counts) {
+/// The tiles that an expert's slots fill: some of the full width, and at most one narrower.
+struct ExpertTiles {
+  __device__ ExpertTiles(const GroupParams& p, int slots) {
+    const int steps = (slots + p.step_tokens.value() - 1) / p.step_tokens;
+    wide = steps / p.tile_steps;
+    narrow_steps = steps % p.tile_steps;
+  }
+
+  int wide;
+  int narrow_steps;
+};
+
+/// How many narrow tiles have each number of steps.
+using NarrowCounts = int[TilePlan::kMaxTileTokens / TilePlan::kWidthStep];
+
+__device__ void list_tiles(const GroupParams& p, const int* counts, NarrowCounts& narrow) {
   using Scan = cub::BlockScan<uint64_t, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Scan::TempStorage storage;
   const int first_expert = threadIdx.x * kThreadExperts;
-  uint64_t before[kThreadExperts];  // Tiles in the high half, and rows in the low one.
+  uint64_t before[kThreadExperts];  // Wide tiles in the high half, and rows in the low one.
+  int ranks[kThreadExperts];        // Among the narrow tiles of as many steps.
 #pragma unroll
   for (int i = 0; i < kThreadExperts; ++i) {
-    const unsigned count = counts[first_expert + i];
-    before[i] = uint64_t{ceil_div(count, p.tile_tokens)} << 32 | round_up(count, 2);
+    const int count = counts[first_expert + i];
+    const ExpertTiles tiles(p, count);
+    before[i] = static_cast<uint64_t>(tiles.wide) << 32 | round_up<unsigned>(count, 2);
+    ranks[i] = tiles.narrow_steps > 0 ? atomicAdd(&narrow[tiles.narrow_steps], 1) : 0;
   }
+  __syncthreads();
   uint64_t total;
   Scan(storage).ExclusiveSum(before, before, total);
-  if (threadIdx.x == 0) *p.groups.tile_count = static_cast<int>(total >> 32);
+  const auto tiles_wider_than = [&](int steps) {
+    int tiles = static_cast<int>(total >> 32);
+    while (++steps < p.tile_steps.value()) tiles += narrow[steps];
+    return tiles;
+  };
+  if (threadIdx.x == 0) *p.groups.tile_count = tiles_wider_than(0);
+  const int tile_tokens = p.tile_steps.value() * p.step_tokens.value();
 #pragma unroll
   for (int i = 0; i < kThreadExperts; ++i) {
     const int expert = first_expert + i;
     if (expert >= p.routing.experts) break;
     const int start = static_cast<int>(before[i]);
     p.groups.starts[expert] = start;
-    TokenTile* tile = p.groups.tiles + (before[i] >> 32);
-    for (int done = 0; done < counts[expert]; done += p.tile_tokens) {
-      *tile++ = {start + done, min(counts[expert] - done, p.tile_tokens), expert};
+    const ExpertTiles tiles(p, counts[expert]);
+    for (int tile = 0, done = 0; done < counts[expert]; ++tile, done += tile_tokens) {
+      const int place = tile < tiles.wide ? static_cast<int>(before[i] >> 32) + tile
+                                          : tiles_wider_than(tiles.narrow_steps) + ranks[i];
+      p.groups.tiles[place] = {start + done, min(counts[expert] - done, tile_tokens), expert};
     }
   }
 }
 
 __global__ void __launch_bounds__(kThreads) group_slots(const __grid_constant__ GroupParams p) {
   __shared__ int counts[kMaxExperts];
+  __shared__ NarrowCounts narrow;
   ptx::griddep_launch_dependents();
+  if (threadIdx.x < std::size(narrow)) narrow[threadIdx.x] = 0;
   for (int expert = threadIdx.x; expert < kMaxExperts; expert += kThreads) counts[expert] = 0;
   __syncthreads();
   ptx::griddep_wait();
   rank_slots(p, counts);
   __syncthreads();
-  list_tiles(p, counts);
+  list_tiles(p, counts, narrow);
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/divisor.h"
 #include "cuda/device_context.h"
 #include "cuda/matmul/operands.h"
 
@@ -24,7 +25,8 @@ struct Groups {
 struct GroupParams {
   Routing routing;
   int slots;
-  int tile_tokens;
+  Divisor step_tokens;  ///< A tile's width is a multiple of this,
+  Divisor tile_steps;   ///< and at most so many times it.
   Groups groups;
 };
 

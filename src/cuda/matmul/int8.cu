@@ -7,6 +7,7 @@
 
 #include "cuda/launch.cuh"
 #include "cuda/layouts/unpack.cuh"
+#include "cuda/layouts/visit_encoding.cuh"
 #include "cuda/matmul/int8.h"
 #include "cuda/matmul/tile_sums.cuh"
 #include "cuda/ptx/imma.cuh"
@@ -183,7 +184,7 @@ __device__ __forceinline__ void multiply_step(const TileReader<Dense<T>>& reader
 }
 
 template <class Encoding>
-__device__ __forceinline__ void multiply(Stages<Encoding> stages, const std::byte* codebook,
+__device__ __forceinline__ void multiply(Stages<Encoding> stages, SharedTable codebook,
                                          Sums& sums) {
   constexpr int kAhead = Stages<Encoding>::kCount - 1;
   const auto wait_for_step = [] {
@@ -210,8 +211,9 @@ __device__ __forceinline__ void multiply(Stages<Encoding> stages, const std::byt
 __global__ void __launch_bounds__(kThreads, 2) int8_matmul(const __grid_constant__ Int8Params p) {
   extern __shared__ __align__(128) std::byte shared[];
   const Format format = p.weights.parts[0].format;
-  std::byte* const codebook = shared + p.plan.codebook_offset;
-  visit_encoding(format, [&]<class Encoding>(Encoding) { stage_codebook<Encoding>(codebook); });
+  const SharedTable codebook{shared + p.plan.codebook_offset};
+  visit_encoding(format,
+                 [&]<class Encoding>(Encoding) { stage_codebook<Encoding, kThreads>(codebook); });
   ptx::griddep_wait();
   __shared__ Piece queue[2];  // Not in registers, which the main loop needs.
 #pragma unroll 1

@@ -61,7 +61,7 @@ Input::Input(const ExpertMatmulArgs& args) : Input(first_uses(args)) {
 WeightList::WeightList(std::span<const Weight> weights, int group_rows, int first_row)
     : steps(static_cast<int>(ceil_div(weights[0].cols, tiled::kStepCols))),
       tiles(ceil_div(steps, tiled::kTileSteps)),
-      codebook_bytes(tiled::codebook_bytes(weights)) {
+      table_bytes(tiled::table_bytes(weights)) {
   static_assert(std::tuple_size_v<decltype(parts)> == MatmulArgs::kMaxWeights);
   for (Part& part : parts) part.first_group = std::numeric_limits<int>::max();
   for (size_t i = 0; i < weights.size(); ++i) {
@@ -77,7 +77,7 @@ WeightList::WeightList(std::span<const Weight> weights, int group_rows, int firs
                 rows,
                 first_row,
                 groups,
-                tiled::codebook_bytes(weights.first(i + 1)) - shape.codebook_bytes};
+                tiled::table_bytes(weights.first(i + 1)) - shape.table_bytes()};
     first_row += rows;
     groups += ceil_div(rows, group_rows);
   }

@@ -52,7 +52,7 @@ struct WeightList {
     int rows;
     int first_row;
     int first_group;
-    int codebook;  ///< Its offset among the codebooks in shared memory.
+    int table;  ///< Its offset in one copy of the tables.
   };
 
   constexpr int part_index(int group) const {
@@ -64,7 +64,7 @@ struct WeightList {
   int groups = 0;
   int steps = 0;  ///< In a slab.
   int tiles = 0;
-  int codebook_bytes;
+  int table_bytes;
 };
 
 /// Where the sums go, and what happens to them on the way.

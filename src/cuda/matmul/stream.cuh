@@ -9,6 +9,7 @@
 
 #include "cuda/launch.cuh"
 #include "cuda/layouts/unpack.cuh"
+#include "cuda/layouts/visit_encoding.cuh"
 #include "cuda/matmul/stream_adapter.cuh"
 #include "cuda/matmul/stream_input.cuh"
 #include "cuda/matmul/stream_output.cuh"
@@ -29,23 +30,24 @@ struct StreamParams {
   StreamProduct reduction;
 };
 
-__device__ void stage_codebooks(const Block& block) {
+__device__ void stage_tables(const Block& block) {
   int staged = 0;
 #pragma unroll 1
   for (const WeightList::Part* part = block.p.weights.parts.data();
-       staged < block.p.weights.codebook_bytes; ++part) {
-    if (part->codebook < staged) continue;
+       staged < block.p.weights.table_bytes; ++part) {
+    if (part->table < staged) continue;
     visit_encoding(part->format, [&]<class Encoding>(Encoding) {
-      stage_codebook<Encoding>(block.codebook(*part));
+      stage_codebook<Encoding, kThreads>(block.table(*part));
+      stage_level_pairs<Encoding, kThreads>(block.table(*part));
     });
-    staged += part->shape.codebook_bytes;
+    staged += part->shape.table_bytes();
   }
 }
 
 /// Adds the products of the ring's next tiles, which are [begin, end) of one slab, to `sums`.
 template <class Encoding, bool Alone, int Octets>
-__device__ void multiply_tiles(const Block& block, WeightRing& ring, const std::byte* codebook,
-                               int lane, int begin, int end, float (&sums)[Octets][4]) {
+__device__ void multiply_tiles(const Block& block, WeightRing& ring, SharedTable table, int lane,
+                               int begin, int end, float (&sums)[Octets][4]) {
   using Reader = TileReader<Encoding>;
   constexpr tiled::Shape kShape = Reader::kShape;
   const int steps = block.p.weights.steps - block.first_tile() * kTileSteps;
@@ -57,7 +59,7 @@ __device__ void multiply_tiles(const Block& block, WeightRing& ring, const std::
 #pragma unroll 1
   for (int tile = begin; tile < end; ++tile) {
     const std::byte* const data = ring.front();
-    const Reader reader(data, lane, codebook);
+    const Reader reader(data, lane, table);
     float products[Octets][4] = {};
 #pragma unroll
     for (int step = 0; step < kTileSteps; ++step) {
@@ -100,8 +102,13 @@ __device__ __forceinline__ void multiply_run(const Block& block, WeightRing& rin
     float sums[Width / 8][4] = {};
     const WeightList::Part& part = block.slab(run.slab).part;
     visit_encoding(OnlyF16 ? Format::kF16 : part.format, [&]<class Encoding>(Encoding) {
-      multiply_tiles<Encoding, Alone>(block, ring, block.codebook(part), lane, run.begin,
-                                      run.end(tiles), sums);
+      const auto multiply = [&](SharedTable table) {
+        multiply_tiles<Encoding, Alone>(block, ring, table, lane, run.begin, run.end(tiles), sums);
+      };
+      // A mapped encoding gets a loop for each way to its levels.
+      const SharedTable table = block.table(part);
+      if (takes_level_pairs<Encoding>(table)) return multiply({table.entries, kLanes});
+      multiply(VectorEncoding<Encoding> ? table : SharedTable{});
     });
     float4* const target =
         run.end(tiles) == tiles ? block.slab_sums(run.slab) : block.warp_sums(warp);
@@ -114,7 +121,7 @@ __device__ __forceinline__ void multiply_run(const Block& block, WeightRing& rin
 template <bool Reduction>
 __device__ __forceinline__ void set_up(const Block& block) {
   describe_slabs(block);
-  if (!Reduction) stage_codebooks(block);
+  if (!Reduction) stage_tables(block);
   if (block.paired()) ptx::cluster_wait();
 }
 
@@ -155,7 +162,7 @@ __device__ __forceinline__ void run_block(const StreamProduct& p, int index, int
               [&]<class T>(T) { Stager<T>(block, warp, lane).template finish<Alone>(); });
   ptx::cp_async_wait_all();
   if (!fills_at_once) ring.fill_up();
-  __syncthreads();  // Every warp reads activations and codebooks that others staged.
+  __syncthreads();  // Every warp reads activations and tables that others staged.
   // The last warp has the shortest run.
   if (p.in.norm_weight != nullptr && warp == kWarps - 1) find_norm_factors(block, lane);
   multiply_run<Width, Alone, Reduction>(block, ring, run, warp, lane);

@@ -3,6 +3,7 @@
 
 #include <climits>
 
+#include "cuda/layouts/tables.cuh"
 #include "cuda/matmul/stream.h"
 #include "cuda/ptx/cluster.cuh"
 #include "cuda/ptx/copy.cuh"
@@ -116,8 +117,9 @@ struct Block {
     return at<SlabOutput>(p.plan.shared.slab_outputs)[slab];
   }
 
-  __device__ std::byte* codebook(const WeightList::Part& part) const {
-    return shared + p.plan.shared.codebooks + part.codebook;
+  __device__ SharedTable table(const WeightList::Part& part) const {
+    return {shared + p.plan.shared.tables + part.table * p.plan.table_copies,
+            min(p.plan.table_copies, part.shape.table_readers)};
   }
 
   template <class T>

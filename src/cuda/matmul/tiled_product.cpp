@@ -71,8 +71,8 @@ void TiledProduct::launch(const DeviceContext& ctx, const Rows& rows, const Tile
   }
   const DeviceGuard guard(ctx.index());
   const auto& plan = std::get<WgmmaPlan>(plan_);
-  const int box_rows = plan.used_tokens / plan.cluster;
-  WgmmaParams own{params, swizzled_tensor_map(rows.data, rows.count, cols_, rows.stride, box_rows),
+  WgmmaParams own{params,
+                  swizzled_tensor_map(rows.data, rows.count, cols_, rows.stride, plan.box_tokens),
                   plan, rows.form == Rows::Form::kBf16, joins_previous};
   stage_results_if_faster(own);
   launch_for_width(ctx, own);

@@ -18,6 +18,7 @@
 namespace qmill::cuda {
 namespace wgmma_matmul {
 
+constexpr int kConsumerThreads = kConsumerWarps * kLanes;
 /// The producers' warpgroup gives most of its registers to the consumers.
 constexpr int kThreads = (kConsumerWarps + 4) * kLanes;
 constexpr int kProducerRegisters = 40;
@@ -42,7 +43,7 @@ class Consumer {
     TileSums<TileTokens> sums(p_, p_.plan, piece, warp_, kUnpacks);
     block_.wait_for_input();
     sums.prefetch_token_data();
-    multiply(piece, sums.values);
+    multiply_within<TileTokens>(piece, sums.values);
     if constexpr (WgmmaPlan::may_stage_results(TileTokens)) {
       sums.finish(StagedResults<TileTokens>(block_, piece, warp_, activations_));
       if (p_.result_stages > 0) hand_over_results(block_, piece);
@@ -58,7 +59,20 @@ class Consumer {
   static constexpr int kStepBytes = TileTokens * tiled::kStepCols * 2;
   using StageFragments = StepFragments[kStageSteps];
 
-  __device__ __forceinline__ void multiply(const Piece& piece, float (&sums)[kSums]) {
+  /// Multiplies at the least width, up to `Width`, that holds the piece's tokens.
+  template <int Width>
+  __device__ __forceinline__ void multiply_within(const Piece& piece, float (&sums)[kSums]) {
+    if constexpr (constexpr int kNarrower = Width - WgmmaPlan::kWidthStep; kNarrower > 0) {
+      if (uniform(piece.tokens.count) <= kNarrower) return multiply_within<kNarrower>(piece, sums);
+    }
+    float own[Width / 2] = {};
+    multiply(piece, own);
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) sums[i] = i < Width / 2 ? own[i] : 0;
+  }
+
+  template <int Sums>
+  __device__ __forceinline__ void multiply(const Piece& piece, float (&sums)[Sums]) {
     using Reader = TileReader<Encoding>;
     constexpr tiled::Shape kShape = Reader::kShape;
     constexpr int kWeightSteps = WgmmaPlan::weight_steps(kShape);
@@ -70,7 +84,7 @@ class Consumer {
     ptx::pin(sums);
     do {
       const std::byte* data = wait_for_weights(kSlabPitch);
-      const Reader reader(data, lane_, block_.codebook);
+      const Reader reader(data, lane_, VectorEncoding<Encoding> ? block_.codebook : SharedTable{});
 #pragma unroll
       for (int stage = 0; stage < kTileSteps / kStageSteps; ++stage) {
 #pragma unroll
@@ -95,13 +109,17 @@ class Consumer {
         in_flight = activations_.stage;
         activations_.advance(p_.plan.activation_stages);
       }
+      // ptxas reserves fragments that are in flight here for the whole kernel, and beside the
+      // widest sums it has room for one loop's.
+      if constexpr (TileTokens == WgmmaPlan::kMaxTileTokens && Sums < kSums) ptx::wgmma_wait<0>();
     } while (--tiles > 0);
     ptx::wgmma_wait<0>();
     ptx::pin(sums);
     release_activations(in_flight);
   }
 
-  __device__ __forceinline__ void start_stage(StageFragments& a, float (&sums)[kSums]) const {
+  template <int Sums>
+  __device__ __forceinline__ void start_stage(StageFragments& a, float (&sums)[Sums]) const {
     const auto b = first_stage_.advanced(activations_.stage * kStageSteps * kStepBytes);
     ptx::mbarrier_wait(&block_.control.activations.full[activations_.stage], activations_.parity);
 #pragma unroll
@@ -114,8 +132,8 @@ class Consumer {
     for (int i = 0; i < kStageSteps * tiled::kStepFragments; ++i) {
       const int step = i / tiled::kStepFragments;
       const int fragment = i % tiled::kStepFragments;
-      ptx::wgmma<Operand, TileTokens>(sums, a[step][fragment],
-                                      b.advanced(step * kStepBytes + fragment * 16 * sizeof(half)));
+      ptx::wgmma<Operand, 2 * Sums>(sums, a[step][fragment],
+                                    b.advanced(step * kStepBytes + fragment * 16 * sizeof(half)));
     }
     ptx::wgmma_commit();
   }
@@ -155,7 +173,6 @@ __global__ void __maxnreg__((kLaunchRegisters<Encoding, TileTokens>))
     const int warp = warp_index();
     prefetch_params(p, warp);
     const Block block(p, shared);
-    stage_codebook<Encoding>(block.codebook);
     block.initialize();
     if (warp >= kConsumerWarps) {
       ptx::setmaxnreg_dec<kProducerRegisters>();
@@ -168,6 +185,10 @@ __global__ void __maxnreg__((kLaunchRegisters<Encoding, TileTokens>))
       }
     } else {
       ptx::setmaxnreg_inc<kConsumerRegisters<Encoding, TileTokens>>();
+      if constexpr (VectorEncoding<Encoding>) {  // While the first weights are on their way.
+        stage_codebook<Encoding, kConsumerThreads>(block.codebook);
+        ptx::bar_sync(1, kConsumerThreads);
+      }
       Consumer<Encoding, TileTokens, Operand> consumer(block, warp);
       block.for_each_piece<true>([&](const Piece& piece) { consumer.run(piece); });
     }

@@ -9,7 +9,7 @@
 namespace qmill::cuda {
 
 struct WgmmaParams : TileParams {
-  CUtensorMap activations;  ///< In boxes of one block's share of a cluster's tile.
+  CUtensorMap activations;  ///< In boxes of the plan's `box_tokens`.
   WgmmaPlan plan;
   bool bf16;  ///< Whether activations and weights both are. Otherwise the activations are fp16.
   /// Whether the previous kernel is another part of the same product, beside which this one runs.

@@ -1,6 +1,7 @@
 // A wgmma block's place in the schedule, its shared memory, and the three threads that fill it.
 #pragma once
 
+#include "cuda/layouts/tables.cuh"
 #include "cuda/matmul/tile_sums.cuh"
 #include "cuda/matmul/wgmma.h"
 #include "cuda/ptx/cluster.cuh"
@@ -39,8 +40,9 @@ struct Block {
         rank(blockIdx.x & (p.plan.cluster - 1)),
         activations(shared),
         weights(activations + p.plan.activation_stages * p.plan.activation_stage_bytes()),
-        codebook(weights + p.plan.weight_stages * p.plan.weight_stage_bytes),
-        control(*reinterpret_cast<Control*>(codebook + p.weights.codebook_bytes)) {}
+        codebook{weights + p.plan.weight_stages * p.plan.weight_stage_bytes,
+                 p.plan.codebook_copies},
+        control(*reinterpret_cast<Control*>(codebook.entries + p.plan.codebook_bytes)) {}
 
   /// Run by each whole consumer warp, and by the single threads that copy for them.
   template <bool WholeWarp = false, class Body>
@@ -93,7 +95,7 @@ struct Block {
   int rank;
   std::byte* activations;
   std::byte* weights;
-  std::byte* codebook;
+  SharedTable codebook;
   Control& control;
 };
 
@@ -158,35 +160,42 @@ __device__ inline void produce_weights(const Block& block) {
   });
 }
 
-/// Each block of a cluster fetches its share of the tokens for all of them. The rest of a
-/// stage holds anything: its sums are not stored.
+/// The blocks of a cluster take turns to fetch a box of tokens for all of them, as far as the piece
+/// is wide. The rest of a stage holds anything: its sums are not stored.
 template <int TileTokens>
 __device__ inline void produce_activations(const Block& block) {
   constexpr int kSteps = WgmmaPlan::activation_steps(TileTokens);
   constexpr int kStepBytes = TileTokens * tiled::kStepCols * 2;
   const WgmmaPlan& plan = block.p.plan;
   Barriers& barriers = block.control.activations;
-  const int first_share_token = block.rank * plan.used_tokens / 2;
+  const int box_bytes = plan.box_tokens * tiled::kStepCols * 2;
   RingPosition ring;
   ptx::prefetch_tensormap(&block.p.activations);
   block.for_each_piece([&](const Piece& piece) {
-    const int token = piece.tokens.first + first_share_token;
+    const int turns = TileTokens == WgmmaPlan::kMaxTileTokens
+                          ? ceil_div(piece.tokens.count, plan.turn_tokens())
+                          : 1;
     block.wait_for_input();
 #pragma unroll 1
     for (int step = piece.begin * kTileSteps; step < piece.end * kTileSteps; step += kSteps) {
       ptx::Mbarrier* const full = &barriers.full[ring.stage];
       ptx::mbarrier_wait(&barriers.empty[ring.stage], ring.parity ^ 1);
-      ptx::mbarrier_arrive_expect_tx(full, kSteps * plan.used_tokens * tiled::kStepCols * 2);
+      ptx::mbarrier_arrive_expect_tx(full, kSteps * turns * plan.cluster * box_bytes);
+#pragma unroll 1
+      for (int turn = 0; turn < turns; ++turn) {
+        const int box = turn * plan.cluster + block.rank;
+        const int token = piece.tokens.first + box * plan.box_tokens;
 #pragma unroll
-      for (int i = 0; i < kSteps; ++i) {
-        std::byte* const share = block.activations + (ring.stage * kSteps + i) * kStepBytes +
-                                 first_share_token * tiled::kStepCols * 2;
-        const int column = (step + i) * tiled::kStepCols;
-        if (plan.cluster > 1) {
-          ptx::cp_async_bulk_tensor_multicast(share, &block.p.activations, column, token, full,
-                                              0b11);
-        } else {
-          ptx::cp_async_bulk_tensor(share, &block.p.activations, column, token, full);
+        for (int i = 0; i < kSteps; ++i) {
+          std::byte* const to =
+              block.activations + (ring.stage * kSteps + i) * kStepBytes + box * box_bytes;
+          const int column = (step + i) * tiled::kStepCols;
+          if (plan.cluster > 1) {
+            ptx::cp_async_bulk_tensor_multicast(to, &block.p.activations, column, token, full,
+                                                0b11);
+          } else {
+            ptx::cp_async_bulk_tensor(to, &block.p.activations, column, token, full);
+          }
         }
       }
       ring.advance(plan.activation_stages);

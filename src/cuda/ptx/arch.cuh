@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 namespace qmill::ptx {
@@ -20,6 +21,10 @@ inline constexpr bool kHopper = false;
 /// The 32-bit address by which instructions name a place in this block's shared memory.
 __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+__device__ inline const std::byte* shared_pointer(uint32_t address) {
+  return static_cast<const std::byte*>(__cvta_shared_to_generic(address));
 }
 
 }  // namespace qmill::ptx

@@ -61,4 +61,9 @@ __device__ inline float sqrt_approx(float x) {
   return y;
 }
 
+/// `sum` plus the dot product of the halves of `halves` and the low (0) or high (1) two of `bytes`.
+__device__ inline uint32_t dp2a(uint32_t halves, uint32_t bytes, int high, uint32_t sum) {
+  return high != 0 ? __dp2a_hi(halves, bytes, sum) : __dp2a_lo(halves, bytes, sum);
+}
+
 }  // namespace qmill::ptx

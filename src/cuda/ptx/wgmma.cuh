@@ -82,10 +82,12 @@ __device__ inline void setmaxnreg_inc() {
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45" \
   ", %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59" \
   ", %60, %61, %62, %63"
-#define QMILL_D256 QMILL_D128 \
+#define QMILL_D192 QMILL_D128 \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77" \
   ", %78, %79, %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91" \
-  ", %92, %93, %94, %95, %96, %97, %98, %99, %100, %101, %102, %103, %104, %105" \
+  ", %92, %93, %94, %95"
+#define QMILL_D256 QMILL_D192 \
+  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105" \
   ", %106, %107, %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119" \
   ", %120, %121, %122, %123, %124, %125, %126, %127"
 #define QMILL_BIND16(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
@@ -93,6 +95,7 @@ __device__ inline void setmaxnreg_inc() {
 #define QMILL_BIND32(i) QMILL_BIND16(i), QMILL_BIND16(i + 8)
 #define QMILL_BIND64(i) QMILL_BIND32(i), QMILL_BIND32(i + 16)
 #define QMILL_BIND128(i) QMILL_BIND64(i), QMILL_BIND64(i + 32)
+#define QMILL_BIND192(i) QMILL_BIND128(i), QMILL_BIND64(i + 64)
 #define QMILL_BIND256(i) QMILL_BIND128(i), QMILL_BIND128(i + 64)
 
 #define QMILL_WGMMA(type, n, operands, keep, transposes) \
@@ -112,17 +115,19 @@ __device__ inline void setmaxnreg_inc() {
   if constexpr (N == 32) QMILL_RS(type, 32, "{%16, %17, %18, %19}, %20", "%21", "%22"); \
   if constexpr (N == 64) QMILL_RS(type, 64, "{%32, %33, %34, %35}, %36", "%37", "%38"); \
   if constexpr (N == 128) QMILL_RS(type, 128, "{%64, %65, %66, %67}, %68", "%69", "%70"); \
+  if constexpr (N == 192) QMILL_RS(type, 192, "{%96, %97, %98, %99}, %100", "%101", "%102"); \
   if constexpr (N == 256) QMILL_RS(type, 256, "{%128, %129, %130, %131}, %132", "%133", "%134");
 #define QMILL_SS_OF_WIDTH_N(type) \
   if constexpr (N == 16) QMILL_SS(type, 16, "%8, %9", "%10", "%11"); \
   if constexpr (N == 32) QMILL_SS(type, 32, "%16, %17", "%18", "%19"); \
   if constexpr (N == 64) QMILL_SS(type, 64, "%32, %33", "%34", "%35"); \
   if constexpr (N == 128) QMILL_SS(type, 128, "%64, %65", "%66", "%67"); \
+  if constexpr (N == 192) QMILL_SS(type, 192, "%96, %97", "%98", "%99"); \
   if constexpr (N == 256) QMILL_SS(type, 256, "%128, %129", "%130", "%131");
 // clang-format on
 
 template <int N>
-concept WgmmaWidth = (N == 16 || N == 32 || N == 64 || N == 128 || N == 256);
+concept WgmmaWidth = (N == 16 || N == 32 || N == 64 || N == 128 || N == 192 || N == 256);
 
 /// d[64, N] = a[64, 16] * b + (d if `accumulate`), on operands of type T: `half` or `nv_bfloat16`.
 /// A row of `b` in memory runs along the 16 summed values, or with `TransposeB` along N.

@@ -3,7 +3,8 @@
 #include <algorithm>
 
 #include "cuda/launch.cuh"
-#include "cuda/layouts/unpack.cuh"
+#include "cuda/layouts/tables.cuh"
+#include "cuda/layouts/visit_encoding.cuh"
 #include "cuda/matmul/operands.h"
 #include "cuda/ptx/sync.cuh"
 #include "cuda/tile/floats.cuh"

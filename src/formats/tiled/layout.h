@@ -20,6 +20,9 @@
 
 namespace qmill::tiled {
 
+/// The entries of a table that gives the levels of two mapped codes at once.
+constexpr int kLevelPairs = 256;
+
 template <ScalarEncoding E>
 struct Layout<E> {
   using Codes = tiled::Codes<E::kBits, MappedEncoding<E>>;
@@ -30,7 +33,9 @@ struct Layout<E> {
   static constexpr Shape kShape{
       .header_bytes = Scales::kHeaderWords * kRowPairs * 4,
       .step_bytes = Codes::kBytes + Scales::kStepWords * kRowPairs * 4,
-      .short_tiles = Scales::kHeaderWords == 0 || ScaledBy<E, Scaling::kBlockZero>};
+      .short_tiles = Scales::kHeaderWords == 0 || ScaledBy<E, Scaling::kBlockZero>,
+      .level_pair_bytes = MappedEncoding<E> ? kLevelPairs * 4 : 0,
+      .table_readers = MappedEncoding<E> ? kLanes : 1};
 
   /// What a kernel's weights are, relative to the stored `d` and `m`'s.
   static constexpr float unit(int row) { return Isolated::unit(row % 2) * Scales::kScaleUnit; }
@@ -94,12 +99,12 @@ inline Shape shape_of(Format format) {
   return visit_format(format, []<class F>(F) { return Layout<typename F::Encoding>::kShape; });
 }
 
-/// The shared memory for the codebooks of `weights`, in order. Neighbours of one format share one.
-inline int codebook_bytes(std::span<const Weight> weights) {
+/// One copy of the tables of `weights`, in order. Neighbours of one format share one.
+inline int table_bytes(std::span<const Weight> weights) {
   int bytes = 0;
   for (size_t i = 0; i < weights.size(); ++i) {
     if (i == 0 || weights[i].format != weights[i - 1].format)
-      bytes += shape_of(weights[i].format).codebook_bytes;
+      bytes += shape_of(weights[i].format).table_bytes();
   }
   return bytes;
 }

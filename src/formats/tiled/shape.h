@@ -42,13 +42,23 @@ constexpr Owner owner_of(int row, int column) {
   return {4 * (row / 2) + column % 8 / 2, column / 8, column % 2};
 }
 
+/// Shared memory's banks, side by side.
+constexpr int kBankRowBytes = 128;
+
 /// The sizes of a layout's parts, and the offsets that follow from them. All are in bytes.
 struct Shape {
   int header_bytes;
   int step_bytes;
   /// Whether a row may end within a tile. It cannot if its blocks have 256 columns.
   bool short_tiles = false;
-  int codebook_bytes = 0;  ///< Of shared memory, for each block of a kernel.
+  /// Of shared memory, for one copy of a table. Every kernel needs a codebook; level pairs only
+  /// make the streaming kernel faster.
+  int codebook_bytes = 0;
+  int level_pair_bytes = 0;
+  /// How many of its entries shared memory serves at once, if each lies in other banks.
+  int table_readers = 1;
+
+  constexpr int table_bytes() const { return codebook_bytes + level_pair_bytes; }
 
   /// The first `steps` steps of a tile, with its header.
   constexpr int tile_bytes(int steps = kTileSteps) const {

@@ -9,6 +9,7 @@
 // it, which own its index together. Flipping signs lie with the lane whose values they flip.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstdint>
@@ -116,9 +117,12 @@ struct Layout<E> {
   using Top = IndexPlane<Owners, kHighBits - Middle::kWidth, 8 + Middle::kWidth, Middle::kEndBytes>;
 
   static constexpr int kLowBytes = Owners::kOwners * Owners::kStepWords * 4;
-  static constexpr Shape kShape{.header_bytes = Top::kEndBytes,
-                                .step_bytes = kLowBytes + (E::kFlips ? kLanes * 4 : 0),
-                                .codebook_bytes = sizeof(Codebook)};
+  static constexpr int kEntryBytes = E::kVectorValues * sizeof(typename Codebook::Bits);
+  static constexpr Shape kShape{
+      .header_bytes = Top::kEndBytes,
+      .step_bytes = kLowBytes + (E::kFlips ? kLanes * 4 : 0),
+      .codebook_bytes = sizeof(Codebook),
+      .table_readers = std::min(Owners::kOwners, kBankRowBytes / kEntryBytes)};
 
   /// A kernel takes 2 * scale + 1 times this, a fraction, so that its product with `d` is finite.
   static constexpr float kScaleUnit = 0x1p-5F;

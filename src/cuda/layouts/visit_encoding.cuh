@@ -1,0 +1,42 @@
+// Lets one kernel hold the loops of all encodings, and so take weights of different formats in one
+// launch.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <tuple>
+#include <utility>
+
+#include "formats/list.h"
+
+namespace qmill::cuda {
+
+/// Most files are made of these, so they are tried first. A small product feels each comparison,
+/// but searching by halves is slower still: each jump that is taken waits for its code.
+inline constexpr std::array kCommonFormats{
+    Format::kQ4_K,   Format::kQ6_K, format::ZeroPoint<4, 128>::kFormat, Format::kF16, Format::kQ4_0,
+    Format::kIQ4_XS, Format::kQ8_0};
+
+template <size_t... Place>
+consteval auto search_order(std::index_sequence<Place...> /*places*/) {
+  const auto rank = [](Format id) { return std::ranges::find(kCommonFormats, id); };
+  std::array places{std::pair{rank(std::tuple_element_t<Place, format::All>::kFormat), Place}...};
+  std::ranges::sort(places);
+  return std::array{places[Place].second...};
+}
+
+/// Places in `format::All`.
+inline constexpr auto kSearchOrder =
+    search_order(std::make_index_sequence<std::tuple_size_v<format::All>>{});
+
+/// Calls `f(E{})` for the encoding E of format `id`, which must be in the list.
+template <size_t Index = 0, class Visitor>
+__device__ __forceinline__ void visit_encoding(Format id, Visitor&& f) {
+  using F = std::tuple_element_t<kSearchOrder[Index], format::All>;
+  if constexpr (Index + 1 < std::tuple_size_v<format::All>) {
+    if (id != F::kFormat) return visit_encoding<Index + 1>(id, f);
+  }
+  f(typename F::Encoding{});
+}
+
+}  // namespace qmill::cuda

@@ -1,0 +1,48 @@
+#include "plan/table_copies.h"
+
+#include <algorithm>
+
+#include "formats/tiled/layout.h"
+
+namespace qmill {
+namespace {
+
+/// Writing this much takes about as long as the copies save on one tile.
+constexpr int64_t kRepaidTileBytes = 4096;
+
+int copies_of(int bytes, int readers, int64_t room, int64_t tiles) {
+  const int64_t most = std::min(room, tiles * kRepaidTileBytes);
+  int copies = 1;
+  while (bytes > 0 && copies < readers && int64_t{2} * copies * bytes <= most) copies *= 2;
+  return copies;
+}
+
+}  // namespace
+
+int codebook_copies(Format format, int64_t room, int64_t tiles) {
+  const tiled::Shape layout = tiled::shape_of(format);
+  return copies_of(layout.codebook_bytes, layout.table_readers, room, tiles);
+}
+
+int table_copies(std::span<const Weight> weights, int64_t room, int64_t tiles) {
+  int readers = 1;
+  int codebook_readers = 1;
+  for (const Weight& weight : weights) {
+    const tiled::Shape layout = tiled::shape_of(weight.format);
+    readers = std::max(readers, layout.table_readers);
+    if (layout.codebook_bytes > 0)
+      codebook_readers = std::max(codebook_readers, layout.table_readers);
+  }
+  const int copies = copies_of(tiled::table_bytes(weights), readers, room, tiles);
+  // Level pairs are read only where each lane has a copy.
+  return copies == readers ? copies : std::min(copies, codebook_readers);
+}
+
+bool lookups_conflict(std::span<const Weight> weights, int copies) {
+  return std::ranges::any_of(weights, [&](const Weight& weight) {
+    const tiled::Shape layout = tiled::shape_of(weight.format);
+    return layout.codebook_bytes > 0 && copies < layout.table_readers;
+  });
+}
+
+}  // namespace qmill
