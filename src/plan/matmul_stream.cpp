@@ -22,8 +22,6 @@ constexpr int kMinSlots = 2;
 constexpr int kMaxSlots = 4;
 /// Streaming yields to another plan when its activations leave less than this for weights.
 constexpr int kMinRingBytes = 56 * 1024;
-/// Copies of a table leave a long run at least this, and a short one all that its warps can use.
-constexpr int kRingBytesBesideTables = 64 * 1024;
 /// About what memory delivers to a block between its activations and the first slot that it frees.
 constexpr int kAheadBytes = 30 * 1024;
 /// A shorter run than so many times a warp's slots gains nothing by looking ahead.
@@ -41,6 +39,8 @@ constexpr int kLatePairedActivationBytes = 12 * 1024;
 constexpr int kMinAloneTokens = 4;
 /// With more activations than this, more than eight tokens stream only in pairs.
 constexpr int kWideActivationBytes = 64 * 1024;
+/// Conflicts in so large a table leave shared memory too little time for more than eight tokens.
+constexpr int kLargeTableBytes = 4096;
 /// A product whose blocks have no more 4-bit tiles than this ends before a tiled kernel would.
 constexpr int kSmallBlockTiles = 64;
 /// Smaller tiles take longer to unpack than to read.
@@ -93,17 +93,17 @@ std::optional<StreamPlan> fit(const MatmulShape& shape, const Request& request,
   const int64_t inbox =
       request.paired ? StreamPlan::kInboxBytes + sums / block_slabs * ceil_div(block_slabs, 2) : 0;
   const int64_t outputs = block_slabs * StreamPlan::kSlabOutputBytes;
-  const int tables = tiled::table_bytes(shape.weights);
-  const int64_t room = request.budget - (tables + activations + scales + squares + sums +
+  const int least_tables = stream_table_bytes(shape.weights, 1);
+  const int64_t room = request.budget - (least_tables + activations + scales + squares + sums +
                                          adapter_sums + inbox + row_scales + outputs);
   const int slot = slot_bytes(shape, group_tokens);
   const int slot_cost = slot + StreamPlan::kBarrierBytes;
   const int64_t work = block_slabs * tiles;
-  int ring = StreamPlan::kWarps * kMinSlots * slot_cost;
-  if (work >= int64_t{StreamPlan::kWarps} * kLongRunTiles)
-    ring = std::min(ring, int{kRingBytesBesideTables});
-  const int copies = table_copies(shape.weights, tables + room - ring, work);
-  const int64_t most_slots = (room - int64_t{copies - 1} * tables) / slot_cost;
+  // Copies of tables take no warp's slots: with 14 warps, a model's IQ4_NL step is 16% slower.
+  const int ring = StreamPlan::kWarps * kMinSlots * slot_cost;
+  const int copies = table_copies(shape.weights, least_tables + room - ring, work);
+  const int tables = stream_table_bytes(shape.weights, copies);
+  const int64_t most_slots = (least_tables + room - tables) / slot_cost;
   const int64_t needed = blocks * token_groups << pair_bits;
   if (room < request.least_ring_bytes || most_slots < kMinSlots ||
       needed > std::numeric_limits<int>::max()) {
@@ -156,8 +156,8 @@ std::optional<StreamPlan> fit(const MatmulShape& shape, const Request& request,
       .starts_late = starts_late,
       .hold_tiles = holds ? static_cast<int>(warp_tiles) * hold_percent / 100 : 0,
       .table_copies = copies,
-      .shared = {take(int64_t{copies} * tables), take(activations), take(scales), take(squares),
-                 take(sums), take(adapter_sums), take(inbox), take(row_scales), take(outputs),
+      .shared = {take(tables), take(activations), take(scales), take(squares), take(sums),
+                 take(adapter_sums), take(inbox), take(row_scales), take(outputs),
                  take(warps * slots * StreamPlan::kBarrierBytes)},
       .shared_bytes = request.budget};
 }
@@ -206,11 +206,13 @@ std::optional<StreamPlan> fit_well(const MatmulShape& shape, int group_tokens,
   if (device.dependent_launch) single = in(device.half_shared_bytes(), false);
   if (pairable) pairs = in(device.half_shared_bytes(), true);
   const auto half = pairs && (!single || prefers_pairs(shape, *pairs)) ? pairs : single;
-  // A long run gains more from room for its codebook than from the next kernel's early start.
-  const bool needs_room = half && pairable && lookups_conflict(shape.weights, half->table_copies) &&
-                          whole->table_copies > half->table_copies &&
-                          whole->warp_tiles.value() >= kLongRunTiles;
-  return half && !needs_room ? half : whole;
+  if (!half) return whole;
+  // A long run gains more from the copies of a codebook than from the next kernel's early start.
+  // From those of level pairs it gains less: enough only for several tokens, and outside a chain.
+  const bool wants_copies =
+      lookups_conflict(shape.weights, half->table_copies) || (whole->alone && group_tokens > 1);
+  const bool gains_copies = pairable && whole->table_copies > half->table_copies;
+  return wants_copies && gains_copies && whole->warp_tiles.value() >= kLongRunTiles ? whole : half;
 }
 
 /// Whether a block has few tiles, even though each eight tokens have blocks of their own.
@@ -234,8 +236,9 @@ std::optional<StreamPlan> fit_many(const MatmulShape& shape, const DeviceInfo& d
   if (!may_pair(shape, device) && 2 * shape.cols * shape.tokens > kWideActivationBytes) return {};
   const auto plan = fit_well(shape, static_cast<int>(shape.tokens), device);
   if (!plan || plan->grid > device.multiprocessors) return {};
-  // Lookups that meet in a bank leave shared memory too little time for so many activations.
-  return lookups_conflict(shape.weights, plan->table_copies) ? std::nullopt : plan;
+  const bool crowded = tiled::table_bytes(shape.weights) >= kLargeTableBytes &&
+                       lookups_conflict(shape.weights, plan->table_copies);
+  return crowded ? std::nullopt : plan;
 }
 
 /// Takes the tokens in groups as large as fit, each of which reads the weights.

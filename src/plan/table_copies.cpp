@@ -38,6 +38,14 @@ int table_copies(std::span<const Weight> weights, int64_t room, int64_t tiles) {
   return copies == readers ? copies : std::min(copies, codebook_readers);
 }
 
+int stream_table_bytes(std::span<const Weight> weights, int copies) {
+  const auto has_codebook = [](const Weight& weight) {
+    return tiled::shape_of(weight.format).codebook_bytes > 0;
+  };
+  const bool read = copies > 1 || std::ranges::any_of(weights, has_codebook);
+  return read ? copies * tiled::table_bytes(weights) : 0;
+}
+
 bool lookups_conflict(std::span<const Weight> weights, int copies) {
   return std::ranges::any_of(weights, [&](const Weight& weight) {
     const tiled::Shape layout = tiled::shape_of(weight.format);

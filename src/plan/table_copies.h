@@ -14,6 +14,9 @@ int codebook_copies(Format format, int64_t room, int64_t tiles);
 /// The same for the streaming kernel, which takes several formats and can use level pairs.
 int table_copies(std::span<const Weight> weights, int64_t room, int64_t tiles);
 
+/// The shared memory that those take.
+int stream_table_bytes(std::span<const Weight> weights, int copies);
+
 /// Whether, with so many copies, lookups in a codebook of `weights` can meet in a bank.
 bool lookups_conflict(std::span<const Weight> weights, int copies);
 

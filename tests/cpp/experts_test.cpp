@@ -7,8 +7,10 @@
 
 #include "base/integer.h"
 #include "base/require.h"
+#include "plan/matmul_wgmma.h"
 #include "support/device_test.h"
 #include "support/device_weight.h"
+#include "support/gpus.h"
 #include "support/matmul_problem.h"
 #include "support/random_cases.h"
 #include "support/reference_decode.h"
@@ -175,15 +177,20 @@ TEST_P(Experts, ManySlotsMatchReference) {
 // Wide tiles are multiplied only as far as they have tokens, and listed by that width.
 TEST_P(Experts, CountsAroundEachWidthMatchReference) {
   const std::vector<int> wide = {0, 1, 64, 65, 128, 129, 192, 193, 256, 257, 330, 385, 449, 512};
-  for (const std::vector<int>& counts : {wide, {1, 64, 65, 128, 129, 200}}) {
+  for (const auto& [counts, tile_tokens] :
+       {std::pair{wide, 256}, {{1, 64, 65, 128, 129, 200}, 128}}) {
     std::vector<double> ids;
     for (size_t expert = 0; expert < counts.size(); ++expert)
       ids.insert(ids.end(), counts[expert], static_cast<double>(expert));
     Random random(1);
     for (int64_t i = std::ssize(ids) - 1; i > 0; --i) std::swap(ids[i], ids[random.integer(0, i)]);
     for (const WeightShape weight : {WeightShape{Format::kQ4_K, 256}, {Format::kIQ2_XS, 40}}) {
-      check({.product = {.weights = {weight}, .tokens = std::ssize(ids), .cols = 768},
-             .experts = std::ssize(counts),
+      const Weight first{weight.format, weight.rows, 768, Device::cuda()};
+      const MatmulShape shape{
+          std::ssize(ids), first.cols, {&first, 1}, static_cast<int>(counts.size())};
+      ASSERT_EQ(plan_wgmma(shape, kH100).tile_tokens, tile_tokens);
+      check({.product = {.weights = {weight}, .tokens = shape.tokens, .cols = shape.cols},
+             .experts = shape.experts,
              .used = 1,
              .ids = ids});
     }

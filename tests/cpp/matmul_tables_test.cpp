@@ -37,6 +37,17 @@ TEST(MatmulPlan, TheTableTestsReachEachNumberOfCopies) {
   EXPECT_EQ(reached(Format::kQ4_K), std::set{1});
 }
 
+TEST(MatmulPlan, TheTableTestsGiveMixedFormatsCopies) {
+  const auto copies = [](Format first, Format second) {
+    const Weight weights[] = {{first, 1000, 4096, Device::cuda()},
+                              {second, 8 * kRows, 4096, Device::cuda()}};
+    return plan_stream({8, 4096, weights}, MatmulPath::kStream, kH100).value().table_copies;
+  };
+  EXPECT_EQ(copies(Format::kIQ4_NL, Format::kMXFP4), 32);
+  EXPECT_EQ(copies(Format::kIQ4_NL, Format::kIQ3_XXS), 32);  // More than the second can use.
+  EXPECT_EQ(copies(Format::kIQ3_S, Format::kIQ2_XXS), 16);   // Likewise.
+}
+
 TEST(MatmulPlan, ALargeCodebookTakesWholeMultiprocessors) {
   const auto plan = [](Format format, int64_t tokens, int64_t rows = 14336) {
     const Weight weight{format, rows, 4096, Device::cuda()};
@@ -48,8 +59,23 @@ TEST(MatmulPlan, ALargeCodebookTakesWholeMultiprocessors) {
   // Beside 16 tokens, only a small one has room for a copy for each reader.
   EXPECT_EQ(plan(Format::kIQ2_XXS, 16).value().table_copies, 8);
   EXPECT_FALSE(plan(Format::kIQ2_S, 16));
+  const Weight small_table{Format::kIQ3_S, 14336, 8192, Device::cuda()};
+  EXPECT_TRUE(plan_stream({16, small_table.cols, {&small_table, 1}}, MatmulPath::kAuto, kH100));
   const Weight weight{Format::kIQ2_S, 14336, 4096, Device::cuda()};
   EXPECT_EQ(plan_wgmma({16, weight.cols, {&weight, 1}}, kH100).codebook_copies, 8);
+}
+
+TEST(MatmulPlan, LevelPairsTakeNoWarpsSlots) {
+  const Weight weight{Format::kIQ4_NL, 14336, 4096, Device::cuda()};
+  const auto plan = [&](int64_t tokens, bool prefetches) {
+    const MatmulShape shape{
+        .tokens = tokens, .cols = weight.cols, .weights = {&weight, 1}, .prefetches = prefetches};
+    return plan_stream(shape, MatmulPath::kAuto, kH100).value();
+  };
+  EXPECT_EQ(plan(1, false).warps, StreamPlan::kWarps);
+  EXPECT_EQ(plan(1, false).shared.activations, plan(1, false).shared.tables);
+  EXPECT_EQ(plan(2, false).table_copies, tiled::kLanes);
+  EXPECT_EQ(plan(2, true).shared_bytes, kH100.half_shared_bytes());
 }
 
 class MatmulTables : public MatmulFixture {};
@@ -68,6 +94,7 @@ TEST_P(MatmulTables, EachNumberOfCopiesMatches) {
 
 TEST_P(MatmulTables, FormatsThatShareABlockKeepTheirOwn) {
   for (const Format other : {Format::kIQ4_NL, Format::kIQ2_XXS, Format::kIQ3_S, Format::kQ4_K}) {
+    check({.weights = {{other, 1000}, {format(), 8 * kRows}}, .tokens = 8, .cols = 4096});
     check({.weights = {{other, 1000}, {format(), 2 * kRows}, {other, 1000}},
            .tokens = 8,
            .cols = 4096});

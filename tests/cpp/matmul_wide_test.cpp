@@ -23,13 +23,15 @@ struct WideShape {
   bool split;
 };
 
+/// In the last five, some tiles of 256 are multiplied at a width of 192, 64 or 128.
 constexpr WideShape kShapes[] = {
     {16896, 30, 512, 32, 1, false},   {16896, 60, 512, 64, 1, false},
     {16896, 120, 512, 128, 2, false}, {8720, 620, 768, 128, 1, false},
     {9216, 1024, 4096, 256, 2, true}, {9104, 1024, 4096, 256, 2, true},
     {9088, 1024, 4096, 256, 1, true}, {69888, 1030, 256, 128, 2, false},
     {16896, 180, 512, 256, 2, false}, {8720, 520, 768, 256, 1, false},
-    {7168, 560, 4096, 256, 2, true}};
+    {7168, 560, 4096, 256, 2, true},  {4352, 4100, 2048, 256, 2, true},
+    {4352, 4200, 2048, 256, 2, true}};
 
 TEST(MatmulPlan, TheWideTestsReachEachKindOfTile) {
   for (const Format format : {Format::kQ4_K, Format::kBF16}) {

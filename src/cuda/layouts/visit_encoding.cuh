@@ -14,8 +14,9 @@ namespace qmill::cuda {
 /// Most files are made of these, so they are tried first. A small product feels each comparison,
 /// but searching by halves is slower still: each jump that is taken waits for its code.
 inline constexpr std::array kCommonFormats{
-    Format::kQ4_K,   Format::kQ6_K, format::ZeroPoint<4, 128>::kFormat, Format::kF16, Format::kQ4_0,
-    Format::kIQ4_XS, Format::kQ8_0};
+    Format::kQ4_K,   Format::kQ4_0, format::ZeroPoint<4, 128>::kFormat,
+    Format::kQ6_K,   Format::kF16,  Format::kIQ4_XS,
+    Format::kIQ4_NL, Format::kQ8_0};
 
 template <size_t... Place>
 consteval auto search_order(std::index_sequence<Place...> /*places*/) {
