@@ -13,6 +13,7 @@ GROUPS = [
     ["formats"],
     ["plan"],
     ["cpu", "cuda"],
+    ["runtime"],
     ["ops"],
     ["io"],
     ["models"],

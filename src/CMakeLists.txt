@@ -12,7 +12,7 @@ target_compile_definitions(qmill_internal INTERFACE QMILL_HAS_CUDA=$<BOOL:${QMIL
 target_link_libraries(qmill PRIVATE qmill_internal Threads::Threads qmill_json)
 
 # Every source file of a layer belongs to the library.
-foreach(layer IN ITEMS base args formats plan cpu ops io models engine)
+foreach(layer IN ITEMS base args formats plan cpu runtime ops io models engine)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${layer}/*.cpp)
   target_sources(qmill PRIVATE ${sources})
 endforeach()

@@ -6,7 +6,7 @@
 #include "base/require.h"
 #include "bindings/attention_rules.h"
 #include "bindings/contexts.h"
-#include "ops/runtime.h"
+#include "runtime/runtime.h"
 
 namespace qmill::bindings {
 namespace {

@@ -11,7 +11,7 @@
 #include <utility>
 
 #include "bindings/tensors.h"
-#include "ops/runtime.h"
+#include "runtime/runtime.h"
 
 namespace qmill::bindings {
 namespace {

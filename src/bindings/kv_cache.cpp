@@ -7,9 +7,9 @@
 #include "bindings/attention_rules.h"
 #include "bindings/contexts.h"
 #include "ops/cache_checks.h"
-#include "ops/runtime.h"
 #include "qmill/prepare_qkv.h"
 #include "qmill/self_attention.h"
+#include "runtime/runtime.h"
 
 namespace qmill::bindings {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "bindings/contexts.h"
 #include "bindings/tensors.h"
-#include "ops/runtime.h"
+#include "runtime/runtime.h"
 
 namespace qmill::bindings {
 namespace {

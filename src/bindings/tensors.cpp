@@ -5,8 +5,8 @@
 #include <memory>
 
 #include "base/require.h"
-#include "ops/runtime.h"
 #include "qmill/context.h"
+#include "runtime/runtime.h"
 
 namespace qmill::bindings {
 namespace {

@@ -9,7 +9,7 @@
 #include "bindings/contexts.h"
 #include "bindings/tensors.h"
 #include "ops/quantize.h"
-#include "ops/runtime.h"
+#include "runtime/runtime.h"
 
 namespace qmill::bindings {
 

@@ -4,7 +4,7 @@
 #include <deque>
 #include <vector>
 
-#include "ops/runtime.h"
+#include "runtime/runtime.h"
 
 namespace qmill::engine {
 

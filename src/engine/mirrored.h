@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/rows.h"
-#include "ops/runtime.h"
+#include "runtime/runtime.h"
 
 namespace qmill::engine {
 

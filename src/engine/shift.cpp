@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "ops/runtime.h"
+#include "runtime/runtime.h"
 
 namespace qmill::engine {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "base/integer.h"
 #include "base/require.h"
-#include "ops/runtime.h"
+#include "runtime/runtime.h"
 
 namespace qmill::models {
 

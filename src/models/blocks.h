@@ -4,8 +4,8 @@
 
 #include <optional>
 
+#include "models/blocks/projection.h"
 #include "models/network.h"
-#include "models/projection.h"
 
 namespace qmill::models {
 

@@ -5,8 +5,8 @@
 #include <string>
 #include <utility>
 
-#include "models/config.h"
-#include "models/loader.h"
+#include "models/load/config.h"
+#include "models/load/loader.h"
 #include "models/runner.h"
 #include "qmill/kv_cache.h"
 

@@ -6,8 +6,8 @@
 #include "base/require.h"
 #include "cpu/attention/attention.h"
 #include "cuda/attention/attention.h"
-#include "ops/context_state.h"
 #include "plan/attention/plan.h"
+#include "runtime/context_state.h"
 
 namespace qmill {
 namespace {

@@ -8,9 +8,9 @@
 #include "cuda/experts/experts.h"
 #include "cuda/matmul/experts.h"
 #include "ops/checks.h"
-#include "ops/context_state.h"
 #include "ops/matmul_checks.h"
 #include "ops/stored_weight.h"
+#include "runtime/context_state.h"
 
 namespace qmill {
 namespace {

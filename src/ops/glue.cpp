@@ -4,7 +4,7 @@
 #include "cpu/glue.h"
 #include "cuda/glue/glue.h"
 #include "ops/checks.h"
-#include "ops/context_state.h"
+#include "runtime/context_state.h"
 
 namespace qmill {
 

@@ -11,9 +11,9 @@
 #include "formats/grouped.h"
 #include "formats/list.h"
 #include "ops/checks.h"
-#include "ops/context_state.h"
-#include "ops/runtime.h"
 #include "ops/stored_weight.h"
+#include "runtime/context_state.h"
+#include "runtime/runtime.h"
 
 namespace qmill {
 namespace {

@@ -6,7 +6,7 @@
 #include "cpu/attention/attention.h"
 #include "cuda/attention/attention.h"
 #include "ops/cache_checks.h"
-#include "ops/context_state.h"
+#include "runtime/context_state.h"
 
 namespace qmill {
 namespace {

@@ -9,10 +9,10 @@
 #include "cuda/matmul/matmul.h"
 #include "cuda/weights/weights.h"
 #include "ops/checks.h"
-#include "ops/context_state.h"
 #include "ops/lora.h"
 #include "ops/matmul_checks.h"
 #include "ops/stored_product.h"
+#include "runtime/context_state.h"
 
 namespace qmill {
 namespace {

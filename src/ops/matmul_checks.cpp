@@ -4,8 +4,8 @@
 
 #include "base/require.h"
 #include "formats/list.h"
-#include "ops/context_state.h"
 #include "ops/stored_weight.h"
+#include "runtime/context_state.h"
 
 namespace qmill {
 

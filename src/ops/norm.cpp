@@ -7,7 +7,7 @@
 #include "cpu/norm.h"
 #include "cuda/norm/norm.h"
 #include "ops/checks.h"
-#include "ops/context_state.h"
+#include "runtime/context_state.h"
 
 namespace qmill {
 

@@ -6,7 +6,7 @@
 #include "cpu/attention/prepare.h"
 #include "cuda/attention/attention.h"
 #include "ops/attention_call.h"
-#include "ops/context_state.h"
+#include "runtime/context_state.h"
 
 namespace qmill {
 namespace {

@@ -10,7 +10,7 @@
 #include "base/require.h"
 #include "formats/encode.h"
 #include "formats/list.h"
-#include "ops/context_state.h"
+#include "runtime/context_state.h"
 
 namespace qmill {
 namespace {

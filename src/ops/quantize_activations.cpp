@@ -2,9 +2,9 @@
 #include "cpu/matmul/matmul.h"
 #include "cuda/matmul/matmul.h"
 #include "formats/int8_rows.h"
-#include "ops/context_state.h"
 #include "ops/matmul_checks.h"
 #include "qmill/matmul.h"
+#include "runtime/context_state.h"
 
 namespace qmill {
 namespace {

@@ -11,7 +11,7 @@
 #include "cpu/recurrence.h"
 #include "cuda/recurrence/recurrence.h"
 #include "ops/checks.h"
-#include "ops/context_state.h"
+#include "runtime/context_state.h"
 
 namespace qmill {
 namespace {

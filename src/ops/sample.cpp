@@ -6,7 +6,7 @@
 #include "cpu/sample.h"
 #include "cuda/sample/sample.h"
 #include "ops/checks.h"
-#include "ops/context_state.h"
+#include "runtime/context_state.h"
 
 namespace qmill {
 namespace {

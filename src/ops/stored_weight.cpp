@@ -4,7 +4,7 @@
 #include "cpu/weights/weights.h"
 #include "cuda/weights/weights.h"
 #include "formats/list.h"
-#include "ops/context_state.h"
+#include "runtime/context_state.h"
 
 namespace qmill {
 namespace {

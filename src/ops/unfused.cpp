@@ -6,7 +6,7 @@
 #include "cpu/attention/unfused.h"
 #include "cuda/attention/unfused.h"
 #include "ops/attention_call.h"
-#include "ops/context_state.h"
+#include "runtime/context_state.h"
 
 namespace qmill {
 namespace {

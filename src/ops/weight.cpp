@@ -7,8 +7,8 @@
 #include "cuda/weights/weights.h"
 #include "formats/list.h"
 #include "ops/checks.h"
-#include "ops/context_state.h"
 #include "ops/stored_weight.h"
+#include "runtime/context_state.h"
 
 namespace qmill {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "ops/runtime.h"
+#include "runtime/runtime.h"
 #include "support/device_tensor.h"
 #include "support/device_test.h"
 #include "support/random_cases.h"

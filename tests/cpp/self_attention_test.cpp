@@ -1,7 +1,7 @@
 #include "qmill/self_attention.h"
 
 #include "cpu/attention/attention.h"
-#include "ops/context_state.h"
+#include "runtime/context_state.h"
 #include "support/attention_fixture.h"
 #include "support/device_rope.h"
 #include "support/random_cases.h"

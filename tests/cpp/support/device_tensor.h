@@ -8,9 +8,9 @@
 #include <span>
 #include <vector>
 
-#include "ops/runtime.h"
 #include "qmill/context.h"
 #include "qmill/tensor.h"
+#include "runtime/runtime.h"
 
 namespace qmill::test {
 

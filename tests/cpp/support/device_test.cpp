@@ -5,8 +5,8 @@
 #include <string_view>
 #include <vector>
 
-#include "ops/context_state.h"
-#include "ops/runtime.h"
+#include "runtime/context_state.h"
+#include "runtime/runtime.h"
 
 namespace qmill::test {
 namespace {

@@ -3,7 +3,7 @@
 #include "base/integer.h"
 #include "base/require.h"
 #include "cpu/matmul/matmul.h"
-#include "ops/context_state.h"
+#include "runtime/context_state.h"
 
 namespace qmill::test {
 

@@ -1,11 +1,11 @@
-#include "models/module_setting.h"
+#include "models/load/module_setting.h"
 
 #include <algorithm>
 #include <optional>
 #include <regex>
 
 #include "io/printable.h"
-#include "models/settings.h"
+#include "models/load/settings.h"
 
 namespace qmill::models {
 namespace {

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "models/tensor_set.h"
+#include "models/load/tensor_set.h"
 #include "qmill/grouped.h"
 
 namespace qmill::models {

@@ -1,4 +1,4 @@
-#include "ops/runtime.h"
+#include "runtime/runtime.h"
 
 #include <cstdlib>
 #include <cstring>
@@ -8,7 +8,7 @@
 #include "base/integer.h"
 #include "base/require.h"
 #include "cuda/runtime.h"
-#include "ops/context_state.h"
+#include "runtime/context_state.h"
 
 namespace qmill {
 namespace {

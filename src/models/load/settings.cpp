@@ -1,4 +1,4 @@
-#include "models/settings.h"
+#include "models/load/settings.h"
 
 #include <algorithm>
 

@@ -6,8 +6,8 @@
 #include <optional>
 #include <vector>
 
-#include "models/loader.h"
-#include "models/settings.h"
+#include "models/load/loader.h"
+#include "models/load/settings.h"
 #include "qmill/matmul.h"
 #include "qmill/rope.h"
 

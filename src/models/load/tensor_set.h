@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "io/checkpoint.h"
-#include "models/name.h"
+#include "models/load/name.h"
 #include "qmill/context.h"
 
 namespace qmill::models {

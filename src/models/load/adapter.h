@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "io/checkpoint.h"
-#include "models/module_setting.h"
-#include "models/tensor_set.h"
+#include "models/load/module_setting.h"
+#include "models/load/tensor_set.h"
 
 namespace qmill::models {
 

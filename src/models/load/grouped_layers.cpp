@@ -1,9 +1,9 @@
-#include "models/grouped_layers.h"
+#include "models/load/grouped_layers.h"
 
 #include <bit>
 
 #include "base/integer.h"
-#include "models/settings.h"
+#include "models/load/settings.h"
 
 namespace qmill::models {
 namespace {

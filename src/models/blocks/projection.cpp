@@ -1,4 +1,4 @@
-#include "models/projection.h"
+#include "models/blocks/projection.h"
 
 #include <algorithm>
 

@@ -1,4 +1,4 @@
-#include "models/config.h"
+#include "models/load/config.h"
 
 #include "args/experts.h"
 #include "qmill/self_attention.h"

@@ -5,8 +5,8 @@
 #include <optional>
 #include <vector>
 
-#include "models/config.h"
-#include "models/loader.h"
+#include "models/load/config.h"
+#include "models/load/loader.h"
 #include "models/runner.h"
 
 namespace qmill::models {

@@ -1,7 +1,7 @@
 #include "qmill/context.h"
 
 #include "base/require.h"
-#include "ops/context_state.h"
+#include "runtime/context_state.h"
 
 namespace qmill {
 

@@ -1,4 +1,4 @@
-#include "models/loader.h"
+#include "models/load/loader.h"
 
 #include <algorithm>
 #include <array>

@@ -1,10 +1,10 @@
-#include "models/adapter.h"
+#include "models/load/adapter.h"
 
 #include <algorithm>
 #include <cmath>
 
 #include "base/float16.h"
-#include "models/settings.h"
+#include "models/load/settings.h"
 
 namespace qmill::models {
 namespace {

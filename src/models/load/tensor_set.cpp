@@ -1,4 +1,4 @@
-#include "models/tensor_set.h"
+#include "models/load/tensor_set.h"
 
 #include <algorithm>
 

@@ -7,10 +7,10 @@
 #include <span>
 #include <vector>
 
-#include "models/adapter.h"
 #include "models/arena.h"
-#include "models/grouped_layers.h"
-#include "models/tensor_set.h"
+#include "models/load/adapter.h"
+#include "models/load/grouped_layers.h"
+#include "models/load/tensor_set.h"
 #include "qmill/experts.h"
 #include "qmill/model.h"
 #include "qmill/weight.h"
