@@ -3,11 +3,12 @@
 from pathlib import Path
 
 from qmill._checkpoint import read_checkpoint
+from qmill._text.decoding import Decoder
 from qmill._text.folder import tokenizer_of_folder
 from qmill._text.gguf import tokenizer_of_gguf
 from qmill._text.tokenizer import Tokenizer
 
-__all__ = ["Tokenizer", "load_tokenizer"]
+__all__ = ["Decoder", "Tokenizer", "load_tokenizer"]
 
 
 def load_tokenizer(path: Path) -> Tokenizer:

@@ -9,11 +9,11 @@ from typing import Any
 import tokenizers
 
 from qmill._printable import printable
+from qmill._text.decoding import Decoder, Spelling
 from qmill._text.template import Messages, render
 
 # A noncharacter, which Unicode keeps for a program's own use. It marks hidden special tokens.
 _MARKER = "\ufdd0"
-_REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 
 
 @dataclass(frozen=True)
@@ -88,28 +88,28 @@ class Tokenizer:
             return Prompt(self.encode(prompt), mid_text=bool(prompt))
         return Prompt(self.encode_chat([{"role": "user", "content": prompt}]), mid_text=False)
 
+    def decoder(self, mid_text: bool = False, special: bool = False) -> Decoder:
+        """Decodes one text. With `mid_text` it continues another, and so keeps a leading space.
+
+        Special tokens are left out, unless `special`.
+        """
+        return Decoder(self._spelling, () if special else self._specials, mid_text)
+
+    def decode(self, ids: Iterable[int], special: bool = False) -> str:
+        """The text of `ids`. Special tokens are left out, unless `special`."""
+        decoder = self.decoder(special=special)
+        return "".join(map(decoder.step, ids)) + decoder.finish()
+
     def stream(self, ids: Iterable[int], mid_text: bool = False) -> Iterator[str]:
-        """Decodes `ids` as they come, holding back a character until its last byte."""
-        # SentencePiece's decoder drops a text's first space, so later pieces follow an anchor.
-        anchor = _encode(self.backend, "a").ids
-        anchor_length = len(self.backend.decode(anchor))
-        held: list[int] = []
-        piece = ""
-        for token in ids:
-            if token in self._specials:
-                continue
-            held.append(token)
-            if mid_text:
-                piece = self.backend.decode(anchor + held)[anchor_length:]
-            else:
-                piece = self.backend.decode(held)
-            if not piece.endswith(_REPLACEMENT):
-                held.clear()
-                mid_text = True
-                if piece:
-                    yield piece
-        if held:
-            yield piece
+        """Decodes `ids` as they come, in pieces that are not empty."""
+        decoder = self.decoder(mid_text)
+        yield from filter(None, map(decoder.step, ids))
+        if rest := decoder.finish():
+            yield rest
+
+    @functools.cached_property
+    def _spelling(self) -> Spelling:
+        return Spelling(self.backend)
 
     def _with_one_bos(self, ids: list[int]) -> list[int]:
         return ids if self.bos_id is None or ids[:1] == [self.bos_id] else [self.bos_id, *ids]
