@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <variant>
 #include <vector>
 
@@ -64,6 +65,8 @@ struct RopeConfig {
       scaling{};
   /// Empty, or a further divisor for each pair's frequency, as in GGUF's `rope_freqs.weight`.
   std::vector<float> pair_factors{};
+  /// Replaces the amplitude that `scaling` implies, as transformers' `attention_factor` does.
+  std::optional<double> amplitude{};
 };
 
 /// A pair's rotation from one position to the next, as a 64-bit fraction of a turn. Whole turns
@@ -76,7 +79,7 @@ struct RopeFrequency {
 /// The `width / 2` frequencies, for the caller to copy to the device.
 std::vector<RopeFrequency> rope_frequencies(const RopeConfig& config);
 
-/// What the scaling multiplies rotated channels by: 1, apart from YaRN and LongRoPE.
+/// What rotated channels are multiplied by. Unless it is stated, only YaRN and LongRoPE change it.
 float rope_amplitude(const RopeConfig& config);
 
 enum class RopePairing : uint8_t {

@@ -93,7 +93,9 @@ std::vector<RopeFrequency> rope_frequencies(const RopeConfig& config) {
 
 float rope_amplitude(const RopeConfig& config) {
   double amplitude = 1;
-  if (const auto* yarn = std::get_if<YarnRopeScaling>(&config.scaling)) {
+  if (config.amplitude) {
+    amplitude = *config.amplitude;
+  } else if (const auto* yarn = std::get_if<YarnRopeScaling>(&config.scaling)) {
     const auto gain = [&](double weight) {
       return 1 + 0.1 * weight * std::log(std::max(factor_of(*yarn), 1.0));
     };
