@@ -1,30 +1,30 @@
 """Fast kernels and a small engine for quantized transformer inference."""
 
-from qmill._attention import BlockSparsity, attention, describe_attention, t5_buckets
-from qmill._context_parallel import (
+from qmill._model import Model
+from qmill._native import OutOfMemoryError
+from qmill._ops.attention import BlockSparsity, attention, describe_attention, t5_buckets
+from qmill._ops.context_parallel import (
     cut_sequences,
     gather_heads,
     join_sequences,
     piece_rows,
     scatter_heads,
 )
-from qmill._experts import (
+from qmill._ops.experts import (
     batched_matmul,
     describe_expert_matmul,
     expert_feed_forward,
     expert_matmul,
     route,
 )
-from qmill._gather import gather_rows
-from qmill._kv_cache import KvCache
-from qmill._matmul import describe_matmul, matmul, quantize_activations
-from qmill._model import Model
-from qmill._native import OutOfMemoryError
-from qmill._norm import rms_norm
-from qmill._prepare_qkv import prepare_qkv
-from qmill._recurrence import causal_conv, rg_lru
-from qmill._rope import Rope
-from qmill._unfused import convert, softmax
+from qmill._ops.gather import gather_rows
+from qmill._ops.kv_cache import KvCache
+from qmill._ops.matmul import describe_matmul, matmul, quantize_activations
+from qmill._ops.norm import rms_norm
+from qmill._ops.prepare_qkv import prepare_qkv
+from qmill._ops.recurrence import causal_conv, rg_lru
+from qmill._ops.rope import Rope
+from qmill._ops.unfused import convert, softmax
 from qmill._weight import Weight
 
 __all__ = [

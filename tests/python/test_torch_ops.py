@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import qmill
-from qmill._tracing import TRACEABLE
+from qmill._ops.tracing import TRACEABLE
 from support.blocks import random_blocks
 
 ROWS, COLS, EXPERTS = 96, 256, 4

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from qmill._frameworks import framework_of
-from qmill._matmul import plain_matmul
+from qmill._ops.matmul import plain_matmul
 from qmill._weight import Weight
 from qmill.torch._ops import OPS, needs_dispatch, op_for
 from qmill.torch._packed import PackedWeight, QuantizedModule

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 
 from qmill._native import without_kernels
-from qmill._tracing import TRACEABLE
+from qmill._ops.tracing import TRACEABLE
 from qmill.torch._schema import Parameter, parameters_of
 
 if [int(part) for part in torch.__version__.split(".")[:2]] < [2, 10]:

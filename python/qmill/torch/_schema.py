@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from qmill._attention import BlockSparsity, Rules
 from qmill._frameworks import DType, Tensor, torch_dtype
-from qmill._kv_cache import KvCache
-from qmill._matmul import Adapter
-from qmill._rope import Rope
+from qmill._ops.attention import BlockSparsity, Rules
+from qmill._ops.kv_cache import KvCache
+from qmill._ops.matmul import Adapter
+from qmill._ops.rope import Rope
 from qmill._weight import Weight
 
 

@@ -4,8 +4,8 @@ import numpy as np
 
 from qmill._frameworks import Tensor, export_named, export_output, framework_of
 from qmill._native import kernels
+from qmill._ops.tracing import traceable
 from qmill._options import integer
-from qmill._tracing import traceable
 
 
 @traceable(writes=("state",))

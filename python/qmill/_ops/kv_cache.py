@@ -3,12 +3,12 @@
 from collections.abc import Sized
 from typing import TYPE_CHECKING, Any
 
-from qmill._attention import Rules, pack_rules
 from qmill._frameworks import DType, Tensor, export_named, framework_of, torch_view
 from qmill._native import ffi, kernels, library, resolve_device
+from qmill._ops.attention import Rules, pack_rules
+from qmill._ops.rope import Rope, rope_arguments
+from qmill._ops.tracing import traceable
 from qmill._options import integer, real
-from qmill._rope import Rope, rope_arguments
-from qmill._tracing import traceable
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from qmill._attention import Rules, pack_rules
 from qmill._frameworks import Tensor, export_input, export_named, export_output, framework_of
 from qmill._native import kernels
-from qmill._tracing import traceable
+from qmill._ops.attention import Rules, pack_rules
+from qmill._ops.tracing import traceable
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

@@ -4,8 +4,8 @@ from typing import Any
 
 from qmill._frameworks import DType, Tensor, framework_of
 from qmill._native import kernels, library
+from qmill._ops.tracing import traceable
 from qmill._options import ACTIVATIONS, PATHS, choice, integer
-from qmill._tracing import traceable
 from qmill._weight import Weight
 
 _SCORES = {"softmax": 0, "sigmoid": 1}

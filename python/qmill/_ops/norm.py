@@ -2,8 +2,8 @@
 
 from qmill._frameworks import Tensor, export_input, export_output, framework_of
 from qmill._native import kernels
+from qmill._ops.tracing import traceable
 from qmill._options import real
-from qmill._tracing import traceable
 
 
 @traceable(writes=("out",))

@@ -7,8 +7,8 @@ import numpy.typing as npt
 
 from qmill._frameworks import Tensor, export_input, export_output, export_strided
 from qmill._native import kernels, library
+from qmill._ops.tracing import traceable
 from qmill._options import integer
-from qmill._tracing import traceable
 
 
 @traceable(writes=("out", "own"))

@@ -1,11 +1,11 @@
 """All that comes between the QKV projection and attention, as one op."""
 
 from qmill._frameworks import Tensor, export_input, export_named, export_output
-from qmill._kv_cache import KvCache
 from qmill._native import kernels
+from qmill._ops.kv_cache import KvCache
+from qmill._ops.rope import Rope, rope_arguments
+from qmill._ops.tracing import traceable
 from qmill._options import integer, real
-from qmill._rope import Rope, rope_arguments
-from qmill._tracing import traceable
 
 
 @traceable(writes=("out", "cache"))

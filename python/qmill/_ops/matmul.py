@@ -2,8 +2,8 @@
 
 from qmill._frameworks import DType, Tensor, export_output, export_strided, framework_of
 from qmill._native import kernels, library
+from qmill._ops.tracing import traceable
 from qmill._options import ACTIVATIONS, PATHS, choice, real
-from qmill._tracing import traceable
 from qmill._weight import Weight
 
 Adapter = tuple[Weight, Weight]

@@ -8,8 +8,8 @@ import numpy.typing as npt
 
 from qmill._frameworks import DType, Tensor, export_input, export_named, framework_of
 from qmill._native import kernels, library, without_kernels
+from qmill._ops.tracing import traceable
 from qmill._options import integer, real
-from qmill._tracing import traceable
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

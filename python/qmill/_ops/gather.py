@@ -2,7 +2,7 @@
 
 from qmill._frameworks import DType, Tensor, export_strided, framework_of
 from qmill._native import kernels
-from qmill._tracing import traceable
+from qmill._ops.tracing import traceable
 from qmill._weight import Weight
 
 

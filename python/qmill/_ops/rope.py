@@ -7,8 +7,8 @@ import numpy as np
 
 from qmill._frameworks import Tensor, export_input, framework_of, torch_view
 from qmill._native import ffi, kernels, library, resolve_device
+from qmill._ops.tracing import traceable
 from qmill._options import integer, real
-from qmill._tracing import traceable
 
 _CONTEXT = "original_max_position_embeddings"
 
