@@ -2,7 +2,8 @@
 
 from qmill._model import Model
 from qmill._native import OutOfMemoryError
-from qmill._ops.attention import BlockSparsity, attention, describe_attention, t5_buckets
+from qmill._ops.attention import attention, describe_attention, t5_buckets
+from qmill._ops.attention_rules import BlockSparsity
 from qmill._ops.context_parallel import (
     cut_sequences,
     gather_heads,

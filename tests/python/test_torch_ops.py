@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import qmill
-from qmill._ops.tracing import TRACEABLE
+from qmill._ops.registry import TRACEABLE
 from support.blocks import random_blocks
 
 ROWS, COLS, EXPERTS = 96, 256, 4
@@ -206,7 +206,7 @@ def test_too_old_a_torch_is_named(monkeypatch):
     importlib.import_module("qmill.torch")
     monkeypatch.setattr(torch, "__version__", "2.9.1+cu128")
     with pytest.raises(ImportError, match=r"needs Torch 2\.10 or later, and this is 2\.9\.1"):
-        runpy.run_module("qmill.torch._ops")
+        runpy.run_module("qmill._ops.torch_library")
 
 
 @pytest.mark.gpu

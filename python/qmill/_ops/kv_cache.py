@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from qmill._frameworks import DType, Tensor, export_named, framework_of, torch_view
 from qmill._native import ffi, kernels, library, resolve_device
-from qmill._ops.attention import Rules, pack_rules
+from qmill._ops.attention_rules import Rules, pack_rules
 from qmill._ops.rope import Rope, rope_arguments
 from qmill._ops.tracing import traceable
 from qmill._options import integer, real
@@ -26,6 +26,7 @@ class KvCache:
     """
 
     PAGE_TOKENS = 64
+    _FIELD_TYPES = ("Tensor", "Tensor", "str", "str", "float", "float", "int")
 
     def __init__(
         self,

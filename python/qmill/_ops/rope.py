@@ -45,6 +45,8 @@ class Rope:
     quantize better.
     """
 
+    _FIELD_TYPES = ("Tensor", "bool", "float", "int", "int", "bool")
+
     def __init__(
         self,
         width: int,

@@ -3,18 +3,11 @@
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
+
+from qmill._ops.registry import TRACEABLE, Traceable
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-class Traceable(NamedTuple):
-    function: Callable[..., Any]
-    writes: tuple[str, ...]
-
-
-TRACEABLE: dict[str, Traceable] = {}
-"""What `qmill.torch._ops` registers, by name."""
 
 
 def traceable(name: str = "", writes: tuple[str, ...] = ()) -> Callable[[_Function], _Function]:
@@ -34,9 +27,9 @@ def traceable(name: str = "", writes: tuple[str, ...] = ()) -> Callable[[_Functi
             torch = sys.modules.get("torch")
             if torch is None or not torch.compiler.is_compiling():
                 return function(*args, **options)
-            from qmill.torch import _ops
+            from qmill._ops import torch_library  # It imports Torch, which is optional.
 
-            return _ops.OPS[op](*args, **options)
+            return torch_library.OPS[op](*args, **options)
 
         return cast(_Function, dispatch)
 

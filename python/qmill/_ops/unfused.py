@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from qmill._frameworks import Tensor, export_input, export_named, export_output, framework_of
 from qmill._native import kernels
-from qmill._ops.attention import Rules, pack_rules
+from qmill._ops.attention_rules import Rules, pack_rules
 from qmill._ops.tracing import traceable
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qmill.torch._ops import op_for
+from qmill._ops.torch_library import op_for
 
 
 def heads_first_attention(

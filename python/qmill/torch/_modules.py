@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from qmill._frameworks import framework_of
 from qmill._ops.matmul import plain_matmul
+from qmill._ops.torch_library import OPS, needs_dispatch, op_for
 from qmill._weight import Weight
-from qmill.torch._ops import OPS, needs_dispatch, op_for
 from qmill.torch._packed import PackedWeight, QuantizedModule
 
 _TORCH = framework_of("x", torch.empty(0, device="cpu"))

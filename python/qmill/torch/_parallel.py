@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from qmill._ops.torch_library import op_for
 from qmill._weight import _Format
 from qmill.torch._modules import Linear
-from qmill.torch._ops import op_for
 
 
 def _shares(count: int, group: Any, what: str) -> list[slice]:

@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 import qmill
+from qmill._ops.torch_library import without_gradient
 from qmill._options import integer
-from qmill.torch._ops import without_gradient
 
 
 def ulysses_attention(

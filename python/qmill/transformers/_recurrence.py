@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers.models.recurrent_gemma.modeling_recurrent_gemma import RecurrentGemmaRglru
 
 import qmill
-from qmill.torch._ops import without_gradient
+from qmill._ops.torch_library import without_gradient
 
 
 def use_rg_lru(model: nn.Module) -> nn.Module:

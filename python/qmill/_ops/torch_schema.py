@@ -9,10 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from qmill._frameworks import DType, Tensor, torch_dtype
-from qmill._ops.attention import BlockSparsity, Rules
-from qmill._ops.kv_cache import KvCache
-from qmill._ops.matmul import Adapter
-from qmill._ops.rope import Rope
+from qmill._ops.attention_rules import BlockSparsity, Rules
 from qmill._weight import Weight
 
 
@@ -49,23 +46,11 @@ _KINDS: dict[Any, Kind] = {
         BlockSparsity,
     ),
     Weight: Kind(Weight, ("Tensor", "int[]"), _flat_weight, Weight._over),
-    Adapter: Kind(
+    tuple[Weight, Weight]: Kind(
         Sequence,
         ("Tensor", "int[]") * 2,
         lambda pair: [field for w in pair for field in _flat_weight(w)],
         lambda *fields: (Weight._over(*fields[:2]), Weight._over(*fields[2:])),
-    ),
-    KvCache: Kind(
-        KvCache,
-        ("Tensor", "Tensor", "str", "str", "float", "float", "int"),
-        lambda cache: cache._fields,
-        KvCache._over,
-    ),
-    Rope: Kind(
-        Rope,
-        ("Tensor", "bool", "float", "int", "int", "bool"),
-        lambda rope: rope._fields,
-        Rope._over,
     ),
 }
 
@@ -106,4 +91,11 @@ def parameters_of(function: Callable[..., Any]) -> list[Parameter]:
 def _parameter(name: str, annotation: Any, has_default: bool) -> Parameter:
     choices = typing.get_args(annotation)
     nullable = types.NoneType in choices
-    return Parameter(name, _KINDS[choices[0] if nullable else annotation], nullable, has_default)
+    return Parameter(name, _kind_of(choices[0] if nullable else annotation), nullable, has_default)
+
+
+def _kind_of(annotation: Any) -> Kind:
+    """A class whose methods are ops describes itself, by `_FIELD_TYPES`, `_fields` and `_over`."""
+    if annotation in _KINDS:
+        return _KINDS[annotation]
+    return Kind(annotation, annotation._FIELD_TYPES, lambda value: value._fields, annotation._over)

@@ -8,11 +8,11 @@ from typing import Any, NoReturn
 import torch
 
 from qmill._native import without_kernels
-from qmill._ops.tracing import TRACEABLE
-from qmill.torch._schema import Parameter, parameters_of
+from qmill._ops.registry import TRACEABLE
+from qmill._ops.torch_schema import Parameter, parameters_of
 
 if [int(part) for part in torch.__version__.split(".")[:2]] < [2, 10]:
-    raise ImportError(f"qmill.torch needs Torch 2.10 or later, and this is {torch.__version__}")
+    raise ImportError(f"qmill needs Torch 2.10 or later, and this is {torch.__version__}")
 
 _LIBRARY = torch.library.Library("qmill", "DEF")
 
