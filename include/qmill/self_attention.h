@@ -29,6 +29,8 @@ struct SequenceBatch {
   /// CUDA graph that takes one step. A GPU then fetches keys and values while the kernel before it
   /// is still making `qkv`.
   bool settled = false;
+  /// With `row_starts`, promises that no sequence brings more tokens than this. 0 promises nothing.
+  int max_new_tokens = 0;
 };
 
 /// RMS norm over each head: x * weight / sqrt(mean(x^2) + eps).

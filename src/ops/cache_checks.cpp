@@ -75,6 +75,8 @@ void check_batch(std::string_view op, const Checks& checks, const SequenceBatch&
   if (ragged) checks.tensor("batch.row_starts", batch.row_starts, {DType::kI32}, {sequences + 1});
   check_count(op, "tokens", tokens);
   check_count(op, "sequences", sequences);
+  require(batch.max_new_tokens >= 0, op, ": batch.max_new_tokens is ", batch.max_new_tokens,
+          ", and must not be negative");
 }
 
 void check_head_norm(std::string_view op, const Checks& checks, const HeadNorm& norm,

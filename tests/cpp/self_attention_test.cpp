@@ -322,6 +322,8 @@ TEST_P(SelfAttention, InconsistentBatchesTouchNothingElse) {
   });
   if (!ragged()) return;
   expect_harmless("its length is 3", [](SelfAttentionCase& c) { c.lengths().upload({3, 5}); });
+  expect_harmless("brings 4 tokens, and max_new_tokens is 3",
+                  [](SelfAttentionCase& c) { c.args.batch.max_new_tokens = 3; });
   expect_harmless("queries from 0 to 900", [](SelfAttentionCase& c) {
     c.row_starts().upload({0, 900, 6});
   });
@@ -369,6 +371,7 @@ TEST_P(SelfAttentionDoor, RejectsWrongArgumentsByName) {
   expect_rejected("share their pages", [](auto& a) { a.cache.keys = a.cache.values; });
   expect_rejected("batch.lengths is", [](auto& a) { a.batch.row_starts = {}; });
   expect_rejected("batch.row_starts is", [](auto& a) { a.batch.row_starts.shape[0] = 2; });
+  expect_rejected("max_new_tokens is -1", [](auto& a) { a.batch.max_new_tokens = -1; });
   expect_rejected("RoPE has 33 pairs", [](auto& a) { a.rope.frequencies.shape[0] = 33; });
   expect_rejected("is for a quantized cache", [](auto& a) { a.rope.hadamard = true; });
   expect_rejected("norm.query_weight is", [](auto& a) { a.norm.query_weight.shape[0] = 63; });

@@ -84,6 +84,9 @@ void use_new_tokens(Problem& problem, const SequenceBatch& batch) {
   problem.batch.ragged = batch.row_starts.present();
   problem.batch.queries = {data_of<int>(batch.row_starts), nullptr,
                            problem.batch.ragged ? problem.queries.tokens : 1};
+  const int rows = problem.batch.queries.limit;
+  problem.batch.max_queries =
+      batch.max_new_tokens > 0 ? std::min(batch.max_new_tokens, rows) : rows;
   problem.batch.settled = batch.settled;
   problem.appends = true;
 }
@@ -140,6 +143,7 @@ Problem Problem::of(const AttentionArgs& args) {
       static_cast<int>(starts.present() ? starts.shape[0] - 1 : args.q.shape[0]);
   problem.batch.ragged = starts.present();
   problem.batch.queries = extents_of(args.queries, problem.queries);
+  problem.batch.max_queries = problem.queries.tokens;
   if (args.page_table.present()) {
     use_cache(problem, args.cache, args.page_table, args.keys.lengths);
   } else {
@@ -160,6 +164,7 @@ Problem Problem::of(const SoftmaxArgs& args) {
   problem.batch.sequences = problem.out.outers;
   problem.batch.queries = {nullptr, data_of<int>(args.query_lengths), problem.out.tokens};
   problem.batch.keys = {nullptr, data_of<int>(args.key_lengths), problem.out.dim};
+  problem.batch.max_queries = problem.out.tokens;
   problem.visibility = visibility_of(args.mask, args.causal, std::max(problem.out.heads, 1));
   problem.scoring = scoring_of(args.scores, args.mask, 1);
   return problem;

@@ -100,9 +100,10 @@ struct Batch {
   int sequences;
   Extents queries;
   Extents keys;
-  bool ragged;   ///< Whether the queries have `starts`.
-  bool paged;    ///< Whether the keys and values lie in a cache.
-  bool settled;  ///< As in `SequenceBatch`.
+  int max_queries;  ///< No sequence has more.
+  bool ragged;      ///< Whether the queries have `starts`.
+  bool paged;       ///< Whether the keys and values lie in a cache.
+  bool settled;     ///< As in `SequenceBatch`.
   const int* page_table;
   int64_t table_stride;
 
