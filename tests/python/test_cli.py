@@ -15,6 +15,7 @@ import pytest
 import torch
 
 import qmill
+from qmill._cli.chat import fit_turns
 from qmill._text import load_tokenizer
 from support.checkpoints import TRAINING_TEXT, edit_json, load_reference, reference_logits
 from support.gguf_files import finish
@@ -57,6 +58,24 @@ def test_run_prints_what_generate_yields(device, tiny_gguf):
         assert output_of("run", "-m", tiny_gguf, "--device", device, *flags) == expected + "\n"
 
 
+def test_run_joins_piped_text_a_file_and_an_argument(tiny, tmp_path):
+    messages = [
+        {"role": "system", "content": "Be brief"},
+        {"role": "user", "content": "one\ntwo\n\nthree\n\n- four"},
+    ]
+    expected = "".join(qmill.Model(tiny, "cpu").generate(messages, 12, 0)) + "\n"
+    flags = ["-sys", "Be brief", "-n", 12, "--temp", 0, "-dev", "none", "-ngl", 2, "-fa", "on"]
+    file = tmp_path / "prompt.txt"
+    file.write_text("three\n", encoding="utf-8-sig", newline="\r\n")
+    piped = b"\xef\xbb\xbfone\r\ntwo\r\n"
+    assert output_of("run", tiny, "- four", "-f", file, *flags, input=piped) == expected
+    assert output_of("run", tiny, *flags, input=messages[1]["content"].encode()) == expected
+
+
+def test_run_refuses_piped_text_past_its_limit(tiny):
+    assert_fails_in_one_line(run("run", tiny, input=b"y\n" * 2**23), "limit for a prompt")
+
+
 def test_the_command_never_imports_torch(tiny):
     result = run("run", tiny, "-p", "Hi", "-n", 1, python=["-X", "importtime"])
     assert result.returncode == 0
@@ -72,6 +91,28 @@ def test_chat_remembers_until_it_is_cleared(tiny):
     flags = ["--device", "cpu", "--chunk", 1, "-n", 8, "--temp", 0]
     typed = b"\xef\xbb\xbfHello\r\n\nAgain\n/clear\nHello\n/exit\nUnread\n"
     assert output_of("chat", tiny, *flags, input=typed) == f"{first}\n{second}\n{first}\n"
+
+
+def test_chat_goes_on_past_the_context_only_with_a_shift(tiny):
+    args = ["chat", tiny, "-p", "First", "-c", 64, "-n", 8, "--temp", 0]
+    shifted = run(*args, "--context-shift", input=b"Hello\n" * 9)
+    assert shifted.returncode == 0, shifted.stderr
+    assert shifted.stderr.count(b" generated") == 10
+    assert b"messages are dropped" in shifted.stderr
+    stopped = run(*args, input=b"Hello\n" * 9)
+    assert stopped.returncode == 1
+    assert b"--context-shift" in stopped.stderr
+
+
+def test_a_shift_drops_whole_old_turns_and_keeps_the_system_prompt(tiny):
+    tokenizer, system = load_tokenizer(tiny), [{"role": "system", "content": "Be brief"}]
+    turns = [{"role": ("user", "assistant")[i % 2], "content": f"Turn {i}"} for i in range(15)]
+    prompts = [tokenizer.encode_prompt(system + turns[i:], False) for i in range(0, 15, 2)]
+    for context in range(1, len(prompts[0].ids) + 3):
+        fitting = [prompt for prompt in prompts if 2 * len(prompt.ids) <= context] + prompts[-1:]
+        expected = prompts[0] if len(prompts[0].ids) < context else fitting[0]
+        kept, prompt = fit_turns(tokenizer, system, turns, context)
+        assert (kept, prompt) == (turns[2 * prompts.index(expected) :], expected)
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
@@ -159,6 +200,9 @@ def test_control_characters_in_an_answer_reach_a_pipe_and_no_terminal(folder):
         (["-p", "Hi", "--temp", "-1"], "temperature"),
         (["-p", "Hi", "-c", 2**40], "context"),
         (["-p", "Hi", "--novel"], "--novel"),
+        (["-p", "Hi", "-ngl", 1], "-ngl 1 .* all 2 layers"),
+        (["-p", "Hi", "-sys", "Be brief", "--raw"], "drop -sys or --raw"),
+        (["-f", "/dev/zero"], "zero bytes"),
         ([], "-p"),
     ],
 )

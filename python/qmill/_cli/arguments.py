@@ -1,134 +1,164 @@
-"""The command line. Flags are spelled as in llama.cpp."""
+"""The commands and their flags, which are spelled as in llama.cpp."""
 
-import argparse
-import importlib.metadata
-from collections.abc import Callable, Sequence
+import re
+import warnings
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from qmill._cli.terminal import print_error
-from qmill._engine import DEFAULT_CHUNK, DEFAULT_KEEP, KV_TYPES, Sampling
-
-
-class _Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
-        # An abbreviation that works today would break when a later flag shares it.
-        super().__init__(allow_abbrev=False, **options)
-
-    def error(self, message: str) -> NoReturn:
-        print_error(f"{message} (see `{self.prog} --help`)")
-        raise SystemExit(2)
+from qmill._cli.flags import Command, Flag, Repeat, UsageError, integer, integers, number, one_of
+from qmill._engine import DEFAULT_KEEP, KV_TYPES
 
 
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        print("qmill", importlib.metadata.version("qmill"))
-        parser.exit()
+def _device(text: str) -> str:
+    """Also reads llama.cpp's names for devices."""
+    if re.search("[,/]", text):
+        raise ValueError("qmill runs a model on one device")
+    return "cpu" if text == "none" else re.sub("^CUDA([0-9]+)$", r"cuda:\1", text)
 
 
-def _at_least(least: int) -> Callable[[str], int]:
-    def integer(text: str) -> int:
-        if int(text) < least:
-            raise argparse.ArgumentTypeError(f"must be {least} or more, not {text}")
-        return int(text)
-
-    return integer
+def _gpu_layers(text: str) -> int | None:
+    return None if text in {"all", "auto"} else integer(-2, default_below=0)(text)
 
 
-def _list_of(least: int) -> Callable[[str], list[int]]:
-    def integer_list(text: str) -> list[int]:
-        return [_at_least(least)(part) for part in text.split(",")]
-
-    return integer_list
-
-
-def _add_shared(parser: argparse.ArgumentParser) -> None:
-    model = parser.add_mutually_exclusive_group(required=True)
-    model.add_argument(
-        "model",
-        nargs="?",
-        metavar="MODEL",
-        help="a GGUF file, a Hugging Face folder, or a hub name (org/repo, org/repo:Q4_K_M)",
-    )
-    model.add_argument("-m", "--model", "-hf", dest="named", metavar="MODEL", help="the same")
-    add = parser.add_argument_group("loading").add_argument
-    add("--device", default="auto", help="auto, cpu, cuda or cuda:N (default: auto)")
-    add("--quant", metavar="TYPE", help="quantize an unquantized model: Q8_0, Q4_0, ...")
-    add("--lora", metavar="PATH", help="the folder of a PEFT LoRA adapter")
-    add("--kv-type", default="f16", choices=KV_TYPES, help="how the cache is stored (f16)")
-    add("-t", "--threads", type=_at_least(0), default=0, help="CPU threads (default: all cores)")
-    add(
-        "--chunk",
-        type=_at_least(1),
-        default=DEFAULT_CHUNK,
-        help="the most prompt tokens in one step (default: %(default)s)",
-    )
+def _cache_type(text: str) -> str:
+    if text not in {"q8_0", *KV_TYPES}:
+        raise ValueError("qmill's cache is f16, bf16, q8_0 (as int8), fp8, or nvfp4 for 4 bits")
+    return "int8" if text == "q8_0" else text
 
 
-def _add_generation(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("generation").add_argument
-    add("-n", "--n-predict", type=_at_least(-1), default=-1, metavar="N", help="the most tokens")
-    add("-c", "--ctx-size", type=_at_least(0), default=0, metavar="CTX", help="context length")
-    default = "(default: %(default)s)"
-    add("--context-shift", action="store_true", help="drop old tokens when the context is full")
-    add(
-        "--keep",
-        type=_at_least(0),
-        default=DEFAULT_KEEP,
-        metavar="N",
-        help=f"but not the first N {default}",
-    )
-    add("--temp", type=float, default=Sampling.temperature, help=f"0 is greedy {default}")
-    add("--top-k", type=_at_least(0), default=Sampling.top_k, help=f"0 keeps all {default}")
-    add("--top-p", type=float, default=Sampling.top_p, help=f"1 keeps all {default}")
-    add("--min-p", type=float, default=Sampling.min_p, help=f"0 keeps all {default}")
-    add("-s", "--seed", type=_at_least(-1), default=-1, help="(default: random)")
+def _top_k(text: str) -> int:
+    return integer(-1, default_below=0)(text) or 0
 
 
-def _add_bench(parser: argparse.ArgumentParser) -> None:
-    def add_list(*flags: str, least: int, default: str, help: str) -> None:
-        text = f"{help} (default: {default})"
-        parser.add_argument(*flags, type=_list_of(least), default=default, metavar="N,N", help=text)
+# fmt: off
+MODEL = (
+    Flag("-m --model -hf -hfr --hf-repo", "model",
+         "a GGUF file, a Hugging Face folder, or a hub name (org/repo, org/repo:Q4_K_M)",
+         "MODEL", repeat=Repeat.REFUSE),
+    Flag("-hff --hf-file", "hub_file", "a GGUF file of that repository", "FILE",
+         repeat=Repeat.REFUSE),
+    Flag("-hft --hf-token", "hub_token", "the hub's access token", "TOKEN", repeat=Repeat.REFUSE),
+    Flag("--offline", "offline", "use the cache, and never the hub"),
+)
 
-    add_list("-p", "--n-prompt", least=0, default="512,2048", help="prompt lengths; 0 omits")
-    add_list("-n", "--n-gen", least=0, default="128", help="tokens to generate; 0 omits")
-    add_list("-d", "--n-depth", least=0, default="0", help="tokens already in the cache")
-    add_list("--parallel", least=1, default="1", help="sequences in each step")
-    parser.add_argument("-r", "--repetitions", type=_at_least(1), default=5, help="(default: 5)")
-    parser.add_argument("-o", "--output", choices=("md", "json"), default="md")
+_DEVICE = Flag("-dev --device", "load.device", "auto, cpu, cuda or cuda:N", "DEVICE", _device)
+
+LOADING = (
+    _DEVICE,
+    Flag("-ngl --gpu-layers --n-gpu-layers", "gpu_layers", "0 for the CPU, or all", "N",
+         _gpu_layers),
+    Flag("-mg --main-gpu", "main_gpu", "the GPU to use", "N", integer(0), default=0),
+    Flag("--quant", "load.quant", "quantize an unquantized model: Q8_0, Q4_0, ...", "TYPE"),
+    Flag("--lora", "load.lora", "the folder of a PEFT LoRA adapter", "PATH", repeat=Repeat.REFUSE),
+    Flag("--kv-type", "load.kv_type", f"how the cache is stored: {', '.join(KV_TYPES)}", "TYPE",
+         one_of(*KV_TYPES)),
+    Flag("-ctk --cache-type-k", "key_type", "the same; q8_0 is int8", "TYPE", _cache_type),
+    Flag("-ctv --cache-type-v", "value_type", "the same", "TYPE", _cache_type),
+    Flag("-t --threads", "load.threads", "CPU threads; 0 takes all cores", "N",
+         integer(-1, default_below=1)),
+    Flag("--chunk -ub --ubatch-size", "load.chunk", "the most prompt tokens in one step", "N",
+         integer(1)),
+)
+
+CONTEXT = (
+    Flag("-c --ctx-size", "load.context", "the most tokens in a sequence; 0 takes the model's",
+         "CTX", integer(0, default_below=1)),
+    Flag("-np --parallel", "load.sequences", "the sequences that the cache has room for", "N",
+         integer(-1, default_below=1), default=1),
+)
+
+SAMPLING = (
+    Flag("--temp --temperature", "sampling.temperature", "0 is greedy", "T", number),
+    Flag("--top-k", "sampling.top_k", "0 keeps all", "K", _top_k),
+    Flag("--top-p", "sampling.top_p", "1 keeps all", "P", number),
+    Flag("--min-p", "sampling.min_p", "0 keeps all", "P", number),
+    Flag("-s --seed", "sampling.seed", "-1, the default, draws one", "SEED",
+         integer(-1, default_below=0)),
+)
+
+_PROMPT = (
+    Flag("-p --prompt", "prompt", "the user's message", "PROMPT", repeat=Repeat.REFUSE),
+    Flag("-f --file", "file", "a file of text that goes before it", "FILE", Path,
+         repeat=Repeat.REFUSE),
+    Flag("-sys --system-prompt", "system_prompt", "the system prompt", "TEXT",
+         repeat=Repeat.REFUSE),
+    Flag("-sysf --system-prompt-file", "system_file", "a file that holds it", "FILE", Path,
+         repeat=Repeat.REFUSE),
+    Flag("-e --escape", "escape", r"read \n, \t and the like in -p and -sys"),
+    Flag("--no-escape", "escape", "keep backslashes, as is the default", const=False),
+)
+
+_RAW = Flag("--raw -no-cnv --no-conversation", "raw", "continue the text, with no chat template")
+
+_ANSWER = (
+    Flag("-n --predict --n-predict", "n_predict", "the most tokens in an answer; -1 for no limit",
+         "N", integer(-2), default=-1),
+    Flag("--context-shift", "context_shift", "drop old tokens when the context is full"),
+    Flag("--no-context-shift", "context_shift", "stop there, as is the default", const=False),
+    Flag("--keep", "keep", "the first tokens, which a shift keeps; -1 for the first prompt", "N",
+         integer(-1), default=DEFAULT_KEEP),
+)
+
+_BENCH = (
+    Flag("-p --n-prompt", "n_prompt", "prompt lengths; 0 omits the test", "N,N", integers(0),
+         default=[512, 2048], repeat=Repeat.EXTEND),
+    Flag("-n --n-gen", "n_gen", "tokens to generate; 0 omits the test", "N,N", integers(0),
+         default=[128], repeat=Repeat.EXTEND),
+    Flag("-d --n-depth", "n_depth", "tokens already in the cache", "N,N", integers(0),
+         default=[0], repeat=Repeat.EXTEND),
+    Flag("-np -npl --parallel", "parallel", "sequences in each step", "N,N", integers(1),
+         default=[1], repeat=Repeat.EXTEND),
+    Flag("-r --repetitions", "repetitions", "timed runs of each test", "N", integer(1), default=5),
+    Flag("-o --output", "output", "md or json", "FORMAT", one_of("md", "json"), default="md"),
+)
+
+_PERPLEXITY = (
+    Flag("-f --file", "file", "the text to score", "TEXT_FILE", Path, repeat=Repeat.REFUSE),
+    Flag("-c --ctx-size", "load.context", "the tokens in a chunk", "CTX", integer(4), default=512),
+    Flag("--chunks", "chunks", "stop after N chunks", "N", integer(-1, default_below=1)),
+)
+# fmt: on
+
+_GENERATING = {"loading": (*MODEL, *LOADING, *CONTEXT), "answer": _ANSWER, "sampling": SAMPLING}
+
+COMMANDS = {
+    "run": Command(
+        "answer one prompt", {"prompt": (*_PROMPT, _RAW), **_GENERATING}, ("model", "prompt")
+    ),
+    "chat": Command("hold a conversation", {"prompt": _PROMPT, **_GENERATING}),
+    "bench": Command(
+        "measure prefill and decode speed", {"tests": _BENCH, "loading": (*MODEL, *LOADING)}
+    ),
+    "perplexity": Command(
+        "score a text as llama-perplexity does",
+        {"text": _PERPLEXITY, "loading": (*MODEL, *LOADING)},
+        required=("model", "file"),
+    ),
+    "inspect": Command("show a model's settings and tensors", {"model": (*MODEL, _DEVICE)}),
+}
 
 
-def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = _Parser(prog="qmill", description="Run quantized language models.")
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+def reconcile(given: dict[str, Any]) -> None:
+    """Where several of llama.cpp's flags stand for one of qmill's settings, sets that from them."""
 
-    def command(name: str, purpose: str) -> argparse.ArgumentParser:
-        subparser = commands.add_parser(name, help=purpose, description=f"{purpose.capitalize()}.")
-        _add_shared(subparser)
-        return subparser
+    def settle(dest: str, value: str, flag: str, overrides: tuple[str, ...] = ()) -> None:
+        if given.get(dest, value) not in {value, *overrides}:
+            raise UsageError(f"{flag} asks for {value}, and another flag for {given[dest]}")
+        given[dest] = value
 
-    run = command("run", "answer one prompt")
-    run.add_argument("-p", "--prompt", required=True, metavar="TEXT")
-    run.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
-    _add_generation(run)
+    if given.get("gpu_layers") == 0:
+        settle("load.device", "cpu", "-ngl 0", ("auto",))
+    if given.get("main_gpu"):
+        settle("load.device", f"cuda:{given['main_gpu']}", "-mg", ("auto", "cuda"))
 
-    chat = command("chat", "hold a conversation")
-    chat.add_argument("-sys", "--system-prompt", metavar="TEXT")
-    _add_generation(chat)
+    halves = {"-ctk": given.get("key_type"), "-ctv": given.get("value_type")}
+    if all(halves.values()) and halves["-ctk"] != halves["-ctv"]:
+        raise UsageError("-ctk and -ctv differ, and keys and values share one type: use --kv-type")
+    for flag, kv_type in halves.items():
+        if kv_type:
+            settle("load.kv_type", kv_type, flag)
+            if kv_type != "f16" and not all(halves.values()):
+                warnings.warn(f"{flag} stores both keys and values as {kv_type}", stacklevel=1)
 
-    _add_bench(command("bench", "measure prefill and decode speed"))
-
-    perplexity = command("perplexity", "score a text as llama-perplexity does")
-    perplexity.add_argument("-f", "--file", type=Path, required=True, metavar="TEXT_FILE")
-    perplexity.add_argument(
-        "-c", "--ctx-size", type=_at_least(4), default=512, metavar="CTX", help="(default: 512)"
-    )
-    perplexity.add_argument("--chunks", type=_at_least(1), metavar="N", help="stop after N chunks")
-
-    command("inspect", "show a model's settings and tensors")
-
-    args = parser.parse_args(argv)
-    if args.model is None:
-        args.model = args.named
-    return args
+    if given.get("n_predict") == -2:  # "Until the context is full."
+        given["context_shift"] = False

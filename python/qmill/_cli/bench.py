@@ -5,14 +5,13 @@ import itertools
 import json
 import statistics
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from qmill._cli.terminal import describe, load, load_options, note, progress_bar
+from qmill._cli.terminal import describe, find_model, load, note, progress_bar
 from qmill._engine import Batch, Engine
-from qmill._hub import locate
 
 
 @dataclass(frozen=True)
@@ -91,8 +90,8 @@ def _markdown(tests: list[_Test], rows: list[dict[str, Any]]) -> str:
 def main(args: argparse.Namespace) -> None:
     tests = _tests(args)
     context = max(test.n_depth + test.n_prompt + test.n_gen for test in tests)
-    options = load_options(args, context, sequences=max(args.parallel))
-    engine = load(locate(args.model), options)
+    options = replace(args.load, context=context, sequences=max(args.parallel))
+    engine = load(find_model(args), options)
     note(describe(engine))
 
     rows = []

@@ -1,18 +1,26 @@
 """`qmill chat`: a conversation, one message a line."""
 
 import argparse
+import bisect
 import contextlib
 import importlib
 import sys
 from collections.abc import Iterator
 
 from qmill._cli.generation import Speaker
+from qmill._cli.prompts import given_prompt, read_text, system_messages
 from qmill._cli.terminal import describe, note, print_error
+from qmill._text.tokenizer import Prompt, Tokenizer
+
+_Messages = list[dict[str, str]]
 
 
-def _lines(interactive: bool) -> Iterator[str]:
+def _lines(first: str, interactive: bool) -> Iterator[str]:
+    if first:
+        yield first
     if not interactive:
-        yield from sys.stdin
+        while line := read_text(sys.stdin, "the input", line=True):
+            yield line.removesuffix("\n")
         return
     with contextlib.suppress(ImportError):
         importlib.import_module("readline")  # Gives `input` editing and history.
@@ -22,17 +30,45 @@ def _lines(interactive: bool) -> Iterator[str]:
     print()
 
 
-def _messages(interactive: bool) -> Iterator[str]:
-    try:
-        for line in _lines(interactive):
-            if "\0" in line:  # UTF-16 without a byte order mark decodes, wrongly.
-                raise ValueError("the input holds zero bytes, so it is not text in UTF-8")
-            yield line.removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}").rstrip("\r\n")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"the input is not UTF-8: {error.reason}") from None
+def fit_turns(
+    tokenizer: Tokenizer, system: _Messages, turns: _Messages, context: int
+) -> tuple[_Messages, Prompt]:
+    """The latest of `turns` that fit the context, and their prompt.
+
+    Dropping a turn makes the rest be computed again, so it frees half of the context at once.
+    """
+
+    def prompt_from(start: int) -> Prompt:
+        return tokenizer.encode_prompt([*system, *turns[start:]], raw=False)
+
+    if len((whole := prompt_from(0)).ids) < context:
+        return turns, whole
+    questions = range(0, len(turns) - 1, 2)  # The last one stays, whatever its length.
+    start = 2 * bisect.bisect(
+        questions, False, key=lambda i: len(prompt_from(i).ids) <= context / 2
+    )
+    return turns[start:], prompt_from(start)
+
+
+def _answer(speaker: Speaker, system: _Messages, turns: _Messages, shift: bool) -> None:
+    """Answers the last of `turns`, from which it may first remove the oldest."""
+    context = speaker.engine.context
+    kept, prompt = fit_turns(speaker.tokenizer, system, turns, context if shift else sys.maxsize)
+    if len(prompt.ids) > context:
+        advice = (
+            "raise -c" if len(kept) == 1 else "raise -c, or drop old turns with --context-shift"
+        )
+        raise ValueError(
+            f"the prompt has {len(prompt.ids)} tokens, and the context holds {context}: {advice}"
+        )
+    if dropped := len(turns) - len(kept):
+        note(f"The context is full, so the oldest {dropped} messages are dropped.")
+        del turns[:dropped]
+    speaker.answer(prompt)
 
 
 def main(args: argparse.Namespace) -> None:
+    system, first = system_messages(args), given_prompt(args)
     speaker = Speaker(args)
     if speaker.tokenizer.chat_template is None:
         raise ValueError(f"{args.model} has no chat template: use `qmill run`")
@@ -42,17 +78,16 @@ def main(args: argparse.Namespace) -> None:
         note(describe(speaker.engine))
         note("Ctrl-C stops an answer, /clear forgets the conversation, /exit or Ctrl-D leaves.")
 
-    opening = [{"role": "system", "content": args.system_prompt}] if args.system_prompt else []
-    history = opening
-    for text in _messages(interactive):
+    history: _Messages = []
+    for text in _lines(first, interactive):
         if text.strip() == "/exit":
             return
         if text.strip() == "/clear":
-            history = opening
+            history = []
         elif text.strip():
-            messages = [*history, {"role": "user", "content": text}]
+            turns = [*history, {"role": "user", "content": text}]
             try:
-                speaker.answer(speaker.tokenizer.encode_prompt(messages, raw=False))
+                _answer(speaker, system, turns, args.context_shift)
             except KeyboardInterrupt:
                 if not interactive:
                     raise
@@ -61,4 +96,4 @@ def main(args: argparse.Namespace) -> None:
                     raise
                 print_error(f"{error} (/clear forgets the conversation)")
                 continue
-            history = [*messages, {"role": "assistant", "content": speaker.last_answer}]
+            history = [*turns, {"role": "assistant", "content": speaker.last_answer}]

@@ -5,9 +5,7 @@ import sys
 import time
 from collections.abc import Iterator
 
-from qmill._cli.terminal import load, load_options, note
-from qmill._engine import Sampling
-from qmill._hub import locate
+from qmill._cli.terminal import find_model, load, note
 from qmill._printable import printable
 from qmill._text import load_tokenizer
 from qmill._text.tokenizer import Prompt
@@ -16,12 +14,11 @@ from qmill._text.tokenizer import Prompt
 class Speaker:
     def __init__(self, args: argparse.Namespace) -> None:
         """Does what is quick, so that a mistake shows before the weights load."""
-        seed = None if args.seed < 0 else args.seed
-        self._sampling = Sampling(args.temp, args.top_k, args.top_p, args.min_p, seed)
+        self._sampling = args.sampling
         self._max_tokens = None if args.n_predict < 0 else args.n_predict
         self._sinks = args.keep if args.context_shift else None
-        self._options = load_options(args, args.ctx_size or None)
-        self._path = locate(args.model)
+        self._options = args.load
+        self._path = find_model(args)
         self.tokenizer = load_tokenizer(self._path)
         self.last_answer = ""
         """What `answer` wrote, also when it was interrupted."""
@@ -30,6 +27,8 @@ class Speaker:
         self.engine = load(self._path, self._options)
 
     def answer(self, prompt: Prompt) -> None:
+        if self._sinks == -1:  # It stands for the first prompt.
+            self._sinks = len(prompt.ids)
         tokens = self.engine.generate(
             prompt.ids,
             self._max_tokens,

@@ -7,9 +7,7 @@ from collections.abc import Iterable, Sequence
 from rich.table import Table
 
 from qmill._checkpoint import StoredTensor, read_checkpoint
-from qmill._cli.terminal import console, load_options, size
-from qmill._engine import LoadOptions
-from qmill._hub import locate
+from qmill._cli.terminal import console, find_model, size
 from qmill._printable import printable
 
 _LONGEST_VALUE = 60
@@ -48,9 +46,7 @@ def _tensor_table(tensors: list[StoredTensor]) -> Table:
 
 
 def main(args: argparse.Namespace) -> None:
-    if load_options(args, None) != LoadOptions(device=args.device):
-        raise ValueError("inspect shows the file as it is stored, and takes no option for loading")
-    checkpoint = read_checkpoint(locate(args.model))
+    checkpoint = read_checkpoint(find_model(args))
     parameters = sum(tensor.elements for tensor in checkpoint.tensors)
     stored = sum(tensor.bytes for tensor in checkpoint.tensors)
 

@@ -5,9 +5,8 @@ import argparse
 import numpy as np
 import numpy.typing as npt
 
-from qmill._cli.terminal import load, load_options, note, progress_bar
+from qmill._cli.terminal import find_model, load, note, progress_bar
 from qmill._engine import Engine
-from qmill._hub import locate
 from qmill._text import load_tokenizer
 from qmill._text.files import read_text
 
@@ -23,10 +22,9 @@ def _losses(engine: Engine, chunk: list[int]) -> npt.NDArray[np.float64]:
 
 
 def main(args: argparse.Namespace) -> None:
-    length = args.ctx_size
-    options = load_options(args, length)
+    length = args.load.context
     text = read_text(args.file).removesuffix("\n")
-    path = locate(args.model)
+    path = find_model(args)
     tokenizer = load_tokenizer(path)
     ids = tokenizer.encode(text, special=False)
     if len(ids) < length:
@@ -38,7 +36,7 @@ def main(args: argparse.Namespace) -> None:
         for chunk in chunks:
             chunk[0] = tokenizer.bos_id
 
-    engine = load(path, options)
+    engine = load(path, args.load)
     with progress_bar() as bar:
         losses = np.concatenate(
             [_losses(engine, chunk) for chunk in bar.track(chunks, description="Scoring")]

@@ -2,11 +2,20 @@
 
 import argparse
 
+from qmill._cli.flags import UsageError
 from qmill._cli.generation import Speaker
+from qmill._cli.prompts import system_messages, whole_prompt
 
 
 def main(args: argparse.Namespace) -> None:
+    system = system_messages(args)
+    if system and args.raw:
+        raise UsageError("a raw prompt has no system prompt: drop -sys or --raw")
+    text = whole_prompt(args)
     speaker = Speaker(args)
-    prompt = speaker.tokenizer.encode_prompt(args.prompt, args.raw)
+    if system and speaker.tokenizer.chat_template is None:
+        raise ValueError(f"{args.model} has no chat template, and so no system prompt: drop -sys")
+    messages = [*system, {"role": "user", "content": text}]
+    prompt = speaker.tokenizer.encode_prompt(messages if system else text, args.raw)
     speaker.load()
     speaker.answer(prompt)

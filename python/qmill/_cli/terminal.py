@@ -1,14 +1,21 @@
 """What the commands share: messages and progress on stderr, and loading a model."""
 
 import argparse
+import re
 import sys
 from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn
 
+from qmill._checkpoint import read_checkpoint
+from qmill._cli.flags import UsageError
 from qmill._engine import Engine, LoadOptions
+from qmill._hub import locate
 from qmill._printable import printable
+
+_LAYER = re.compile(r"(?:blk|.*model\.layers)\.([0-9]+)\.")
+"""A language model's layer in a tensor's name."""
 
 
 def console(stderr: bool = False) -> Console:
@@ -23,6 +30,11 @@ def print_error(error: object) -> None:
     if isinstance(error, OSError) and error.filename is not None:
         error = f"{error.filename}: {error.strerror}"
     print(f"qmill: error: {printable(error)}", file=sys.stderr)
+
+
+def print_warning(message: Warning | str, *_: object, **__: object) -> None:
+    """Stands in for `warnings.showwarning`."""
+    print(f"qmill: warning: {printable(message)}", file=sys.stderr)
 
 
 def progress_bar(*, of_bytes: bool = False) -> Progress:
@@ -43,17 +55,17 @@ def size(count: int) -> str:
     return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
 
 
-def load_options(args: argparse.Namespace, context: int | None, sequences: int = 1) -> LoadOptions:
-    return LoadOptions(
-        device=args.device,
-        quant=args.quant,
-        lora=args.lora,
-        kv_type=args.kv_type,
-        context=context,
-        chunk=args.chunk,
-        sequences=sequences,
-        threads=args.threads,
-    )
+def find_model(args: argparse.Namespace) -> Path:
+    path = locate(args.model, args.hub_file, offline=args.offline, token=args.hub_token)
+    if offloaded := getattr(args, "gpu_layers", None):
+        matches = (_LAYER.match(tensor.name) for tensor in read_checkpoint(path).tensors)
+        layers = len({match[1] for match in matches if match})
+        if offloaded < layers:
+            raise UsageError(
+                f"-ngl {offloaded} is not supported: qmill keeps all {layers} layers on one device,"
+                " so use -ngl all, or -ngl 0 for the CPU"
+            )
+    return path
 
 
 def load(path: Path, options: LoadOptions) -> Engine:
