@@ -17,6 +17,7 @@ _DENSE_TYPES = {"F32": np.float32, "F16": np.float16}
 _GROUPED_IDS = {"GPTQ": 1000, "GPTQ_V2": 1001, "AWQ": 1002}
 
 
+# Pickles of `qmill.torch` modules name the next two classes, their fields and this module.
 @dataclass(frozen=True)
 class _Format:
     id: int

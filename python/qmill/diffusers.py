@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from qmill.torch import Linear, scaled_dot_product_attention
+from qmill.torch._counting import count_quantized_parameters
 
 __all__ = ["convert"]
 
@@ -19,10 +20,8 @@ def convert(model: nn.Module, *, attention: bool = True) -> nn.Module:
     """
     if not isinstance(model, nn.Module):
         raise ValueError(f"a {type(model).__name__} is not a model: pass, say, pipe.transformer")
-    if any(
-        hasattr(module, "_hf_hook") or hasattr(module, "base_layer") for module in model.modules()
-    ):
-        raise ValueError("convert the model before offloading it, and without LoRA adapters")
+    if any(map(_is_offloaded, model.modules())):
+        raise ValueError("convert the model before offloading it")
 
     # By name, so that each old layer is freed as its successor is made.
     quantized = [name for name, module in model.named_modules() if _holds_gguf(module)]
@@ -32,12 +31,20 @@ def convert(model: nn.Module, *, attention: bool = True) -> nn.Module:
     for name in quantized:
         old = model.get_submodule(name)
         blocks = old.weight.as_tensor().view(torch.uint8)
-        model.set_submodule(name, Linear.from_gguf(blocks, old.weight.quant_type, old.bias))
+        new = Linear.from_gguf(blocks, old.weight.quant_type, old.bias)
+        model.set_submodule(name, new.to(old.compute_dtype))
+    if quantized and hasattr(model, "num_parameters"):
+        count_quantized_parameters(model)
     for module in attending:
         module.forward = functools.update_wrapper(
             functools.partial(_with_our_attention, module.forward), module.forward
         )
     return model
+
+
+def _is_offloaded(module: nn.Module) -> bool:
+    hooks = getattr(module, "_diffusers_hook", None)
+    return hasattr(module, "_hf_hook") or bool(hooks and hooks.get_hook("group_offloading"))
 
 
 def _holds_gguf(module: nn.Module) -> bool:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from qmill._ops.torch_library import op_for
+from qmill.torch._autocast import autocast
 
 
 def heads_first_attention(
@@ -15,7 +16,8 @@ def heads_first_attention(
 
     `attn_mask` holds booleans or is added to the scores, and the first query has position 0.
     """
-    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    q, k, v = (autocast(x).transpose(1, 2) for x in (q, k, v))
+    attn_mask = autocast(attn_mask)
     queries, keys = q.shape[1], k.shape[1]
     mask, bias = None, options.pop("bias", None)
     if attn_mask is not None and attn_mask.dtype == torch.bool:

@@ -9,16 +9,21 @@ import torch
 from torch import Tensor, nn
 
 from qmill._frameworks import framework_of
+from qmill._native import resolve_device
 from qmill._ops.matmul import plain_matmul
 from qmill._ops.torch_library import OPS, needs_dispatch, op_for
 from qmill._weight import Weight
+from qmill.torch._autocast import autocast
 from qmill.torch._packed import PackedWeight, QuantizedModule
 
 _TORCH = framework_of("x", torch.empty(0, device="cpu"))
 
 
-class Linear(QuantizedModule):
-    """`nn.Linear` for inference, on a quantized weight. The output has the input's type."""
+class Linear(QuantizedModule, nn.Linear):
+    """`nn.Linear` for inference, on a quantized weight.
+
+    The output has the input's type, or that of `torch.autocast`.
+    """
 
     bias: Tensor | None
 
@@ -53,10 +58,12 @@ class Linear(QuantizedModule):
     @classmethod
     def from_linear(cls, linear: nn.Linear, format: str = "Q8_0", device: Any = None) -> Linear:
         """Quantizes `linear`, by default on its own device."""
-        weight = Weight.quantize(linear.weight, format, _device(device, linear.weight))
-        return cls(weight, linear.bias)
+        dense = linear.weight.dequantize() if isinstance(linear, Linear) else linear.weight
+        weight = Weight.quantize(dense, format, _device(device, dense))
+        return cls(weight, linear.bias).to(dense.dtype)  # type: ignore[no-any-return]
 
     def forward(self, x: Tensor) -> Tensor:
+        x = autocast(x)
         packed, descriptor = self._modules["weight"].operands()
         bias = self._buffers["bias"]
         unusual = needs_dispatch(x) or packed.is_meta
@@ -77,9 +84,18 @@ class Linear(QuantizedModule):
             self.bias = bias.to(self.bias.device)  # It is added to float32 sums.
         return self
 
+    def _load_from_state_dict(self, *args: Any) -> None:
+        super()._load_from_state_dict(*args)
+        if self.bias is not None:  # `assign=True` keeps the saved type.
+            self.bias = self.bias.float()
 
-class Embedding(QuantizedModule):
-    """`nn.Embedding` on a quantized weight, times any `scale`. An id outside it gives zeros."""
+
+class Embedding(QuantizedModule, nn.Embedding):
+    """`nn.Embedding` on a quantized weight, times any `scale`."""
+
+    padding_idx = max_norm = None
+    norm_type = 2.0
+    scale_grad_by_freq = sparse = False
 
     def __init__(
         self, weight: Weight | PackedWeight, dtype: torch.dtype, scale: float | None = None
@@ -87,13 +103,21 @@ class Embedding(QuantizedModule):
         super().__init__()
         self.weight = _held("weight", weight, "N", "K")
         self.num_embeddings, self.embedding_dim = self.weight.shape
-        self.scale = scale
+        self.weight.dtype, self.scale = dtype, scale
         # `to` converts this as it does any float tensor.
         self.register_buffer("like", torch.empty(0, dtype=dtype), persistent=False)
 
+    @property
+    def embed_scale(self) -> float | None:
+        """Under this name, PEFT finds what to scale an adapter's rows by."""
+        return self.scale
+
     def forward(self, ids: Tensor) -> Tensor:
+        # Torch's own lookup narrows the ids, and refuses a wrong one without waiting for a GPU.
+        numbers = torch.arange(self.num_embeddings, dtype=torch.int32, device=ids.device)
+        ids = nn.functional.embedding(ids, numbers[:, None])[..., 0]
         gather = op_for("gather_rows", ids, self.weight.packed)
-        rows = gather(self.weight.operand(), ids.int(), out_dtype=self.like.dtype)
+        rows = gather(self.weight.operand(), ids, out_dtype=self.like.dtype)
         return rows if self.scale is None else rows * self.scale
 
 
@@ -111,6 +135,12 @@ class Experts(QuantizedModule):
         feed_forward = op_for("expert_feed_forward", x, weights, self.down.packed)
         return feed_forward(x, *operands, activation=self.activation)
 
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
+        # PEFT finds no parameter to adapt here, and would drop these tensors without an error.
+        if any(key.startswith(prefix) and ".lora_" in key for key in state_dict):
+            raise ValueError(f"{prefix[:-1]}: quantized experts cannot take an adapter")
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
 
 def _held(name: str, weight: object, *axes: str) -> PackedWeight:
     if not isinstance(weight, Weight | PackedWeight) or len(weight.shape) != len(axes):
@@ -120,4 +150,12 @@ def _held(name: str, weight: object, *axes: str) -> PackedWeight:
 
 
 def _device(device: object, source: object) -> str:
-    return str(getattr(source, "device", "cpu") if device is None else device)
+    return torch_device(getattr(source, "device", "cpu") if device is None else device)
+
+
+def torch_device(device: object) -> str:
+    """`resolve_device` by Torch's rules: a number names a GPU, and "cuda" the current one."""
+    name = f"cuda:{device}" if type(device) is int else str(device)
+    if name in ("auto", "cuda") and torch.cuda.is_available():
+        name = f"cuda:{torch.cuda.current_device()}"
+    return resolve_device(name)

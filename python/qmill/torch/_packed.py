@@ -8,10 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qmill._ops.torch_library import op_for
 from qmill._weight import Weight, _as_int32, _Grouped
+from qmill.torch._tensor_like import TensorLike
+
+_DENSE_FORMATS = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 
 
-class PackedWeight(nn.Module):
+class PackedWeight(TensorLike):
     """A weight whose bytes are a buffer, so that whatever moves a module's tensors moves them.
 
     The CPU and a GPU lay those bytes out differently. They are rearranged on their way to a GPU,
@@ -23,7 +27,6 @@ class PackedWeight(nn.Module):
     def __init__(self, weight: Weight) -> None:
         super().__init__()
         self.shape = torch.Size(weight.shape)
-        self.format = weight.format
         self.register_buffer("packed", None, persistent=False)
         self._take(weight)
 
@@ -42,6 +45,12 @@ class PackedWeight(nn.Module):
     def operand(self) -> Weight:
         return Weight._over(*self.operands())
 
+    def dequantize(self) -> Tensor:
+        if self.ndim == 3:
+            return torch.from_numpy(self._weight().to_numpy()).to(self.device, self.dtype)
+        rows = torch.arange(self.shape[0], dtype=torch.int32, device=self.device)
+        return op_for("gather_rows", rows)(self.operand(), rows).to(self.dtype)
+
     def stored(self) -> dict[str, Tensor]:
         """The tensors of the weight's standard format, on the CPU."""
         weight = self._weight()
@@ -57,7 +66,7 @@ class PackedWeight(nn.Module):
         return list(dict.fromkeys([*self._kind.tensors, *optional]))
 
     def restore(self, tensors: dict[str, Any], device: torch.device) -> None:
-        """The inverse of `stored`."""
+        """The inverse of `stored`. A dense matrix is taken as it is, without quantizing it."""
         kind = self._kind
         if isinstance(kind, _Grouped):
             if "g_idx" in tensors:
@@ -65,6 +74,9 @@ class PackedWeight(nn.Module):
             weight = Weight._from_grouped(
                 kind.name, tensors, kind.bits, kind.group_size, str(device)
             )
+        elif dense := _DENSE_FORMATS.get(tensors["weight"].dtype):
+            values = tensors["weight"].detach().contiguous()
+            weight = Weight.from_gguf(values.view(torch.uint8), dense, str(device))
         else:
             weight = Weight.from_gguf(tensors["weight"], self.format, str(device))
         if weight.shape != self.shape:
@@ -81,7 +93,7 @@ class PackedWeight(nn.Module):
         with torch.inference_mode(False):
             self.packed = packed.clone()  # Torch's allocator then accounts for it.
         self._descriptor = list(weight._arguments[1:])
-        self._kind = weight._format
+        self._kind, self.format = weight._format, weight.format
         self._for_cuda = packed.is_cuda
 
     def _weight(self) -> Weight:
@@ -123,6 +135,22 @@ class QuantizedModule(nn.Module):
     The child `weight` has the format's own names. Any other child's name comes before them.
     """
 
+    def __init__(self) -> None:
+        nn.Module.__init__(self)  # Not that of `nn.Linear`, say, which makes a dense weight.
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, Tensor) and isinstance(self._modules.get(name), PackedWeight):
+            raise TypeError(
+                "a quantized weight cannot be changed by assigning a tensor: use load_state_dict, "
+                "or PeftModel.from_pretrained for an adapter that holds whole matrices"
+            )
+        super().__setattr__(name, value)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        for _, weight in self._weights(""):
+            weight.dtype = fn(torch.empty(0, dtype=weight.dtype, device="cpu")).dtype
+        return super()._apply(fn, recurse)
+
     def _weights(self, prefix: str) -> Iterator[tuple[str, PackedWeight]]:
         for name, child in self.named_children():
             if isinstance(child, PackedWeight):
@@ -131,6 +159,9 @@ class QuantizedModule(nn.Module):
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         for start, weight in self._weights(prefix):
             destination.update({start + name: value for name, value in weight.stored().items()})
+        # Some formats, such as Q4_0 and Q4_K, store a matrix in tensors of the same shapes.
+        if metadata := getattr(destination, "_metadata", {}).get(prefix[:-1]):
+            metadata["formats"] = {start: weight.format for start, weight in self._weights("")}
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
@@ -148,13 +179,16 @@ class QuantizedModule(nn.Module):
             names = weight.stored_names([key.removeprefix(start) for key in rest])
             missing_keys += [start + name for name in names if start + name not in rest]
             found = {name: rest.pop(start + name) for name in names if start + name in rest}
-            if len(found) == len(names):
-                try:
-                    weight.restore(
-                        found, found[names[0]].device if weight.packed.is_meta else weight.device
-                    )
-                except ValueError as error:
-                    error_msgs.append(f"cannot load {start}{names[0]}: {error}")
+            if len(found) < len(names):
+                continue
+            first = found[names[0]]
+            saved = local_metadata.get("formats", {}).get(start.removeprefix(prefix), weight.format)
+            try:
+                if saved != weight.format and not first.is_floating_point():
+                    raise ValueError(f"it was saved as {saved}, and the module has {weight.format}")
+                weight.restore(found, first.device if weight.is_meta else weight.device)
+            except ValueError as error:
+                error_msgs.append(f"cannot load {start}{names[0]}: {error}")
         super()._load_from_state_dict(
             rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )

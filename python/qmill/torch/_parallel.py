@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from qmill._ops.torch_library import op_for
 from qmill._weight import _Format
+from qmill.torch._autocast import autocast
 from qmill.torch._modules import Linear
 
 
@@ -101,7 +102,7 @@ class RowParallelLinear(nn.Module):
         self.shard = Linear.from_gguf(own_blocks, format, None if rank else bias, device)
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, bias = self.shard.weight.operand(), self.shard.bias
+        x, weight, bias = autocast(x), self.shard.weight.operand(), self.shard.bias
         y = op_for("matmul", x)(x, weight, bias=bias, out_dtype=torch.float32)
         dist.all_reduce(y, group=self.group)
         return y.to(x.dtype)

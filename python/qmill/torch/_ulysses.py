@@ -10,6 +10,7 @@ from torch import Tensor, nn
 import qmill
 from qmill._ops.torch_library import without_gradient
 from qmill._options import integer
+from qmill.torch._autocast import autocast
 
 
 def ulysses_attention(
@@ -27,6 +28,7 @@ def ulysses_attention(
     One all-to-all gives each rank every token of some heads, and another undoes that. The ranks
     hold consecutive stretches. `lengths` is each one's token count, if they are not all equal.
     """
+    q, k, v = autocast(q), autocast(k), autocast(v)
     ranks, rank = dist.get_world_size(group), dist.get_rank(group)
     if any(x.ndim != 4 or x.shape[:2] != q.shape[:2] or x.dtype != q.dtype for x in (q, k, v)):
         raise ValueError("q, k and v must be [batch, tokens, heads, dim], of one type and length")

@@ -12,11 +12,12 @@ import transformers
 from torch import Tensor, nn
 
 from qmill._checkpoint import Checkpoint, StoredTensor, read_checkpoint
+from qmill._frameworks import torch_dtype
 from qmill._hub import locate
-from qmill._native import resolve_device
 from qmill._weight import Weight
-from qmill.torch._modules import Embedding, Experts, Linear
+from qmill.torch._modules import Embedding, Experts, Linear, torch_device
 from qmill.transformers._config import config_of
+from qmill.transformers._methods import adapt_methods
 
 # GGUF's name for each module, apart from the layer's number.
 _NAMES = {
@@ -48,20 +49,23 @@ _MODULE = re.compile(r"(?:model\.layers\.(\d+)\.)?(.*)")
 def from_gguf(
     path: str | os.PathLike[str],
     device: Any = "auto",
-    dtype: torch.dtype | None = None,
+    dtype: torch.dtype | str | None = None,
+    *,
+    device_map: Any = None,
     **options: Any,
 ) -> Any:
     """A causal language model whose matrices, embeddings and experts stay quantized.
 
     `path` is a GGUF file or a hub name such as `org/repo:Q4_K_M`. `dtype` is that of the
-    activations: by default bfloat16 on a GPU and float32 on the CPU. `options`, such as
-    `attn_implementation`, go to `AutoModelForCausalLM.from_config`.
+    activations: by default bfloat16 on a GPU and float32 on the CPU. `device_map` may take the
+    place of `device`. `options`, such as `attn_implementation`, go to
+    `AutoModelForCausalLM.from_config`.
     """
     file = locate(path)
     if file.is_dir():
         raise ValueError(f"{path} is not a GGUF file")
-    device = resolve_device(device)
-    dtype = dtype or (torch.float32 if device == "cpu" else torch.bfloat16)
+    device = _one_device(device, device_map)
+    dtype = _activation_type(options.pop("torch_dtype", None) or dtype, device)
     checkpoint = read_checkpoint(file)
     config = config_of(file, checkpoint)
     if getattr(config, "attn_logit_softcapping", None):  # The default would leave the cap out.
@@ -69,7 +73,28 @@ def from_gguf(
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **options)
     _Loader(file, checkpoint, model, device, dtype).load()
+    adapt_methods(model)
     return model.eval().requires_grad_(False)
+
+
+def _one_device(device: Any, device_map: Any) -> str:
+    if device_map is None or device_map in ("auto", "balanced", "sequential"):
+        return torch_device(device)
+    places = [*device_map.values()] if isinstance(device_map, dict) else [device_map]
+    if len(set(map(str, places))) != 1:
+        raise ValueError(f"device_map is {device_map}, and from_gguf loads onto one device")
+    mapped = torch_device(places[0])
+    if device != "auto" and torch_device(device) != mapped:
+        raise ValueError(f"device is {device!r} and device_map is {device_map!r}: give one of them")
+    return mapped
+
+
+def _activation_type(dtype: torch.dtype | str | None, device: str) -> torch.dtype:
+    if dtype in (None, "auto"):
+        return torch.float32 if device == "cpu" else torch.bfloat16
+    if (found := torch_dtype(dtype)) not in (torch.float32, torch.float16, torch.bfloat16):
+        raise ValueError(f"dtype is {dtype!r}, and must be auto, float32, float16 or bfloat16")
+    return found
 
 
 class _Loader:
@@ -87,7 +112,7 @@ class _Loader:
             layer, kind = _MODULE.findall(name)[0]
             if kind in names:
                 stem = f"blk.{layer}.{names[kind]}" if layer else names[kind]
-                self._model.set_submodule(name, self._loaded(module, stem))
+                self._model.set_submodule(name, self._loaded(module, stem).to(self._dtype))
 
         rope = type(self._model.model.rotary_emb)(self._model.config).to(self._device)
         if "rope_freqs.weight" in self._unused:  # Llama 3's scaling, worked out.

@@ -22,7 +22,8 @@ def use_rg_lru(model: nn.Module) -> nn.Module:
 
 def _scan(layer: RecurrentGemmaRglru, x: Tensor, position_ids: Tensor) -> Tensor:
     batch, tokens, channels = x.shape
-    x = x.reshape(batch * tokens, channels)
+    # Under autocast, x and the gates come in a narrower type than the parameters have.
+    x = x.reshape(batch * tokens, channels).to(layer.recurrent_param.dtype)
     heads = x.unflatten(1, (layer.num_attention_heads, -1))
 
     # A sequence starts anew wherever its position is 0, so those stretches are packed as sequences.
@@ -41,8 +42,8 @@ def _scan(layer: RecurrentGemmaRglru, x: Tensor, position_ids: Tensor) -> Tensor
     out = qmill.rg_lru(
         x,
         layer.recurrent_param,
-        torch.einsum("thi,hio->tho", heads, layer.input_gate_weight).flatten(1),
-        torch.einsum("thi,hio->tho", heads, layer.recurrent_gate_weight).flatten(1),
+        torch.einsum("thi,hio->tho", heads, layer.input_gate_weight).flatten(1).to(x.dtype),
+        torch.einsum("thi,hio->tho", heads, layer.recurrent_gate_weight).flatten(1).to(x.dtype),
         states,
         gate_x_bias=layer.input_gate_bias.flatten(),
         gate_a_bias=layer.recurrent_gate_bias.flatten(),
@@ -54,4 +55,4 @@ def _scan(layer: RecurrentGemmaRglru, x: Tensor, position_ids: Tensor) -> Tensor
 
 
 def _forward(layer: RecurrentGemmaRglru, activations: Tensor, position_ids: Tensor) -> Tensor:
-    return without_gradient("rg_lru", _scan, layer, activations, position_ids)
+    return without_gradient("rg_lru", _scan, layer, activations, position_ids).to(activations.dtype)
