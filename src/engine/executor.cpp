@@ -11,9 +11,6 @@ namespace {
 /// Logits for every token are made this many rows at a time: 131 MB for Llama 3's vocabulary.
 constexpr int kLogitRows = 256;
 
-/// Tensor cores take a quantized cache as bf16.
-DType attention_type(KvType type) { return type == KvType::kF16 ? DType::kF16 : DType::kBF16; }
-
 TensorView first(const TensorView& view, int64_t rows) { return view.slice(0, 0, rows); }
 
 }  // namespace
@@ -35,29 +32,28 @@ StepMemory::StepMemory(models::Arena& arena, const models::DecoderConfig& config
           DType::kF32,
           {std::max(limits.sequences, std::min(limits.chunk, kLogitRows)), config.vocab})) {}
 
-Executor::Executor(Context& ctx, const models::Network& network, const Limits& limits,
+Executor::Executor(Context& ctx, const models::Decoder& network, const Limits& limits,
                    KvType kv_type, models::Arena arena, models::Arena& cache,
                    const TensorView& history)
     : ctx_(ctx),
       network_(network),
       limits_(limits),
-      run_(ctx, arena, attention_type(kv_type)),
+      run_(ctx, arena),
       memory_(run_.scratch(), network.config(), limits),
       history_(history) {
-  const models::AttentionConfig& config = network.config().attention;
-  const auto pages = [&] {
-    const int width = cache_row_width(kv_type, config.head_dim);
-    return KvPages{
-        cache.tensor(cache_dtype(kv_type), {limits.pages, config.kv_heads, kPageTokens, width}),
-        kv_type};
-  };
-  const auto state_shape = {int64_t{limits.sequences}, int64_t{network.config().conv_width},
-                            int64_t{network.config().recurrent_width}};
-  for (const models::LayerConfig& layer : network.config().layers) {
-    if (layer.recurrent) {
-      states_.push_back(cache.tensor(DType::kF32, state_shape));
-    } else {
-      caches_.push_back({pages(), pages(), config.head_dim});
+  for (const models::StateSpec& spec : network.states(kv_type)) {
+    models::BlockState& state = states_.emplace_back();
+    if (const auto* kv = std::get_if<models::PagedKv>(&spec)) {
+      const auto pages = [&] {
+        const int width = cache_row_width(kv->type, kv->head_dim);
+        return KvPages{
+            cache.tensor(cache_dtype(kv->type), {limits.pages, kv->kv_heads, kPageTokens, width}),
+            kv->type};
+      };
+      state.cache = caches_.emplace_back(KvCache{pages(), pages(), kv->head_dim});
+      ropes_.push_back(kv->rope);
+    } else if (const auto* recurrent = std::get_if<models::RecurrentState>(&spec)) {
+      state.recurrent = cache.tensor(DType::kF32, {limits.sequences, recurrent->floats});
     }
   }
   if (!arena.measuring()) fill_bytes(ctx, memory_.step.data, 0, sizeof(int32_t));
@@ -82,8 +78,12 @@ TensorView Executor::forward(int64_t tokens, int64_t sequences, const TensorView
       .ends = row_starts.present() ? row_starts.slice(0, 1, sequences) : TensorView{},
       .slots = memory_.slots.first(sequences),
       .resumed = memory_.resumed.first(sequences)};
-  network_.forward(run_, {first(memory_.ids, tokens), batch, caches_, recurrent, states_},
-                   residual);
+  for (models::BlockState& state : states_) {
+    state.paged_batch = batch;
+    state.recurrent_batch = recurrent;
+  }
+  network_.embed(run_, first(memory_.ids, tokens), residual);
+  network_.run_blocks(run_, states_, residual);
   return residual;
 }
 

@@ -8,7 +8,7 @@
 #include "engine/limits.h"
 #include "engine/mirrored.h"
 #include "engine/sequences.h"
-#include "models/network.h"
+#include "models/families/families.h"
 
 namespace qmill::engine {
 
@@ -38,7 +38,7 @@ class Executor {
  public:
   /// `history` is the table of a `History`. If `arena` and `cache` only measure, `measure` is all
   /// that may be called.
-  Executor(Context& ctx, const models::Network& network, const Limits& limits, KvType kv_type,
+  Executor(Context& ctx, const models::Decoder& network, const Limits& limits, KvType kv_type,
            models::Arena arena, models::Arena& cache, const TensorView& history);
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
@@ -47,6 +47,7 @@ class Executor {
   size_t measure();
 
   std::span<const KvCache> caches() const { return caches_; }
+  std::span<const Rope> ropes() const { return ropes_; }
 
   /// Runs one token of each sequence and samples, by replaying a graph. Without `ids`, the tokens
   /// are those that the step before sampled, row for row.
@@ -87,12 +88,13 @@ class Executor {
   void decode_ops(int64_t rows);
 
   Context& ctx_;
-  const models::Network& network_;
+  const models::Decoder& network_;
   Limits limits_;
   models::Runner run_;
   StepMemory memory_;
   std::vector<KvCache> caches_;
-  std::vector<TensorView> states_;
+  std::vector<Rope> ropes_;
+  std::vector<models::BlockState> states_;
   TensorView history_;
   std::map<int64_t, Graph> decode_graphs_;  ///< By the number of rows.
 };

@@ -56,7 +56,7 @@ MemoryPlan plan_memory(Context& ctx, const io::Checkpoint& checkpoint, const Mod
 
   const Device device = ctx.device();
   models::Loader loader(ctx, checkpoint, options, models::Arena(device));
-  const std::unique_ptr<models::Network> network = models::load_network(loader);
+  const auto network = std::make_unique<models::Decoder>(models::load_decoder(loader));
   const auto plan_for = [&](int context) {
     const Limits limits = limits_for(options, network->config(), context);
     models::Arena cache(device);

@@ -44,7 +44,7 @@ class Model::Engine {
     models::Loader loader(ctx_, checkpoint, options, models::Arena(weights_), [&](size_t done) {
       if (options.progress) options.progress(done, plan_.weight_bytes);
     });
-    network_ = models::load_network(loader);
+    network_ = std::make_unique<models::Decoder>(models::load_decoder(loader));
 
     // Allocated last, so that packing can use this memory.
     cache_ = Buffer(options.device, plan_.cache_bytes);
@@ -91,7 +91,7 @@ class Model::Engine {
             " tokens from ", first, " on: sequence ", sequence, " has ", held.length);
     if (count == 0) return;
     try {
-      engine::shift_cache(ctx_, *network_, executor_->caches(), held, first, count);
+      engine::shift_cache(ctx_, executor_->ropes(), executor_->caches(), held, first, count);
     } catch (...) {
       truncate(sequence, first);  // The later tokens may have moved in some layers alone.
       throw;
@@ -225,7 +225,7 @@ class Model::Engine {
   Buffer step_memory_;
   engine::Sequences sequences_;
   engine::History history_;
-  std::unique_ptr<models::Network> network_;
+  std::unique_ptr<models::Decoder> network_;
   std::optional<engine::Executor> executor_;
   ModelInfo info_;
   /// The sequences whose samples lie on the device as the next step's ids, in order.

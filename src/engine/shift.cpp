@@ -13,7 +13,7 @@ constexpr int kPieceTokens = 2048;
 
 }  // namespace
 
-void shift_cache(Context& ctx, const models::Network& network, std::span<const KvCache> caches,
+void shift_cache(Context& ctx, std::span<const Rope> ropes, std::span<const KvCache> caches,
                  const Sequence& sequence, int first, int count) {
   const int moved = sequence.length - first - count;
   if (moved == 0) return;
@@ -30,7 +30,7 @@ void shift_cache(Context& ctx, const models::Network& network, std::span<const K
     return MoveCacheArgs{.cache = caches[layer],
                          .from = column.slice(0, first + count + done, tokens),
                          .to = list.slice(0, first + done, tokens),
-                         .rope = network.rope(layer, caches[layer].keys.type),
+                         .rope = ropes[layer],
                          .shifts = list.slice(0, sequence.length, tokens)};
   };
 

@@ -17,14 +17,15 @@ namespace qmill::models {
 /// measures, so does this: nothing runs.
 class Runner {
  public:
-  /// `attention_type` is what a GPU's attention computes in.
-  Runner(Context& ctx, Arena scratch, DType attention_type)
-      : ctx_(ctx), scratch_(scratch), attention_type_(attention_type) {}
+  Runner(Context& ctx, Arena scratch) : ctx_(ctx), scratch_(scratch) {}
 
   Arena& scratch() { return scratch_; }
 
-  /// The type of the attention op's input and output.
-  DType attention_type() const { return on_gpu() ? attention_type_ : DType::kF32; }
+  /// The type of the attention op's input and output. Tensor cores take a quantized cache as bf16.
+  DType attention_type(KvType cache) const {
+    if (!on_gpu()) return DType::kF32;
+    return cache == KvType::kF16 ? DType::kF16 : DType::kBF16;
+  }
   /// The type of a gated product, which can exceed the range of f16.
   DType gated_type() const { return on_gpu() ? DType::kBF16 : DType::kF32; }
 
@@ -72,7 +73,6 @@ class Runner {
 
   Context& ctx_;
   Arena scratch_;
-  DType attention_type_;
 };
 
 }  // namespace qmill::models

@@ -1,6 +1,7 @@
 #include "models/blocks/projection.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace qmill::models {
 namespace {
@@ -11,6 +12,12 @@ int64_t rows_of(const Projection::Spec& spec) {
   return rows;
 }
 
+float largest_magnitude(const std::vector<float>& values) {
+  float largest = 0;
+  for (const float value : values) largest = std::max(largest, std::abs(value));
+  return largest;
+}
+
 }  // namespace
 
 Norm::Norm(Loader& loader, const DecoderConfig& config, const Name& module, int64_t width)
@@ -18,9 +25,11 @@ Norm::Norm(Loader& loader, const DecoderConfig& config, const Name& module, int6
   std::vector<float> values = loader.floats(module + ".weight", {width});
   for (float& value : values) value += config.norm_offset;
   weight = loader.constant(values);
+  largest = largest_magnitude(values);
 }
 
-Projection::Projection(Loader& loader, const Spec& spec) : norm_(spec.norm), gate_(spec.gate) {
+Projection::Projection(Loader& loader, const Spec& spec)
+    : norm_(spec.norm), gate_(spec.gate), largest_biases_(spec.parts.size()) {
   const std::vector<Part>& parts = spec.parts;
   if (gate_ != Activation::kNone) {
     weights_ = loader.gated(parts[0].module, parts[1].module, parts[0].rows, spec.cols);
@@ -45,6 +54,7 @@ void Projection::load_bias(Loader& loader, const Spec& spec) {
     const Part& part = spec.parts[i];
     const std::vector<float> own = loader.floats(part.module + ".bias", {part.rows});
     for (int64_t row = 0; row < part.rows; ++row) bias[place_of(spec, i, row)] = own[row];
+    largest_biases_[i] = largest_magnitude(own);
   }
   bias_ = loader.constant(bias);
 }

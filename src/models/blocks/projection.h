@@ -18,6 +18,7 @@ struct Norm {
 
   TensorView weight{};
   float eps = 0;
+  float largest = 0;  ///< The greatest magnitude in `weight`.
 };
 
 class Projection {
@@ -40,6 +41,9 @@ class Projection {
 
   Projection(Loader& loader, const Spec& spec);
 
+  /// The greatest magnitude in a part's bias.
+  float largest_bias(size_t part) const { return largest_biases_[part]; }
+
   /// y = the projection of x. `next`, if given, is the projection that follows at once.
   void operator()(Runner& run, const TensorView& x, const TensorView& y,
                   const Projection* next = nullptr) const;
@@ -61,6 +65,7 @@ class Projection {
   Activation gate_;
   std::vector<Weight> weights_;
   TensorView bias_{};
+  std::vector<float> largest_biases_;
   /// Each part has its own rows of a, and its own columns of b.
   std::optional<Lora> lora_;
 };

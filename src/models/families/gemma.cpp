@@ -1,7 +1,9 @@
 // Gemma 2 and 3: a norm on both sides of each block, and a window in most layers.
 #include <cmath>
 
-#include "models/architectures.h"
+#include "models/blocks/attention.h"
+#include "models/blocks/feed_forward.h"
+#include "models/families/families.h"
 
 namespace qmill::models {
 namespace {
@@ -36,7 +38,6 @@ DecoderConfig read_gemma(const Loader& loader, Settings& settings, Generation ge
   defaults.tied_head = true;
   defaults.activation = Activation::kGeluTanh;
   DecoderConfig config = read_config(loader, settings, defaults);
-  config.output_norms = true;
   config.embedding_scale = std::sqrt(static_cast<float>(config.hidden));
   config.logit_cap = settings.number_or_null("final_logit_softcapping", generation.logit_cap);
   AttentionConfig& attention = config.attention;
@@ -60,7 +61,7 @@ DecoderConfig read_gemma(const Loader& loader, Settings& settings, Generation ge
   return config;
 }
 
-DecoderConfig read_gemma3(const Loader& loader, Settings& settings) {
+DecoderConfig read_gemma3_text(const Loader& loader, Settings& settings) {
   DecoderConfig config = read_gemma(loader, settings, kGemma3);
   AttentionConfig& attention = config.attention;
   settings.expect(attention.soft_cap == 0, "attn_logit_softcapping", attention.soft_cap);
@@ -75,13 +76,13 @@ DecoderConfig read_gemma3(const Loader& loader, Settings& settings) {
 
 }  // namespace
 
-std::unique_ptr<Network> load_gemma2(Loader& loader, Settings& settings) {
-  return load_transformer(loader, read_gemma(loader, settings, kGemma2));
+DecoderConfig read_gemma2(Loader& loader, Settings& settings) {
+  return read_gemma(loader, settings, kGemma2);
 }
 
-std::unique_ptr<Network> load_gemma3(Loader& loader, Settings& settings) {
+DecoderConfig read_gemma3(Loader& loader, Settings& settings) {
   Settings text = settings.within("text_config");
-  if (!text.unread()) return load_transformer(loader, read_gemma3(loader, settings));
+  if (!text.unread()) return read_gemma3_text(loader, settings);
   // The model also has a part for images, which text does not pass through.
   loader.rename_all("language_model.", "");
   loader.rename_all("model.language_model.", "model.");
@@ -89,7 +90,26 @@ std::unique_ptr<Network> load_gemma3(Loader& loader, Settings& settings) {
     const auto has = [&](const char* part) { return tensor.name.find(part) != std::string::npos; };
     return has("vision_tower.") || has("multi_modal_projector.");
   });
-  return load_transformer(loader, read_gemma3(loader, text));
+  return read_gemma3_text(loader, text);
+}
+
+Decoder build_gemma(Loader& loader, const DecoderConfig& config) {
+  Decoder decoder(loader, config);
+  const Ropes ropes(loader, config.attention);
+  for (size_t i = 0; i < config.layers.size(); ++i) {
+    const Name at = layer_prefix(i);
+    decoder.add(
+        Attention(loader, config, config.layers[i], ropes,
+                  {.prefix = at + Name{"", "self_attn."},
+                   .input_norm = at + Name{"attn_norm", "input_layernorm"},
+                   .output_norm = at + Name{"post_attention_norm", "post_attention_layernorm"}}));
+    decoder.add(
+        FeedForward(loader, config,
+                    {.prefix = at + Name{"", "mlp."},
+                     .input_norm = at + Name{"ffn_norm", "pre_feedforward_layernorm"},
+                     .output_norm = at + Name{"post_ffw_norm", "post_feedforward_layernorm"}}));
+  }
+  return decoder;
 }
 
 }  // namespace qmill::models

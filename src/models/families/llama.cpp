@@ -1,11 +1,14 @@
 // Llama, Mistral and Mixtral. GGUF calls all three "llama".
-#include "models/architectures.h"
+#include "models/blocks/attention.h"
+#include "models/blocks/experts.h"
+#include "models/blocks/feed_forward.h"
+#include "models/families/families.h"
 
 namespace qmill::models {
 namespace {
 
-DecoderConfig read_mistral(const Loader& loader, Settings& settings, HfDefaults defaults,
-                           int default_window) {
+DecoderConfig read_windowed(const Loader& loader, Settings& settings, HfDefaults defaults,
+                            int default_window) {
   defaults.kv_heads = 8;
   defaults.context = 131072;
   DecoderConfig config = read_config(loader, settings, defaults);
@@ -16,11 +19,11 @@ DecoderConfig read_mistral(const Loader& loader, Settings& settings, HfDefaults 
 
 }  // namespace
 
-std::unique_ptr<Network> load_llama(Loader& loader, Settings& settings) {
+DecoderConfig read_llama(Loader& loader, Settings& settings) {
   DecoderConfig config = read_config(loader, settings, {});
   if (!loader.is_gguf()) {
     config.feed_forward_bias = settings.flag("mlp_bias", false);
-    return load_transformer(loader, config);
+    return config;
   }
   // Converting reorders the rows of Q and K so that a pair's channels are neighbours.
   config.attention.pairing = RopePairing::kAdjacent;
@@ -29,18 +32,37 @@ std::unique_ptr<Network> load_llama(Loader& loader, Settings& settings) {
   } else {
     settings.only("expert_used_count", 0.0);
   }
-  return load_transformer(loader, config);
+  return config;
 }
 
-std::unique_ptr<Network> load_mistral(Loader& loader, Settings& settings) {
-  return load_transformer(loader, read_mistral(loader, settings, {}, 4096));
+DecoderConfig read_mistral(Loader& loader, Settings& settings) {
+  return read_windowed(loader, settings, {}, 4096);
 }
 
-std::unique_ptr<Network> load_mixtral(Loader& loader, Settings& settings) {
-  DecoderConfig config = read_mistral(loader, settings, {.norm_eps = 1e-5, .rope_base = 1e6}, 0);
+DecoderConfig read_mixtral(Loader& loader, Settings& settings) {
+  DecoderConfig config = read_windowed(loader, settings, {.norm_eps = 1e-5, .rope_base = 1e6}, 0);
   read_experts(loader, settings, config, config.feed_forward);
   config.experts.numbered_names = true;
-  return load_transformer(loader, config);
+  return config;
+}
+
+Decoder build_llama(Loader& loader, const DecoderConfig& config) {
+  Decoder decoder(loader, config);
+  const Ropes ropes(loader, config.attention);
+  const Name mlp{"", config.experts.numbered_names ? "block_sparse_moe." : "mlp."};
+  for (size_t i = 0; i < config.layers.size(); ++i) {
+    const Name at = layer_prefix(i);
+    decoder.add(
+        Attention(loader, config, config.layers[i], ropes,
+                  {at + Name{"", "self_attn."}, at + Name{"attn_norm", "input_layernorm"}}));
+    const BlockNames names{at + mlp, at + Name{"ffn_norm", "post_attention_layernorm"}};
+    if (config.layers[i].experts) {
+      decoder.add(Experts(loader, config, names));
+    } else {
+      decoder.add(FeedForward(loader, config, names));
+    }
+  }
+  return decoder;
 }
 
 }  // namespace qmill::models

@@ -1,7 +1,7 @@
 // Qwen2 is Llama with biases on Q, K and V. Qwen3 has a norm on each head of Q and K instead.
 #include <algorithm>
 
-#include "models/architectures.h"
+#include "models/families/families.h"
 
 namespace qmill::models {
 namespace {
@@ -21,26 +21,26 @@ DecoderConfig read_qwen(const Loader& loader, Settings& settings, HfDefaults def
 
 }  // namespace
 
-std::unique_ptr<Network> load_qwen2(Loader& loader, Settings& settings) {
+DecoderConfig read_qwen2(Loader& loader, Settings& settings) {
   DecoderConfig config = read_qwen(loader, settings, {});
   config.attention.input_bias = true;
   if (!loader.is_gguf()) config.attention.output_bias = false;
-  return load_transformer(loader, config);
+  return config;
 }
 
-std::unique_ptr<Network> load_qwen3(Loader& loader, Settings& settings) {
+DecoderConfig read_qwen3(Loader& loader, Settings& settings) {
   DecoderConfig config = read_qwen(loader, settings, {.head_dim = 128});
   config.attention.head_norms = true;
-  return load_transformer(loader, config);
+  return config;
 }
 
-std::unique_ptr<Network> load_qwen3_moe(Loader& loader, Settings& settings) {
+DecoderConfig read_qwen3_moe(Loader& loader, Settings& settings) {
   DecoderConfig config = read_qwen(loader, settings, {.kv_heads = 4}, 0);
   config.attention.head_norms = true;
   if (loader.is_gguf()) {
     read_experts(loader, settings, config, settings.size("expert_feed_forward_length"));
     settings.only("expert_shared_feed_forward_length", 0.0);
-    return load_transformer(loader, config);
+    return config;
   }
   read_experts(loader, settings, config, settings.size("moe_intermediate_size"));
   config.experts.renormalize = settings.flag("norm_topk_prob", false);
@@ -49,7 +49,7 @@ std::unique_ptr<Network> load_qwen3_moe(Loader& loader, Settings& settings) {
   for (int layer = 0; layer < std::ssize(config.layers); ++layer) {
     config.layers[layer].experts = (layer + 1) % period == 0 && !std::ranges::count(dense, layer);
   }
-  return load_transformer(loader, config);
+  return config;
 }
 
 }  // namespace qmill::models

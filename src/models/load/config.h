@@ -61,8 +61,7 @@ struct DecoderConfig {
   ExpertConfig experts{};
 
   float norm_eps = 0;
-  float norm_offset = 0;      ///< Added to each stored norm weight.
-  bool output_norms = false;  ///< Whether a block's output is normalized before it is added.
+  float norm_offset = 0;  ///< Added to each stored norm weight.
 
   float embedding_scale = 1;
   float logit_cap = 0;

@@ -1,35 +1,41 @@
-#include "models/network.h"
+#include "models/families/families.h"
 
 #include <string>
 #include <string_view>
 
 #include "base/require.h"
 #include "io/printable.h"
-#include "models/architectures.h"
 
 namespace qmill::models {
 namespace {
 
-struct Entry {
+struct Family {
   std::string_view gguf;  ///< Empty if GGUF has no name of its own for it.
   std::string_view hf;
-  Architecture* load;
+  ReadFamily* read;
+  BuildFamily* build;
 };
 
-constexpr Entry kArchitectures[] = {
-    {"llama", "llama", load_llama},    {{}, "mistral", load_mistral},
-    {{}, "mixtral", load_mixtral},     {"qwen2", "qwen2", load_qwen2},
-    {"qwen3", "qwen3", load_qwen3},    {"qwen3moe", "qwen3_moe", load_qwen3_moe},
-    {"gemma2", "gemma2", load_gemma2}, {"gemma3", "gemma3", load_gemma3},
-    {{}, "gemma3_text", load_gemma3},  {{}, "recurrent_gemma", load_recurrent_gemma},
+constexpr Family kFamilies[] = {
+    {"llama", "llama", read_llama, build_llama},
+    {{}, "mistral", read_mistral, build_llama},
+    {{}, "mixtral", read_mixtral, build_llama},
+    {"qwen2", "qwen2", read_qwen2, build_llama},
+    {"qwen3", "qwen3", read_qwen3, build_llama},
+    {"qwen3moe", "qwen3_moe", read_qwen3_moe, build_llama},
+    {"gemma2", "gemma2", read_gemma2, build_gemma},
+    {"gemma3", "gemma3", read_gemma3, build_gemma},
+    {{}, "gemma3_text", read_gemma3, build_gemma},
+    {{}, "recurrent_gemma", read_recurrent_gemma, build_recurrent_gemma},
 };
 
-Architecture* find_architecture(const Loader& loader, const std::string& name) {
+const Family& family_of(const Loader& loader) {
+  const std::string name = architecture_of(loader.checkpoint());
   std::string known;
-  for (const Entry& entry : kArchitectures) {
-    const std::string_view spelling = loader.is_gguf() ? entry.gguf : entry.hf;
+  for (const Family& family : kFamilies) {
+    const std::string_view spelling = loader.is_gguf() ? family.gguf : family.hf;
     if (spelling.empty()) continue;
-    if (spelling == name) return entry.load;
+    if (spelling == name) return family;
     known += concat(known.empty() ? "" : ", ", spelling);
   }
   fail<FileError>(loader.checkpoint().name, " has the architecture \"", io::printable(name),
@@ -43,19 +49,23 @@ std::string architecture_of(const io::Checkpoint& checkpoint) {
   return checkpoint.metadata.text(gguf ? "general.architecture" : "model_type");
 }
 
-std::unique_ptr<Network> load_network(Loader& loader) {
+DecoderConfig read_decoder_config(Loader& loader) {
   const std::string name = architecture_of(loader.checkpoint());
-  Architecture* load = find_architecture(loader, name);
   Settings settings(loader.checkpoint().metadata, loader.is_gguf() ? name + "." : "");
-  std::unique_ptr<Network> network = load(loader, settings);
+  DecoderConfig config = family_of(loader).read(loader, settings);
   if (loader.is_gguf()) {
     // Unlike a config.json, a GGUF file keeps nothing here but what shapes the computation.
     settings.refuse_unread();
     // These say that the weights, of any architecture, are stored rotated.
     Settings(loader.checkpoint().metadata, "prism.hadamard.").refuse_unread();
   }
+  return config;
+}
+
+Decoder load_decoder(Loader& loader) {
+  Decoder decoder = family_of(loader).build(loader, read_decoder_config(loader));
   loader.finish();
-  return network;
+  return decoder;
 }
 
 }  // namespace qmill::models

@@ -1,0 +1,106 @@
+#include "models/blocks/attention.h"
+
+#include <algorithm>
+
+#include "base/require.h"
+
+namespace qmill::models {
+namespace {
+
+/// A quantized key has one scale for all its channels, so its largest channel sets the error of the
+/// others. With a channel of 16, int8 moves a score by about 4% of the queries' typical size. The
+/// first layer of Qwen2.5-7B has biases of some hundreds.
+constexpr float kLargestQuantizedKey = 16;
+
+constexpr int kKeyPart = 1;
+
+int64_t reordered_head(const AttentionConfig& config) {
+  return config.pairing == RopePairing::kAdjacent ? config.head_dim : 0;
+}
+
+Rope load_rope(Loader& loader, RopeConfig config, RopePairing pairing) {
+  const int pairs = config.width / 2;
+  if (const Name factors{"rope_freqs.weight", {}}; loader.find(factors)) {
+    config.pair_factors = loader.floats(factors, {pairs});
+  }
+  std::vector<RopeFrequency> frequencies;
+  float amplitude = 1;
+  try {
+    frequencies = rope_frequencies(config);
+    amplitude = rope_amplitude(config);
+  } catch (const InvalidArgument& error) {
+    fail<FileError>(loader.checkpoint().name, ": ", error.what());
+  }
+  return {loader.constant(frequencies.data(), DType::kI32, {pairs, 2}), pairing, amplitude};
+}
+
+}  // namespace
+
+Ropes::Ropes(Loader& loader, const AttentionConfig& config)
+    : full_(load_rope(loader, config.rope, config.pairing)),
+      window_(config.window_rope ? load_rope(loader, *config.window_rope, config.pairing) : full_) {
+}
+
+Attention::Attention(Loader& loader, const DecoderConfig& config, const LayerConfig& layer,
+                     const Ropes& ropes, const BlockNames& names)
+    : config_(config.attention),
+      window_(layer.window),
+      rope_(ropes.of(layer)),
+      query_key_value_(loader,
+                       {.parts = {{names.prefix + Name{"attn_q", "q_proj"}, config_.query_width(),
+                                   reordered_head(config_)},
+                                  {names.prefix + Name{"attn_k", "k_proj"}, config_.kv_width(),
+                                   reordered_head(config_)},
+                                  {names.prefix + Name{"attn_v", "v_proj"}, config_.kv_width()}},
+                        .cols = config.hidden,
+                        .bias = config_.input_bias,
+                        .norm = names.load_input_norm(loader, config)}),
+      output_(loader, {.parts = {{names.prefix + Name{"attn_output", "o_proj"}, config.hidden}},
+                       .cols = config_.query_width(),
+                       .bias = config_.output_bias}),
+      output_norm_(names.load_output_norm(loader, config)) {
+  if (config_.head_norms) {
+    query_norm_ = {loader, config, names.prefix + Name{"attn_q_norm", "q_norm"}, config_.head_dim};
+    key_norm_ = {loader, config, names.prefix + Name{"attn_k_norm", "k_norm"}, config_.head_dim};
+  }
+  // Old versions of transformers saved this, and later ones derive it from the settings.
+  loader.skip({{}, names.prefix.hf + "rotary_emb.inv_freq"});
+}
+
+Rope Attention::rope(KvType type) const {
+  Rope rope = rope_;
+  // Keys have a few large channels, beside which four bits leave little of the others.
+  rope.hadamard = type == KvType::kNvfp4;
+  return rope;
+}
+
+StateSpec Attention::state(KvType kv_type) const {
+  const float largest_key = std::max(query_key_value_.largest_bias(kKeyPart), key_norm_.largest);
+  if (is_quantized(kv_type) && largest_key > kLargestQuantizedKey) kv_type = KvType::kF16;
+  return PagedKv{config_.kv_heads, config_.head_dim, window_, kv_type, rope(kv_type)};
+}
+
+void Attention::enqueue(Runner& run, const BlockState& state, const TensorView& residual,
+                        const Block* next) const {
+  const Arena::Scope scope(run.scratch());
+  const KvType kv_type = state.cache.keys.type;
+  const auto activations = [&](int64_t width) {
+    return run.scratch().tensor(run.attention_type(kv_type), {residual.shape[0], width});
+  };
+  const TensorView qkv = activations(config_.query_width() + 2 * config_.kv_width());
+  const TensorView attended = activations(config_.query_width());
+  query_key_value_(run, residual, qkv);
+  run.self_attention({.qkv = qkv,
+                      .out = attended,
+                      .heads = config_.heads,
+                      .cache = state.cache,
+                      .batch = state.paged_batch,
+                      .rope = rope(kv_type),
+                      .norm = {query_norm_.weight, key_norm_.weight, query_norm_.eps},
+                      .mask = {.window = window_},
+                      .scores = {.scale = config_.scale, .soft_cap = config_.soft_cap}});
+  output_.add_to(run, attended, residual, output_norm_,
+                 next != nullptr ? next->prefetch_target() : nullptr);
+}
+
+}  // namespace qmill::models

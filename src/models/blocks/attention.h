@@ -1,0 +1,43 @@
+#pragma once
+
+#include "models/blocks/block.h"
+
+namespace qmill::models {
+
+/// The tables of frequencies that a model's layers share.
+class Ropes {
+ public:
+  Ropes(Loader& loader, const AttentionConfig& config);
+
+  const Rope& of(const LayerConfig& layer) const { return layer.window > 0 ? window_ : full_; }
+
+ private:
+  Rope full_;
+  Rope window_;
+};
+
+/// residual += attention(norm(residual)), in three ops.
+class Attention final : public Block {
+ public:
+  Attention(Loader& loader, const DecoderConfig& config, const LayerConfig& layer,
+            const Ropes& ropes, const BlockNames& names);
+
+  StateSpec state(KvType kv_type) const override;
+  void enqueue(Runner& run, const BlockState& state, const TensorView& residual,
+               const Block* next) const override;
+
+ private:
+  /// What turns the keys that go into a cache of `type`.
+  Rope rope(KvType type) const;
+
+  AttentionConfig config_;
+  int window_;
+  Rope rope_;
+  Projection query_key_value_;
+  Norm query_norm_;
+  Norm key_norm_;
+  Projection output_;
+  Norm output_norm_;
+};
+
+}  // namespace qmill::models

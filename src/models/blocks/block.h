@@ -1,0 +1,70 @@
+// What a decoder is made of, and the kinds of state that its parts can ask for.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <variant>
+
+#include "models/blocks/projection.h"
+#include "models/runner.h"
+#include "qmill/kv_cache.h"
+
+namespace qmill::models {
+
+/// Keys and values for each token, in pages.
+struct PagedKv {
+  int kv_heads = 0;
+  int head_dim = 0;
+  int window = 0;  ///< The tokens that a query sees, its own included. 0 is all.
+  KvType type = KvType::kF16;
+  Rope rope{};  ///< What has turned the keys.
+};
+
+/// A summary of a sequence whose size does not grow, and which cannot be rewound.
+struct RecurrentState {
+  int64_t floats = 0;
+};
+
+using StateSpec = std::variant<std::monostate, PagedKv, RecurrentState>;
+
+/// The memory that a block asked for, and where the sequences of a pass lie in it. Only the members
+/// for its kind of state are set.
+struct BlockState {
+  KvCache cache{};
+  SequenceBatch paged_batch{};
+  TensorView recurrent{};  ///< f32 [slots, floats].
+  RecurrentBatch recurrent_batch{};
+};
+
+/// Where a checkpoint keeps a block's tensors.
+struct BlockNames {
+  Name prefix;  ///< Of its projections.
+  Name input_norm;
+  std::optional<Name> output_norm{};
+
+  Norm load_input_norm(Loader& loader, const DecoderConfig& config) const {
+    return {loader, config, input_norm, config.hidden};
+  }
+  Norm load_output_norm(Loader& loader, const DecoderConfig& config) const {
+    return output_norm ? Norm(loader, config, *output_norm, config.hidden) : Norm();
+  }
+};
+
+/// A function that is added to the residual stream. It owns its settings and weights, holds no
+/// state, and does nothing but call ops.
+class Block {
+ public:
+  virtual ~Block() = default;
+
+  /// What it keeps of each sequence, if the user asks for a cache of `kv_type`.
+  virtual StateSpec state(KvType /*kv_type*/) const { return {}; }
+
+  /// residual += f(residual), on f32 [tokens, hidden]. `next` is the block that follows, if any.
+  virtual void enqueue(Runner& run, const BlockState& state, const TensorView& residual,
+                       const Block* next) const = 0;
+
+  /// The projection that it starts with, if the block before should fetch that ahead.
+  virtual const Projection* prefetch_target() const { return nullptr; }
+};
+
+}  // namespace qmill::models

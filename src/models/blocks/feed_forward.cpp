@@ -1,0 +1,26 @@
+#include "models/blocks/feed_forward.h"
+
+namespace qmill::models {
+
+FeedForward::FeedForward(Loader& loader, const DecoderConfig& config, const BlockNames& names)
+    : width_(config.feed_forward),
+      gate_up_(loader, {.parts = {{names.prefix + Name{"ffn_gate", "gate_proj"}, width_},
+                                  {names.prefix + Name{"ffn_up", "up_proj"}, width_}},
+                        .cols = config.hidden,
+                        .bias = config.feed_forward_bias,
+                        .norm = names.load_input_norm(loader, config),
+                        .gate = config.activation}),
+      down_(loader, {.parts = {{names.prefix + Name{"ffn_down", "down_proj"}, config.hidden}},
+                     .cols = width_,
+                     .bias = config.feed_forward_bias}),
+      output_norm_(names.load_output_norm(loader, config)) {}
+
+void FeedForward::enqueue(Runner& run, const BlockState& /*state*/, const TensorView& residual,
+                          const Block* /*next*/) const {
+  const Arena::Scope scope(run.scratch());
+  const TensorView gated = run.scratch().tensor(run.gated_type(), {residual.shape[0], width_});
+  gate_up_(run, residual, gated, &down_);
+  down_.add_to(run, gated, residual, output_norm_);
+}
+
+}  // namespace qmill::models

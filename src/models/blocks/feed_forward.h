@@ -1,0 +1,23 @@
+#pragma once
+
+#include "models/blocks/block.h"
+
+namespace qmill::models {
+
+/// residual += down(act(gate(h)) * up(h)) with h = norm(residual), in two ops.
+class FeedForward final : public Block {
+ public:
+  FeedForward(Loader& loader, const DecoderConfig& config, const BlockNames& names);
+
+  void enqueue(Runner& run, const BlockState& state, const TensorView& residual,
+               const Block* next) const override;
+  const Projection* prefetch_target() const override { return &gate_up_; }
+
+ private:
+  int64_t width_;
+  Projection gate_up_;
+  Projection down_;
+  Norm output_norm_;
+};
+
+}  // namespace qmill::models

@@ -1,0 +1,49 @@
+#include "models/decoder.h"
+
+#include <algorithm>
+
+namespace qmill::models {
+
+Decoder::Decoder(Loader& loader, DecoderConfig config, const Name& final_norm)
+    : config_(std::move(config)), final_norm_(loader, config_, final_norm, config_.hidden) {
+  const Name embedding{"token_embd", "model.embed_tokens"};
+  const Name head{"output", "lm_head"};
+  if (const auto* a = loader.find(embedding + ".weight"), *b = loader.find(head + ".weight");
+      config_.tied_head && a && b && a->type == b->type && std::ranges::equal(a->data, b->data)) {
+    loader.skip(head + ".weight");  // Some writers store a tied matrix under both names.
+  }
+  const bool tied = config_.tied_head && !loader.has_matrix(head);
+  using enum Loader::Role;
+  embedding_ = loader.matrix(embedding, config_.vocab, config_.hidden, tied ? kHead : kOther);
+  head_ = tied ? embedding_ : loader.matrix(head, config_.vocab, config_.hidden, kHead);
+}
+
+std::vector<StateSpec> Decoder::states(KvType kv_type) const {
+  std::vector<StateSpec> specs;
+  for (const auto& block : blocks_) specs.push_back(block->state(kv_type));
+  return specs;
+}
+
+void Decoder::embed(Runner& run, const TensorView& ids, const TensorView& residual) const {
+  run.gather_rows(embedding_, ids, residual);
+  if (config_.embedding_scale != 1) run.rescale({.x = residual, .factor = config_.embedding_scale});
+}
+
+void Decoder::run_blocks(Runner& run, std::span<const BlockState> states,
+                         const TensorView& residual) const {
+  for (size_t i = 0; i < blocks_.size(); ++i) {
+    const Block* next = i + 1 < blocks_.size() ? blocks_[i + 1].get() : nullptr;
+    blocks_[i]->enqueue(run, states[i], residual, next);
+  }
+}
+
+void Decoder::project(Runner& run, const TensorView& rows, const TensorView& logits) const {
+  run.matmul({.x = rows,
+              .weights = {&head_, 1},
+              .y = logits,
+              .norm_weight = final_norm_.weight,
+              .norm_eps = final_norm_.eps});
+  if (config_.logit_cap != 0) run.rescale({.x = logits, .soft_cap = config_.logit_cap});
+}
+
+}  // namespace qmill::models

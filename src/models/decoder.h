@@ -1,0 +1,46 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "models/blocks/block.h"
+
+namespace qmill::models {
+
+/// A language model's weights: an embedding, blocks that each add to the residual stream, and an
+/// output head. It holds no state, and does nothing but call ops.
+class Decoder {
+ public:
+  /// Loads the embedding and the head. A family then adds the blocks.
+  Decoder(Loader& loader, DecoderConfig config,
+          const Name& final_norm = {"output_norm", "model.norm"});
+
+  template <class B>
+  void add(B block) {
+    blocks_.push_back(std::make_unique<B>(std::move(block)));
+  }
+
+  const DecoderConfig& config() const { return config_; }
+
+  /// What each block keeps of a sequence.
+  std::vector<StateSpec> states(KvType kv_type) const;
+
+  /// Writes `residual`, f32 [tokens, hidden], from `ids`, i32 [tokens].
+  void embed(Runner& run, const TensorView& ids, const TensorView& residual) const;
+  /// `states` has an entry for each block.
+  void run_blocks(Runner& run, std::span<const BlockState> states,
+                  const TensorView& residual) const;
+  /// Turns some rows of the residual into `logits`, f32 [rows, vocab].
+  void project(Runner& run, const TensorView& rows, const TensorView& logits) const;
+
+ private:
+  DecoderConfig config_;
+  Norm final_norm_;
+  Weight embedding_;
+  Weight head_;  ///< If tied, the embedding's memory.
+  std::vector<std::unique_ptr<Block>> blocks_;
+};
+
+}  // namespace qmill::models

@@ -1,0 +1,28 @@
+// A family is two functions: one interprets a checkpoint's settings, and one composes the blocks.
+#pragma once
+
+#include <string>
+
+#include "models/decoder.h"
+
+namespace qmill::models {
+
+using ReadFamily = DecoderConfig(Loader& loader, Settings& settings);
+using BuildFamily = Decoder(Loader& loader, const DecoderConfig& config);
+
+ReadFamily read_llama, read_mistral, read_mixtral;
+ReadFamily read_qwen2, read_qwen3, read_qwen3_moe;
+ReadFamily read_gemma2, read_gemma3, read_recurrent_gemma;
+
+BuildFamily build_llama, build_gemma, build_recurrent_gemma;
+
+/// GGUF's `general.architecture`, or the `model_type` of a config.json.
+std::string architecture_of(const io::Checkpoint& checkpoint);
+
+/// Interprets the settings of the loader's checkpoint, and skips the tensors that text never meets.
+DecoderConfig read_decoder_config(Loader& loader);
+
+/// Does that and loads the weights. Throws `FileError` unless it uses every tensor.
+Decoder load_decoder(Loader& loader);
+
+}  // namespace qmill::models
