@@ -73,6 +73,24 @@ def test_a_huge_negative_bias_hides_keys(device, hidden):
     assert_as_good_as_torch(qmill.attention(q, k, v, bias=bias), q, k[:, :100], v[:, :100])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 3000), (4, 300), (200, 300)])
+def test_a_row_of_huge_finite_biases_averages_the_keys_with_the_largest(
+    device, dtype, queries, keys
+):
+    q, k, v = (normal(4, n, 2, 64, dtype=dtype, device=device) for n in (queries, keys, keys))
+    least = torch.finfo(dtype).min
+    bias = torch.full((4, 1, 1, keys), least, dtype=dtype, device=device)
+    bias[1, ..., 100:] = -torch.inf
+    bias[2, ..., :100] = 0.9 * least
+    bias[3, ..., :100], bias[3, ..., 100:] = -least, -0.9 * least
+    means = torch.stack([v[0].double().mean(0), *v[1:, :100].double().mean(1)])[:, None]
+    # The weights are exactly 0 and 1, so only the sum and the output are rounded.
+    out, lse = qmill.attention(q, k, v, bias=bias, return_lse=True)
+    assert (out - means).abs().max() < max(torch.finfo(dtype).eps, 2**-10) * means.abs().max()
+    torch.testing.assert_close(lse, bias.float().amax(-1).expand_as(lse))
+
+
 def test_padded_and_ragged_batches_match_each_sequence_alone(device):
     lengths = [70, 0, 9]
     q, k, v = (normal(3, 70, 2, 64, device=device) for _ in "qkv")

@@ -132,6 +132,14 @@ def test_attention_follows_autocast_with_inputs_of_mixed_types(device, dtype):
     assert error(ours, exact) < 2 * torch.finfo(dtype).eps
 
 
+def test_a_row_that_the_least_float_masks_wholly_is_torchs(device):
+    q, k, v = torch.randn(3, 2, 4, 20, 32)
+    mask = torch.full((20, 20), torch.finfo(torch.float32).min).triu()
+    expected = nn.functional.scaled_dot_product_attention(q, k, v, mask)
+    ours = scaled_dot_product_attention(*(x.to(device) for x in (q, k, v, mask)))
+    assert error(ours, expected) < 4 * 2**-11
+
+
 @pytest.mark.parametrize("wrong", [ROWS, 9999, -1, 2**32 + 1])
 def test_an_embedding_refuses_an_id_that_it_lacks(wrong):
     # On a GPU this is Torch's device-side assertion, after which the process cannot go on.

@@ -67,19 +67,20 @@ template <int N>
 __device__ inline void add_table(const ScoreTable& table, const Query& query, int first_key,
                                  float (&scores)[N], int half) {
   const int first = table.column(query, first_key);
-  const auto add = [&]<class Word>(const Word* row, auto value) {
+  const auto add = [&]<class Word>(const Word* row, auto exponent) {
     for_row(scores, half, [&](float& score, int column) {
-      score = fmaf(value(row[table.clamped(first + column)]), kLog2E, score);
+      score += exponent(row[table.clamped(first + column)]);
     });
   };
   const std::byte* row = table.row(query);
   if (table.type == DType::kF32) {
-    add(reinterpret_cast<const float*>(row), [](float value) { return value; });
+    add(reinterpret_cast<const float*>(row), [](float bias) { return bias_exponent(bias); });
   } else if (table.type == DType::kU8) {
     add(reinterpret_cast<const uint8_t*>(row), [](uint8_t keep) { return keep ? 0 : -INFINITY; });
   } else {
     add(reinterpret_cast<const uint16_t*>(row), [&](uint32_t bits) {
-      return table.type == DType::kF16 ? to_float(DType::kF16, bits) : to_float(DType::kBF16, bits);
+      return bias_exponent(table.type == DType::kF16 ? to_float(DType::kF16, bits)
+                                                     : to_float(DType::kBF16, bits));
     });
   }
 }

@@ -55,7 +55,7 @@ struct Problem {
     }
     if (report && log_sum_exp.data != nullptr) {
       *reinterpret_cast<float*>(log_sum_exp.row(outer, token, head)) =
-          (max + std::log2(sum)) * std::numbers::ln2_v<float>;
+          rescale_score(max + std::log2(sum), std::numbers::ln2_v<float>);
     }
     return sum == 0 ? 0 : divide(shrink, sum);
   }

@@ -90,6 +90,15 @@ struct Visibility {
   }
 };
 
+/// `x * factor`, but the part of `x` beyond 2^100 is not scaled, so a finite `x` stays finite.
+/// Scores that large lie so far apart that only their order counts in a softmax.
+constexpr float rescale_score(float x, float factor) {
+  return std::clamp(x, -0x1p100F, 0x1p100F) * (factor - 1) + x;
+}
+
+/// A bias as an exponent of 2. Masks often use the least float, which must not become infinite.
+constexpr float bias_exponent(float bias) { return rescale_score(bias, kLog2E); }
+
 /// A tensor of numbers to add to scores. As u8 it is a mask, whose 0 adds minus infinity.
 struct ScoreTable {
   const std::byte* data;
@@ -140,8 +149,8 @@ struct Scoring {
       bias = alibi_slopes[query.head] * static_cast<float>(key - query.position);
     }
     for (int i = 0; i < table_count; ++i) bias += tables[i].at(query, key);
-    if (bias * kLog2E == -INFINITY) return -INFINITY;  // A hidden key's product may be NaN.
-    return (cap_scale > 0 ? std::tanh(cap_scale * dot) : dot) * log2_scale + bias * kLog2E;
+    if (bias == -INFINITY) return -INFINITY;  // A hidden key's product may be NaN.
+    return (cap_scale > 0 ? std::tanh(cap_scale * dot) : dot) * log2_scale + bias_exponent(bias);
   }
 };
 
