@@ -5,6 +5,7 @@
 
 #include "base/require.h"
 #include "io/limits.h"
+#include "io/mapped_file.h"
 #include "io/printable.h"
 
 namespace qmill::io {
@@ -27,9 +28,7 @@ json parse(std::string_view text, const std::string& source,
     require<FileError>(object.is_object(), source, " does not hold a JSON object");
     return object;
   } catch (const json::exception& error) {
-    const std::string_view reason = error.what();  // "[its id] the reason"
-    fail<FileError>(
-        source, " is not valid JSON in UTF-8: ", printable(reason.substr(reason.find(' ') + 1)));
+    fail_to_parse(source, error);
   }
 }
 
@@ -70,6 +69,12 @@ void flatten(const json& object, const std::string& prefix, const std::string& s
 
 }  // namespace
 
+void fail_to_parse(const std::string& source, const json::exception& error) {
+  const std::string_view reason = error.what();  // "[its id] the reason"
+  fail<FileError>(source,
+                  " is not valid JSON in UTF-8: ", printable(reason.substr(reason.find(' ') + 1)));
+}
+
 JsonSize measure_json(std::span<const std::byte> text, const std::string& source) {
   const std::string_view characters = characters_of(text);
   JsonSize size;
@@ -98,6 +103,13 @@ json parse_json_object(std::span<const std::byte> text, const std::string& sourc
   require<FileError>(measure_json(text, source).values <= kMaxJsonValues, source, " has over ",
                      kMaxJsonValues, " JSON values");
   return parse(characters_of(text), source);
+}
+
+json read_json(const std::filesystem::path& path, size_t max_bytes) {
+  const MappedFile file(path);
+  require<FileError>(file.bytes().size() <= max_bytes, file.name(), " has over ", max_bytes,
+                     " bytes");
+  return parse_json_object(file.bytes(), file.name());
 }
 
 void for_each_member(std::span<const std::byte> text, const std::string& source,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <filesystem>
 #include <functional>
 #include <nlohmann/json.hpp>
 #include <span>
@@ -20,6 +21,10 @@ struct JsonSize {
 JsonSize measure_json(std::span<const std::byte> text, const std::string& source);
 
 nlohmann::json parse_json_object(std::span<const std::byte> text, const std::string& source);
+
+nlohmann::json read_json(const std::filesystem::path& path, size_t max_bytes);
+
+[[noreturn]] void fail_to_parse(const std::string& source, const nlohmann::json::exception& error);
 
 /// Parses an object of many small members, and holds one at a time. `text` has been measured.
 void for_each_member(std::span<const std::byte> text, const std::string& source,

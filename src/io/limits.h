@@ -10,6 +10,7 @@ namespace qmill::io {
 /// Of a GGUF header, of an index, and of a folder's safetensors headers together.
 inline constexpr size_t kMaxHeaderBytes = 28 << 20;
 inline constexpr size_t kMaxConfigBytes = 8 << 20;
+inline constexpr size_t kMaxTokenizerBytes = 128 << 20;  ///< Of tokenizer.json.
 inline constexpr size_t kMaxKeys = 1 << 16;
 inline constexpr size_t kMaxNameBytes = 1 << 9;  ///< Of a key, a tensor or a shard.
 inline constexpr size_t kMaxRank = 8;

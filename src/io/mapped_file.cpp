@@ -58,4 +58,9 @@ std::span<const std::byte> MappedFile::range(uint64_t offset, uint64_t length,
   return bytes().subspan(offset, length);
 }
 
+bool is_listed(const std::filesystem::path& path) {
+  std::error_code ignored;
+  return std::filesystem::exists(std::filesystem::symlink_status(path, ignored));
+}
+
 }  // namespace qmill::io

@@ -32,4 +32,7 @@ class MappedFile {
   std::unique_ptr<std::byte, Unmap> data_;
 };
 
+/// Whether a path exists. It is true of a broken link too, so that opening that reports the fault.
+bool is_listed(const std::filesystem::path& path);
+
 }  // namespace qmill::io

@@ -32,19 +32,6 @@ uint64_t element_bytes(const std::string& type) {
   return entry == kBytes.end() ? 0 : entry->second;
 }
 
-/// True of a broken link too, so that opening it reports the fault.
-bool is_listed(const fs::path& path) {
-  std::error_code ignored;
-  return fs::exists(fs::symlink_status(path, ignored));
-}
-
-json read_json(const fs::path& path, size_t max_bytes) {
-  const MappedFile file(path);
-  require<FileError>(file.bytes().size() <= max_bytes, file.name(), " has over ", max_bytes,
-                     " bytes");
-  return parse_json_object(file.bytes(), file.name());
-}
-
 Checkpoint with_settings(const fs::path& config) {
   return {.container = Container::kSafetensors,
           .metadata = to_metadata(read_json(config, kMaxConfigBytes), config.string())};
