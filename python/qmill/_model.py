@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -35,9 +34,12 @@ class Model:
         context: int | None = None,
         chunk: int = DEFAULT_CHUNK,
     ) -> None:
+        from qmill._text import load_optional_tokenizer
+
         options = LoadOptions(device, quant, lora, kv_type, context, chunk)
-        self._path = locate(path).absolute()
-        self._engine = Engine(self._path, options)
+        files = locate(path)
+        self._engine = Engine(files, options)
+        self._get_tokenizer = load_optional_tokenizer(files)
 
     @property
     def device(self) -> str:
@@ -85,8 +87,6 @@ class Model:
         )
         return tokenizer.stream(tokens, mid_text=encoded.mid_text)
 
-    @functools.cached_property
+    @property
     def _tokenizer(self) -> Tokenizer:
-        from qmill._text import load_tokenizer
-
-        return load_tokenizer(self._path)
+        return self._get_tokenizer()

@@ -73,7 +73,7 @@ def test_an_outer_original_context_leaves_gemma3s_ropes_alone(tmp_path):
         ({"transformers_weights": "../other.safetensors"}, "transformers_weights"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000"),
         ({"num_attention_heads": 10**9}, "num_attention_heads is 1000000000"),
-        ({"eos_token_id": "2"}, "eos_token_id is '2'"),
+        ({"eos_token_id": "2"}, "eos_token_id must be an integer"),
     ],
 )
 def test_a_setting_that_cannot_be_heeded_is_named(folder, settings, message):
@@ -171,7 +171,7 @@ def test_no_message_carries_a_files_control_characters(tiny, folder):
         ("config.json", {"model_type": hostile}),
         ("config.json", {"hidden_act": hostile}),
         ("config.json", {"rope_parameters": {hostile: 1}}),
-        ("generation_config.json", {"eos_token_id": hostile}),
+        ("tokenizer_config.json", {"bos_token": hostile, "add_bos_token": True}),
         ("tokenizer.json", {"version": hostile}),
         ("tokenizer_config.json", {"chat_template": f"{{{{ raise_exception('{hostile}') }}}}"}),
         ("model.safetensors", {hostile: load_file(tiny / "model.safetensors")["lm_head.weight"]}),

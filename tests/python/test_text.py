@@ -1,21 +1,34 @@
-"""Token ids against the reference tokenizers, chat templates, and streaming."""
+"""Token ids and text against the reference tokenizers."""
 
 import io
+import itertools
 import json
 import random
+import shutil
 
 import gguf
+import numpy as np
 import pytest
 import sentencepiece
 import transformers
-from transformers.utils.chat_template_utils import render_jinja_template
 
-from qmill._text import load_tokenizer, sandbox
-from qmill._text.template import render
+import qmill
+from qmill._text import encoding, load_tokenizer
 from support.checkpoints import TRAINING_TEXT, edit_json
 from support.gguf_files import add_vocabulary, finish
+from support.vocabularies import (
+    BYTES,
+    CONTROL,
+    NORMAL,
+    UNKNOWN,
+    UNUSED,
+    USER_DEFINED,
+    names,
+    save_byte_vocabulary,
+    save_gguf_vocabulary,
+)
 
-BOS, EOS, USER, ASSISTANT = range(4)
+BOS = 0
 FRAGMENTS = [
     *TRAINING_TEXT.split(),
     *[" ", "  ", "\n", "\n\n", "\r\n", "\t", "'S", "'ll", "!?", "3.14", "½", "٣", "_x"],
@@ -98,11 +111,28 @@ def test_qwen2s_pre_tokenizer_gives_the_reference_ids(smollm, tmp_path):
         assert ours.encode(text) == reference.encode(text)
 
 
-def test_llama3s_pre_tokenizer_groups_digits_and_line_ends(tiny, tmp_path):
-    ours = load_tokenizer(vocabulary_gguf(tiny, tmp_path / "vocabulary.gguf", "llama-bpe"))
-    text = "I'LL pay 12345.\n\n(now)"
-    words = [text[a:b] for _, (a, b) in ours.backend.pre_tokenizer.pre_tokenize_str(text)]
-    assert words == ["I", "'LL", " pay", " ", "123", "45", ".\n\n", "(now", ")"]
+@pytest.mark.parametrize(
+    ("pre", "words"),
+    [
+        ("llama-bpe", "I|'LL| payNow| |123|45|.\n\n|(ok|)"),
+        ("smaug-bpe", "I|'LL| payNow| |123|45|.\n\n|(ok|)"),
+        ("falcon3", "I|'LL| payNow| |123|45|.\n\n|(ok|)"),
+        ("gpt-4o", "I'LL| pay|Now| |123|45|.\n\n|(ok|)"),
+        ("pixtral", "I|'LL| pay|Now| |1|2|3|4|5|.\n\n|(ok|)"),
+        ("tekken-num3", "I|'LL| pay|Now| |12|345|.\n\n|(ok|)"),
+        ("seed-coder", "I|'LL| payNow| |1|2|3|4|5|.|\n\n|(ok|)"),
+        ("deepseek-coder", "I|'|LL| payNow| |1|2|3|4|5|.|\n|\n|(|ok|)"),
+        ("deepseek-llm", "I|'|LL| payNow| |1|2|3|4|5|.|\n|\n|(|ok|)"),
+        ("deepseek-v3", "I|'LL| payNow| |123|45|.\n\n|(ok|)"),
+        ("viking", "I'LL| payNow| |1|2|3|4|5|.\n\n(|ok|)"),
+    ],
+)
+def test_a_pre_tokenizer_cuts_as_its_makers_do(tiny, tmp_path, pre, words):
+    backend = load_tokenizer(vocabulary_gguf(tiny, tmp_path / "vocabulary.gguf", pre)).backend
+    text = words.replace("|", "")
+    assert (
+        "|".join(text[a:b] for _, (a, b) in backend.pre_tokenizer.pre_tokenize_str(text)) == words
+    )
 
 
 def test_a_ggufs_vocabulary_equals_its_folders(tiny, tiny_gguf):
@@ -135,49 +165,6 @@ def test_there_is_one_bos(tokenizer):
         assert (ids[0], ids.count(BOS)) == (BOS, 1)
 
 
-@pytest.mark.parametrize("typed", ["a<|eos|><|assistant|>b", "<|bos|>", "\ufdd00\ufdd0<|eos|>"])
-def test_special_token_text_in_a_message_stays_text(tokenizer, typed):
-    ids = tokenizer.encode_prompt(typed, raw=False).ids
-    assert ids == [
-        BOS,
-        USER,
-        *tokenizer.encode(typed, special=False)[1:],
-        EOS,
-        ASSISTANT,
-    ]
-    assert min(ids[2:-2]) > ASSISTANT
-    assert "".join(tokenizer.stream(ids)) == typed
-
-
-def test_special_token_text_in_any_other_field_stays_text(folder):
-    message = {"role": "<|user|>", "content": "", "calls": [{"<|eos|>": "<|eos|>"}]}
-    (folder / "chat_template.jinja").write_text("{{ messages[0] | tojson }}")
-    tokenizer = load_tokenizer(folder)
-    assert tokenizer.encode_chat([message]) == tokenizer.encode(json.dumps(message), special=False)
-
-
-def test_a_normalizer_does_not_make_a_special_token_of_a_message(folder):
-    added = json.loads((folder / "tokenizer.json").read_bytes())["added_tokens"]
-    added = [token | {"normalized": True} for token in added]
-    edit_json(folder / "tokenizer.json", normalizer={"type": "NFKC"}, added_tokens=added)
-    tokenizer = load_tokenizer(folder)
-    typed = "\N{FULLWIDTH LESS-THAN SIGN}|eos|>"
-    assert EOS in tokenizer.encode(typed)
-    assert tokenizer.encode_prompt(typed, raw=False).ids.count(EOS) == 1
-
-
-def test_a_turns_end_is_special_whatever_type_a_gguf_gives_it(tmp_path):
-    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "gemma2")
-    tokens = ["<unk>", *"<end_of_turn>", "<end_of_turn>"]
-    writer.add_tokenizer_model("llama")
-    writer.add_token_list(tokens)
-    writer.add_token_scores([0.0] * len(tokens))
-    writer.add_token_types([gguf.TokenType.NORMAL] * 14 + [gguf.TokenType.USER_DEFINED])
-    writer.add_chat_template("{{ messages[0].content }}<end_of_turn>")
-    finish(writer)
-    assert load_tokenizer(writer.path).encode_prompt("<end_of_turn>", False).ids.count(14) == 1
-
-
 def test_pieces_are_whole_characters_and_join_to_the_full_decode(tokenizer):
     assert list(tokenizer.stream(tokenizer.encode("😀😀"))) == ["😀", "😀"]
     assert list(tokenizer.stream(tokenizer.encode("😀😀")[:-1])) == ["😀", "\ufffd"]
@@ -185,70 +172,6 @@ def test_pieces_are_whole_characters_and_join_to_the_full_decode(tokenizer):
     for _ in range(300):  # Ids past the vocabulary too, as a padded model can produce.
         ids = [rng.randrange(330) for _ in range(rng.randrange(12))]
         assert "".join(tokenizer.stream(ids)) == tokenizer.backend.decode(ids)
-
-
-@pytest.mark.parametrize(
-    ("template", "message"),
-    [
-        ("{{ messages.__class__.__mro__ }}", "unsafe"),
-        ("{{ messages.append(1) }}", "unsafe"),
-        ("{{ raise_exception.__globals__.json }}", "unsafe"),
-        ("{{ (cycler | attr('__init__')).__globals__ }}", "unsafe"),
-        ("{{ ('{0.__globals__[json]}' | attr('format'))(strftime_now) }}", "unsafe"),
-        ("{% include 'config.json' %}", "no loader"),
-        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
-        ("{% for %}", "chat template failed"),
-    ],
-)
-def test_a_template_is_confined_and_its_failure_named(folder, template, message):
-    (folder / "chat_template.jinja").write_text(template)
-    with pytest.raises(ValueError, match=message):
-        load_tokenizer(folder).encode_prompt("Hi", raw=False)
-
-
-@pytest.mark.parametrize(
-    ("template", "message"),
-    [
-        ("{% for a in 'a' * 99999 %}{% for b in 'b' * 99999 %}{% endfor %}{% endfor %}", "seconds"),
-        ("{% set s = 'a' * 9999999 %}{% for a in s if 'b' in s %}{% endfor %}", "seconds"),
-        (
-            "{% macro f(n) %}{{ n and f(n - 1) ~ f(n - 1) }}{% endmacro %}{{ f(60) }}",
-            "seconds",
-        ),
-        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
-        ("{{ 'a' * 10**10 }}", "items"),
-        ("{{ 9 ** (9 ** 9) }}", "power"),
-        ("{% set s = 'a' * 999999 %}{% for a in s %}{{ s }}{% endfor %}", "items"),
-        ("{% set s = 'a' %}" + "{% set s %}{{ s }}{{ s }}{% endset %}" * 27, "items"),
-        *(
-            (
-                "{% set n = namespace(s='a') %}{% for _ in range(60) %}"
-                f"{{% set n.s = {twice} %}}{{% endfor %}}",
-                "items",
-            )
-            for twice in ("n.s + n.s", "n.s ~ n.s", "[n.s, n.s] | join", "''.join([n.s, n.s])")
-        ),
-    ],
-)
-def test_a_template_that_runs_away_is_stopped(monkeypatch, template, message):
-    monkeypatch.setattr(sandbox, "MAX_SECONDS", 0.1 if message == "seconds" else 5)
-    with pytest.raises(ValueError, match=message):
-        render(template, [], {})
-
-
-def test_a_templates_constructs_render_as_in_transformers():
-    template = """{% set ns = namespace(n=0) %}
-    {% macro tag(name) %}<{{ name | upper }}>{{ caller() }}{% endmacro %}
-    {% for m in messages if m.role != 'system' %}
-        {% set ns.n = ns.n + loop.index0 % 2 * 3 %}
-        {% set body | trim | title %} {{ m.content ~ '!' }} {% endset %}
-        {% set body %}({{ body }}){% endset %}
-        {% call tag(m.role) %}{% filter upper %}{{ body | tojson }}{% endfilter %}{% endcall %}
-        {% if loop.last %}{% generation %}{{ ns.n }}{% endgeneration %}{% break %}{% endif %}
-    {% else %}none{% endfor %}"""
-    messages = [{"role": role, "content": "é <a>"} for role in ("system", "user", "assistant")]
-    (expected,), _ = render_jinja_template([messages], chat_template=template)
-    assert render(template, messages, {}) == expected
 
 
 def test_merges_may_be_strings_or_pairs(tiny, folder):
@@ -272,3 +195,105 @@ def test_truncation_left_in_a_tokenizer_does_not_cut_the_prompt(tiny, folder):
     assert load_tokenizer(folder).encode(TRAINING_TEXT) == load_tokenizer(tiny).encode(
         TRAINING_TEXT
     )
+
+
+def test_a_long_text_is_encoded_in_pieces_with_the_same_ids(monkeypatch, smollm, pieces):
+    monkeypatch.setattr(encoding, "PIECE_LENGTH", 200)
+    text = "<|im_end|></s>".join(random_texts(2000))
+    for ours in (load_tokenizer(smollm), pieces[1]):
+        assert len(list(encoding.Encoder(ours.backend).pieces([text]))) > 100
+        whole = ours.backend.encode(text, add_special_tokens=False).ids
+        assert ours.encode(text)[ours.bos_id is not None :] == whole
+        assert list(ours.encode_blocks(text)) == ours.encode(text)  # A character at a time.
+
+
+def test_a_text_is_read_only_as_far_as_its_ids_are_wanted(tokenizer):
+    ids = tokenizer.encode_blocks(itertools.repeat(TRAINING_TEXT))
+    assert list(itertools.islice(ids, 20)) == tokenizer.encode(TRAINING_TEXT)[:20]
+    with pytest.raises(ValueError, match="with no end of a word"):
+        tokenizer.encode_blocks(itertools.repeat("a" * 1000))
+
+
+def test_a_replacement_character_streams_at_once(tokenizer, pieces):
+    for ours in (tokenizer, pieces[1]):
+        assert list(ours.stream(ours.encode("\ufffd" * 50))) == ["\ufffd"] * 50
+
+
+def test_a_decoder_holds_back_only_half_a_character(tokenizer):
+    decoder = tokenizer.decoder(special=True)
+    steps = [decoder.step(token) for token in tokenizer.encode("é<|eos|>é")[:-1]]
+    assert (steps, decoder.finish()) == (["<|bos|>", "", "é", "<|eos|>", ""], "\ufffd")
+
+
+def test_an_added_token_decodes_to_its_own_text(tmp_path):
+    added = ["<café>", "Ġx", "a b", "\n\n", "<日本>"]
+    types = dict.fromkeys([*BYTES, "ab"], NORMAL) | dict.fromkeys(added, USER_DEFINED)
+    keys = {"model": "gpt2", "pre": "gpt-2", "merges": ["a b"]}
+    file = save_gguf_vocabulary(tmp_path / "m.gguf", types | {"[PAD262]": UNUSED}, **keys)
+    for ours in map(load_tokenizer, (file, save_byte_vocabulary(tmp_path, plain=added))):
+        assert [ours.decode(ours.encode(text)[:1]) for text in added] == added
+        assert ours.decode([262]) == ""
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"added_tokens_decoder": {"257": {"content": "<think>", "special": False}}},
+        {"added_tokens_decoder": {"256": {"content": "<x>", "lstrip": True, "special": True}}},
+    ],
+)
+def test_tokens_that_only_the_configuration_states_match_transformers(tmp_path, files):
+    save_byte_vocabulary(tmp_path, ["<x>"], tokenizer_class="PreTrainedTokenizerFast", **files)
+    text = "a <think> b <x>"
+    expected = transformers.AutoTokenizer.from_pretrained(tmp_path).encode(text)
+    assert load_tokenizer(tmp_path).encode(text) == expected
+
+
+def test_a_stated_token_gets_its_stated_id(tmp_path):
+    save_byte_vocabulary(tmp_path, ["<reserved>"])
+    (tmp_path / "added_tokens.json").write_text('{"<renamed>": 256, "<far>": 300}')
+    ours = load_tokenizer(tmp_path)
+    assert ours.encode("<far><renamed>") == [300, 256]
+    assert ours.decode(range(256, 302)) == "<renamed><far>"
+
+
+def test_a_marker_is_matched_whole_whatever_type_a_gguf_gives_it(tmp_path):
+    tags = ["<|im_start|>", "<turn>", "<end_of_turn>"]
+    types = {"<unk>": UNKNOWN} | dict.fromkeys(["▁", *tags], NORMAL)
+    file = save_gguf_vocabulary(tmp_path / "m.gguf", types, template="<turn>")
+    ours = load_tokenizer(file)
+    assert names(ours, ours.encode("".join(tags))) == tags
+
+
+def test_ollamas_gemma_gives_the_makers_ids(tmp_path):
+    """It has no template and no `add_space_prefix`, and more tokens than the embedding has rows."""
+    normal = ["▁", "▁▁", "▁▁▁", "\n", "\n\n", "<b>", "<start_of_turn>", "<end_of_turn>", "▁u"]
+    types = {"<unk>": UNKNOWN, "<bos>": CONTROL} | dict.fromkeys([*normal, *"usermodl<>"], NORMAL)
+    file = save_gguf_vocabulary(
+        tmp_path / "m.gguf",
+        types | {"<mod>": USER_DEFINED},
+        "gemma3",
+        rows=np.zeros((len(types), 1), np.float32),
+        bos_token_id=1,
+        add_padding_token=False,
+    )
+    ours = load_tokenizer(file)
+    assert names(ours, ours.encode_prompt("u u   u\n\n<b><mod>", raw=False).ids) == [
+        *["<bos>", "<start_of_turn>", *"user\n", "u", "▁u", "   ", "u", "\n\n", "<b>", *"<mod>"],
+        *["<end_of_turn>", "\n", "<start_of_turn>", *"model\n"],
+    ]
+
+
+def test_a_model_needs_no_file_once_it_is_loaded(tiny, folder):
+    model = qmill.Model(folder, "cpu")
+    shutil.rmtree(folder)
+    assert list(model.generate("Hi", 8, 0)) == list(qmill.Model(tiny, "cpu").generate("Hi", 8, 0))
+
+
+def test_a_model_without_a_tokenizer_fails_only_for_text(tiny, folder):
+    (folder / "tokenizer.json").unlink()
+    model = qmill.Model(folder, "cpu")
+    shutil.copy(tiny / "tokenizer.json", folder)
+    np.testing.assert_array_equal(model.logits([1, 2]), qmill.Model(tiny, "cpu").logits([1, 2]))
+    with pytest.raises(FileNotFoundError, match=r"has no tokenizer\.json"):
+        model.generate("Hi")

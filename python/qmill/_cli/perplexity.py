@@ -1,6 +1,8 @@
 """`qmill perplexity`: scores the second half of each chunk of a text, as llama-perplexity does."""
 
 import argparse
+import itertools
+from collections.abc import Iterator
 
 import numpy as np
 import numpy.typing as npt
@@ -8,7 +10,7 @@ import numpy.typing as npt
 from qmill._cli.terminal import find_model, load, note, progress_bar
 from qmill._engine import Engine
 from qmill._text import load_tokenizer
-from qmill._text.files import read_text
+from qmill._text.files import read_blocks
 
 
 def _losses(engine: Engine, chunk: list[int]) -> npt.NDArray[np.float64]:
@@ -21,25 +23,33 @@ def _losses(engine: Engine, chunk: list[int]) -> npt.NDArray[np.float64]:
     return np.asarray(np.log(totals) - chosen)
 
 
+def _without_last_line_end(blocks: Iterator[str]) -> Iterator[str]:
+    block = next(blocks, "")
+    for following in blocks:
+        yield block
+        block = following
+    yield block.removesuffix("\n")
+
+
 def main(args: argparse.Namespace) -> None:
     length = args.load.context
-    text = read_text(args.file).removesuffix("\n")
+    text = _without_last_line_end(read_blocks(args.file))
+    first_block = next(text)  # A missing file shows before the model is downloaded.
     path = find_model(args)
     tokenizer = load_tokenizer(path)
-    ids = tokenizer.encode(text, special=False)
+    tokens = tokenizer.encode_blocks(itertools.chain([first_block], text), special=False)
+    ids = np.fromiter(itertools.islice(tokens, args.chunks and args.chunks * length), np.int32)
     if len(ids) < length:
         raise ValueError(f"{args.file} has {len(ids)} tokens, and a chunk needs {length}: lower -c")
 
-    chunks = [ids[start : start + length] for start in range(0, len(ids) - length + 1, length)]
-    chunks = chunks[: args.chunks]
+    chunks = ids[: len(ids) // length * length].reshape(-1, length)
     if tokenizer.bos_id is not None:
-        for chunk in chunks:
-            chunk[0] = tokenizer.bos_id
+        chunks[:, 0] = tokenizer.bos_id
 
     engine = load(path, args.load)
     with progress_bar() as bar:
         losses = np.concatenate(
-            [_losses(engine, chunk) for chunk in bar.track(chunks, description="Scoring")]
+            [_losses(engine, chunk.tolist()) for chunk in bar.track(chunks, description="Scoring")]
         )
     if not np.isfinite(losses).all():
         raise RuntimeError("the model's logits are not finite")

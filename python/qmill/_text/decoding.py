@@ -31,7 +31,8 @@ class Spelling:
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         self._backend = backend
         self._decoder = backend.decoder or tokenizers.decoders.Fuse()
-        self._added = frozenset(backend.get_added_tokens_decoder())
+        self._added = {i: token.content for i, token in backend.get_added_tokens_decoder().items()}
+        self._anchor_length = len(self._decoder.decode(["a"]))
         self._byte_level = self._decoder.decode(["a\u0120"]) == "a "
         self._byte_fallback = self._decoder.decode(["<0x61>"]) == "a"
 
@@ -40,15 +41,15 @@ class Spelling:
 
         An id past the vocabulary, which a model with a padded output can produce, has no bytes.
         """
-        name: str = self._backend.id_to_token(token) or ""
+        name: str = self._added.get(token) or self._backend.id_to_token(token) or ""
         if self._byte_level:
             if token in self._added or not _ALPHABET.keys() >= set(name):
                 return name.encode()
             return bytes(map(_ALPHABET.__getitem__, name))
         if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(name)):
             return bytes.fromhex(byte[1])
-        text: str = self._decoder.decode([name]) if first else self._decoder.decode(["a", name])[1:]
-        return text.encode()
+        text: str = self._decoder.decode([name] if first else ["a", name])
+        return text[0 if first else self._anchor_length :].encode()
 
 
 class Decoder:

@@ -1,22 +1,29 @@
 """Text and JSON files as people save them."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 MAX_SETTINGS_BYTES = 1 << 23
 """Of a model's JSON files and chat template, apart from its vocabulary."""
+_BLOCK_LENGTH = 1 << 16
+
+
+def read_blocks(path: Path) -> Iterator[str]:
+    """UTF-8, with or without a byte order mark, and with any line endings, a part at a time."""
+    with path.open(encoding="utf-8-sig") as file:
+        try:
+            while block := file.read(_BLOCK_LENGTH):
+                if "\0" in block:  # UTF-16 without a byte order mark decodes, wrongly.
+                    raise OSError(f"{path} holds zero bytes, so it is not text: save it as UTF-8")
+                yield block
+        except UnicodeDecodeError as error:
+            raise OSError(f"{path} is not UTF-8 ({error.reason}): save it as UTF-8") from None
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, with or without a byte order mark, and with any line endings."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise OSError(f"{path} is not UTF-8 at byte {error.start}: save it as UTF-8") from None
-    if "\0" in text:  # UTF-16 without a byte order mark decodes, wrongly.
-        raise OSError(f"{path} holds zero bytes, so it is not text: save it as UTF-8")
-    return text
+    return "".join(read_blocks(path))
 
 
 def read_model_file(path: Path, max_bytes: int = MAX_SETTINGS_BYTES) -> str | None:

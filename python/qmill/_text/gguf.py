@@ -1,8 +1,6 @@
 """Builds a `tokenizers` pipeline from the vocabulary in a GGUF file."""
 
-import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+import re
 from enum import IntEnum
 from pathlib import Path
 from typing import Any
@@ -10,11 +8,27 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers
 
+from qmill._checkpoint import Checkpoint
 from qmill._printable import printable
+from qmill._text.markers import CONTROL_SHAPE, TAG_SHAPE
+from qmill._text.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
+from qmill._text.stop_ids import read_stop_ids
 from qmill._text.tokenizer import Tokenizer
 
 _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _MAX_TOKEN_LENGTH = 4096  # Finding merges takes time in its square.
+_ANGLE_TAG = re.compile(r"</?\w+>")
+_GEMMA_SYMBOL = re.compile(rf"{_ANGLE_TAG.pattern}|\n+|\t+|{_SPACE}{{2,}}")
+"""The tokens that Gemma's makers defined by hand. Ollama's converter calls them normal."""
+_TOKEN_NAMES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
+
+# Ollama keeps a model's template outside its GGUF file.
+_GEMMA_TEMPLATE = (
+    "{% for message in messages if message.role != 'system' %}"
+    "<start_of_turn>{{ 'model' if message.role == 'assistant' else 'user' }}\n"
+    "{{ message.content | trim }}<end_of_turn>\n"
+    "{% endfor %}{% if add_generation_prompt %}<start_of_turn>model\n{% endif %}"
+)
 
 
 class _TokenType(IntEnum):
@@ -22,65 +36,19 @@ class _TokenType(IntEnum):
     UNKNOWN = 2
     CONTROL = 3
     USER_DEFINED = 4
-
-
-@dataclass(frozen=True)
-class _PreTokenizer:
-    """What a model's tokenizer.json says and its GGUF only names."""
-
-    splits: tuple[str, ...]
-    whole_words: bool = False  # A word that is in the vocabulary skips the merges.
-    nfc: bool = False
-    add_bos: bool = False
-
-
-# The patterns are those that the models' makers publish with their tokenizers.
-_GPT2_SPLIT = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LLAMA3_SPLIT = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_TEKKEN_SPLIT = (
-    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
-    r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_DIGITS_THEN_GPT2 = _PreTokenizer((r"\p{N}", _GPT2_SPLIT))
-_LLAMA3 = _PreTokenizer((_LLAMA3_SPLIT,), whole_words=True, add_bos=True)
-_QWEN2 = _PreTokenizer((_LLAMA3_SPLIT.replace("{1,3}", ""),), nfc=True)
-_PRE_TOKENIZERS = {
-    "deepseek-r1-qwen": _QWEN2,
-    "gpt-2": _PreTokenizer((_GPT2_SPLIT,)),
-    "llama-bpe": _LLAMA3,
-    "llama-v3": _LLAMA3,
-    "llama3": _LLAMA3,
-    "qwen2": _QWEN2,
-    "refact": _DIGITS_THEN_GPT2,
-    "smollm": _DIGITS_THEN_GPT2,
-    "starcoder": _DIGITS_THEN_GPT2,
-    "tekken": _PreTokenizer((_TEKKEN_SPLIT,), whole_words=True, add_bos=True),
-}
-
-# A GGUF file has room for few stop ids and converters often fill in one, so the tokens that end a
-# turn are also known by their text.
-_STOP_TEXTS = (
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|end_of_text|>",
-    "<|im_end|>",
-    "<|endoftext|>",
-    "<|end|>",
-    "<end_of_turn>",
-)
+    UNUSED = 5
 
 
 class _Vocabulary:
-    """The `tokenizer.ggml.*` entries, checked as they are read."""
+    """The `tokenizer.*` entries, checked as they are read, with converters' mistakes put right."""
 
-    def __init__(self, path: Path, metadata: Mapping[str, Any]) -> None:
+    def __init__(self, path: Path, checkpoint: Checkpoint) -> None:
         self.path = path
-        self._metadata = metadata
-        if self.get("model", "none") in ("none", "no_vocab"):
+        self._metadata = checkpoint.metadata
+        self.architecture = str(self._metadata.get("general.architecture"))
+        self.is_gemma = self.architecture.startswith("gemma")
+        self.kind = self.get("model", "none")
+        if self.kind in ("none", "no_vocab"):
             raise OSError(f"{path} has no vocabulary, so it cannot work on text")
         self.tokens: list[str] = self.array("tokens", str)
         if not self.tokens or max(map(len, self.tokens)) > _MAX_TOKEN_LENGTH:
@@ -88,9 +56,13 @@ class _Vocabulary:
         self.types: list[int] = [_TokenType.NORMAL] * len(self.tokens)
         if self.get("token_type") is not None:
             self.types = self.array("token_type", int, len(self.tokens))
-        self.ids = {token: index for index, token in enumerate(self.tokens)}
-        for text in self.ids.keys() & _STOP_TEXTS:  # Some converters took these for ordinary text.
-            self.types[self.ids[text]] = _TokenType.CONTROL
+        self.stop_ids = read_stop_ids(path)
+
+        # Ollama's files list image tokens that the text model has no embedding for.
+        embedding = (t.shape[0] for t in checkpoint.tensors if t.name == "token_embd.weight")
+        known = range(min(len(self.tokens), next(embedding, len(self.tokens))))
+        self.ids = {self.tokens[i]: i for i in known if self.types[i] != _TokenType.UNUSED}
+        self._correct_types()
 
     def get(self, key: str, default: object = None) -> Any:
         return self._metadata.get(f"tokenizer.ggml.{key}", default)
@@ -101,76 +73,85 @@ class _Vocabulary:
             raise OSError(f"{self.path}: tokenizer.ggml.{key} is missing or has the wrong type")
         if length is not None and len(value) != length:
             raise OSError(f"{self.path}: tokenizer.ggml.{key} has {len(value)} of {length} entries")
-        return value
+        return list(value)
 
     def token_id(self, name: str) -> int | None:
-        return _token_id(self.path, self._metadata, name)
+        key = f"{name}_token_id"
+        value = self.get(key)
+        if value is None or (isinstance(value, int) and 0 <= value < len(self.tokens)):
+            return value
+        if name == "padding":  # Converters have written -1 there.
+            return None
+        raise OSError(f"{self.path}: tokenizer.ggml.{key} is {value!r}, which is no token")
+
+    def template(self, suffix: str = "") -> str | None:
+        return str(self._metadata.get(f"tokenizer.chat_template{suffix}") or "") or None
+
+    def _correct_types(self) -> None:
+        """A token that the model's own tokenizer matches whole must not be left to the merges."""
+        in_template = set(_ANGLE_TAG.findall(self.template() or ""))
+        for text, index in self.ids.items():
+            if self.types[index] == _TokenType.NORMAL and (
+                text in in_template
+                or CONTROL_SHAPE.fullmatch(text)
+                or (self.kind == "llama" and self.is_gemma and _GEMMA_SYMBOL.fullmatch(text))
+            ):
+                self.types[index] = _TokenType.USER_DEFINED
+        for end in {*self.stop_ids, self.token_id("bos")}:
+            if end is not None and TAG_SHAPE.fullmatch(self.tokens[end]):
+                self.types[end] = _TokenType.CONTROL
 
 
-def _token_id(path: Path, metadata: Mapping[str, Any], name: str) -> int | None:
-    key = f"tokenizer.ggml.{name}_token_id"
-    value = metadata.get(key)
-    count = len(_tokens(metadata)) or math.inf
-    if value is None or (isinstance(value, int) and 0 <= value < count):
-        return value
-    raise OSError(f"{path}: {key} is {value!r}, which is no token")
-
-
-def _tokens(metadata: Mapping[str, Any]) -> list[Any]:
-    tokens = metadata.get("tokenizer.ggml.tokens")
-    return tokens if isinstance(tokens, list) else []
-
-
-def stop_ids_of_gguf(path: Path, metadata: Mapping[str, Any]) -> frozenset[int]:
-    """The tokens that end an answer. The file need not have a vocabulary."""
-    named = (_token_id(path, metadata, name) for name in ("eos", "eot", "eom"))
-    known = (index for index, token in enumerate(_tokens(metadata)) if token in _STOP_TEXTS)
-    return frozenset(token for token in (*named, *known) if token is not None)
-
-
-def tokenizer_of_gguf(path: Path, metadata: Mapping[str, Any]) -> Tokenizer:
-    vocabulary = _Vocabulary(path, metadata)
-    kind = vocabulary.get("model")
-    if kind == "gpt2":
+def tokenizer_of_gguf(path: Path, checkpoint: Checkpoint) -> Tokenizer:
+    vocabulary = _Vocabulary(path, checkpoint)
+    if vocabulary.kind == "gpt2":
         pre_tokenizer = _pre_tokenizer(vocabulary)
         backend, add_bos = _byte_level(vocabulary, pre_tokenizer), pre_tokenizer.add_bos
-    elif kind == "llama":
+    elif vocabulary.kind in ("llama", "gemma4"):
         backend, add_bos = _sentencepiece(vocabulary), True
     else:
-        raise ValueError(f"{path}: the tokenizer model {kind!r} is not implemented")
+        raise ValueError(f"{path}: the tokenizer model {vocabulary.kind!r} is not implemented")
 
+    types = vocabulary.types
     backend.add_tokens(
         [
-            AddedToken(token, special=token_type != _TokenType.USER_DEFINED, normalized=False)
-            for token, token_type in zip(vocabulary.tokens, vocabulary.types, strict=True)
-            if token_type in (_TokenType.UNKNOWN, _TokenType.CONTROL, _TokenType.USER_DEFINED)
+            AddedToken(text, special=types[index] != _TokenType.USER_DEFINED, normalized=False)
+            for text, index in vocabulary.ids.items()
+            if types[index] in (_TokenType.UNKNOWN, _TokenType.CONTROL, _TokenType.USER_DEFINED)
         ]
     )
-    named = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown"}
-    template = metadata.get("tokenizer.chat_template")
+    template = vocabulary.template()
+    if vocabulary.architecture == "gemma3" and vocabulary.get("add_padding_token") is not None:
+        template = template or _GEMMA_TEMPLATE  # Only Ollama writes that key.
     return Tokenizer(
         backend,
         bos_id=vocabulary.token_id("bos") if vocabulary.get("add_bos_token", add_bos) else None,
-        stop_ids=stop_ids_of_gguf(path, metadata),
-        chat_template=str(template) if template else None,
+        stop_ids=vocabulary.stop_ids,
+        chat_template=template,
         token_names={
-            name: vocabulary.tokens[token]
-            for name, key in named.items()
+            f"{name}_token": vocabulary.tokens[token]
+            for key, name in _TOKEN_NAMES.items()
             if (token := vocabulary.token_id(key)) is not None
         },
+        tool_template=vocabulary.template(".tool_use"),
     )
 
 
-def _pre_tokenizer(vocabulary: _Vocabulary) -> _PreTokenizer:
-    name = vocabulary.get("pre")
-    if name is None:
-        raise ValueError(f"{vocabulary.path} has no tokenizer.ggml.pre: convert the model again")
-    if str(name) not in _PRE_TOKENIZERS:
+def _pre_tokenizer(vocabulary: _Vocabulary) -> PreTokenizer:
+    name = str(vocabulary.get("pre", "default"))
+    if name in PRE_TOKENIZERS:
+        return PRE_TOKENIZERS[name]
+    if name != "default":
         raise ValueError(
             f"{vocabulary.path}: the pre-tokenizer {name!r} is not implemented "
-            f"(there are {', '.join(_PRE_TOKENIZERS)})"
+            f"(there are {', '.join(sorted(PRE_TOKENIZERS))})"
         )
-    return _PRE_TOKENIZERS[name]
+    # Old converters name none, nor does Ollama's for a vocabulary that it does not know.
+    if vocabulary.ids.get("<|begin_of_text|>") == 128000:
+        return PRE_TOKENIZERS["llama-bpe"]
+    if vocabulary.ids.get("<|endoftext|>") == 151643:
+        return PRE_TOKENIZERS["qwen2"]
+    raise ValueError(f"{vocabulary.path} has no tokenizer.ggml.pre: convert the model again")
 
 
 def _bpe(vocabulary: _Vocabulary, merges: list[Any], **options: Any) -> tokenizers.Tokenizer:
@@ -181,10 +162,27 @@ def _bpe(vocabulary: _Vocabulary, merges: list[Any], **options: Any) -> tokenize
         raise OSError(f"{vocabulary.path}: the vocabulary is inconsistent: {reason}") from None
 
 
-def _byte_level(vocabulary: _Vocabulary, pre: _PreTokenizer) -> tokenizers.Tokenizer:
-    merges = [tuple(merge.split(" ")) for merge in vocabulary.array("merges", str)]
-    backend = _bpe(vocabulary, merges, ignore_merges=pre.whole_words)
-    if pre.nfc:
+def _listed_merges(vocabulary: _Vocabulary) -> list[tuple[str, ...]]:
+    return [tuple(merge.split(" ")) for merge in vocabulary.array("merges", str)]
+
+
+def _scored_merges(vocabulary: _Vocabulary) -> list[tuple[str, ...]]:
+    # SentencePiece joins the neighbours whose union scores best, so every way to cut a token into
+    # two others is a merge, ranked by that token's score.
+    ids = vocabulary.ids
+    scores = vocabulary.array("scores", int | float, len(vocabulary.tokens))
+    return [
+        (token[:cut], token[cut:])
+        for token in sorted(ids, key=lambda token: -scores[ids[token]])
+        if vocabulary.types[ids[token]] == _TokenType.NORMAL
+        for cut in range(len(token) - 1, 0, -1)
+        if token[:cut] in ids and token[cut:] in ids
+    ]
+
+
+def _byte_level(vocabulary: _Vocabulary, pre: PreTokenizer) -> tokenizers.Tokenizer:
+    backend = _bpe(vocabulary, _listed_merges(vocabulary), ignore_merges=pre.whole_words)
+    if vocabulary.get("normalizer.nfc", pre.nfc):
         backend.normalizer = normalizers.NFC()
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [
@@ -197,23 +195,19 @@ def _byte_level(vocabulary: _Vocabulary, pre: _PreTokenizer) -> tokenizers.Token
 
 
 def _sentencepiece(vocabulary: _Vocabulary) -> tokenizers.Tokenizer:
-    # SentencePiece joins the neighbours whose union scores best, so every way to cut a token into
-    # two others is a merge, ranked by that token's score.
+    # A user-defined token is matched in the text as it is typed, so it must spell its spaces so.
     ids = vocabulary.ids
-    scores = vocabulary.array("scores", int | float, len(vocabulary.tokens))
-    merges = [
-        (token[:cut], token[cut:])
-        for token in sorted(ids, key=lambda token: -scores[ids[token]])
-        if vocabulary.types[ids[token]] == _TokenType.NORMAL
-        for cut in range(len(token) - 1, 0, -1)
-        if token[:cut] in ids and token[cut:] in ids
-    ]
+    for text in [text for text, i in ids.items() if vocabulary.types[i] == _TokenType.USER_DEFINED]:
+        if text != _SPACE and (typed := text.replace(_SPACE, " ")) not in ids:
+            ids[typed] = ids.pop(text)
+
+    merges = (_scored_merges if vocabulary.kind == "llama" else _listed_merges)(vocabulary)
     unknown = vocabulary.token_id("unknown") or 0
     backend = _bpe(vocabulary, merges, unk_token=vocabulary.tokens[unknown], byte_fallback=True)
 
     normalize = [normalizers.Replace(" ", _SPACE)]
     decode = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if vocabulary.get("add_space_prefix", True):
+    if vocabulary.get("add_space_prefix", not vocabulary.is_gemma):
         normalize.append(normalizers.Prepend(_SPACE))
         decode.append(decoders.Strip(" ", 1, 0))
     backend.normalizer = normalizers.Sequence(normalize)

@@ -1,87 +1,89 @@
-"""Runs a Jinja template that nobody vouches for.
+"""The program that renders chat templates, which nobody vouches for, as transformers does.
 
-Jinja's sandbox keeps it from Python. This one also stops it when it runs or grows without end.
+Jinja's sandbox keeps a template from Python and from files. One of its operations can still take
+any time or memory, so this is a process of its own, which the kernel holds to limits.
+
+It reads requests `[source, variables]` and writes replies `[text, error]`, each a
+line of JSON. It imports nothing of qmill's, so that it starts quickly.
 """
 
-import time
-from collections.abc import Sized
-from typing import Any
+import errno
+import functools
+import json
+import resource
+import signal
+import sys
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
 
-from jinja2 import TemplateRuntimeError, nodes, pass_context
-from jinja2.runtime import Context
+from jinja2 import Template, TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from jinja2.visitor import NodeTransformer
 
-MAX_SECONDS = 5.0
-MAX_LENGTH = 1 << 25
-"""Of the output, and of any string or list on the way to it."""
-_MAX_BITS = 1024
+_MAX_TEXT_LENGTH = 1 << 25
+_MAX_ERROR_LENGTH = 1000
 
 
-class _Checks(NodeTransformer):
-    """Passes through `checked` each turn of a loop, and what a template joins or filters."""
+class _GenerationTag(Extension):
+    """`{% generation %}` marks an assistant's words for training, and renders as its body."""
 
-    def visit_For(self, node: nodes.For) -> nodes.Node:
-        self.generic_visit(node)
-        turn = self._checked(nodes.Const(None, lineno=node.lineno), node.lineno)
-        node.body.insert(0, nodes.ExprStmt(turn, lineno=node.lineno))
-        node.test = node.test and self._checked(node.test, node.lineno)
-        return node
+    tags = {"generation"}  # noqa: RUF012 (the base class declares it so)
 
-    def visit_AssignBlock(self, node: nodes.AssignBlock) -> nodes.Node:
-        self.generic_visit(node)
-        if node.filter is None:  # A filter without an input takes the block's text.
-            node.filter = self._checked(None, node.lineno)
-        return node
-
-    def visit_Concat(self, node: nodes.Expr) -> nodes.Node:
-        self.generic_visit(node)
-        return self._checked(node, node.lineno)
-
-    visit_Filter = visit_Concat
-
-    @staticmethod
-    def _checked(node: Any, line: int) -> nodes.Filter:
-        return nodes.Filter(node, "checked", [], [], None, None, lineno=line)
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-class Sandbox(ImmutableSandboxedEnvironment):
-    """Serves one call of `run`."""
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
 
-    intercepted_binops = frozenset({"+", "*", "**", "%"})
 
-    def run(self, source: str, **variables: object) -> str:
-        self._deadline = time.thread_time() + MAX_SECONDS
-        # A filter that takes the context is never evaluated ahead of time.
-        self.filters["checked"] = pass_context(lambda _, value: self._checked(value))
-        tree = _Checks().visit(self.parse(source)).set_environment(self)
-        pieces, length = [], 0
-        for piece in self.from_string(tree).generate(**variables):
-            length += len(piece)
-            self._check(length)
-            pieces.append(piece)
-        return "".join(pieces)
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self._checked(super().call(context, function, *args, **kwargs))
 
-    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        # These two can take all time or memory in one step.
-        for value, times in ((left, right), (right, left)):
-            if operator == "*" and isinstance(value, Sized) and isinstance(times, int):
-                self._check(len(value) * times)
-        if operator == "**" and isinstance(right, int) and right > _MAX_BITS:
-            raise TemplateRuntimeError(f"it raises a number to a power of over {_MAX_BITS}")
-        return self._checked(super().call_binop(context, operator, left, right))
+@functools.lru_cache(maxsize=16)
+def _compile(source: str) -> Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
+    return environment.from_string(source)
 
-    def _checked(self, value: Any) -> Any:
-        if isinstance(value, int) and value.bit_length() > _MAX_BITS:
-            raise TemplateRuntimeError(f"it makes a number of over {_MAX_BITS} bits")
-        self._check(len(value) if isinstance(value, str | list | tuple) else 0)
-        return value
 
-    def _check(self, length: int) -> None:
-        if length > MAX_LENGTH:
-            raise TemplateRuntimeError(f"it makes a text or list of over {MAX_LENGTH} items")
-        if time.thread_time() > self._deadline:
-            raise TemplateRuntimeError(f"it ran for over {MAX_SECONDS:g} seconds")
+def _render(source: str, variables: dict[str, Any]) -> tuple[str | None, str | None]:
+    try:
+        text = _compile(source).render(variables)
+    except MemoryError:
+        raise
+    except Exception as error:  # A template's expressions can raise anything.
+        return None, str(error)[:_MAX_ERROR_LENGTH] or type(error).__name__
+    if len(text) > _MAX_TEXT_LENGTH:
+        return None, f"it makes a text of over {_MAX_TEXT_LENGTH} characters"
+    return text, None
+
+
+def _limit_growth(max_bytes: int) -> None:
+    size = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    soft, hard = resource.getrlimit(resource.RLIMIT_AS)
+    if soft == resource.RLIM_INFINITY or soft > size + max_bytes:
+        resource.setrlimit(resource.RLIMIT_AS, (size + max_bytes, hard))
+
+
+def _serve(max_seconds: float, max_bytes: int) -> None:
+    _limit_growth(max_bytes)
+    for request in sys.stdin.buffer:
+        signal.setitimer(signal.ITIMER_PROF, max_seconds)  # Its signal ends the process.
+        sys.stdout.write(json.dumps(_render(*json.loads(request))) + "\n")
+        sys.stdout.flush()
+
+
+if __name__ == "__main__":
+    try:
+        _serve(float(sys.argv[1]), int(sys.argv[2]))
+    except MemoryError:
+        sys.exit(errno.ENOMEM)

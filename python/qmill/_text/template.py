@@ -1,55 +1,100 @@
-"""Chat templates, rendered as transformers renders them."""
+"""Renders chat templates in the processes of `sandbox.py`, which are started when first needed."""
 
+import atexit
+import contextlib
+import errno
 import json
-from collections.abc import Mapping, Sequence
-from datetime import datetime
-from typing import Any, NoReturn
-
-from jinja2 import TemplateError, nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from pathlib import Path
 
 from qmill._printable import printable
-from qmill._text.sandbox import Sandbox
 
-Messages = Sequence[Mapping[str, str]]
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks an assistant's words for training, and renders as its body."""
-
-    tags = {"generation"}  # noqa: RUF012 (the base class declares it so)
-
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+MAX_SECONDS = 5.0
+"""Of CPU time, for one rendering."""
+MAX_BYTES = 1 << 28
+_MAX_PROCESSES = 4
 
 
-def _raise_exception(message: str) -> NoReturn:
-    raise TemplateError(message)
+class TemplateError(ValueError):
+    """The template is malformed, or refuses this conversation."""
 
 
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def render(template: str, messages: Messages, token_names: Mapping[str, str]) -> str:
-    """The conversation, up to where the assistant speaks. `token_names` holds `bos_token` etc."""
-    environment = Sandbox(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
-    try:
-        return environment.run(
-            template,
-            messages=messages,
-            add_generation_prompt=True,
-            tools=None,
-            documents=None,
-            **token_names,
+class _Sandbox:
+    def __init__(self) -> None:
+        program = Path(__file__).with_name("sandbox.py")
+        self.process = subprocess.Popen(
+            [sys.executable, "-S", program, str(MAX_SECONDS), str(MAX_BYTES)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))},
+            start_new_session=True,  # Ctrl-C is not meant for it. It ends when its input does.
         )
-    except Exception as error:  # A template's expressions can raise anything.
-        reason = printable(error) or type(error).__name__
-        raise ValueError(f"the model's chat template failed: {reason}") from None
+
+    def ask(self, request: bytes) -> bytes:
+        assert self.process.stdin
+        assert self.process.stdout
+        with contextlib.suppress(BrokenPipeError):
+            self.process.stdin.write(request)
+            self.process.stdin.flush()
+        reply: bytes = self.process.stdout.readline()
+        if reply.endswith(b"\n"):
+            return reply
+        status = self.process.wait()
+        reason = {
+            -signal.SIGPROF: f"it ran for over {MAX_SECONDS:g} seconds",
+            errno.ENOMEM: f"it needs over {MAX_BYTES >> 20} MiB of memory",
+        }.get(status, f"its process ended with status {status}")
+        raise ValueError(f"the model's chat template failed: {reason}")
+
+    def close(self) -> None:
+        with contextlib.suppress(BrokenPipeError), self.process:
+            self.process.kill()
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self._idle: list[_Sandbox] = []
+        self._turns = threading.Semaphore(_MAX_PROCESSES)
+
+    def ask(self, request: bytes) -> bytes:
+        with self._turns:
+            sandbox = self._take()
+            try:
+                reply = sandbox.ask(request)
+            except BaseException:  # After Ctrl-C too, its reply would go to the next request.
+                sandbox.close()
+                raise
+            self._idle.append(sandbox)
+            return reply
+
+    def reset(self) -> None:
+        """Lets the idle processes go. In a forked child, that leaves the parent's running."""
+        while self._idle:
+            self._idle.pop().close()
+        self._turns = threading.Semaphore(_MAX_PROCESSES)
+
+    def _take(self) -> _Sandbox:
+        with contextlib.suppress(IndexError):
+            while (sandbox := self._idle.pop()).process.poll() is not None:
+                sandbox.close()
+            return sandbox
+        return _Sandbox()
+
+
+_pool = _Pool()
+atexit.register(_pool.reset)
+os.register_at_fork(after_in_child=_pool.reset)
+
+
+def render(source: str, variables: Mapping[str, object]) -> str:
+    """`variables` are JSON values. Past a limit it raises a plain `ValueError`."""
+    text, error = json.loads(_pool.ask(json.dumps([source, variables]).encode() + b"\n"))
+    if text is None:
+        raise TemplateError(f"the model's chat template failed: {printable(error)}")
+    return str(text)

@@ -1,19 +1,17 @@
 """A model's vocabulary with its conventions: BOS, stop tokens and the chat template."""
 
 import functools
-import re
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import tokenizers
 
-from qmill._printable import printable
+from qmill._text.chat import Chat, Tools
 from qmill._text.decoding import Decoder, Spelling
-from qmill._text.template import Messages, render
-
-# A noncharacter, which Unicode keeps for a program's own use. It marks hidden special tokens.
-_MARKER = "\ufdd0"
+from qmill._text.encoding import Encoder, LiteralEncoder
+from qmill._text.messages import Messages
 
 
 @dataclass(frozen=True)
@@ -21,10 +19,14 @@ class Prompt:
     ids: list[int]
     mid_text: bool
     """The answer continues the prompt's text, so a leading space belongs to it."""
+    ending: str = ""
+    """The last characters that the chat template wrote, which may open the model's reasoning."""
 
 
 @dataclass
 class Tokenizer:
+    """Threads may share one."""
+
     backend: tokenizers.Tokenizer
     bos_id: int | None
     """What every text starts with, if anything does."""
@@ -32,68 +34,53 @@ class Tokenizer:
     chat_template: str | None
     token_names: Mapping[str, str]
     """The text of `bos_token`, `eos_token` and the like, for the template."""
+    tool_template: str | None = None
+    """Some models have another template for conversations with tools."""
 
     def encode(self, text: str, special: bool = True) -> list[int]:
         """The ids of `text`, after one BOS. Without `special`, special tokens' text stays text."""
-        ids = _encode(self.backend if special else self._literal_backend, text).ids
-        return self._with_one_bos(ids)
+        return list(self.encode_blocks([text], special))
 
-    def encode_chat(self, messages: Messages) -> list[int]:
-        """The ids of a conversation. Only the template can produce a special token."""
-        if self.chat_template is None:
-            raise ValueError("the model has no chat template")
-        _check_messages(messages)
-        hidden: dict[str, str] = {}
+    def encode_blocks(self, blocks: Iterable[str], special: bool = True) -> Iterator[int]:
+        """As `encode` for the text that `blocks` join to. It reads only as far as is asked for."""
+        encoder = Encoder(self.backend) if special else self._literal_encoder
+        return self._with_one_bos(itertools.chain.from_iterable(encoder.pieces(blocks)))
 
-        def hide(match: re.Match[str]) -> str:
-            marked = f"{_MARKER}{len(hidden)}{_MARKER}"
-            hidden[marked] = match[0]
-            return marked
+    def encode_chat(
+        self,
+        messages: Messages,
+        tools: Tools | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """The ids of a conversation, up to where the assistant speaks.
 
-        def restore(text: str) -> str:
-            return re.sub(f"{_MARKER}[0-9]+{_MARKER}", lambda m: hidden.get(m[0], m[0]), text)
+        Messages and tools have the form of OpenAI's API. `variables` go to the template, such as
+        `enable_thinking` or `add_generation_prompt`. No text in any of them makes a turn marker.
+        """
+        return self._chat_prompt(messages, tools, variables).ids
 
-        disguise = re.compile("|".join(map(re.escape, [_MARKER, *self._specials.values()])))
-
-        def disguised(value: Any) -> Any:
-            if isinstance(value, Mapping):
-                return {disguised(key): disguised(item) for key, item in value.items()}
-            if isinstance(value, list | tuple):
-                return [disguised(item) for item in value]
-            return disguise.sub(hide, value) if isinstance(value, str) else value
-
-        text = render(self.chat_template, disguised(messages), self.token_names)
-
-        # Between two special tokens, a stretch that holds hidden ones is encoded again as text.
-        # So is one in which a normalizer has made some, as from full-width brackets.
-        forbidden = self._specials.keys() - {
-            self.backend.token_to_id(self.token_names.get("unk_token", ""))
-        }
-        ids: list[int] = []
-        for stretch, run, special in self._stretches(text):
-            if _MARKER in stretch or not forbidden.isdisjoint(run):
-                ids += _encode(self._literal_backend, restore(stretch)).ids
-            else:
-                ids += run
-            ids += special
-        return self._with_one_bos(ids)
-
-    def encode_prompt(self, prompt: str | Messages, raw: bool) -> Prompt:
+    def encode_prompt(
+        self,
+        prompt: str | Messages,
+        raw: bool,
+        tools: Tools | None = None,
+        variables: Mapping[str, Any] | None = None,
+    ) -> Prompt:
         """Applies the chat template where the model has one, unless `raw`."""
+        if raw and (tools or not isinstance(prompt, str)):
+            raise ValueError("a raw prompt must be a string, and can have no tools")
         if not isinstance(prompt, str):
-            if raw:
-                raise ValueError("a raw prompt must be a string")
-            return Prompt(self.encode_chat(prompt), mid_text=False)
-        if raw or self.chat_template is None:
+            return self._chat_prompt(prompt, tools, variables)
+        if raw or (self.chat_template is None and not tools):
             return Prompt(self.encode(prompt), mid_text=bool(prompt))
-        return Prompt(self.encode_chat([{"role": "user", "content": prompt}]), mid_text=False)
+        return self._chat_prompt([{"role": "user", "content": prompt}], tools, variables)
 
     def decoder(self, mid_text: bool = False, special: bool = False) -> Decoder:
         """Decodes one text. With `mid_text` it continues another, and so keeps a leading space.
 
         Special tokens are left out, unless `special`.
         """
-        return Decoder(self._spelling, () if special else self._specials, mid_text)
+        return Decoder(self.spelling, () if special else self.special_ids, mid_text)
 
     def decode(self, ids: Iterable[int], special: bool = False) -> str:
         """The text of `ids`. Special tokens are left out, unless `special`."""
@@ -108,52 +95,42 @@ class Tokenizer:
             yield rest
 
     @functools.cached_property
-    def _spelling(self) -> Spelling:
+    def spelling(self) -> Spelling:
         return Spelling(self.backend)
 
-    def _with_one_bos(self, ids: list[int]) -> list[int]:
-        return ids if self.bos_id is None or ids[:1] == [self.bos_id] else [self.bos_id, *ids]
-
-    def _stretches(self, text: str) -> Iterator[tuple[str, list[int], list[int]]]:
-        """Encodes `text`. Yields the text and ids up to each special token, and then that."""
-        encoding = _encode(self.backend, text)
-        run: list[int] = []
-        run_start = 0
-        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-            # The unknown token is special, but stands for other text than its own.
-            if token in self._specials and self._specials[token] in text[start:end]:
-                yield text[run_start:start], run, [token]
-                run, run_start = [], end
-            else:
-                run.append(token)
-        yield text[run_start:], run, []
-
     @functools.cached_property
-    def _specials(self) -> dict[int, str]:
+    def special_ids(self) -> frozenset[int]:
         added = self.backend.get_added_tokens_decoder()
-        return {index: token.content for index, token in added.items() if token.special}
+        return frozenset(index for index, token in added.items() if token.special)
+
+    def _chat_prompt(
+        self, messages: Messages, tools: Tools | None, variables: Mapping[str, Any] | None
+    ) -> Prompt:
+        chat = self._tool_chat if tools and self.tool_template else self._chat
+        ids, ending = chat.encode(messages, tools, variables or {})
+        return Prompt(list(self._with_one_bos(iter(ids))), mid_text=False, ending=ending)
+
+    def _with_one_bos(self, ids: Iterator[int]) -> Iterator[int]:
+        first = list(itertools.islice(ids, 1))
+        bos = [] if self.bos_id is None or first == [self.bos_id] else [self.bos_id]
+        return itertools.chain(bos, first, ids)
+
+    def _new_chat(self, template: str | None) -> Chat:
+        if template is None:
+            raise ValueError("the model has no chat template")
+        ends = {self.token_names.get("bos_token"), self.token_names.get("eos_token")}
+        named = {self.backend.token_to_id(name) for name in ends if name}
+        reserved = self.special_ids | self.stop_ids | named
+        return Chat(template, self.backend, reserved, self.token_names)
 
     @functools.cached_property
-    def _literal_backend(self) -> tokenizers.Tokenizer:
-        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
-        backend.encode_special_tokens = True
-        return backend
+    def _chat(self) -> Chat:
+        return self._new_chat(self.chat_template)
 
+    @functools.cached_property
+    def _tool_chat(self) -> Chat:
+        return self._new_chat(self.tool_template)
 
-def _encode(backend: tokenizers.Tokenizer, text: str) -> tokenizers.Encoding:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"the text is not valid UTF-8 at character {error.start}") from None
-    try:
-        return backend.encode(text, add_special_tokens=False)
-    except Exception as error:  # `tokenizers` raises nothing narrower.
-        raise ValueError(f"the vocabulary cannot encode the text: {printable(error)}") from None
-
-
-def _check_messages(messages: object) -> None:
-    if not isinstance(messages, list | tuple) or not all(
-        isinstance(m, Mapping) and all(isinstance(m.get(key), str) for key in ("role", "content"))
-        for m in messages
-    ):
-        raise ValueError('a prompt is a string, or a list of {"role": str, "content": str}')
+    @functools.cached_property
+    def _literal_encoder(self) -> Encoder:
+        return LiteralEncoder(self.backend, self.special_ids)

@@ -11,7 +11,7 @@ from typing import Any
 import transformers
 
 from qmill._checkpoint import Checkpoint
-from qmill._text.gguf import stop_ids_of_gguf
+from qmill._text.stop_ids import read_stop_ids
 
 _MAX_LAYERS = 4096
 _MAX_SIZE = 1 << 24
@@ -96,7 +96,7 @@ def config_of(path: Path, checkpoint: Checkpoint) -> transformers.PretrainedConf
         "rope_parameters": _rope(settings),
         "tie_word_embeddings": "output.weight" not in shapes,
         "bos_token_id": metadata.get("tokenizer.ggml.bos_token_id"),
-        "eos_token_id": sorted(stop_ids_of_gguf(path, metadata)) or None,
+        "eos_token_id": sorted(read_stop_ids(path)) or None,
     }
 
     model_type = _MODEL_TYPES[architecture]
