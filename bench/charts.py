@@ -1,7 +1,9 @@
-"""Draws the benchmarks' JSON files as charts. The output's suffix chooses SVG or PNG."""
+"""Draws the benchmarks' results as charts. The output's suffix chooses SVG or PNG."""
 
 import argparse
+import itertools
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -53,40 +55,50 @@ def matmul_chart(report: Row, formats: list[str]) -> Figure:
     return figure
 
 
-def _speeds_by_test(rows: list[Row]) -> dict[str, float]:
-    """From the rows of `qmill bench` or of `llama-bench`, which runs one sequence."""
-    speeds = {}
-    for row in rows:
-        test = f"prefill {row['n_prompt']}" if row["n_prompt"] else f"decode {row['n_gen']}"
-        if row["n_depth"]:
-            test += f" at depth {row['n_depth']}"
-        if row.get("n_parallel", 1) > 1:
-            test += f", {row['n_parallel']} sequences"
-        speeds[test] = row["avg_ts"]
-    return speeds
+def _table_of_models(page: str) -> list[dict[str, str]]:
+    """The rows of the first table under the page's heading "Whole models"."""
+    section = page.partition("## Whole models")[2]
+    table = re.search(r"(^\|.*\n)+", section, re.MULTILINE)
+    if not table:
+        raise SystemExit('error: the page has no table under "Whole models"')
+    headings, _, *lines = (
+        [cell.strip(" *†") for cell in line.split("|")[1:-1]] for line in table[0].splitlines()
+    )
+    rows = [dict(zip(headings, line, strict=True)) for line in lines]
+    for above, row in itertools.pairwise(rows):
+        row["Model"] = row["Model"] or above["Model"]
+    return rows
 
 
-def models_chart(models: dict[str, tuple[list[Row], list[Row]]]) -> Figure:
-    """qmill's speed over llama.cpp's, in each test that both ran. `models` has qmill's first."""
-    bars = {}
-    for name, reports in models.items():
-        own, peer = map(_speeds_by_test, reports)
-        if not own.keys() & peer.keys():
-            raise SystemExit(f"error: the two reports of {name} have no test in common")
-        bars |= {f"{name}, {test}": (own[test], peer[test]) for test in own if test in peer}
-    figure = Figure((9, 0.8 + 0.32 * len(bars)), layout="constrained")
+def models_chart(page: str) -> Figure:
+    """qmill's speed over each peer's, in the tests of the page's table that several peers ran."""
+    rows = _table_of_models(page)
+    peers = [heading for heading in rows[0] if heading not in {"Model", "Test", "qmill"}]
+    rows = [row for row in rows if sum(bool(row[peer]) for peer in peers) > 1]
+    figure = Figure((9, 1.2 + 0.62 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    drawn = axes.barh(list(bars), [own / peer for own, peer in bars.values()])
-    axes.bar_label(drawn, [f" {own:,.0f} against {peer:,.0f}" for own, peer in bars.values()])
+    thickness = 0.85 / len(peers)
+    for index, peer in enumerate(peers):
+        ran = {place: row for place, row in enumerate(rows) if row[peer]}
+        bars = axes.barh(
+            [place + (index - (len(peers) - 1) / 2) * thickness for place in ran],
+            [_number(row["qmill"]) / _number(row[peer]) for row in ran.values()],
+            thickness,
+            label=peer,
+        )
+        labels = [f" {row['qmill']} against {row[peer]}" for row in ran.values()]
+        axes.bar_label(bars, labels, fontsize="small", bbox={"color": "white", "pad": 0}, padding=2)
+    axes.set_yticks(range(len(rows)), [f"{row['Model']}, {row['Test'].lower()}" for row in rows])
     axes.axvline(1, color="black", linestyle="--")
-    axes.set(xlabel="qmill's tokens a second over llama.cpp's", xmargin=0.5)
+    axes.set(xlabel="qmill's tokens a second over the peer's", xmargin=0.3, ymargin=0.01)
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}x"))
     axes.invert_yaxis()
+    figure.legend(loc="outside upper right", ncols=len(peers))
     return figure
 
 
-def _read(path: str) -> Any:
-    return json.loads(Path(path).read_bytes())
+def _number(cell: str) -> float:
+    return float(cell.replace(",", ""))
 
 
 def main() -> None:
@@ -95,24 +107,18 @@ def main() -> None:
     matmul = charts.add_parser("matmul", help="speed against the number of tokens")
     matmul.add_argument("report", help="from `bench/matmul.py --json`")
     matmul.add_argument("--formats", nargs="+", default=["Q4_K", "Q6_K", "Q8_0", "IQ2_XS"])
-    models = charts.add_parser("models", help="whole models against llama.cpp")
-    models.add_argument(
-        "--model",
-        nargs=3,
-        action="append",
-        required=True,
-        metavar=("NAME", "QMILL", "LLAMA"),
-        help="a name, and the output of `qmill bench -o json` and `llama-bench -o json`",
-    )
+    models = charts.add_parser("models", help="whole models against their peers")
+    models.add_argument("report", help="docs/performance.md")
     for chart in (matmul, models):
         chart.add_argument("-o", "--output", type=Path, required=True)
     options = parser.parse_args()
 
+    report = Path(options.report).read_text(encoding="utf-8")
     with mpl.rc_context(_STYLE):
         if options.chart == "matmul":
-            figure = matmul_chart(_read(options.report), options.formats)
+            figure = matmul_chart(json.loads(report), options.formats)
         else:
-            figure = models_chart({name: (_read(a), _read(b)) for name, a, b in options.model})
+            figure = models_chart(report)
         figure.savefig(options.output, metadata={"Date": None})
 
 
