@@ -39,7 +39,7 @@ all: $(VENV)/.build
 	$(VENV)/bin/cmake --install $(BUILD) --component python --prefix python
 
 run: all
-	$(VENV)/bin/qmill run $(MODEL) -p "$$PROMPT" -n 200 --temp 0
+	$(VENV)/bin/qmill run $(MODEL) -p "$$PROMPT" -n 200 --temp 0 </dev/null
 
 test: $(VENV)/.test configure-tests all
 	$(VENV)/bin/cmake --build $(BUILD)
