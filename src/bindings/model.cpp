@@ -67,6 +67,7 @@ ffi::Map<ffi::String, ffi::Any> info(ModelObject* self) {
   const ModelInfo& about = self->model.info();
   return {{"vocab_size", about.vocab_size},
           {"context", about.context},
+          {"trained_context", about.trained_context},
           {"chunk", about.chunk},
           {"recurrent", about.recurrent},
           {"parameters", about.parameters},
