@@ -2,6 +2,7 @@
 // threads. So a thread that is asleep or has lost its core delays nothing that it has not claimed.
 #include "cpu/thread_pool.h"
 
+#include <pthread.h>
 #ifdef __linux__
 #include <sched.h>
 #endif
@@ -14,14 +15,14 @@
 #include <chrono>
 #include <condition_variable>
 #include <exception>
-#include <fstream>
 #include <mutex>
 #include <system_error>
 #include <thread>
+#include <tuple>
 #include <utility>
 #include <vector>
 
-#include "base/integer.h"
+#include "base/cgroup.h"
 #include "base/require.h"
 
 namespace qmill::cpu {
@@ -38,13 +39,17 @@ int usable_cores() {
   auto cores = static_cast<int64_t>(std::thread::hardware_concurrency());
 #ifdef __linux__
   if (cpu_set_t set; sched_getaffinity(0, sizeof(set), &set) == 0) cores = CPU_COUNT(&set);
-  int64_t quota = 0;  // A container's share of time. Without a limit the file starts with "max".
-  int64_t period = 0;
-  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && period > 0) {
-    cores = std::min(cores, ceil_div(quota, period));
-  }
+  cores = std::min(cores, cgroup_cores().value_or(cores));
 #endif
   return static_cast<int>(std::clamp<int64_t>(cores, 1, kMaxThreads));
+}
+
+/// Changes in the child of each fork.
+int fork_generation() {
+  static int generation = 0;  // Written only while the child has a single thread.
+  [[maybe_unused]] static const int kRegistered =
+      pthread_atfork(nullptr, nullptr, [] { ++generation; });
+  return generation;
 }
 
 void relax() {
@@ -131,29 +136,43 @@ struct ThreadPool::Workers {
   alignas(kCacheLine) Waiters idle;
   Waiters caller;
   std::vector<std::thread> threads;
+  const int generation = fork_generation();
 };
 
-ThreadPool::ThreadPool(int threads) : workers_(std::make_unique<Workers>()) {
+ThreadPool::ThreadPool(int threads) : size_(threads == 0 ? usable_cores() : threads) {
   require(threads <= kMaxThreads, "cannot use ", threads, " threads: the limit is ", kMaxThreads);
-  if (threads == 0) threads = usable_cores();
-  try {
-    for (int thread = 1; thread < threads; ++thread) {
-      workers_->threads.emplace_back(&Workers::serve, workers_.get(), thread);
-    }
-  } catch (const std::system_error& error) {
-    fail<DeviceError>("could not start ", threads, " threads: ", error.what());
-  }
+  start_workers();
 }
 
-ThreadPool::~ThreadPool() = default;
+ThreadPool::~ThreadPool() { abandon_inherited_workers(); }
 
-int ThreadPool::size() const { return static_cast<int>(workers_->threads.size()) + 1; }
+int ThreadPool::size() const { return size_; }
+
+void ThreadPool::start_workers() {
+  auto workers = std::make_unique<Workers>();
+  try {
+    for (int thread = 1; thread < size_; ++thread) {
+      workers->threads.emplace_back(&Workers::serve, workers.get(), thread);
+    }
+  } catch (const std::system_error& error) {
+    fail<DeviceError>("could not start ", size_, " threads: ", error.what());
+  }
+  workers_ = std::move(workers);
+}
+
+// A forked child has the workers' state without their threads. To join them, or to use a lock or a
+// condition variable that they were in, would wait for ever, so the child leaks that state.
+void ThreadPool::abandon_inherited_workers() {
+  if (workers_ && workers_->generation != fork_generation()) std::ignore = workers_.release();
+}
 
 void ThreadPool::run(int64_t tasks, const std::function<void(int64_t, int)>& body) {
   if (tasks <= 1 || size() == 1) {
     for (int64_t task = 0; task < tasks; ++task) body(task, 0);
     return;
   }
+  abandon_inherited_workers();
+  if (!workers_) start_workers();
   Workers& workers = *workers_;
   workers.body = &body;
   workers.tasks = tasks;

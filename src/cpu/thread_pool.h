@@ -6,7 +6,8 @@
 
 namespace qmill::cpu {
 
-/// The threads of a CPU context. The thread that calls `run` is one of them.
+/// The threads of a CPU context. The thread that calls `run` is one of them. A forked child may
+/// use or destroy a pool that it inherits, and starts its own threads when it first needs them.
 class ThreadPool {
  public:
   /// 0 takes one thread for each core that the process may use.
@@ -24,6 +25,11 @@ class ThreadPool {
 
  private:
   struct Workers;
+
+  void start_workers();
+  void abandon_inherited_workers();
+
+  int size_;
   std::unique_ptr<Workers> workers_;
 };
 

@@ -1,9 +1,13 @@
 #include "cpu/thread_pool.h"
 
+#include <sys/wait.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <latch>
+#include <memory>
 #include <new>
 #include <numeric>
 #include <thread>
@@ -61,6 +65,41 @@ TEST(ThreadPool, AnyThreadsExceptionReachesTheCallerOnceAllHaveStopped) {
     };
     EXPECT_THROW(pool.run(4, task), std::bad_alloc);
     ASSERT_EQ(ended, 3);
+  }
+}
+
+/// Whether a forked child gets to the end of `body`.
+template <class Body>
+bool finishes_in_a_child(const Body& body) {
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(60);  // Ends a child that hangs.
+    body();
+    _exit(0);
+  }
+  int status = -1;
+  return waitpid(child, &status, 0) == child && status == 0;
+}
+
+TEST(ThreadPool, AForkedChildUsesOrDestroysThePoolThatItInherits) {
+#ifdef __SANITIZE_THREAD__
+  GTEST_SKIP() << "ThreadSanitizer cannot follow threads that start after a fork";
+#endif
+  auto pool = std::make_unique<cpu::ThreadPool>(4);
+  const auto use_every_thread = [&] {
+    std::latch everyone(4);
+    pool->run(4, [&](int64_t, int) { everyone.arrive_and_wait(); });
+  };
+  const auto destroy = [&] { pool.reset(); };
+  for (const auto pause : {0ms, 20ms}) {  // The workers spin, or they sleep.
+    use_every_thread();
+    std::this_thread::sleep_for(pause);
+    EXPECT_TRUE(finishes_in_a_child(destroy));
+    EXPECT_TRUE(finishes_in_a_child([&] {
+      use_every_thread();
+      if (!finishes_in_a_child(use_every_thread)) _exit(1);
+      destroy();
+    }));
   }
 }
 

@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import re
+import resource
 import shutil
 import signal
 import subprocess
@@ -182,7 +183,9 @@ def test_control_characters_in_an_answer_reach_a_pipe_and_no_terminal(folder):
     assert output_of(*args) == "\x1b[2J\n"
     ours, theirs = pty.openpty()
     with os.fdopen(ours, "rb", 0) as screen, os.fdopen(theirs, "wb", 0) as terminal:
-        subprocess.run(command(*args), stdout=terminal, env=ENVIRONMENT, timeout=120, check=True)
+        subprocess.run(
+            command(*args), input=b"", stdout=terminal, env=ENVIRONMENT, timeout=120, check=True
+        )
         assert screen.read(7) == rb"\x1b[2J"
 
 
@@ -250,6 +253,7 @@ def test_ctrl_c_and_a_closed_pipe_stop_quietly(device, folder, stop):
     (folder / "generation_config.json").unlink()
     with subprocess.Popen(
         command("run", folder, "-p", "Hi", "--raw", "--device", device, "-s", 0),
+        stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         env=ENVIRONMENT,
@@ -263,3 +267,19 @@ def test_ctrl_c_and_a_closed_pipe_stop_quietly(device, folder, stop):
             process.stdout.close()
         assert process.wait(60) == 128 + stop
         assert process.stderr.read().strip() == b""
+
+
+@pytest.mark.parametrize("limit", [resource.RLIMIT_AS, resource.RLIMIT_DATA])
+def test_the_default_context_fits_under_a_ulimit(folder, limit):
+    edit_json(folder / "config.json", max_position_embeddings=2**23)  # Its cache takes 8.6 GB.
+    result = subprocess.run(
+        command("run", folder, "Hi", "-n", 2, "--device", "cpu", "-t", 8),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        # These libraries reserve memory for each core, and the limit here is fixed.
+        env=ENVIRONMENT | {"OPENBLAS_NUM_THREADS": "1", "RAYON_NUM_THREADS": "1"},
+        preexec_fn=lambda: resource.setrlimit(limit, (3 << 29, 3 << 29)),
+        timeout=120,
+        check=False,
+    )
+    assert result.returncode == 0, result.stderr
