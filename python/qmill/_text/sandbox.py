@@ -36,6 +36,20 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+class _Environment(ImmutableSandboxedEnvironment):
+    """Remembers which attributes are safe. Deciding that anew takes up to half the time."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._safe: set[tuple[type, str]] = set()
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        key = type(obj), attr  # Jinja's verdict depends on these alone.
+        if key not in self._safe and super().is_safe_attribute(obj, attr, value):
+            self._safe.add(key)
+        return key in self._safe
+
+
 def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
 
@@ -46,7 +60,7 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
 
 @functools.lru_cache(maxsize=16)
 def _compile(source: str) -> Template:
-    environment = ImmutableSandboxedEnvironment(
+    environment = _Environment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )
     environment.filters["tojson"] = _to_json
