@@ -8,6 +8,7 @@
 #include <iomanip>
 #include <limits>
 #include <optional>
+#include <set>
 #include <string_view>
 #include <type_traits>
 
@@ -29,12 +30,15 @@ struct TensorType {
   int block_bytes;
 };
 
-/// The types that GGUF defines beyond `formats()`, so that a file can be listed even where it
-/// cannot be run.
+/// The types that GGUF defines beyond `formats()`, so that a message can name them.
 constexpr TensorType kOtherTypes[] = {
-    {24, "I8", 1, 1},       {25, "I16", 1, 2},     {26, "I32", 1, 4},
-    {27, "I64", 1, 8},      {28, "F64", 1, 8},     {34, "TQ1_0", 256, 54},
-    {35, "TQ2_0", 256, 66}, {40, "NVFP4", 64, 36}, {41, "Q1_0", 128, 18}};
+    {9, "Q8_1", 32, 36},        {15, "Q8_K", 256, 292},     {24, "I8", 1, 1},
+    {25, "I16", 1, 2},          {26, "I32", 1, 4},          {27, "I64", 1, 8},
+    {28, "F64", 1, 8},          {31, "Q4_0_4_4", 32, 18},   {32, "Q4_0_4_8", 32, 18},
+    {33, "Q4_0_8_8", 32, 18},   {34, "TQ1_0", 256, 54},     {35, "TQ2_0", 256, 66},
+    {36, "IQ4_NL_4_4", 32, 18}, {37, "IQ4_NL_4_8", 32, 18}, {38, "IQ4_NL_8_8", 32, 18},
+    {40, "NVFP4", 64, 36},      {41, "Q1_0", 128, 18},      {42, "Q2_0", 64, 18},
+    {43, "F8_E4M3", 1, 1}};
 
 std::optional<TensorType> find_type(uint32_t id) {
   for (const FormatInfo& info : formats()) {
@@ -187,8 +191,8 @@ class Parser {
 
   struct Listed {
     StoredTensor tensor;
-    uint64_t offset;  ///< From the start of the data.
-    uint64_t bytes;
+    uint64_t offset;                ///< From the start of the data.
+    std::optional<uint64_t> bytes;  ///< Absent for a type that is newer than `kOtherTypes`.
   };
 
   Listed read_listing() {
@@ -200,7 +204,8 @@ class Parser {
 
     const auto id = read<uint32_t>();
     const std::optional<TensorType> type = find_type(id);
-    expect(type.has_value(), "tensor ", printable(name), " has the unknown type ", id);
+    if (!type)
+      return {declare_tensor(file_, name, concat("ggml type ", id), shape), read<uint64_t>(), {}};
     const uint64_t cols = shape.empty() ? 1 : shape.back();
     expect(cols % type->block_values == 0, "tensor ", printable(name), " has ", cols,
            " columns, and ", type->name, " needs a multiple of ", type->block_values);
@@ -214,11 +219,17 @@ class Parser {
     std::vector<Listed> listed;
     while (listed.size() < count) listed.push_back(read_listing());
     const uint64_t start = round_up(position_, alignment);
+    // A tensor of an unknown type is listed with the bytes up to the next one, or to the file's
+    // end.
+    std::set<uint64_t> ends = {std::max(file_.bytes().size(), start) - start};
+    for (const Listed& entry : listed) ends.insert(entry.offset);
     for (auto& [tensor, offset, bytes] : listed) {
       const std::string what = "tensor " + printable(tensor.name);
       expect(offset % alignment == 0 && offset <= std::numeric_limits<uint64_t>::max() - start,
              what, " has the impossible offset ", offset);
-      tensor.data = file_.range(start + offset, bytes, what);
+      const auto end = ends.upper_bound(offset);
+      const uint64_t room = end == ends.end() ? 1 : *end - offset;
+      tensor.data = file_.range(start + offset, bytes.value_or(room), what);
       tensors.push_back(std::move(tensor));
     }
   }

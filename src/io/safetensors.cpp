@@ -52,14 +52,18 @@ StoredTensor read_tensor(const MappedFile& file, uint64_t data_start, const std:
   };
   expect(entry.contains("dtype") && entry["dtype"].is_string(), " has no valid dtype");
   const auto type = entry["dtype"].get<std::string>();
-  expect(element_bytes(type) > 0, " has the unknown type ", printable(type));
 
-  StoredTensor tensor = declare_tensor(file, name, type, counts("shape"));
-  const uint64_t bytes = tensor.elements() * element_bytes(type);
+  StoredTensor tensor = declare_tensor(file, name, printable(type), counts("shape"));
+  if (element_bytes(type) == 0) tensor.format.reset();  // GGUF's names mean nothing here.
   const std::vector<uint64_t> offsets = counts("data_offsets");
-  expect(offsets.size() == 2 && offsets[0] <= INT64_MAX && offsets[1] == offsets[0] + bytes,
-         " has data_offsets that do not span its ", bytes, " bytes");
-  tensor.data = file.range(data_start + offsets[0], bytes, what);
+  expect(offsets.size() == 2 && offsets[0] <= offsets[1] && offsets[1] <= INT64_MAX,
+         " has no valid data_offsets");
+  // A tensor of an unknown type is listed with the bytes that it claims.
+  const uint64_t claimed = offsets[1] - offsets[0];
+  const uint64_t bytes = tensor.elements() * element_bytes(type);
+  expect(element_bytes(type) == 0 || claimed == bytes, " has data_offsets that do not span its ",
+         bytes, " bytes");
+  tensor.data = file.range(data_start + offsets[0], claimed, what);
   return tensor;
 }
 
@@ -145,7 +149,8 @@ Checkpoint read_safetensors_folder(const fs::path& folder) {
     add_files(folder, {kSingleFile}, checkpoint);
   } else {
     require<FileError>(holds(kIndexFile), folder.string(), " has neither ", kSingleFile, " nor ",
-                       kIndexFile);
+                       kIndexFile, "; weights in another form, such as pytorch_model.bin, must be ",
+                       "saved again with transformers' save_pretrained");
     add_files(folder, read_shard_names(folder / kIndexFile), checkpoint);
   }
   return checkpoint;

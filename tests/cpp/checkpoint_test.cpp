@@ -126,8 +126,22 @@ TEST_F(GgufReader, NamesAnImpossibleTensor) {
   EXPECT_THAT(opening(saved()), Rejects<FileError>("b has 33 columns, and Q8_0 needs"));
   file_.tensors["b"].shape = {uint64_t{1} << 32, uint64_t{1} << 32};  // The product wraps to 0.
   EXPECT_THAT(opening(saved()), Rejects<FileError>("tensor b has over"));
-  file_.tensors["b"].type = 99;
-  EXPECT_THAT(opening(saved()), Rejects<FileError>("b has the unknown type 99"));
+}
+
+TEST_F(GgufReader, ListsTypesThatItCannotRun) {
+  file_.tensors = {{"a", {999, {7}, std::string(64, 'a')}},
+                   {"b", {42, {1, 64}, std::string(18, 'b')}},
+                   {"c", {1000, {7}, std::string(32, 'c')}}};
+  const io::Checkpoint checkpoint = io::open_checkpoint(saved());
+  const std::pair<const char*, std::string> expected[] = {{"ggml type 999", std::string(64, 'a')},
+                                                          {"Q2_0", std::string(18, 'b')},
+                                                          {"ggml type 1000", std::string(32, 'c')}};
+  for (size_t i = 0; i < std::size(expected); ++i) {
+    const io::StoredTensor& tensor = checkpoint.tensors.at(i);
+    EXPECT_EQ(tensor.type, expected[i].first);
+    EXPECT_EQ(tensor.format, std::nullopt);
+    EXPECT_EQ(bytes_in(tensor.data), expected[i].second);
+  }
 }
 
 TEST_F(GgufReader, SurvivesDamage) {
@@ -182,6 +196,17 @@ TEST_F(FolderReader, ReadsSettingsAndTensors) {
   EXPECT_EQ(bytes_in(checkpoint.tensors[0].data), "wxyz");
 }
 
+TEST_F(FolderReader, ListsTypesThatItCannotRun) {
+  for (const char* type : {"F4", "Q4_0"}) {
+    const std::string fields = R"(", "shape": [32], "data_offsets": [0, 4])";
+    folder_.write("model.safetensors", file("w", concat(R"("dtype": ")", type, fields)));
+    const io::Checkpoint checkpoint = io::open_checkpoint(folder_.path());
+    EXPECT_EQ(checkpoint.tensors.at(0).type, type);
+    EXPECT_EQ(checkpoint.tensors.at(0).format, std::nullopt);
+    EXPECT_EQ(bytes_in(checkpoint.tensors.at(0).data), "wxyz");
+  }
+}
+
 TEST_F(FolderReader, ReadsOnlyTheShardsThatTheIndexLists) {
   const std::string index = "model.safetensors.index.json";
   folder_.write("consolidated.safetensors", file("other"));
@@ -217,7 +242,7 @@ TEST_F(FolderReader, RefusesTensorsThatShareANameOrBytes) {
 TEST_F(FolderReader, NamesWhatIsWrong) {
   EXPECT_THAT(opening(folder_.path()), Rejects<FileError>("has neither model.safetensors nor"));
   const std::pair<const char*, const char*> faults[] = {
-      {R"("dtype": "F4", "shape": [1], "data_offsets": [0, 4])", "w has the unknown type F4"},
+      {R"("dtype": "F4", "shape": [1], "data_offsets": [4, 0])", "w has no valid data_offsets"},
       {R"("dtype": "F32", "shape": [-1], "data_offsets": [0, 4])", "w has no valid shape"},
       {R"("dtype": "F32", "shape": [2], "data_offsets": [0, 4])", "do not span its 8 bytes"},
       {R"("dtype": "F32", "shape": [1], "data_offsets": [1, 5])", "is truncated"},
