@@ -20,15 +20,19 @@ struct GroupedTensors {
   int64_t group_size = 128;  ///< -1 makes one group. The last group may be short.
   TensorView qweight{};      ///< i32 [cols / p, rows], or with AWQ [cols, rows / p].
   TensorView qzeros{};       ///< i32 [groups, rows / p].
-  TensorView scales{};       ///< f16 [groups, rows].
+  TensorView scales{};       ///< f16, bf16 or f32 [groups, rows].
   TensorView g_idx{};        ///< Optional with GPTQ: i32 [cols], each column's group.
+  /// Scales are packed as f16, which holds each bf16 number from 2^-17 to 65280 exactly. Packing
+  /// refuses a layer whose largest scale lies outside that range. This flag lets smaller ones pass,
+  /// for a layer whose output is then negligible, such as an expert that training left unused.
+  bool allow_underflow = false;
 };
 
 /// The descriptor of `tensors` on `device`. Point its `data` at `packed_bytes` bytes, and pack it.
 Weight describe_weight(const GroupedTensors& tensors, Device device);
 
-/// `weight` is what `describe_weight` gave. Nothing is lost. This allocates and waits for the
-/// device.
+/// `weight` is what `describe_weight` gave. Nothing is lost but the rounding of scales to f16. This
+/// allocates and waits for the device.
 void pack_weight(Context& ctx, const GroupedTensors& tensors, const Weight& weight);
 
 /// Whether two layers can be one gated weight: they agree in all but their values, `g_idx` too.

@@ -1,6 +1,7 @@
 #include "formats/grouped.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "base/integer.h"
@@ -20,6 +21,12 @@ struct Field {
   void set(uint32_t value) const { word = (word & ~(mask << shift)) | value << shift; }
 };
 
+/// An entry of scales in bf16 or f32.
+float wide_scale(const TensorView& scales, size_t group, size_t row) {
+  return scales.dtype == DType::kF32 ? row_of<float>(scales, group)[row]
+                                     : row_of<BFloat16>(scales, group)[row].to_float();
+}
+
 /// Finds the numbers of a layer. With AWQ, a word's fields hold the rows 0, 2, 4, 6, 1, 3, 5, 7.
 template <int Bits, bool Awq>
 class Layer {
@@ -31,7 +38,22 @@ class Layer {
     return field(row_of<uint32_t>(tensors_.qweight, column / kPerWord)[row], column % kPerWord);
   }
   Field zero(size_t group, size_t row) const { return along_rows(tensors_.qzeros, group, row); }
-  Half& scale(size_t group, size_t row) const { return row_of<Half>(tensors_.scales, group)[row]; }
+
+  Half scale(size_t group, size_t row) const {
+    const TensorView& scales = tensors_.scales;
+    if (scales.dtype == DType::kF16) return row_of<Half>(scales, group)[row];
+    return Half::from_float(wide_scale(scales, group, row));
+  }
+  void set_scale(size_t group, size_t row, Half value) const {
+    const TensorView& scales = tensors_.scales;
+    if (scales.dtype == DType::kF16) {
+      row_of<Half>(scales, group)[row] = value;
+    } else if (scales.dtype == DType::kBF16) {
+      row_of<BFloat16>(scales, group)[row] = BFloat16::from_float(value.to_float());
+    } else {
+      row_of<float>(scales, group)[row] = value.to_float();
+    }
+  }
 
   /// What a zero point is more than its stored value.
   uint32_t zero_bias() const { return tensors_.format == Format::kGptq ? 1 : 0; }
@@ -82,6 +104,16 @@ Extents::Extents(const GroupedTensors& tensors)
       cols(tensors.qweight.shape[0] * (tensors.format == Format::kAwq ? 1 : per_word)),
       group_size(tensors.group_size < 0 ? cols : std::min(tensors.group_size, cols)),
       groups(ceil_div(cols, group_size)) {}
+
+float largest_wide_scale(const TensorView& scales) {
+  float largest = 0;
+  for (int64_t group = 0; group < scales.shape[0]; ++group) {
+    for (int64_t row = 0; row < scales.shape[1]; ++row) {
+      largest = std::max(largest, std::abs(wide_scale(scales, group, row)));
+    }
+  }
+  return largest;
+}
 
 ColumnOrder order_of(const GroupedTensors& tensors) {
   const Extents extents(tensors);
@@ -139,7 +171,7 @@ void from_blocks(const std::byte* blocks, const ColumnOrder& order, int64_t task
   for_each_block(tensors, order, task,
                  [&]<class F>(F, const auto& layer, size_t b, size_t row, size_t index) {
                    const auto block = load_block<F>(blocks, index);
-                   layer.scale(order.groups[b], row) = block.d;
+                   layer.set_scale(order.groups[b], row, block.d);
                    layer.zero(order.groups[b], row).set(block.zero - layer.zero_bias());
                    for (int i = 0; i < F::kValues; ++i) {
                      const int32_t column = order.columns[b * F::kValues + i];

@@ -24,6 +24,9 @@ struct Extents {
   int64_t groups;
 };
 
+/// The largest magnitude among scales in bf16 or f32.
+float largest_wide_scale(const TensorView& scales);
+
 struct ColumnOrder {
   static constexpr int32_t kFiller = -1;
 

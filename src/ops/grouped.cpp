@@ -50,10 +50,19 @@ Extents check_shapes(std::string_view op, const GroupedTensors& t,
             e.cols, " inputs with bits ", t.bits, " and group_size ", t.group_size, " make ",
             e.groups);
   }
-  (checks.*check)("scales", t.scales, {DType::kF16}, {e.groups, e.rows});
+  (checks.*check)("scales", t.scales, {DType::kF16, DType::kBF16, DType::kF32}, {e.groups, e.rows});
   (checks.*check)("qzeros", t.qzeros, {DType::kI32}, {e.groups, e.rows / e.per_word});
   if (t.g_idx.present()) (checks.*check)("g_idx", t.g_idx, {DType::kI32}, {e.cols});
   return e;
+}
+
+/// Within this range, no scale moves by more than bf16's own rounding of the layer's largest.
+void check_scales_fit_f16(std::string_view op, const GroupedTensors& t) {
+  if (t.scales.dtype == DType::kF16) return;
+  const float largest = grouped::largest_wide_scale(t.scales);
+  require(largest <= 65504 && (largest >= 0x1p-17F || largest == 0 || t.allow_underflow), op,
+          ": the largest scale is ", largest,
+          ", and must be from 2^-17 to 65504, because scales are kept in f16");
 }
 
 /// A checked layer, and how it is stored.
@@ -100,6 +109,7 @@ void pack(std::string_view op, Context& ctx, std::initializer_list<const Grouped
   const Buffer blocks(Device::cpu(), parts.size() * part_bytes);
   std::vector<const std::byte*> sources;
   for (const GroupedTensors* part : parts) {
+    check_scales_fit_f16(op, *part);
     std::byte* const start = blocks.data() + sources.size() * part_bytes;
     ctx.state().host_pool().run(count_tasks(layer.weight.rows), [&](int64_t task, int) {
       grouped::to_blocks(*part, layer.order, task, start);

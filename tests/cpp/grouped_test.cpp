@@ -303,10 +303,34 @@ TEST_P(GroupedCalls, BadTensorsAreNamed) {
   expect_refused([](auto& t) { t.qweight.shape[0] = 0; }, "impossible shape");
   expect_refused([](auto& t) { t.qweight.shape[1] = 70; }, "a multiple of 8");
   expect_refused([](auto& t) { t.qzeros = {}; }, "qzeros is");
-  expect_refused([](auto& t) { t.scales.dtype = DType::kBF16; }, "scales is bf16");
+  expect_refused([](auto& t) { t.scales.dtype = DType::kU8; }, "scales is u8");
   expect_refused([](auto& t) { t.g_idx.shape[0] = 8; }, "g_idx is i32[8]");
   for (const int group : {-1, 3}) {
     expect_refused([&](auto&) { layer.g_idx[5] = group; }, "g_idx[5] is");
+  }
+}
+
+TEST_P(GroupedCalls, ScalesInBf16AreKeptExactlyOrRefused) {
+  GroupedLayer layer({kAwq});
+  GroupedTensors tensors = layer.tensors();
+  tensors.scales.dtype = DType::kBF16;
+  const Weight weight = packed(layer);
+  Random random(3);
+  const auto draw = [&](int least_exponent, int most_exponent) {
+    for (uint16_t& scale : layer.scales) {
+      scale = static_cast<uint16_t>(
+          random.integer((127 + least_exponent) << 7, ((127 + most_exponent) << 7) - 1));
+    }
+  };
+  draw(-17, 16);
+  pack_weight(ctx(), tensors, weight);
+  const std::vector<uint16_t> drawn = layer.scales;
+  std::ranges::fill(layer.scales, 0);
+  unpack_weight(ctx(), weight, tensors);
+  EXPECT_TRUE(layer.scales == drawn);
+  for (const int exponent : {16, -18}) {
+    draw(exponent, exponent + 1);
+    EXPECT_THAT([&] { pack_weight(ctx(), tensors, weight); }, Rejects("the largest scale is"));
   }
 }
 

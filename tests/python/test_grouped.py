@@ -87,13 +87,26 @@ def test_takes_torch_tensors_from_any_device(device):
     check(qmill.Weight.from_gptq(**given, device=device), tensors, matrix, device)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_takes_scales_in_the_models_own_type(device, dtype):
+    tensors, matrix = random_gptq(256, 4, 128, 1, shuffled=False)
+    stored = tensors["scales"].astype(np.float64)
+    scales = torch.from_numpy(stored).to(torch.bfloat16).to(dtype)
+    rounded = scales.double().numpy()
+    w = qmill.Weight.from_gptq(**tensors | {"scales": scales}, device=device)
+    levels = np.round(matrix / stored.repeat(128, 0).T)
+    check(w, tensors | {"scales": rounded}, levels * rounded.repeat(128, 0).T, device)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"version": 3}, "version is 3"),
         ({"bits": 2}, "bits is 2"),
         ({"group_size": 64}, "scales has 2 groups"),
-        ({"scales": np.zeros((2, ROWS), np.float32)}, "scales is f32"),
+        ({"scales": np.zeros((2, ROWS), np.int32)}, "scales is i32"),
+        ({"scales": np.full((2, ROWS), 1e5, np.float32)}, "the largest scale is 100000"),
+        ({"scales": np.full((2, ROWS), 1e-9, np.float32)}, "the largest scale is 1e-09"),
         ({"qzeros": np.zeros((2, 8), np.int32)}, "qzeros is"),
         ({"qweight": [1]}, "qweight"),
         ({"g_idx": np.full(256, 2)}, r"g_idx\[0\] is 2"),
