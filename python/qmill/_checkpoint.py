@@ -42,8 +42,45 @@ class Checkpoint:
     tensors: list[StoredTensor]
 
 
+@dataclass(frozen=True)
+class DecoderConfig:
+    """A model's settings, as the engine understands them."""
+
+    windows: list[int]
+    """For each layer, the tokens that attention sees. 0 is all."""
+    hidden: int
+    vocab: int
+    context: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rope: dict[str, Any]
+    """With the keys of transformers' `rope_parameters`."""
+    window_rope: dict[str, Any]
+    attention_scale: float | None
+    attention_cap: float
+    attention_bias: bool
+    feed_forward: int
+    feed_forward_bias: bool
+    experts: int
+    experts_used: int
+    expert_width: int
+    renormalize: bool
+    norm_eps: float
+    logit_cap: float
+
+
 def read_checkpoint(path: Path) -> Checkpoint:
-    metadata, tensors = library().read_checkpoint(os.fsencode(path))
+    return _checkpoint(*library().read_checkpoint(os.fsencode(path)))
+
+
+def read_decoder(path: Path) -> tuple[DecoderConfig, Checkpoint]:
+    """A GGUF file's language model. Its towers are left out, and fused tensors are split."""
+    config, metadata, tensors = library().read_decoder(os.fsencode(path))
+    return DecoderConfig(**json.loads(config)), _checkpoint(metadata, tensors)
+
+
+def _checkpoint(metadata: str, tensors: Any) -> Checkpoint:
     return Checkpoint(json.loads(metadata), [_stored_tensor(*tensor) for tensor in tensors])
 
 

@@ -1,12 +1,8 @@
-#include "io/checkpoint.h"
+#include "bindings/checkpoint.h"
 
-#include <tvm/ffi/container/array.h>
 #include <tvm/ffi/container/shape.h>
 
-#include <memory>
-#include <string>
-
-#include "bindings/tensors.h"
+#include <utility>
 
 namespace qmill::bindings {
 namespace {
@@ -20,20 +16,24 @@ struct MappedBytes {
   void FreeData(DLTensor* /*tensor*/) { checkpoint.reset(); }
 };
 
-/// The metadata as JSON, and the name, type, shape and read-only bytes of each tensor.
+/// The metadata as JSON, and each tensor.
 ffi::Array<ffi::Any> read_checkpoint(const ffi::Bytes& path) {
   const auto checkpoint = std::make_shared<io::Checkpoint>(io::open_checkpoint(std::string(path)));
   ffi::Array<ffi::Array<ffi::Any>> tensors;
   for (const io::StoredTensor& tensor : checkpoint->tensors) {
-    tensors.push_back(
-        {ffi::Bytes(tensor.name), ffi::String(tensor.type), ffi::Shape(tensor.shape),
-         ffi::Tensor::FromNDAlloc(MappedBytes{checkpoint, tensor.data.data()},
-                                  ffi::Shape{std::ssize(tensor.data)}, kByte, {kDLCPU, 0})});
+    tensors.push_back(export_tensor(checkpoint, tensor.name, tensor));
   }
   return {ffi::String(io::to_json(checkpoint->metadata)), tensors};
 }
 
 }  // namespace
+
+ffi::Array<ffi::Any> export_tensor(std::shared_ptr<const io::Checkpoint> checkpoint,
+                                   const std::string& name, const io::StoredTensor& tensor) {
+  return {ffi::Bytes(name), ffi::String(tensor.type), ffi::Shape(tensor.shape),
+          ffi::Tensor::FromNDAlloc(MappedBytes{std::move(checkpoint), tensor.data.data()},
+                                   ffi::Shape{std::ssize(tensor.data)}, kByte, {kDLCPU, 0})};
+}
 
 QMILL_EXPORT(read_checkpoint, read_checkpoint);
 

@@ -41,6 +41,14 @@ int64_t StoredTensor::elements() const {
   return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
 }
 
+StoredTensor StoredTensor::slice(int64_t first, int64_t count) const {
+  const size_t entry_bytes = data.size() / shape[0];
+  StoredTensor part = *this;
+  part.shape[0] = count;
+  part.data = data.subspan(first * entry_bytes, count * entry_bytes);
+  return part;
+}
+
 StoredTensor declare_tensor(const MappedFile& file, std::string name, std::string type,
                             std::span<const uint64_t> shape) {
   const std::string where = file.name() + ": tensor " + printable(name);

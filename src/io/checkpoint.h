@@ -23,6 +23,8 @@ struct StoredTensor {
   std::span<const std::byte> data;
 
   int64_t elements() const;
+  /// Entries [first, first + count) along the first axis, each of which is whole bytes.
+  StoredTensor slice(int64_t first, int64_t count) const;
 };
 
 enum class Container : uint8_t { kGguf, kSafetensors };

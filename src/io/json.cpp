@@ -57,9 +57,9 @@ void flatten(const json& object, const std::string& prefix, const std::string& s
     require<FileError>(key.size() <= kMaxNameBytes && entries.size() + nulls.size() < kMaxKeys,
                        source, " has over ", kMaxKeys, " keys, or one of over ", kMaxNameBytes,
                        " bytes");
-    if (value.is_object()) {
+    if (value.is_object() && !value.empty()) {
       flatten(value, key + ".", source, entries, nulls);
-    } else if (value.is_null()) {
+    } else if (value.is_null() || value.is_object()) {
       nulls.insert(key);
     } else {
       entries.emplace(key, to_value(value));

@@ -1,5 +1,6 @@
 #include "io/metadata.h"
 
+#include <cmath>
 #include <type_traits>
 
 #include "base/require.h"
@@ -21,10 +22,23 @@ T Metadata::get(std::string_view key, const std::optional<T>& fallback, const ch
   if constexpr (std::is_same_v<T, double>) {
     if (const auto* whole = std::get_if<int64_t>(&entry->second)) return static_cast<T>(*whole);
   }
+  if constexpr (std::is_same_v<T, int64_t>) {
+    const auto* real = std::get_if<double>(&entry->second);
+    if (real && std::abs(*real) < 0x1p53 && *real == std::trunc(*real))
+      return static_cast<T>(*real);
+  }
   const T* value = std::get_if<T>(&entry->second);
   if (value == nullptr)
     fail<FileError>(source_, ": the setting ", printable(key), " must be ", kind);
   return *value;
+}
+
+bool Metadata::is_list(std::string_view key) const {
+  const auto entry = entries_.find(key);
+  const auto holds_list = []<class T>(const T&) {
+    return !std::is_arithmetic_v<T> && !std::is_same_v<T, std::string>;
+  };
+  return entry != entries_.end() && std::visit(holds_list, entry->second);
 }
 
 bool Metadata::flag(std::string_view key, std::optional<bool> fallback) const {

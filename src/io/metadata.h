@@ -13,7 +13,7 @@
 namespace qmill::io {
 
 /// A checkpoint's settings: a GGUF file's key-values, or a config.json. A key of a nested JSON
-/// object is joined to its parent's with a dot, and a null counts as absent.
+/// object is joined to its parent's with a dot, and a null or an empty object counts as absent.
 class Metadata {
  public:
   /// Arrays of booleans are held as integers. Other JSON arrays than these are held as their text.
@@ -32,9 +32,11 @@ class Metadata {
   bool contains(std::string_view key) const { return entries_.contains(key); }
   /// Whether the key is absent because the file gives it as null.
   bool is_null(std::string_view key) const { return nulls_.contains(key); }
+  bool is_list(std::string_view key) const;
 
   /// Each returns the value of `key`, or `fallback` if it is absent. They throw `FileError` if
-  /// there is neither, or if the value has another type.
+  /// there is neither, or if the value has another type. A whole number such as 4096.0 is an
+  /// integer.
   bool flag(std::string_view key, std::optional<bool> fallback = {}) const;
   int64_t integer(std::string_view key, std::optional<int64_t> fallback = {}) const;
   double number(std::string_view key, std::optional<double> fallback = {}) const;

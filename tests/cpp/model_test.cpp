@@ -381,7 +381,7 @@ TEST_P(ModelTest, NamesWhatIsWrongWithAFile) {
   file.tensors.erase("blk.1.ffn_up.weight");
   refused("lacks tensor blk.1.ffn_up.weight");
   file.tensors["output.weight"].type = 25;
-  refused("output.weight has type I16");
+  refused("output.weight is stored as I16");
 }
 
 TEST_P(ModelTest, NamesAnImpossibleOption) {

@@ -5,12 +5,11 @@ import json
 import numpy as np
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
 
 import qmill
 from support.checkpoints import edit_json
-from support.families import FAMILIES, WINDOW, assert_matches, family_model
+from support.families import FAMILIES, WINDOW, assert_matches, family_model, with_vision_tower
 from support.gguf_files import save_gguf
 
 LINEAR_ROPE = {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6}
@@ -60,17 +59,7 @@ def test_a_gguf_file_with_the_layers_of_gemma_27b_has_its_scale(tmp_path, family
 def test_gemma3_with_images_runs_its_text_model(tmp_path):
     rope = {"full_attention": LINEAR_ROPE, "sliding_attention": {"rope_theta": 500.0}}
     text = family_model("gemma3_text", rope_parameters=rope)
-    vision = {
-        "hidden_size": 16,
-        "intermediate_size": 16,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 1,
-    }
-    whole = transformers.Gemma3ForConditionalGeneration(
-        transformers.Gemma3Config(text_config=text.config.to_dict(), vision_config=vision)
-    )
-    whole.model.language_model.load_state_dict(text.model.state_dict())
-    whole.save_pretrained(tmp_path)
+    with_vision_tower(text).save_pretrained(tmp_path)
     assert_matches(text, tmp_path, "cpu")
 
     # The published checkpoints state their settings in an older way.

@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 import qmill
 from support.checkpoints import edit_json
@@ -37,6 +39,28 @@ def test_logits_match_transformers(device, tmp_path, layout, options):
     # The CPU rounds the inputs of eight products in a row to 8 bits, which costs up to 0.9% each.
     eight_bit = 2 * 8**0.5 * 0.009 if device == "cpu" else 0
     assert_matches(model, tmp_path, device, TOLERANCE + eight_bit)
+
+
+@pytest.mark.parametrize("layout", ["gptq", "gemm"])
+def test_scales_of_any_float_type_and_alignment_give_the_same_logits(tmp_path, layout):
+    save_quantized(family_model("qwen2"), tmp_path, layout)
+    file = tmp_path / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    scales = {name: t.bfloat16() for name, t in tensors.items() if name.endswith(".scales")}
+
+    def logits(dtype, factor=1, padding=b""):
+        save_file(tensors | {name: t.to(dtype) * factor for name, t in scales.items()}, file)
+        data = file.read_bytes()
+        end = 8 + int.from_bytes(data[:8], "little")
+        header = data[8:end] + padding
+        file.write_bytes(len(header).to_bytes(8, "little") + header + data[end:])
+        return qmill.Model(tmp_path, "cpu").logits(range(30))
+
+    expected = logits(torch.float16)
+    np.testing.assert_array_equal(logits(torch.bfloat16), expected)
+    np.testing.assert_array_equal(logits(torch.float32, padding=b" "), expected)
+    with pytest.raises(OSError, match=r"q_proj.*the largest scale is"):
+        logits(torch.bfloat16, factor=1e8)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import qmill
 from support.adapters import adapt
 from support.blocks import row_error
 from support.checkpoints import edit_json, reference_logits
-from support.families import TOLERANCE, assert_matches, family_model
+from support.families import TOLERANCE, assert_matches, family_model, with_vision_tower
 from support.gguf_files import save_gguf
 
 
@@ -57,6 +57,17 @@ def test_an_adapters_options_match_peft(device, tmp_path, family, settings):
     )
 
 
+def test_an_adapter_of_a_model_with_a_vision_tower(tmp_path):
+    text = family_model("gemma3_text")
+    whole = with_vision_tower(text)
+    whole.save_pretrained(tmp_path)
+    pattern = {"language_model.layers.0.self_attn.v_proj": 100}
+    adapted = adapt(whole, tmp_path / "lora", target_modules=["v_proj"], alpha_pattern=pattern)
+    assert any("vision" in name for name in load_file(tmp_path / "lora/adapter_model.safetensors"))
+    logits = qmill.Model(tmp_path, "cpu", lora=tmp_path / "lora").logits(range(1, 50))
+    assert row_error(logits, reference_logits(adapted, range(1, 50))) < TOLERANCE
+
+
 def test_an_adapter_is_not_quantized_with_its_model(device, tmp_path):
     model = family_model("mistral")
     model.save_pretrained(tmp_path)
@@ -92,6 +103,7 @@ def saved(tmp_path):
         ({"alpha_pattern": {"a{99999}": 1}}, "counted repeats"),
         ({"alpha_pattern": {f"{i}?": 1 for i in range(300)}}, "over 256 regular expressions"),
         ({"alpha_pattern": {"((.*)*)*x": 1}, "lora_alpha": 1e9}, "not finite in fp16"),
+        ({"lora_alpha": None}, "lora_alpha is null"),
         ({"r": 10**9}, "impossible rank"),
         ({"alpha_pattern": ["q_proj"]}, "alpha_pattern must be an object"),
         ({"alpha_pattern": {"\x1b": "1"}}, r"alpha_pattern.\? must be one number"),

@@ -69,6 +69,13 @@ def test_scalings_match_transformers(device, scaling, length):
     )
 
 
+def test_attn_factor_multiplies_the_amplitude():
+    scaling = {"rope_type": "yarn", "factor": 4.0, CONTEXT: 2048, "attn_factor": 0.5}
+    x = heads(1, 64, "cpu")
+    ours = qmill.Rope(64, scaling=scaling, device="cpu")(x, torch.zeros(1, dtype=torch.int32))
+    assert torch.allclose(ours, x * 0.5 * (1 + 0.1 * math.log(4)))
+
+
 def by_definition(kind):
     """Frequencies and amplitude for a factor of 4, a context of 2048 and a length of 5000."""
     plain, pair = frequencies(64), torch.arange(32, dtype=torch.float64)

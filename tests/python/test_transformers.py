@@ -138,16 +138,16 @@ def test_a_gemma_gguf_gives_its_sources_logits(device, tmp_path, family):
 @pytest.mark.parametrize(
     ("extra", "message"),
     [
-        (lambda writer: writer.add_sliding_window(8), "sliding_window is a setting"),
+        (lambda writer: writer.add_sliding_window(8), "the setting llama.attention.sliding_window"),
         (lambda writer: writer.add_tensor("novel", np.ones(4, np.float32)), "tensor novel"),
         (lambda writer: writer.add_uint32("prism.hadamard.version", 1), "hadamard.version"),
-        (lambda writer: writer.add_expert_count(4), "expert_count is 4"),
-        (lambda writer: writer.add_causal_attention(False), "causal is False"),
+        (lambda writer: writer.add_expert_count(4), "lacks the setting llama.expert_used_count"),
+        (lambda writer: writer.add_causal_attention(False), "causal is false"),
     ],
 )
 def test_what_a_gguf_holds_is_never_ignored(tmp_path, extra, message):
     path = write_gguf(random_model("llama"), tmp_path / "m.gguf", "llama", extra)
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((OSError, ValueError), match=message):
         qmill.transformers.from_gguf(path, "cpu")
 
 
@@ -157,7 +157,7 @@ def test_what_a_gguf_holds_is_never_ignored(tmp_path, extra, message):
         ("attention.head_count", 0, "uint32"),
         ("attention.layer_norm_rms_epsilon", -1.0, "float32"),
         ("block_count", 10**9, "uint32"),
-        ("embedding_length", 128.0, "float32"),
+        ("embedding_length", 128.5, "float32"),
         ("rope.freq_base", "1", "string"),
         ("rope.scaling.factor", -2.0, "float32"),
     ],
@@ -167,7 +167,7 @@ def test_an_impossible_setting_is_named(tmp_path, name, value, kind):
         getattr(writer, f"add_{kind}")(f"llama.{name}", value)
 
     path = write_gguf(random_model("llama"), tmp_path / "m.gguf", "llama", extra)
-    with pytest.raises(OSError, match=f"llama.{name} is {value!r}"):
+    with pytest.raises(OSError, match=f"llama.{name} (is|must be) "):
         qmill.transformers.from_gguf(path, "cpu")
 
 

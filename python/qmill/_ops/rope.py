@@ -35,9 +35,10 @@ class Rope:
     """Turns pair m of a head's first `width` channels by `base ** (-2 * m / width)` a position.
 
     `scaling` has the keys of a Hugging Face `rope_scaling`: a `rope_type` of linear, dynamic,
-    llama3, yarn or longrope, that type's settings, and perhaps an `attention_factor`. Dynamic
-    scaling and LongRoPE depend on `length`, that of the sequences to come. `pair_factors` divide
-    each pair's frequency further, as GGUF's `rope_freqs.weight` does.
+    llama3, yarn or longrope, that type's settings, and perhaps an `attention_factor`, which
+    replaces the amplitude, or an `attn_factor`, which multiplies it. Dynamic scaling and LongRoPE
+    depend on `length`, that of the sequences to come. `pair_factors` divide each pair's frequency
+    further, as GGUF's `rope_freqs.weight` does.
 
     `pairing` is "halves" (NeoX) or "adjacent" (GPT-J). With `sections`, three counts of pairs that
     add up to `width // 2`, a token may have three positions (mRoPE). With `hadamard` the
@@ -68,6 +69,7 @@ class Rope:
             raise ValueError(f"Rope: scaling is {scaling!r}, and must be a mapping")
         given = {key: value for key, value in (scaling or {}).items() if value is not None}
         attention_factor = given.pop("attention_factor", None)
+        attn_factor = real("Rope: attn_factor", given.pop("attn_factor", 1))
         kind, settings, factors = _completed(given, length)
         if pair_factors is not None:
             if kind == "longrope":
@@ -84,6 +86,7 @@ class Rope:
             divisors,
             ffi().device(resolve_device(device)),
         )
+        amplitude *= attn_factor
         if attention_factor is not None:
             amplitude = real("Rope: attention_factor", attention_factor)
         scalars = (pairing == "adjacent", amplitude, *counts[:2], bool(hadamard))

@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from qmill._checkpoint import Checkpoint, StoredTensor, read_checkpoint
+from qmill._checkpoint import Checkpoint, StoredTensor, read_decoder
 from qmill._frameworks import torch_dtype
 from qmill._hub import locate
 from qmill._weight import Weight
@@ -66,8 +66,8 @@ def from_gguf(
         raise ValueError(f"{path} is not a GGUF file")
     device = _one_device(device, device_map)
     dtype = _activation_type(options.pop("torch_dtype", None) or dtype, device)
-    checkpoint = read_checkpoint(file)
-    config = config_of(file, checkpoint)
+    decoder, checkpoint = read_decoder(file)
+    config = config_of(file, decoder, checkpoint)
     if getattr(config, "attn_logit_softcapping", None):  # The default would leave the cap out.
         options.setdefault("attn_implementation", "qmill")
     with torch.device("meta"):
@@ -103,6 +103,7 @@ class _Loader:
     ) -> None:
         self._path, self._model, self._device, self._dtype = path, model, device, dtype
         self._unused = {tensor.name: tensor for tensor in checkpoint.tensors}
+        self._first_layer = {name for name in self._unused if name.startswith("blk.0.")}
         self._pairs_neighbours = checkpoint.metadata["general.architecture"] == "llama"
         self._is_gemma = checkpoint.metadata["general.architecture"].startswith("gemma")
 
@@ -135,7 +136,9 @@ class _Loader:
             scale = getattr(module, "scalar_embed_scale", None)
             return Embedding(self._weight(name, shape), self._dtype, scale)
         if isinstance(module, nn.Linear):
-            bias = None if module.bias is None else self._floats(f"{stem}.bias", shape[:1])
+            # transformers' settings cannot say which single projections have a bias.
+            biased = re.sub(r"\d+", "0", f"{stem}.bias") in self._first_layer
+            bias = self._floats(f"{stem}.bias", shape[:1]) if biased else None
             if self._pairs_neighbours and stem.endswith(("attn_q", "attn_k")):
                 # The file makes neighbours of the two rows that RoPE turns together.
                 pairs = np.arange(shape[0]).reshape(-1, self._model.config.head_dim // 2, 2)
@@ -151,15 +154,25 @@ class _Loader:
 
     def _experts(self, module: nn.Module, stem: str) -> Experts:
         experts, hidden, width = module.down_proj.shape
-        gate, up = (
-            self._take(f"{stem.format(part)}.weight", (experts, width, hidden))
-            for part in ("gate", "up")
-        )
+        gate, up = (self._stack(stem.format(p), (experts, width, hidden)) for p in ("gate", "up"))
         if gate.type != up.type:
             raise ValueError(f"{self._path}: {gate.name} and {up.name} must have one type")
         blocks = np.stack([gate.rows, up.rows], axis=2).reshape(experts, 2 * width, -1)
-        down = self._weight(f"{stem.format('down')}.weight", module.down_proj.shape)
-        return Experts(Weight.from_gguf(blocks, gate.type, self._device), down)
+        down = self._stack(stem.format("down"), (experts, hidden, width))
+        return Experts(
+            Weight.from_gguf(blocks, gate.type, self._device),
+            Weight.from_gguf(down.rows, down.type, self._device),
+        )
+
+    def _stack(self, stem: str, shape: tuple[int, ...]) -> StoredTensor:
+        """A module's experts. Early files have a tensor for each."""
+        names = [f"{stem.removesuffix('_exps')}.{expert}.weight" for expert in range(shape[0])]
+        if names[0] not in self._unused:
+            return self._take(f"{stem}.weight", shape)
+        parts = [self._take(name, shape[1:]) for name in names]
+        if len({part.type for part in parts}) > 1:
+            raise ValueError(f"{self._path}: {names[0]} and its fellow experts must have one type")
+        return StoredTensor(names[0], parts[0].type, shape, np.concatenate([p.data for p in parts]))
 
     def _weight(
         self, name: str, shape: Any, order: npt.NDArray[Any] | slice = slice(None)

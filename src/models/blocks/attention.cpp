@@ -63,8 +63,6 @@ Attention::Attention(Loader& loader, const DecoderConfig& config, const LayerCon
     query_norm_ = {loader, config, names.prefix + Name{"attn_q_norm", "q_norm"}, config_.head_dim};
     key_norm_ = {loader, config, names.prefix + Name{"attn_k_norm", "k_norm"}, config_.head_dim};
   }
-  // Old versions of transformers saved this, and later ones derive it from the settings.
-  loader.skip({{}, names.prefix.hf + "rotary_emb.inv_freq"});
 }
 
 Rope Attention::rope(KvType type) const {

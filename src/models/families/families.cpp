@@ -19,6 +19,7 @@ struct Family {
 constexpr Family kFamilies[] = {
     {"llama", "llama", read_llama, build_llama},
     {{}, "mistral", read_mistral, build_llama},
+    {{}, "ministral", read_mistral, build_llama},
     {{}, "mixtral", read_mixtral, build_llama},
     {"qwen2", "qwen2", read_qwen2, build_llama},
     {"qwen3", "qwen3", read_qwen3, build_llama},

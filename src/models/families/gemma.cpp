@@ -1,22 +1,24 @@
 // Gemma 2 and 3: a norm on both sides of each block, and a window in most layers.
+#include <algorithm>
 #include <cmath>
 
 #include "models/blocks/attention.h"
 #include "models/blocks/feed_forward.h"
 #include "models/families/families.h"
+#include "models/load/rope_settings.h"
 
 namespace qmill::models {
 namespace {
 
 struct Generation {
   HfDefaults defaults;
+  GgufDefaults gguf_defaults{};
   int period;           ///< The last layer of each so many has no window.
   int gguf_window = 0;  ///< For a file that states none.
   double attention_cap = 0;
   double logit_cap = 0;
-  /// GGUF does not state the scores' scale, which is unusual in the 27B model. As in llama.cpp,
-  /// this number of layers tells that model.
   int layers_of_27b;
+  int hidden_of_27b;
 };
 
 constexpr Generation kGemma2{.defaults = {.vocab = 256000, .context = 8192},
@@ -24,53 +26,102 @@ constexpr Generation kGemma2{.defaults = {.vocab = 256000, .context = 8192},
                              .gguf_window = 4096,
                              .attention_cap = 50,
                              .logit_cap = 30,
-                             .layers_of_27b = 46};
+                             .layers_of_27b = 46,
+                             .hidden_of_27b = 4608};
 constexpr Generation kGemma3{
     .defaults = {.vocab = 262208, .context = 131072, .rope_base = 1e6, .several_ropes = true},
+    .gguf_defaults = {.norm_eps = 1e-6, .rope_base = 1e6},
     .period = 6,
-    .layers_of_27b = 62};
+    .layers_of_27b = 62,
+    .hidden_of_27b = 5376};
 
-DecoderConfig read_gemma(const Loader& loader, Settings& settings, Generation generation) {
+/// GGUF does not state the scores' scale, which is unusual in the 27B model. llama.cpp tells that
+/// model by its layers. Merging and pruning change those, but neither its width nor the heads of
+/// 256 that all the smaller models have.
+bool is_27b(const DecoderConfig& config, const Generation& generation) {
+  return config.hidden == generation.hidden_of_27b ||
+         (std::ssize(config.layers) == generation.layers_of_27b &&
+          config.attention.head_dim != 256);
+}
+
+/// The pattern is a period, whose last layer has no window, or in GGUF also a flag for each layer.
+void read_windows(Settings& settings, DecoderConfig& config, int window, const char* pattern,
+                  int period) {
+  if (!settings.is_list(pattern)) {
+    return set_windows(settings, config, window, [&](int layer) {
+      return (layer + 1) % settings.size(pattern, period) != 0;
+    });
+  }
+  const std::vector<int64_t> slides = settings.integers(pattern);
+  settings.expect(slides.size() == config.layers.size(), pattern,
+                  concat("a list of ", slides.size()), "must have a flag for each layer");
+  set_windows(settings, config, window, [&](int layer) { return slides[layer] != 0; });
+}
+
+/// Ollama's converter misstates two of Gemma 3's settings, and its runtime makes up for that.
+void correct_ollama(const Settings& settings, DecoderConfig& config) {
+  // Until December 2025 it gave a cap of 30 to models that have none.
+  const bool early = settings.has("rope.global.freq_base");
+  if (early && config.logit_cap == 30) config.logit_cap = 0;
+
+  // It drops the linear scaling of the 4B, 12B and 27B models. Their context is 131072, although
+  // its first files say 8192.
+  const bool ollama = early || settings.has("rope.local.freq_base") ||
+                      settings.has("mm.tokens_per_image") ||
+                      !settings.has("attention.layer_norm_rms_epsilon");
+  const size_t layers = config.layers.size();
+  const bool large = config.context >= 131072 || layers == 34 || layers == 48 || layers == 62;
+  if (ollama && large && !settings.has("rope.scaling.type") &&
+      !settings.has("rope.scaling.factor")) {
+    config.attention.rope.scaling = LinearRopeScaling{8};
+  }
+}
+
+DecoderConfig read_gemma(Loader& loader, Settings& settings, Generation generation) {
   HfDefaults& defaults = generation.defaults;
+  defaults.layers = 26;
+  defaults.hidden = 2304;
+  defaults.feed_forward = 9216;
   defaults.heads = 8;
   defaults.kv_heads = 4;
   defaults.head_dim = 256;
   defaults.tied_head = true;
   defaults.activation = Activation::kGeluTanh;
-  DecoderConfig config = read_config(loader, settings, defaults);
+  DecoderConfig config = read_config(loader, settings, defaults, generation.gguf_defaults);
   config.embedding_scale = std::sqrt(static_cast<float>(config.hidden));
   config.logit_cap = settings.number_or_null("final_logit_softcapping", generation.logit_cap);
   AttentionConfig& attention = config.attention;
   attention.soft_cap = settings.number_or_null("attn_logit_softcapping", generation.attention_cap);
 
-  int window = 0;
-  int period = generation.period;
   if (loader.is_gguf()) {
-    window = settings.count("attention.sliding_window", generation.gguf_window);
-    period = settings.size("attention.sliding_window_pattern", period);
-    if (std::ssize(config.layers) == generation.layers_of_27b) {
-      attention.scale = 1 / std::sqrt(static_cast<float>(config.hidden) / attention.heads);
+    read_windows(settings, config,
+                 settings.count("attention.sliding_window", generation.gguf_window),
+                 "attention.sliding_window_pattern", generation.period);
+    if (is_27b(config, generation)) {
+      const int share = std::max(config.hidden / attention.heads, 1);
+      attention.scale = 1 / std::sqrt(static_cast<float>(share));
     }
   } else {
-    window = settings.count("sliding_window", 4096);
-    period = settings.size("sliding_window_pattern", period);
-    attention.scale = 1 / std::sqrt(settings.size("query_pre_attn_scalar", 256));
+    read_windows(settings, config, settings.count_or_null("sliding_window", 4096),
+                 "sliding_window_pattern", generation.period);
+    attention.scale = 1 / std::sqrt(settings.positive("query_pre_attn_scalar", 256));
     config.norm_offset = 1;  // Converting to GGUF adds it.
   }
-  set_windows(settings, config, window, [=](int layer) { return (layer + 1) % period != 0; });
   return config;
 }
 
-DecoderConfig read_gemma3_text(const Loader& loader, Settings& settings) {
+DecoderConfig read_gemma3_text(Loader& loader, Settings& settings) {
   DecoderConfig config = read_gemma(loader, settings, kGemma3);
   AttentionConfig& attention = config.attention;
   settings.expect(attention.soft_cap == 0, "attn_logit_softcapping", attention.soft_cap);
   attention.head_norms = true;
-  attention.window_rope =
-      loader.is_gguf()
-          ? RopeConfig{attention.rope.width, settings.number("rope.freq_base_swa", 10000)}
-          : read_hf_rope(settings.within("rope_parameters.sliding_attention"), config,
-                         settings.number("rope_local_base_freq", 10000));
+  if (loader.is_gguf()) {
+    const std::string base = settings.spelling({"rope.freq_base_swa", "rope.local.freq_base"});
+    attention.window_rope = RopeConfig{attention.rope.width, settings.positive(base, 10000)};
+    correct_ollama(settings, config);
+  } else {
+    attention.window_rope = read_hf_window_rope(settings, config, 10000);
+  }
   return config;
 }
 
@@ -81,16 +132,9 @@ DecoderConfig read_gemma2(Loader& loader, Settings& settings) {
 }
 
 DecoderConfig read_gemma3(Loader& loader, Settings& settings) {
+  // A model that also takes images nests these settings.
   Settings text = settings.within("text_config");
-  if (!text.unread()) return read_gemma3_text(loader, settings);
-  // The model also has a part for images, which text does not pass through.
-  loader.rename_all("language_model.", "");
-  loader.rename_all("model.language_model.", "model.");
-  loader.skip_if([](const io::StoredTensor& tensor) {
-    const auto has = [&](const char* part) { return tensor.name.find(part) != std::string::npos; };
-    return has("vision_tower.") || has("multi_modal_projector.");
-  });
-  return read_gemma3_text(loader, text);
+  return read_gemma3_text(loader, text.unread() ? text : settings);
 }
 
 Decoder build_gemma(Loader& loader, const DecoderConfig& config) {

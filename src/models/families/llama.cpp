@@ -7,12 +7,19 @@
 namespace qmill::models {
 namespace {
 
-DecoderConfig read_windowed(const Loader& loader, Settings& settings, HfDefaults defaults,
+/// GGUF does not state the window of Mistral 7B v0.1 and its fine-tunes. Its later versions, which
+/// have no window, differ in their RoPE base, and Llama differs in its sizes.
+bool is_first_mistral(const DecoderConfig& config) {
+  return config.layers.size() == 32 && config.feed_forward == 14336 && config.context == 32768 &&
+         config.attention.rope.base == 10000;
+}
+
+DecoderConfig read_windowed(Loader& loader, Settings& settings, HfDefaults defaults,
                             int default_window) {
   defaults.kv_heads = 8;
   defaults.context = 131072;
   DecoderConfig config = read_config(loader, settings, defaults);
-  set_windows(settings, config, settings.count("sliding_window", default_window),
+  set_windows(settings, config, settings.count_or_null("sliding_window", default_window),
               [](int) { return true; });
   return config;
 }
@@ -29,8 +36,8 @@ DecoderConfig read_llama(Loader& loader, Settings& settings) {
   config.attention.pairing = RopePairing::kAdjacent;
   if (settings.count("expert_count") > 0) {
     read_experts(loader, settings, config, config.feed_forward);
-  } else {
-    settings.only("expert_used_count", 0.0);
+  } else if (is_first_mistral(config)) {
+    for (LayerConfig& layer : config.layers) layer.window = 4096;
   }
   return config;
 }
@@ -42,7 +49,8 @@ DecoderConfig read_mistral(Loader& loader, Settings& settings) {
 DecoderConfig read_mixtral(Loader& loader, Settings& settings) {
   DecoderConfig config = read_windowed(loader, settings, {.norm_eps = 1e-5, .rope_base = 1e6}, 0);
   read_experts(loader, settings, config, config.feed_forward);
-  config.experts.numbered_names = true;
+  // transformers 5 uses the usual names when it saves its experts stacked.
+  config.experts.numbered_names = !loader.has_matrix({{}, "model.layers.0.mlp.gate"});
   return config;
 }
 

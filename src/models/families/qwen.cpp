@@ -7,13 +7,13 @@ namespace qmill::models {
 namespace {
 
 /// The layers from `max_window_layers` on may have a window.
-DecoderConfig read_qwen(const Loader& loader, Settings& settings, HfDefaults defaults,
+DecoderConfig read_qwen(Loader& loader, Settings& settings, HfDefaults defaults,
                         std::optional<int> first_sliding = {}) {
   defaults.context = 32768;
   DecoderConfig config = read_config(loader, settings, defaults);
   if (settings.flag("use_sliding_window", false)) {
     const int first = first_sliding ? *first_sliding : settings.count("max_window_layers", 28);
-    set_windows(settings, config, settings.count("sliding_window", 4096),
+    set_windows(settings, config, settings.count_or_null("sliding_window", 4096),
                 [=](int layer) { return layer >= first; });
   }
   return config;
@@ -23,8 +23,10 @@ DecoderConfig read_qwen(const Loader& loader, Settings& settings, HfDefaults def
 
 DecoderConfig read_qwen2(Loader& loader, Settings& settings) {
   DecoderConfig config = read_qwen(loader, settings, {});
-  config.attention.input_bias = true;
-  if (!loader.is_gguf()) config.attention.output_bias = false;
+  if (!loader.is_gguf()) {
+    config.attention.input_bias = true;
+    config.attention.output_bias = false;
+  }
   return config;
 }
 
@@ -38,7 +40,12 @@ DecoderConfig read_qwen3_moe(Loader& loader, Settings& settings) {
   DecoderConfig config = read_qwen(loader, settings, {.kv_heads = 4}, 0);
   config.attention.head_norms = true;
   if (loader.is_gguf()) {
-    read_experts(loader, settings, config, settings.size("expert_feed_forward_length"));
+    // Ollama's converter leaves the width out.
+    const char* width = "expert_feed_forward_length";
+    read_experts(loader, settings, config,
+                 settings.has(width)
+                     ? settings.size(width)
+                     : loader.rows_of({"blk.0.ffn_gate_exps.weight", {}}, Settings::kMaxSize));
     settings.only("expert_shared_feed_forward_length", 0.0);
     return config;
   }

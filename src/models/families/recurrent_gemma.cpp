@@ -24,6 +24,7 @@ DecoderConfig read_recurrent_gemma(Loader& loader, Settings& settings) {
   config.embedding_scale = BFloat16::from_float(std::sqrt(config.hidden)).to_float();
   config.logit_cap = settings.number("logits_soft_cap", 30);
   config.conv_width = settings.size("conv1d_width", 4, CausalConvArgs::kMaxWidth);
+  settings.nullable({"lru_width"});
   config.recurrent_width = settings.size("lru_width", config.hidden);
   settings.expect(config.recurrent_width % config.attention.heads == 0, "lru_width",
                   config.recurrent_width, "must be a multiple of num_attention_heads");

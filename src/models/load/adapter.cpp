@@ -5,9 +5,13 @@
 
 #include "base/float16.h"
 #include "models/load/settings.h"
+#include "models/load/text_model.h"
 
 namespace qmill::models {
 namespace {
+
+/// How PEFT starts the name of each tensor.
+constexpr std::string_view kRoot = "base_model.model.";
 
 /// Refuses the variants of LoRA that compute something else.
 io::Checkpoint open_plain_lora(const std::filesystem::path& folder) {
@@ -36,24 +40,27 @@ Adapter::Adapter(Context& ctx, const std::filesystem::path& folder)
       tensors_(ctx, checkpoint_),
       rank_(checkpoint_.metadata, "r", "rank_pattern"),
       alpha_(checkpoint_.metadata, "lora_alpha", "alpha_pattern") {
-  require<FileError>(!checkpoint_.tensors.empty(), checkpoint_.name, " holds no tensors");
-  // A model that also takes images keeps its layers one level down.
-  tensors_.rename_all("base_model.model.model.language_model.", "base_model.model.model.");
-  tensors_.rename_all("base_model.model.language_model.", "base_model.model.");
+  keep_text_tensors(tensors_, kRoot);
+  require<FileError>(!tensors_.unused().empty(), checkpoint_.name,
+                     " holds no tensors for a language model");
 }
 
 LowRank Adapter::take(const Name& module, int64_t rows, int64_t cols) {
-  const Name stem = Name{{}, "base_model.model."} + module;
-  if (!tensors_.find(stem + ".lora_A.weight")) return {};
-  const double rank = rank_.of(module.hf);
+  constexpr std::string_view kEnd = ".lora_A.weight";
+  const Name stem{{}, concat(kRoot, module.hf)};
+  const io::StoredTensor* a = tensors_.find({{}, concat(stem.hf, kEnd)});
+  if (a == nullptr) return {};
+  // Patterns speak of the module's name in the model that was trained, which may have had towers.
+  const std::string trained =
+      a->name.substr(kRoot.size(), a->name.size() - kRoot.size() - kEnd.size());
+  const double rank = rank_.of(trained);
   require<FileError>(rank >= 1 && rank <= Settings::kMaxSize, checkpoint_.name, ": ", module.hf,
                      " has the impossible rank ", rank);
   LowRank term{static_cast<int64_t>(rank)};
   term.a = tensors_.floats(stem + ".lora_A.weight", {term.rank, cols});
   term.b = tensors_.floats(stem + ".lora_B.weight", {rows, term.rank});
   const bool stabilized = checkpoint_.metadata.flag("use_rslora", false);
-  const auto scale =
-      static_cast<float>(alpha_.of(module.hf) / (stabilized ? std::sqrt(rank) : rank));
+  const auto scale = static_cast<float>(alpha_.of(trained) / (stabilized ? std::sqrt(rank) : rank));
   for (float& value : term.b) value *= scale;
   const auto fits = [](float value) { return std::isfinite(Half::from_float(value).to_float()); };
   require<FileError>(std::ranges::all_of(term.a, fits) && std::ranges::all_of(term.b, fits),

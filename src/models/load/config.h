@@ -74,6 +74,9 @@ struct DecoderConfig {
 /// What transformers assumes for an architecture where its config.json is silent. A size without a
 /// value here is required, or follows from the others.
 struct HfDefaults {
+  std::optional<int64_t> layers{};
+  std::optional<int64_t> hidden{};
+  std::optional<int64_t> feed_forward{};
   std::optional<int64_t> heads{};
   std::optional<int64_t> kv_heads{};
   std::optional<int64_t> head_dim{};
@@ -87,12 +90,16 @@ struct HfDefaults {
   Activation activation = Activation::kSilu;
 };
 
-/// Reads the common settings of either container.
-DecoderConfig read_config(const Loader& loader, Settings& settings, const HfDefaults& defaults);
+/// Likewise for a GGUF file.
+struct GgufDefaults {
+  std::optional<double> norm_eps{};
+  double rope_base = 10000;
+};
 
-/// The RoPE that a nested object of a config.json describes. `base` stands in for its `rope_theta`.
-RopeConfig read_hf_rope(Settings settings, const DecoderConfig& config, double base,
-                        double rotated_share = 1);
+/// Reads the common settings of either container, and leaves `loader` with the language model's
+/// tensors under their usual names.
+DecoderConfig read_config(Loader& loader, Settings& settings, const HfDefaults& defaults,
+                          const GgufDefaults& gguf_defaults = {});
 
 /// Gives `window` to the layers that `layer_types` calls sliding or, without that list, to those
 /// for which `slides` holds.

@@ -1,6 +1,8 @@
 #include "models/load/grouped_layers.h"
 
+#include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "base/integer.h"
 #include "models/load/settings.h"
@@ -8,12 +10,17 @@
 namespace qmill::models {
 namespace {
 
-TensorView view_of(const io::Checkpoint& checkpoint, const io::StoredTensor& tensor, DType dtype,
+using Types = std::initializer_list<std::pair<std::string_view, DType>>;
+
+TensorView view_of(const io::Checkpoint& checkpoint, const io::StoredTensor& tensor, Types types,
                    size_t rank) {
-  const char* type = dtype == DType::kI32 ? "I32" : "F16";
-  require<FileError>(tensor.type == type && tensor.shape.size() == rank, checkpoint.name,
+  const auto* type = std::ranges::find(types, tensor.type, &Types::value_type::first);
+  std::string allowed;
+  for (const auto& [name, unused] : types) allowed += concat(allowed.empty() ? "" : " or ", name);
+  require<FileError>(type != types.end() && tensor.shape.size() == rank, checkpoint.name,
                      ": tensor ", tensor.name, " is ", tensor.type, " of rank ",
-                     tensor.shape.size(), ", and must be ", type, " of rank ", rank);
+                     tensor.shape.size(), ", and must be ", allowed, " of rank ", rank);
+  const DType dtype = type->second;
   void* data = const_cast<std::byte*>(tensor.data.data());
   const std::vector<int64_t>& shape = tensor.shape;
   return rank == 1 ? TensorView::contiguous(data, dtype, Device::cpu(), {shape[0]})
@@ -30,8 +37,12 @@ int64_t group_size_for(int64_t stated, int64_t cols, int64_t groups) {
 }  // namespace
 
 std::optional<GroupedScheme> read_grouped_scheme(const io::Checkpoint& checkpoint) {
-  Settings settings = Settings(checkpoint.metadata, "").within("quantization_config");
+  const Settings all(checkpoint.metadata, "");
+  const bool outermost = all.within("quantization_config").unread().has_value();
+  Settings settings =
+      all.within(outermost ? "quantization_config" : "text_config.quantization_config");
   if (!settings.unread()) return std::nullopt;
+  settings.nullable({"group_size", "version", "format", "checkpoint_format", "rotation"});
   GroupedScheme scheme{Format::kAwq, settings.integer("group_size", 128)};
   settings.expect(scheme.group_size >= -1 && scheme.group_size <= Settings::kMaxSize, "group_size",
                   scheme.group_size, concat("must be from -1 to ", Settings::kMaxSize));
@@ -53,18 +64,26 @@ std::optional<GroupedScheme> read_grouped_scheme(const io::Checkpoint& checkpoin
   return scheme;
 }
 
-GroupedTensors use_grouped(TensorSet& tensors, const GroupedScheme& scheme, const Name& module,
-                           int64_t rows, int64_t cols) {
+GroupedLayer use_grouped(TensorSet& tensors, const GroupedScheme& scheme, const Name& module,
+                         int64_t rows, int64_t cols) {
   const io::Checkpoint& checkpoint = tensors.checkpoint();
-  const auto part = [&](const char* name, DType dtype, size_t rank, int64_t parameters = 0) {
-    return view_of(checkpoint, tensors.use_raw(module + name, parameters), dtype, rank);
+  GroupedLayer layer{{.format = scheme.format}};
+  const auto part = [&](const char* name, Types types, size_t rank, int64_t parameters = 0) {
+    const io::StoredTensor& stored = tensors.use_raw(module + name, parameters);
+    TensorView view = view_of(checkpoint, stored, types, rank);
+    if (reinterpret_cast<uintptr_t>(view.data) % size_of(view.dtype) != 0) {
+      auto copy = std::make_shared<std::vector<std::byte>>(stored.data.begin(), stored.data.end());
+      view.data = layer.copies.emplace_back(std::move(copy))->data();
+    }
+    return view;
   };
-  GroupedTensors layer{.format = scheme.format,
-                       .qweight = part(".qweight", DType::kI32, 2, rows * cols),
-                       .qzeros = part(".qzeros", DType::kI32, 2),
-                       .scales = part(".scales", DType::kF16, 2)};
+  const Types words = {{"I32", DType::kI32}};
+  const Types floats = {{"F16", DType::kF16}, {"BF16", DType::kBF16}, {"F32", DType::kF32}};
+  layer.qweight = part(".qweight", words, 2, rows * cols);
+  layer.qzeros = part(".qzeros", words, 2);
+  layer.scales = part(".scales", floats, 2);
   if (scheme.act_order || tensors.find(module + ".g_idx")) {
-    layer.g_idx = part(".g_idx", DType::kI32, 1);
+    layer.g_idx = part(".g_idx", words, 1);
   }
   layer.bits =
       static_cast<int>(std::min<int64_t>(32 * layer.qweight.elements() / (rows * cols), 32));

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
+#include <vector>
 
 #include "models/load/tensor_set.h"
 #include "qmill/grouped.h"
@@ -19,9 +21,14 @@ struct GroupedScheme {
 /// Nothing for a checkpoint without one. Throws `FileError` for another kind of quantization.
 std::optional<GroupedScheme> read_grouped_scheme(const io::Checkpoint& checkpoint);
 
+struct GroupedLayer : GroupedTensors {
+  /// Aligned copies of the tensors that a header without padding has left misaligned.
+  std::vector<std::shared_ptr<std::vector<std::byte>>> copies{};
+};
+
 /// The checked tensors of a module [rows, cols]. Its bits and groups are those that their shapes
 /// show, because a checkpoint may give single layers their own.
-GroupedTensors use_grouped(TensorSet& tensors, const GroupedScheme& scheme, const Name& module,
-                           int64_t rows, int64_t cols);
+GroupedLayer use_grouped(TensorSet& tensors, const GroupedScheme& scheme, const Name& module,
+                         int64_t rows, int64_t cols);
 
 }  // namespace qmill::models

@@ -13,11 +13,10 @@ namespace {
 bool is_dense(Format format) { return format_info(format).block_values == 1; }
 
 /// Entry `index` along the first axis.
-io::StoredTensor entry_of(io::StoredTensor tensor, int64_t index) {
-  const size_t bytes = tensor.data.size() / tensor.shape[0];
-  tensor.data = tensor.data.subspan(index * bytes, bytes);
-  tensor.shape.erase(tensor.shape.begin());
-  return tensor;
+io::StoredTensor entry_of(const io::StoredTensor& tensor, int64_t index) {
+  io::StoredTensor entry = tensor.slice(index, 1);
+  entry.shape.erase(entry.shape.begin());
+  return entry;
 }
 
 }  // namespace
@@ -96,7 +95,14 @@ void Loader::pack(Sources sources, const Weight& weight) {
     if (sources.size() == 1) return pack_weight(ctx(), part(0), weight);
     pack_gated_weight(ctx(), part(0), part(1), weight);
   };
-  if (sources[0].grouped) return pack_parts([&](int i) { return *sources[i].grouped; });
+  if (sources[0].grouped) {
+    try {
+      return pack_parts([&](int i) -> const GroupedTensors& { return *sources[i].grouped; });
+    } catch (const InvalidArgument& error) {
+      fail<FileError>(checkpoint().name, ": the layer of ", sources[0].tensor.name, ": ",
+                      error.what());
+    }
+  }
   std::array<Buffer, 2> storage;
   pack_parts([&](int i) { return blocks(sources[i].tensor, weight.format, storage[i]); });
 }
@@ -129,18 +135,40 @@ std::vector<Weight> Loader::gated(const Name& gate, const Name& up, int64_t rows
   return {place({&both[0], 1}, Role::kOther), place({&both[1], 1}, Role::kOther)};
 }
 
-ExpertWeights Loader::experts(const Name& prefix, const std::vector<Name>& modules, int64_t count,
-                              int64_t rows, int64_t cols) {
-  // GGUF stacks a module's experts in one tensor, and a folder has a module for each.
+std::vector<std::vector<Loader::Source>> Loader::expert_sources(const Name& prefix,
+                                                                const std::vector<Name>& modules,
+                                                                int64_t count, int64_t rows,
+                                                                int64_t cols) {
   std::vector<std::vector<Source>> sources(count);
+  // transformers 5 can save its experts as it holds them: stacked, with gate's rows above up's.
+  const int64_t parts = std::ssize(modules);
+  const Name fused{{}, prefix.hf + (parts == 2 ? "experts.gate_up_proj" : "experts.down_proj")};
+  if (!is_gguf() && find(fused)) {
+    const io::StoredTensor& stack = use(fused, {count, parts * rows, cols});
+    for (int64_t i = 0; i < count * parts; ++i) {
+      sources[i / parts].push_back({entry_of(stack, i / parts).slice(i % parts * rows, rows)});
+    }
+    return sources;
+  }
+  // Otherwise a folder has a module for each expert. GGUF stacks them, except in early files.
   for (const Name& module : modules) {
-    const io::StoredTensor* stack =
-        is_gguf() ? &use(prefix + module + ".weight", {count, rows, cols}) : nullptr;
+    const auto own = [&](int64_t e) {
+      return prefix + Name{concat(module.gguf.substr(0, module.gguf.rfind("_exps")), ".", e),
+                           concat("experts.", e, ".", module.hf)};
+    };
+    const bool stacked = is_gguf() && !has_matrix(own(0));
+    const auto* stack = stacked ? &use(prefix + module + ".weight", {count, rows, cols}) : nullptr;
     for (int64_t e = 0; e < count; ++e) {
-      const Name own = prefix + Name{{}, concat("experts.", e, ".")} + module;
-      sources[e].push_back(stack ? Source{entry_of(*stack, e)} : source(own, rows, cols));
+      sources[e].push_back(stack ? Source{entry_of(*stack, e)} : source(own(e), rows, cols));
+      if (auto& grouped = sources[e].back().grouped) grouped->allow_underflow = true;
     }
   }
+  return sources;
+}
+
+ExpertWeights Loader::experts(const Name& prefix, const std::vector<Name>& modules, int64_t count,
+                              int64_t rows, int64_t cols) {
+  const auto sources = expert_sources(prefix, modules, count, rows, cols);
   const Weight first = describe(sources[0], Role::kOther);
   const auto require_alike = [&](bool alike, const io::StoredTensor& a, const io::StoredTensor& b) {
     require<FileError>(alike, checkpoint().name, ": tensor ", a.name, " is ", a.type, " and ",

@@ -65,12 +65,16 @@ class Loader : public TensorSet {
   /// A matrix as the checkpoint stores it.
   struct Source {
     io::StoredTensor tensor;  ///< With `grouped`, its codes.
-    std::optional<GroupedTensors> grouped{};
+    std::optional<GroupedLayer> grouped{};
   };
   /// One matrix, or two whose rows alternate.
   using Sources = std::span<const Source>;
 
   Source source(const Name& module, int64_t rows, int64_t cols);
+  /// For each expert, its matrix of each module.
+  std::vector<std::vector<Source>> expert_sources(const Name& prefix,
+                                                  const std::vector<Name>& modules, int64_t count,
+                                                  int64_t rows, int64_t cols);
   static bool can_alternate(const Source& gate, const Source& up);
   Weight describe(Sources sources, Role role) const;
   Weight place(Weight weight, Sources sources);

@@ -44,7 +44,9 @@ std::optional<std::regex> compile(const std::string& pattern) {
 
 ModuleSetting::ModuleSetting(const io::Metadata& metadata, const char* name, const char* overrides)
     : source_(metadata.source()), value_(metadata.number(name, kPeftDefault)) {
-  const std::string prefix = Settings(metadata, "").within(overrides).prefix();
+  const Settings settings(metadata, "");
+  settings.expect(!settings.is_null(name), name, "null", "must be a number");
+  const std::string prefix = settings.within(overrides).prefix();
   int expressions = 0;
   for (const auto& [key, unused] : metadata.entries()) {
     if (!key.starts_with(prefix)) continue;

@@ -12,20 +12,41 @@ Settings Settings::within(std::string_view name) const {
   return {metadata_, concat(prefix_, name, ".")};
 }
 
+const std::string& Settings::stated(std::string_view name) {
+  const std::string& full_name = key(name);
+  expect(!metadata_.is_null(full_name) || nullable_.contains(full_name), name, "null",
+         "must have a value");
+  return full_name;
+}
+
+void Settings::nullable(Choices names) {
+  for (const std::string_view name : names) nullable_.insert(concat(prefix_, name));
+}
+
+std::string Settings::spelling(Choices names) {
+  for (const std::string_view name : names) ignore(name);
+  const auto* present = std::ranges::find_if(names, [&](auto name) { return has(name); });
+  return std::string(present == names.end() ? *names.begin() : *present);
+}
+
 int Settings::size(std::string_view name, std::optional<int64_t> fallback, int64_t most) {
-  const int64_t value = metadata_.integer(key(name), fallback);
+  const int64_t value = metadata_.integer(stated(name), fallback);
   expect(value >= 1 && value <= most, name, value, concat("must be from 1 to ", most));
   return static_cast<int>(value);
 }
 
 int Settings::count(std::string_view name, int fallback) {
-  const int64_t value = metadata_.is_null(key(name)) ? 0 : metadata_.integer(key(name), fallback);
+  const int64_t value = integer(name, fallback);
   expect(value >= 0 && value <= kMaxSize, name, value, concat("must be from 0 to ", kMaxSize));
   return static_cast<int>(value);
 }
 
+int Settings::count_or_null(std::string_view name, int fallback) {
+  return is_null(name) ? 0 : count(name, fallback);
+}
+
 double Settings::number(std::string_view name, std::optional<double> fallback) {
-  const double value = metadata_.number(key(name), fallback);
+  const double value = metadata_.number(stated(name), fallback);
   expect(value == 0 || (value >= 1e-30 && value <= 1e30), name, value,
          "must be 0, or from 1e-30 to 1e30");
   return value;
@@ -38,12 +59,16 @@ double Settings::positive(std::string_view name, std::optional<double> fallback)
 }
 
 double Settings::number_or_null(std::string_view name, double fallback) {
-  return metadata_.is_null(key(name)) ? 0 : number(name, fallback);
+  return is_null(name) ? 0 : number(name, fallback);
+}
+
+bool Settings::flag(std::string_view name, bool fallback) {
+  return metadata_.flag(fallback ? stated(name) : key(name), fallback);
 }
 
 std::string Settings::choice(std::string_view name, const std::string& fallback,
                              Choices implemented) {
-  std::string value = metadata_.text(key(name), fallback);
+  std::string value = metadata_.text(stated(name), fallback);
   expect(std::ranges::count(implemented, value) > 0, name, io::printable(value));
   return value;
 }
@@ -57,12 +82,20 @@ std::vector<std::string> Settings::choices(std::string_view name, Choices implem
 }
 
 void Settings::only(std::string_view name, bool implemented) {
-  expect(flag(name, implemented) == implemented, name, implemented ? "false" : "true");
+  expect(metadata_.flag(key(name), implemented) == implemented, name,
+         implemented ? "false" : "true");
 }
 
 void Settings::only(std::string_view name, double implemented) {
   const double value = metadata_.number(key(name), implemented);
   expect(value == implemented, name, value);
+}
+
+void Settings::ignore_all(std::string_view start) {
+  const std::string full_start = concat(prefix_, start);
+  for (const auto& [full_name, value] : metadata_.entries()) {
+    if (full_name.starts_with(full_start)) asked_.insert(full_name);
+  }
 }
 
 std::optional<std::string> Settings::unread() const {

@@ -35,13 +35,27 @@ const io::StoredTensor& TensorSet::use_raw(const Name& name, int64_t parameters)
   return *tensor;
 }
 
+int TensorSet::rows_of(const Name& name, int64_t most) const {
+  const io::StoredTensor* tensor = find(name);
+  if (tensor == nullptr) fail<FileError>(checkpoint_.name, " lacks tensor ", spelling(name));
+  const int64_t rows = tensor->shape.size() < 2 ? 0 : tensor->shape.rbegin()[1];
+  require<FileError>(rows >= 1 && rows <= most, checkpoint_.name, ": tensor ", tensor->name, " is ",
+                     printed(tensor->shape), ", and must have from 1 to ", most, " rows");
+  return static_cast<int>(rows);
+}
+
+void TensorSet::require_implemented(const io::StoredTensor& tensor) const {
+  if (tensor.format) return;
+  fail<FileError>(checkpoint_.name, ": tensor ", io::printable(tensor.name), " is stored as ",
+                  tensor.type, ", which qmill does not implement");
+}
+
 const io::StoredTensor& TensorSet::use(const Name& name, std::initializer_list<int64_t> shape) {
   const io::StoredTensor& tensor = use_raw(name);
+  require_implemented(tensor);
   require<FileError>(std::ranges::equal(tensor.shape, shape), checkpoint_.name, ": tensor ",
                      tensor.name, " is ", printed(tensor.shape), ", and the settings call for ",
                      printed(shape));
-  require<FileError>(tensor.format.has_value(), checkpoint_.name, ": tensor ", tensor.name,
-                     " has type ", tensor.type, ", which qmill does not implement");
   parameters_ += tensor.elements();
   return tensor;
 }
@@ -60,10 +74,28 @@ void TensorSet::skip_if(const std::function<bool(const io::StoredTensor&)>& unwa
 }
 
 void TensorSet::rename_all(std::string_view prefix, std::string_view replacement) {
-  for (const io::StoredTensor& tensor : checkpoint_.tensors) {
-    if (!tensor.name.starts_with(prefix)) continue;
-    const std::string name = concat(replacement, tensor.name.substr(prefix.size()));
-    if (unused_.emplace(name, &tensor).second) unused_.erase(tensor.name);
+  std::vector<std::string> names;
+  for (const auto& [name, tensor] : unused_) {
+    if (name.starts_with(prefix)) names.push_back(name);
+  }
+  for (const std::string& name : names) {
+    const std::string renamed = concat(replacement, name.substr(prefix.size()));
+    if (unused_.emplace(renamed, unused_.at(name)).second) unused_.erase(name);
+  }
+}
+
+void TensorSet::split(const Name& whole, std::initializer_list<int64_t> shape,
+                      std::initializer_list<std::pair<Name, int64_t>> parts) {
+  const io::StoredTensor& tensor = use(whole, shape);
+  parameters_ -= tensor.elements();  // The parts count instead.
+  require<FileError>(shape.size() > 1 || format_info(*tensor.format).block_values == 1,
+                     checkpoint_.name, ": tensor ", tensor.name, " cannot be ", tensor.type);
+  int64_t first = 0;
+  for (const auto& [name, rows] : parts) {
+    require<FileError>(!find(name), checkpoint_.name, " has both ", tensor.name, " and ",
+                       spelling(name));
+    unused_[spelling(name)] = &parts_.emplace_back(tensor.slice(first, rows));
+    first += rows;
   }
 }
 

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <initializer_list>
 #include <map>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "io/checkpoint.h"
@@ -27,6 +29,10 @@ class TensorSet {
 
   /// Null if the checkpoint lacks it, or if it has been used.
   const io::StoredTensor* find(const Name& name) const;
+  /// The length of a tensor's axis before the last, which must be from 1 to `most`.
+  int rows_of(const Name& name, int64_t most) const;
+  /// Throws unless qmill computes with the tensor's type.
+  void require_implemented(const io::StoredTensor& tensor) const;
   /// A tensor of this shape, in a format that qmill computes with.
   const io::StoredTensor& use(const Name& name, std::initializer_list<int64_t> shape);
   /// Its values, on the host.
@@ -39,6 +45,12 @@ class TensorSet {
   void skip_if(const std::function<bool(const io::StoredTensor&)>& unwanted);
   /// Finds the tensors whose names start with `prefix` as if they started with `replacement`.
   void rename_all(std::string_view prefix, std::string_view replacement);
+  /// Finds runs of a tensor's rows, in order, as tensors of their own. The whole has this shape.
+  void split(const Name& whole, std::initializer_list<int64_t> shape,
+             std::initializer_list<std::pair<Name, int64_t>> parts);
+
+  /// The tensors that were neither used nor skipped, by the names that `find` takes.
+  const std::map<std::string, const io::StoredTensor*>& unused() const { return unused_; }
   /// Throws if a tensor was neither used nor skipped, giving `reason`.
   void require_all_used(std::string_view reason) const;
 
@@ -51,6 +63,7 @@ class TensorSet {
   Context& ctx_;
   const io::Checkpoint& checkpoint_;
   std::map<std::string, const io::StoredTensor*> unused_;
+  std::deque<io::StoredTensor> parts_;  ///< What `split` has made.
   int64_t parameters_ = 0;
 };
 

@@ -4,6 +4,7 @@ import copy
 
 import numpy as np
 import torch
+import transformers
 
 from qmill._engine import Engine, LoadOptions
 from support.blocks import row_error
@@ -51,6 +52,21 @@ def family_model(family, **settings):
                 torch.nn.init.normal_(parameter, std=model.config.initializer_range)
     model.set_attn_implementation("eager")  # The others leave out the soft cap.
     return model.eval()
+
+
+def with_vision_tower(text):
+    """Wraps a Gemma 3 text model as the published ones are."""
+    vision = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+    }
+    whole = transformers.Gemma3ForConditionalGeneration(
+        transformers.Gemma3Config(text_config=text.config.to_dict(), vision_config=vision)
+    )
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    return whole
 
 
 def random_ids(model, seed):

@@ -128,3 +128,28 @@ def convert_to_gguf(folder, path, format="F32", head_format=None, pre="gpt-2"):
     _add_tensors(writer, model, format, head_format)
     finish(writer)
     return path
+
+
+def edit_gguf(source, path, settings=None, edit=lambda tensors: None):
+    """Copies a file of F32 tensors, which `edit` may change. A setting of None is left out.
+
+    The settings' names are those under the architecture's.
+    """
+    reader = gguf.GGUFReader(source)
+    architecture = reader.fields["general.architecture"].contents()
+    prefix = f"{architecture}."
+    stated = {
+        name.removeprefix(prefix): field.contents()
+        for name, field in reader.fields.items()
+        if name.startswith(prefix)
+    }
+    writer = gguf.GGUFWriter(path, architecture)
+    for name, value in (stated | (settings or {})).items():
+        if value is not None:
+            writer.add_key_value(prefix + name, value, gguf.GGUFValueType.get_type(value))
+    tensors = {tensor.name: np.array(tensor.data) for tensor in reader.tensors}
+    edit(tensors)
+    for name, values in tensors.items():
+        writer.add_tensor(name, np.ascontiguousarray(values))
+    finish(writer)
+    return path

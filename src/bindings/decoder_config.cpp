@@ -1,0 +1,82 @@
+// What qmill makes of a checkpoint's settings, for a model that Python builds itself.
+#include <nlohmann/json.hpp>
+
+#include "bindings/checkpoint.h"
+#include "models/families/families.h"
+
+namespace qmill::bindings {
+namespace {
+
+using nlohmann::json;
+
+template <class T>
+json or_null(const std::optional<T>& value) {
+  return value ? json(*value) : json();
+}
+
+/// With the keys of transformers' `rope_parameters`. These are the scalings that GGUF can state.
+json describe(const RopeConfig& rope, int head_dim) {
+  json result = {{"rope_type", "default"}, {"rope_theta", rope.base}};
+  if (rope.width != head_dim) result["partial_rotary_factor"] = 1.0 * rope.width / head_dim;
+  if (rope.amplitude) result["attention_factor"] = *rope.amplitude;
+  if (const auto* linear = std::get_if<LinearRopeScaling>(&rope.scaling)) {
+    result.update({{"rope_type", "linear"}, {"factor", linear->factor}});
+  } else if (const auto* yarn = std::get_if<YarnRopeScaling>(&rope.scaling)) {
+    result.update({{"rope_type", "yarn"},
+                   {"factor", yarn->factor},
+                   {"original_max_position_embeddings", yarn->original_context},
+                   {"beta_fast", yarn->beta_fast},
+                   {"beta_slow", yarn->beta_slow},
+                   {"truncate", yarn->truncate}});
+  }
+  return result;
+}
+
+/// The fields of Python's `DecoderConfig`.
+json describe(const models::DecoderConfig& config) {
+  const models::AttentionConfig& attention = config.attention;
+  std::vector<int> windows;
+  for (const models::LayerConfig& layer : config.layers) windows.push_back(layer.window);
+  return {
+      {"windows", windows},
+      {"hidden", config.hidden},
+      {"vocab", config.vocab},
+      {"context", config.context},
+      {"heads", attention.heads},
+      {"kv_heads", attention.kv_heads},
+      {"head_dim", attention.head_dim},
+      {"rope", describe(attention.rope, attention.head_dim)},
+      {"window_rope", describe(attention.window_rope.value_or(attention.rope), attention.head_dim)},
+      {"attention_scale", or_null(attention.scale)},
+      {"attention_cap", attention.soft_cap},
+      {"attention_bias", attention.input_bias},
+      {"feed_forward", config.feed_forward},
+      {"feed_forward_bias", config.feed_forward_bias},
+      {"experts", config.experts.count},
+      {"experts_used", config.experts.used},
+      {"expert_width", config.experts.width},
+      {"renormalize", config.experts.renormalize},
+      {"norm_eps", config.norm_eps},
+      {"logit_cap", config.logit_cap}};
+}
+
+/// The settings as JSON, then the metadata and the language model's tensors.
+ffi::Array<ffi::Any> read_decoder(const ffi::Bytes& path) {
+  const auto checkpoint = std::make_shared<io::Checkpoint>(io::open_checkpoint(std::string(path)));
+  require(checkpoint->container == io::Container::kGguf, checkpoint->name, " is not a GGUF file");
+  Context ctx(Device::cpu(), 1);
+  models::Loader loader(ctx, *checkpoint, {}, models::Arena(Device::cpu()));
+  const models::DecoderConfig config = models::read_decoder_config(loader);
+  ffi::Array<ffi::Any> tensors;
+  for (const auto& [name, tensor] : loader.unused()) {
+    tensors.push_back(export_tensor(checkpoint, name, *tensor));
+  }
+  return {ffi::String(describe(config).dump()), ffi::String(io::to_json(checkpoint->metadata)),
+          tensors};
+}
+
+}  // namespace
+
+QMILL_EXPORT(read_decoder, read_decoder);
+
+}  // namespace qmill::bindings

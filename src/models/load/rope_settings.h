@@ -1,0 +1,20 @@
+// How each container states a model's RoPE.
+#pragma once
+
+#include "models/load/config.h"
+#include "models/load/settings.h"
+#include "qmill/rope.h"
+
+namespace qmill::models {
+
+/// `base` stands in for one that the file does not state.
+RopeConfig read_gguf_rope(Settings& settings, const DecoderConfig& config, double base);
+
+/// The RoPE of a config.json's layers, or of those without a window if it has two.
+RopeConfig read_hf_rope(Settings& settings, const DecoderConfig& config,
+                        const HfDefaults& defaults);
+
+/// The RoPE of the layers with a window, in a config.json that has two.
+RopeConfig read_hf_window_rope(Settings& settings, const DecoderConfig& config, double base);
+
+}  // namespace qmill::models

@@ -1,0 +1,67 @@
+#include "models/load/text_model.h"
+
+#include <algorithm>
+#include <string>
+
+namespace qmill::models {
+namespace {
+
+/// How GGUF's names start for a vision tower, an audio tower, and the projectors after them.
+constexpr std::string_view kGgufTowers[] = {"v.", "a.", "mm."};
+
+/// Modules of a folder, at any depth.
+constexpr std::string_view kUnusedModules[] = {
+    ".vision_tower.", ".vision_model.",          ".visual.",
+    ".audio_tower.",  ".multi_modal_projector.", ".mm_projector.",
+    ".v_head.",      // The value head of reinforcement learning.
+    ".rotary_emb.",  // Tables that old versions of transformers saved, and later ones derive.
+};
+
+}  // namespace
+
+void keep_text_tensors(TensorSet& tensors, std::string_view root) {
+  if (tensors.is_gguf()) {
+    return tensors.skip_if([](const io::StoredTensor& tensor) {
+      return std::ranges::any_of(kGgufTowers,
+                                 [&](auto start) { return tensor.name.starts_with(start); });
+    });
+  }
+  tensors.skip_if([](const io::StoredTensor& tensor) {
+    const std::string path = "." + tensor.name;
+    return std::ranges::any_of(kUnusedModules,
+                               [&](auto module) { return path.find(module) != path.npos; });
+  });
+  const auto rename = [&](std::string_view from, std::string_view to) {
+    tensors.rename_all(concat(root, from), concat(root, to));
+  };
+  rename("language_model.", "");
+  rename("model.language_model.", "model.");
+  // A model that was saved without its head has no "model." in its names.
+  for (const char* module : {"embed_tokens.", "layers.", "norm.", "final_norm."}) {
+    rename(module, concat("model.", module));
+  }
+}
+
+void keep_text_settings(Settings& settings) {
+  for (const char* part : {"vision.", "audio.", "mm.", "mm_"}) settings.ignore_all(part);
+  // These give the positions of an image's patches. For text, the rotation is the plain one.
+  settings.ignore("rope.dimension_sections");
+  settings.ignore("rope.mrope_section");
+}
+
+void split_fused_qkv(TensorSet& tensors, const DecoderConfig& config) {
+  const int64_t query = config.attention.query_width();
+  const int64_t kv = config.attention.kv_width();
+  for (size_t layer = 0; layer < config.layers.size(); ++layer) {
+    const auto split = [&](const char* suffix, std::initializer_list<int64_t> shape) {
+      const auto name = [&](const char* module) { return layer_prefix(layer) + module + suffix; };
+      if (!tensors.find(name("attn_qkv"))) return;
+      tensors.split(name("attn_qkv"), shape,
+                    {{name("attn_q"), query}, {name("attn_k"), kv}, {name("attn_v"), kv}});
+    };
+    split(".weight", {query + 2 * kv, config.hidden});
+    split(".bias", {query + 2 * kv});
+  }
+}
+
+}  // namespace qmill::models
