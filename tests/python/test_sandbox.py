@@ -1,5 +1,6 @@
 """A chat template renders as in transformers, and within limits."""
 
+import dataclasses
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -64,12 +65,12 @@ def test_a_template_is_confined_and_its_failure_named(folder, template, message)
     ],
 )
 def test_a_template_that_runs_away_is_stopped(monkeypatch, template, message):
-    monkeypatch.setattr(templates, "MAX_SECONDS", 0.1 if message == "seconds" else 5)
-    monkeypatch.setattr(templates, "_pool", templates._Pool())
+    hasty = dataclasses.replace(templates._sandbox, max_seconds=0.1 if message == "seconds" else 5)
+    monkeypatch.setattr(templates, "_sandbox", hasty)
     with pytest.raises(ValueError, match=message):
         render(template, {})
     assert render("{{ a }}", {"a": 1}) == "1"
-    templates._pool.reset()
+    templates._sandbox.reset()
 
 
 def test_threads_get_their_own_replies():
@@ -80,10 +81,10 @@ def test_threads_get_their_own_replies():
 
 def test_a_forked_child_leaves_its_parents_processes_alone():
     render("", {})
-    before = [sandbox.process for sandbox in templates._pool._idle]
+    before = [sandbox.process for sandbox in templates._sandbox._idle]
     if (child := os.fork()) == 0:
         try:
-            os._exit(bool(templates._pool._idle) or render("child", {}) != "child")
+            os._exit(bool(templates._sandbox._idle) or render("child", {}) != "child")
         finally:
             os._exit(1)
     assert os.waitpid(child, 0)[1] == 0
@@ -93,7 +94,7 @@ def test_a_forked_child_leaves_its_parents_processes_alone():
 
 def test_a_process_that_was_killed_while_idle_is_replaced():
     render("", {})
-    for sandbox in templates._pool._idle:
+    for sandbox in templates._sandbox._idle:
         sandbox.process.kill()
         sandbox.process.wait()
     assert render("again", {}) == "again"

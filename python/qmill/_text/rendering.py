@@ -2,19 +2,11 @@
 
 Jinja's sandbox keeps a template from Python and from files. One of its operations can still take
 any time or memory, so this is a process of its own, which the kernel holds to limits.
-
-It reads requests `[source, variables]` and writes replies `[text, error]`, each a
-line of JSON. It imports nothing of qmill's, so that it starts quickly.
 """
 
-import errno
 import functools
 import json
-import resource
-import signal
-import sys
 from datetime import datetime
-from pathlib import Path
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
@@ -69,7 +61,8 @@ def _compile(source: str) -> Template:
     return environment.from_string(source)
 
 
-def _render(source: str, variables: dict[str, Any]) -> tuple[str | None, str | None]:
+def answer(source: str, variables: dict[str, Any]) -> tuple[str | None, str | None]:
+    """The text, or else the error."""
     try:
         text = _compile(source).render(variables)
     except MemoryError:
@@ -79,25 +72,3 @@ def _render(source: str, variables: dict[str, Any]) -> tuple[str | None, str | N
     if len(text) > _MAX_TEXT_LENGTH:
         return None, f"it makes a text of over {_MAX_TEXT_LENGTH} characters"
     return text, None
-
-
-def _limit_growth(max_bytes: int) -> None:
-    size = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-    soft, hard = resource.getrlimit(resource.RLIMIT_AS)
-    if soft == resource.RLIM_INFINITY or soft > size + max_bytes:
-        resource.setrlimit(resource.RLIMIT_AS, (size + max_bytes, hard))
-
-
-def _serve(max_seconds: float, max_bytes: int) -> None:
-    _limit_growth(max_bytes)
-    for request in sys.stdin.buffer:
-        signal.setitimer(signal.ITIMER_PROF, max_seconds)  # Its signal ends the process.
-        sys.stdout.write(json.dumps(_render(*json.loads(request))) + "\n")
-        sys.stdout.flush()
-
-
-if __name__ == "__main__":
-    try:
-        _serve(float(sys.argv[1]), int(sys.argv[2]))
-    except MemoryError:
-        sys.exit(errno.ENOMEM)
