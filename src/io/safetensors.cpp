@@ -6,6 +6,7 @@
 #include <cstring>
 #include <map>
 #include <set>
+#include <utility>
 
 #include "base/require.h"
 #include "io/json.h"
@@ -35,6 +36,27 @@ uint64_t element_bytes(const std::string& type) {
 Checkpoint with_settings(const fs::path& config) {
   return {.container = Container::kSafetensors,
           .metadata = to_metadata(read_json(config, kMaxConfigBytes), config.string())};
+}
+
+/// Early versions of AutoGPTQ and AutoAWQ wrote their settings only to a file of their own. These
+/// become the `quantization_config` that later versions write. Beside dense weights, that file is
+/// a leftover.
+void add_quantizers_settings(const fs::path& config, Checkpoint& checkpoint) {
+  const auto is_codes = [](const StoredTensor& tensor) {
+    return tensor.name.ends_with(".qweight");
+  };
+  if (std::ranges::none_of(checkpoint.tensors, is_codes)) return;
+  for (const auto& [name, method] :
+       {std::pair{"quantize_config.json", "gptq"}, {"quant_config.json", "awq"}}) {
+    const fs::path own = config.parent_path() / name;
+    if (!is_listed(own)) continue;
+    json settings = read_json(config, kMaxConfigBytes);
+    if (settings.contains("quantization_config")) return;
+    settings["quantization_config"] = read_json(own, kMaxConfigBytes);
+    settings["quantization_config"].emplace("quant_method", method);
+    checkpoint.metadata = to_metadata(settings, config.string());
+    return;
+  }
 }
 
 StoredTensor read_tensor(const MappedFile& file, uint64_t data_start, const std::string& name,
@@ -153,6 +175,7 @@ Checkpoint read_safetensors_folder(const fs::path& folder) {
                        "saved again with transformers' save_pretrained");
     add_files(folder, read_shard_names(folder / kIndexFile), checkpoint);
   }
+  add_quantizers_settings(config, checkpoint);
   return checkpoint;
 }
 

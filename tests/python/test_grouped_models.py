@@ -1,5 +1,7 @@
 """GPTQ and AWQ checkpoints against transformers on the weights that they stand for."""
 
+import json
+
 import numpy as np
 import pytest
 import torch
@@ -61,6 +63,23 @@ def test_scales_of_any_float_type_and_alignment_give_the_same_logits(tmp_path, l
     np.testing.assert_array_equal(logits(torch.float32, padding=b" "), expected)
     with pytest.raises(OSError, match=r"q_proj.*the largest scale is"):
         logits(torch.bfloat16, factor=1e8)
+
+
+@pytest.mark.parametrize(
+    ("layout", "name", "settings"),
+    [
+        ("gptq", "quantize_config.json", {"bits": 4, "group_size": 64, "model_name_or_path": None}),
+        ("gemm", "quant_config.json", {"w_bit": 4, "q_group_size": 64, "version": "GEMM"}),
+    ],
+)
+def test_settings_in_the_quantizers_own_file(tmp_path, layout, name, settings):
+    save_quantized(family_model("qwen2"), tmp_path, layout)
+    expected = qmill.Model(tmp_path, "cpu").logits(range(30))
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["quantization_config"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / name).write_text(json.dumps(settings))
+    np.testing.assert_array_equal(qmill.Model(tmp_path, "cpu").logits(range(30)), expected)
 
 
 @pytest.mark.parametrize(

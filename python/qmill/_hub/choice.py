@@ -12,6 +12,8 @@ INDEX_FILE = "model.safetensors.index.json"
 SETTINGS_FILES = (
     "config.json",
     "generation_config.json",
+    "quantize_config.json",
+    "quant_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     *TOKENIZER_FILES,
