@@ -47,6 +47,13 @@ def test_ropes_other_settings(tmp_path, stated, meant):
     assert_matches(model, tmp_path)
 
 
+def test_dynamic_scaling_is_refused_past_the_trained_context(tmp_path):
+    model = family_model("llama", rope_parameters={"rope_type": "dynamic", "factor": 4.0})
+    model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=r"dynamic RoPE scaling .* trained context of 512"):
+        qmill.Model(tmp_path, "cpu", context=513)
+
+
 @pytest.mark.parametrize(
     ("family", "own", "nulls"),
     [

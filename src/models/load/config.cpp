@@ -101,6 +101,11 @@ DecoderConfig read_config(Loader& loader, Settings& settings, const HfDefaults& 
   const AttentionConfig& attention = config.attention;
   require<FileError>(attention.heads % attention.kv_heads == 0, loader.checkpoint().name, ": its ",
                      attention.kv_heads, " KV heads do not divide its ", attention.heads, " heads");
+  // Within the trained context it changes nothing. Past it, each length has its own frequencies.
+  require(!std::holds_alternative<DynamicRopeScaling>(attention.rope.scaling) ||
+              loader.context() <= config.context,
+          "context is ", loader.context(), ", and qmill implements the dynamic RoPE scaling of ",
+          loader.checkpoint().name, " only up to its trained context of ", config.context);
   return config;
 }
 

@@ -24,6 +24,7 @@ io::StoredTensor entry_of(const io::StoredTensor& tensor, int64_t index) {
 Loader::Loader(Context& ctx, const io::Checkpoint& checkpoint, const ModelOptions& options,
                Arena arena, Progress progress)
     : TensorSet(ctx, checkpoint),
+      context_(options.context),
       quant_(options.quant),
       scheme_(read_grouped_scheme(checkpoint)),
       arena_(arena),

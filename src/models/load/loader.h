@@ -32,6 +32,8 @@ class Loader : public TensorSet {
          Progress progress = {});
 
   size_t bytes() const { return arena_.peak(); }
+  /// The context that the caller asked for, or 0.
+  int context() const { return context_; }
 
   /// Whether the checkpoint holds a module's weight, in any form.
   bool has_matrix(const Name& module) const;
@@ -85,6 +87,7 @@ class Loader : public TensorSet {
   std::span<const std::byte> blocks(const io::StoredTensor& tensor, Format format, Buffer& storage);
   void report() const;
 
+  int context_;
   std::optional<Format> quant_;
   std::optional<GroupedScheme> scheme_;
   std::optional<Adapter> adapter_;

@@ -74,7 +74,8 @@ RopeConfig read_object(Settings settings, const DecoderConfig& config, const Out
   const int own_context = settings.size("original_max_position_embeddings", config.context);
   const int original_context = outer.original_context.value_or(own_context);
   if (type == "linear") rope.scaling = LinearRopeScaling{settings.positive("factor")};
-  if (type == "dynamic") settings.positive("factor");  // It acts only past the trained context.
+  if (type == "dynamic")
+    rope.scaling = DynamicRopeScaling{settings.positive("factor"), config.context};
   if (type == "llama3") {
     rope.scaling =
         Llama3RopeScaling{settings.positive("factor"), settings.number("low_freq_factor"),
@@ -149,7 +150,10 @@ RopeConfig read_hf_rope(Settings& settings, const DecoderConfig& config,
 
 RopeConfig read_hf_window_rope(Settings& settings, const DecoderConfig& config, double base) {
   const Settings object = settings.within("rope_parameters.sliding_attention");
-  return read_object(object, config, {outer_base(settings, "rope_local_base_freq", object, base)});
+  RopeConfig rope =
+      read_object(object, config, {outer_base(settings, "rope_local_base_freq", object, base)});
+  object.expect(!std::holds_alternative<DynamicRopeScaling>(rope.scaling), "rope_type", "dynamic");
+  return rope;
 }
 
 }  // namespace qmill::models
