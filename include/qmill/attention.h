@@ -70,8 +70,7 @@ enum class AttentionPath : uint8_t {
 /// q, k and v share one type of f32, f16 and bf16. They have a contiguous last axis and any other
 /// strides, so they may be views of one packed tensor. `kv_heads` divides `heads`, and query head h
 /// reads KV head `h / (heads / kv_heads)`. `out` overlaps no input. A query that sees no key, and
-/// one past its sequence's length, gets zeros. The same call gives the same bits. On a GPU, scaled
-/// scores must stay below 1e7 in size.
+/// one past its sequence's length, gets zeros. The same call gives the same bits.
 struct AttentionArgs {
   TensorView q{};    ///< [batch, queries, heads, head_dim].
   TensorView k{};    ///< [batch, keys, kv_heads, head_dim].

@@ -129,6 +129,8 @@ struct OnlineSoftmax {
   /// `max` follows the exponents only when they pass it by this much. Weights then stay below 2^8,
   /// and most tiles leave the output's scale as it is.
   static constexpr float kSlack = 8;
+  /// From here on, neighbouring floats lie 8 or more apart, and only their order counts.
+  static constexpr float kCoarse = 0x1p26F;
 
   float max = -FLT_MAX;  ///< Finite, so a hidden tile yields no NaN.
   float lane_sum = 0;    ///< This lane's share of the weights so far.
@@ -141,13 +143,19 @@ struct OnlineSoftmax {
     for_row(scores, half, [&](float score, int column) {
       chains[column % 2] = fmaxf(chains[column % 2], score);
     });
-    const float largest = __fmul_ru(max_over_row(fmaxf(chains[0], chains[1])), factor);
+    const float top_score = max_over_row(fmaxf(chains[0], chains[1]));
+    const float largest = __fmul_ru(top_score, factor);
     const float previous = max;
-    if (largest > max + kSlack) max = largest;
+    if (largest - max > kSlack) max = largest;
+    // The rounding of a coarse `max` would take even its own weight to 0. The power of two below
+    // `factor` multiplies exactly.
+    const bool coarse = largest >= max && fabsf(largest) >= kCoarse;
+    if (coarse) factor = __uint_as_float(__float_as_uint(factor) & 0x7F800000);
+    const float offset = coarse ? top_score * factor : max;
     const float shrink = ptx::ex2_approx(previous - max);
     lane_sum *= shrink;
     for_row(scores, half, [&](float& score, int) {
-      score = ptx::ex2_approx(fmaf(score, factor, -max));
+      score = ptx::ex2_approx(fmaf(score, factor, -offset));
       lane_sum += score;
     });
     return shrink;
