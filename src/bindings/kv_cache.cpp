@@ -150,7 +150,7 @@ void append_and_attend(const ffi::Tensor& qkv, const ffi::Tensor& out,
                        const OptionalTensor& row_starts, const OptionalTensor& positions,
                        const OptionalTensor& query_norm, const OptionalTensor& key_norm,
                        const OptionalTensor& query_factors, int heads, double norm_eps,
-                       bool settled, const Packed& cache, const Packed& rope,
+                       bool settled, int max_new_tokens, const Packed& cache, const Packed& rope,
                        const Packed& packed_rules) {
   const AttentionRules rules = AttentionRules::of("self_attention", packed_rules);
   SelfAttentionArgs args{
@@ -161,7 +161,8 @@ void append_and_attend(const ffi::Tensor& qkv, const ffi::Tensor& out,
       .batch = {view_of("self_attention: lengths", lengths),
                 view_of("self_attention: page_table", page_table),
                 view_of("self_attention: row_starts", row_starts),
-                as_column(view_of("self_attention: positions", positions)), settled},
+                as_column(view_of("self_attention: positions", positions)), settled,
+                max_new_tokens},
       .rope = rope_of(rope),
       .norm = {view_of("self_attention: query_norm", query_norm),
                view_of("self_attention: key_norm", key_norm), static_cast<float>(norm_eps)},

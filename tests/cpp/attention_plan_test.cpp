@@ -2,6 +2,9 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <map>
+#include <set>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -105,6 +108,128 @@ TEST(AttentionPlan, AQuantizedCacheNeedsNoRoomForARelay) {
   problem.keys.type = DType::kU8;
   problem.keys.encoding = KvType::kInt8;
   EXPECT_EQ(attn::WorkspaceLayout::of(problem, kH100).bytes, 0);
+}
+
+/// A ragged batch over a cache, with heads of 128 channels and its bounds in host memory.
+class DecodeStep {
+ public:
+  DecodeStep(std::vector<int> lengths, const std::vector<int>& tokens, int heads, int kv_heads)
+      : lengths_(std::move(lengths)) {
+    for (const int count : tokens) starts_.push_back(starts_.back() + count);
+    const int sequences = static_cast<int>(lengths_.size());
+    problem =
+        attn::Problem::of(args_of({sequences, starts_.back(), 1 << 20, heads, kv_heads, 128}));
+    problem.batch.queries.starts = starts_.data();
+    problem.batch.keys.lengths = lengths_.data();
+    problem.batch.max_queries = std::ranges::max(tokens);
+    problem.batch.ragged = problem.batch.paged = problem.appends = true;
+  }
+
+  attn::Problem problem{};
+
+  /// Of each block, its pieces that are work.
+  std::vector<std::vector<attn::DecodePiece>> pieces(const attn::Plan& plan) const {
+    constexpr attn::DecodeShape kNarrow{128, false}, kWide{128, true};
+    const attn::DecodeSplit& split = plan.decode;
+    std::vector<std::vector<attn::DecodePiece>> found(split.blocks);
+    for (int block = 0; block < split.blocks; ++block) {
+      const auto both = plan.decode_shape().wide ? split.pieces<kWide>(problem, block)
+                                                 : split.pieces<kNarrow>(problem, block);
+      for (const attn::DecodePiece& piece : {both.whole, both.split}) {
+        if (piece.exists() && piece.part < split.parts_for(tokens(piece.sequence_index)))
+          found[block].push_back(piece);
+      }
+    }
+    return found;
+  }
+
+  int tokens(int sequence) const { return starts_[sequence + 1] - starts_[sequence]; }
+
+  /// The most keys that any block has to read.
+  int most_keys(const attn::Plan& plan) const {
+    int most = 0;
+    for (const auto& block : pieces(plan)) {
+      int keys = 0;
+      for (const attn::DecodePiece& piece : block)
+        keys += lengths_[piece.sequence_index] / piece.splits;
+      most = std::max(most, keys);
+    }
+    return most;
+  }
+
+ private:
+  std::vector<int> lengths_;
+  std::vector<int> starts_ = {0};
+};
+
+TEST(AttentionPlan, DecodeBlocksTakeEachSplitOnceAndShareNoSlot) {
+  int split_units = 0;
+  for (uint64_t seed = 0; seed < 400; ++seed) {
+    SCOPED_TRACE(testing::Message() << "seed " << seed);
+    Random random(seed);
+    DeviceInfo device = kH100;
+    device.multiprocessors = random.count(1, 144);
+    const int most = random.pick({1, random.count(2, 20)});
+    std::vector<int> lengths, tokens = {most};
+    for (int s = random.count(0, random.pick({3, 80})); s > 0; --s)
+      tokens.push_back(random.count(0, most));
+    for (const int count : tokens)
+      lengths.push_back(count + random.count(0, 1 << random.count(4, 19)));
+    const int kv_heads = random.count(1, 8);
+    const int group = random.count(1, 20);
+    const DecodeStep step(lengths, tokens, kv_heads * group, kv_heads);
+    const attn::Plan plan = plan_attention(step.problem, AttentionPath::kAuto, device);
+    const attn::DecodeSplit& split = plan.decode;
+    ASSERT_EQ(plan.tile_kernel != attn::TileKernel::kNone, most > attn::kMaxDecodeTokens);
+
+    std::map<std::tuple<int, int, int>, std::vector<attn::DecodePiece>> units;
+    for (const auto& block : step.pieces(plan)) {
+      for (const attn::DecodePiece& piece : block)
+        units[{piece.sequence_index, piece.kv_head, piece.part}].push_back(piece);
+    }
+    int expected = 0;
+    for (const int count : tokens) {
+      if (count == 0 || count > split.max_tokens) continue;
+      const int parts = split.parts_for(count), heads = split.part_heads[count - 1];
+      ASSERT_LE(count * heads, plan.decode_shape().rows());
+      ASSERT_EQ(ceil_div(group, heads), parts);
+      expected += kv_heads * parts;
+    }
+    ASSERT_EQ(std::ssize(units), expected);
+
+    const attn::DecodeShape shape = plan.decode_shape();
+    const size_t room = attn::WorkspaceLayout::of(step.problem, device).queries_offset /
+                        (shape.rows() * shape.partial_bytes());
+    std::set<int> slots;
+    for (const auto& [unit, pieces] : units) {
+      split_units += pieces.size() > 1;
+      for (const attn::DecodePiece& piece : pieces) {
+        ASSERT_LT(piece.kv_head, kv_heads);
+        ASSERT_EQ(piece.splits, std::ssize(pieces));
+        ASSERT_LT(piece.split, piece.splits);
+        ASSERT_EQ(piece.first_slot, pieces[0].first_slot);
+        if (piece.splits == 1) continue;
+        ASSERT_LT(piece.split * shape.warps() * shape.tile_keys(), lengths[piece.sequence_index]);
+        const int slot = piece.first_slot + piece.split * kv_heads;
+        ASSERT_TRUE(slots.insert(slot).second && slot >= 0 && std::cmp_less(slot, room)) << slot;
+      }
+    }
+  }
+  EXPECT_GT(split_units, 1000);
+}
+
+TEST(AttentionPlan, ALongSequenceSpreadsOverTheGpuWhateverIsBesideIt) {
+  constexpr int kLong = 32768, kShort = 100, kKvHeads = 8;
+  for (const int tokens : {1, 4, 16}) {
+    for (const int others : {0, 7, 8, 15, 16, 63, 255}) {
+      std::vector<int> lengths(others + 1, kShort);
+      lengths[others / 2] = kLong;
+      const DecodeStep step(lengths, std::vector(others + 1, tokens), 32, kKvHeads);
+      const attn::Plan plan = plan_attention(step.problem, AttentionPath::kAuto, kH100);
+      EXPECT_LE(step.most_keys(plan), kLong / (kH100.multiprocessors / kKvHeads) + kShort)
+          << describe(plan);
+    }
+  }
 }
 
 /// The formulas of `AttentionMask` and `BlockSparsity`, under a causal mask.

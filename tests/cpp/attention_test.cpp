@@ -37,6 +37,7 @@ INSTANTIATE_TEST_SUITE_P(
         {.name = "cpu_f32", .device = Device::cpu(), .f32 = true},
         {.name = "cuda_f32", .device = Device::cuda(), .f32 = true},
         {.name = "cuda_decode", .device = Device::cuda(), .decodes = true},
+        {.name = "cuda_auto", .device = Device::cuda()},
         {.name = "cuda_mma", .device = Device::cuda(), .path = AttentionPath::kMma},
         {.name = "cuda_wgmma", .device = Device::cuda(), .path = AttentionPath::kWgmma}}),
     AttentionFixture::name);
@@ -128,6 +129,38 @@ TEST_P(Attention, EachRuleMatches) {
   }
 }
 
+TEST_P(Attention, HugeScoresGiveTheMeanOfTheBestKeysValues) {
+  constexpr int kKeys = 1400, kDim = 64;
+  for (const float scale : {1.1e4F, 1.3e5F, 3.3e9F, 7.7e30F}) {
+    for (const int least : {1, -900}) {
+      AttentionCase call(
+          ctx(),
+          adapted(
+              {.sequences = {{20, kKeys}}, .heads = 1, .kv_heads = 1, .rules = {.scale = scale}}));
+      // Keys 227 and 927 have the largest product, and the values 227 and 927.
+      std::vector<double> keys(kKeys * kDim), values;
+      for (int j = 0; j < kKeys; ++j) {
+        keys[j * kDim] = least + j * 37 % 700;
+        values.insert(values.end(), kDim, j);
+      }
+      const int64_t queries = call.args.q.shape[1];
+      const auto tensor = [&](int64_t tokens, const std::vector<double>& data) {
+        return DeviceTensor::of(ctx(), call.args.q.dtype, {1, tokens, 1, kDim}, data);
+      };
+      const auto q = tensor(queries, std::vector<double>(queries * kDim, 3));
+      const auto k = tensor(kKeys, keys), v = tensor(kKeys, values);
+      call.args.q = q.view();
+      call.args.k = k.view();
+      call.args.v = v.view();
+      call.run();
+      constexpr double kMean = (227 + 927) / 2.0;
+      const double bound = kMean * (kFloatError + 2 * unit_roundoff(call.args.q.dtype));
+      EXPECT_THAT(call.output(), testing::Each(testing::DoubleNear(kMean, bound)))
+          << "scale " << scale << ", products from " << 3 * least;
+    }
+  }
+}
+
 // These shapes lead to a relay on an H100, and may not where the multiprocessors number otherwise.
 TEST_P(Attention, TilesThatBlocksPassOnMatch) {
   if (GetParam().path != AttentionPath::kWgmma) GTEST_SKIP() << "only that kernel has a relay";
@@ -188,6 +221,25 @@ TEST_P(Attention, RandomCallsMatch) {
     spec.rules = RulesSpec::random(random, spec.causal);
     for (int s = random.count(1, 3); s > 0; --s)
       spec.sequences.push_back({random.count(1, 140), random.count(1, 300)});
+    EXPECT_TRUE(matches(spec, seed));
+  });
+}
+
+TEST_P(Attention, AFewQueriesOverManyKeysMatch) {
+  for_random_cases(30, [&](Random& random, uint64_t seed) {
+    AttentionSpec spec{.kv_heads = random.count(1, 2),
+                       .head_dim = random.pick({64, 128, 8 * random.count(1, 32)}),
+                       .value_dim = random.pick({0, 8 * random.count(1, 32)}),
+                       .type = random.pick({DType::kF16, DType::kBF16}),
+                       .causal = random.coin(),
+                       .query_bounds = random.pick({Bounds::kLengths, Bounds::kStarts}),
+                       .key_bounds = random.pick({Bounds::kLengths, Bounds::kStarts}),
+                       .check_every = 3};
+    spec.heads = spec.kv_heads * random.count(1, 9);
+    spec.rules = RulesSpec::random(random, spec.causal);
+    spec.sequences.push_back({random.count(2, 16), random.count(800, 1500)});
+    for (int s = random.count(0, 2); s > 0; --s)
+      spec.sequences.push_back({random.count(0, 18), random.count(0, random.pick({9, 600}))});
     EXPECT_TRUE(matches(spec, seed));
   });
 }

@@ -16,7 +16,9 @@ class SelfAttention : public AttentionFixture {
 
   static SelfAttentionSpec adapted(SelfAttentionSpec spec) {
     spec.ragged = ragged();
-    spec.path = is_quantized(spec.cache_type) ? AttentionPath::kAuto : GetParam().path;
+    spec.path = GetParam().path;
+    if (spec.path == AttentionPath::kWgmma && is_quantized(spec.cache_type))
+      spec.path = AttentionPath::kAuto;
     if (spec.ragged) return spec;
     spec.spare_rows = 0;
     for (TestSequence& sequence : spec.sequences) sequence.tokens = 1;
@@ -36,6 +38,7 @@ INSTANTIATE_TEST_SUITE_P(
         {.name = "cpu_decode", .device = Device::cpu(), .decodes = true},
         {.name = "cpu_prefill", .device = Device::cpu()},
         {.name = "cuda_decode", .device = Device::cuda(), .decodes = true},
+        {.name = "cuda_mixed", .device = Device::cuda()},
         {.name = "cuda_mma", .device = Device::cuda(), .path = AttentionPath::kMma},
         {.name = "cuda_wgmma", .device = Device::cuda(), .path = AttentionPath::kWgmma}}),
     AttentionFixture::name);
@@ -66,6 +69,72 @@ TEST_P(SelfAttention, LongSequencesMatch) {
   }
   EXPECT_TRUE(matches(
       {.sequences = {{9000, 2}, {7, 2}, {700}}, .heads = 8, .kv_heads = 4, .head_dim = 72}));
+}
+
+TEST_P(SelfAttention, EachCountOfAFewTokensMatches) {
+  constexpr int kGroups[] = {4, 1, 8, 3, 5};
+  for (int tokens = 1; tokens <= 17; ++tokens) {
+    for (const int head_dim : {40, 72, 136}) {
+      const int count = tokens + head_dim;
+      // The second sequence's tokens straddle two pages, and the third is long enough to split.
+      EXPECT_TRUE(matches({.sequences = {{tokens, tokens}, {65, tokens}, {530, (tokens + 1) / 2}},
+                           .heads = kGroups[count % std::size(kGroups)],
+                           .kv_heads = 1,
+                           .head_dim = head_dim,
+                           .cache_type = kKvTypes.begin()[count / 2 % std::size(kKvTypes)],
+                           .max_new_tokens = tokens}));
+    }
+  }
+}
+
+// On an H100 the long sequences' splits go to blocks that have a short sequence as well.
+TEST_P(SelfAttention, LongSequencesAmongManyShortOnesMatch) {
+  for (const int count : {9, 40, 100}) {
+    SelfAttentionSpec spec{.heads = 8, .kv_heads = 4, .head_dim = 8, .max_new_tokens = 6};
+    for (int s = 0; s < count; ++s) spec.sequences.push_back({s % 7 * 15, 1 + s % 6});
+    spec.sequences[2].length = 6000;
+    spec.sequences[count - 2].length = 9000;
+    EXPECT_TRUE(matches(spec));
+  }
+}
+
+// With more KV heads than half an H100's multiprocessors, one block walks all keys of each.
+TEST_P(SelfAttention, LongSequencesThatStayWholeMatch) {
+  for (const KvType type : {KvType::kF16, KvType::kInt8}) {
+    EXPECT_TRUE(matches({.sequences = {{ragged() ? 1700 : 6500, 16}},
+                         .heads = (ragged() ? 3 : 1) * 67,
+                         .kv_heads = 67,
+                         .head_dim = 8,
+                         .cache_type = type,
+                         .check_every = 15}));
+  }
+}
+
+TEST_P(SelfAttention, RandomStepsOfAFewTokensMatch) {
+  for_random_cases(30, [&](Random& random, uint64_t seed) {
+    const int most = random.pick({2, 4, 16, random.count(1, 16), 40});
+    const int sequences = random.pick({1, random.count(2, 6), random.count(2, 70)});
+    SelfAttentionSpec spec{
+        .kv_heads = random.count(1, 2),
+        .head_dim = sequences > 6 ? 16 : random.pick({64, 128, random.count(2, 256)}),
+        .cache_type = random.pick(kKvTypes),
+        .spare_rows = random.count(0, 2),
+        .query_norm = random.coin(),
+        .key_norm = random.coin(),
+        .rules = random.coin() ? RulesSpec::random(random, true) : RulesSpec{},
+        .settled = random.coin(),
+        .max_new_tokens = random.pick({0, most}),
+        .check_every = ragged() ? 5 : 1};
+    spec.heads = spec.kv_heads * random.count(1, 9);
+    if (sequences > 6) spec.rules.bias = spec.rules.keep = false;  // They would be large.
+    for (int s = 0; s < sequences; ++s) {
+      const int tokens = random.pick({most, random.count(0, most)});
+      const bool is_long = random.count(0, sequences) < 2;
+      const int length = tokens + random.count(0, is_long ? 3000 : 80);
+      spec.sequences.push_back({random.count(0, 9) == 0 ? 0 : length, tokens});
+    }
+    EXPECT_TRUE(matches(spec, seed));
+  });
 }
 
 TEST_P(SelfAttention, TheHadamardTransformMixesQueriesAndKeys) {
@@ -102,8 +171,13 @@ TEST_P(SelfAttention, AnyHeadSizeMatches) {
 }
 
 TEST_P(SelfAttention, PaddingYieldsZerosAndLeavesTheCacheAlone) {
-  EXPECT_TRUE(matches(
-      {.sequences = {{0, 0}, {20, 5}, {0, 1}, {9, 0}, {0, 3}, {70, 1}, {0, 0}}, .spare_rows = 3}));
+  for (const int promise : {0, 5}) {
+    EXPECT_TRUE(matches({.sequences = {{0, 0}, {20, 5}, {0, 1}, {9, 0}, {0, 3}, {70, 1}, {0, 0}},
+                         .spare_rows = 300,
+                         .max_new_tokens = promise}));
+  }
+  EXPECT_TRUE(
+      matches({.sequences = {{9, 0}, {0, 1}, {70, 1}}, .spare_rows = 2, .max_new_tokens = 1}));
   EXPECT_TRUE(matches({.sequences = {{0, 2}}}));
 }
 
@@ -167,13 +241,19 @@ TEST_P(SelfAttention, SeventyThousandTokensMatch) {
 }
 
 TEST_P(SelfAttention, PagesBehindTheWindowAreNotNeeded) {
-  SelfAttentionCase call(
-      ctx(), adapted({.sequences = {{400, 2}}, .rules = {.window = 70, .sink_tokens = 4}}));
-  std::vector<double> table = call.page_table().download();
-  std::fill(&table[1], &table[5], -1);
-  call.page_table().upload(table);
-  call.run();
-  EXPECT_TRUE(call.matches());
+  // The first token's window begins with the sixth page.
+  const int length = 5 * kPageTokens + 69 + (ragged() ? 9 : 1);
+  for (const bool stale : {false, true}) {
+    SelfAttentionCase call(
+        ctx(), adapted({.sequences = {{length, 9}}, .rules = {.window = 70, .sink_tokens = 4}}));
+    std::vector<double> table = call.page_table().download();
+    int page_of_nans = 0;
+    while (std::ranges::count(table, page_of_nans) > 0) ++page_of_nans;
+    std::fill(&table[1], &table[5], stale ? page_of_nans : -1);
+    call.page_table().upload(table);
+    call.run();
+    EXPECT_TRUE(call.matches());
+  }
 }
 
 TEST_P(SelfAttention, QuantizedCachesMatch) {
@@ -230,7 +310,7 @@ TEST_P(SelfAttention, RandomCallsMatch) {
 }
 
 TEST_P(SelfAttention, RepeatsBitForBit) {
-  SelfAttentionCase call(ctx(), adapted({.sequences = {{3000, 20}, {100, 100}, {900}}}));
+  SelfAttentionCase call(ctx(), adapted({.sequences = {{3000, 20}, {100, 100}, {900}, {2000, 7}}}));
   call.run();
   const std::vector<double> first = call.output();
   for (int i = 0; i < 20; ++i) {
@@ -243,6 +323,7 @@ TEST_P(SelfAttention, OneGraphServesGrowingLengths) {
   SelfAttentionCase call(ctx(), adapted({.sequences = {{2, 2}, {62, 2}, {254, 2}},
                                          .head_dim = 128,
                                          .settled = true,
+                                         .max_new_tokens = 2,
                                          .min_pages = 5}));
   const Graph graph(ctx(), [&] { call.run(); });
   for (int step = 0; step < 5; ++step, call.advance()) {

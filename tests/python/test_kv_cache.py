@@ -101,7 +101,7 @@ def test_a_shift_gives_the_keys_of_the_new_positions(device, kv_type):
 
 
 @pytest.mark.parametrize("kv_type", KV_TYPES)
-@pytest.mark.parametrize("counts", [(1, 1), (40, 40), (1, 70)])
+@pytest.mark.parametrize("counts", [(1, 1), (5, 5), (40, 40), (1, 70), (16, 3)])
 def test_attention_reads_the_cache_in_place(device, kv_type, counts):
     cache, _ = filled(kv_type, device, head_dim=72)
     table, lengths = indices([[3, 0, -1], [2, 1, -1]], device), [100, 77]
@@ -163,6 +163,7 @@ def test_self_attention_equals_its_steps_taken_apart(device, kv_type, tokens):
         positions=positions,
         key_norm=weight,
         query_factors=factors,
+        max_new_tokens=tokens,
         mask=tree,
     )
 
@@ -187,6 +188,7 @@ def test_wrong_arguments_are_named():
         (lambda: cache.move(every, every, shifts=every), "shifts and RoPE go together"),
         (lambda: cache.self_attention(normal(1, 100), table, one), r"heads \+ 2 \* 2"),
         (lambda: cache.self_attention(normal(1, 384), table, one, positions=one), "needs RoPE"),
+        (lambda: cache.self_attention(normal(1, 384), table, one, max_new_tokens=-1), "is -1"),
         (lambda: cache.attention(normal(1, 1, 2, 64), table + 9, one), "names page 9"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -82,6 +82,7 @@ class KvCache:
         norm_eps: float = 1e-6,
         query_factors: Tensor | None = None,
         settled: bool = False,
+        max_new_tokens: int = 0,
         **rules: "Unpack[Rules]",
     ) -> Tensor:
         """Norms, rotates and appends new tokens, and returns their causal attention.
@@ -93,8 +94,9 @@ class KvCache:
         `positions` [tokens] or [tokens, 3] replace the tokens' own for `rope`. `query_norm` and
         `key_norm` are float32 [head_dim] weights of an RMS norm over each head. Entry t of float32
         `query_factors` multiplies the queries of token t. `settled` promises that no kernel which
-        may still be running writes the cache or the indices, which makes decoding faster. `rules`
-        are the options of `qmill.attention`.
+        may still be running writes the cache or the indices, which makes decoding faster. A
+        positive `max_new_tokens` promises that no sequence brings more, and up to 16 then take a
+        single kernel. `rules` are the options of `qmill.attention`.
         """
         framework = framework_of("self_attention: qkv", qkv)
         kv_heads, head_dim = self._head_shape
@@ -127,6 +129,7 @@ class KvCache:
             heads,
             real("self_attention: norm_eps", norm_eps),
             bool(settled),
+            integer("self_attention: max_new_tokens", max_new_tokens),
             self._arguments,
             rope_arguments("self_attention", rope),
             pack_rules("self_attention", rules),

@@ -20,12 +20,13 @@ void attention(const DeviceContext& ctx, const attn::Problem& problem,
   if (plan.tile_kernel == TileKernel::kScalar) launch_scalar(ctx, plan, tiles);
   if (plan.tile_kernel == TileKernel::kMma) launch_mma(ctx, plan, tiles);
   if (plan.tile_kernel == TileKernel::kWgmma) launch_wgmma(ctx, plan, tiles, workspace);
-  if (plan.decode_units > 0) {
-    launch_decode(
-        ctx, plan,
-        {problem, preparation, plan.decode_units, plan.max_splits,
-         plan.decode_blocks == ctx.info().multiprocessors, workspace.data, ctx.counters()});
-  }
+  if (plan.decode.units == 0) return;
+  const bool alone = plan.tile_kernel == TileKernel::kNone;
+  const auto launch =
+      plan.decode_shape().wide ? attn::launch_decode<true> : attn::launch_decode<false>;
+  launch(ctx, plan,
+         {problem, preparation, plan.decode, plan.decode.blocks == ctx.info().multiprocessors,
+          alone && problem.appends && problem.batch.ragged, workspace.data, ctx.counters()});
 }
 
 }  // namespace qmill::cuda

@@ -15,22 +15,28 @@ struct alignas(16) Partial {
   float sum;
 };
 
-/// A warp's attention over its tiles. The scores have a row for each of 8 heads. Their fragments
-/// are then the B operand of out^T += V^T P^T, whose 8 columns waste less than 16 rows would.
-template <class T, int Keys, int Dim>
+/// A warp's attention over its tiles, for 8 or 16 rows of the tile `Queries`. The scores' fragments
+/// are the B operand of out^T += V^T P^T, so that each half of 8 rows takes its own products and
+/// none is wasted.
+template <class T, class Queries, int Rows, int Keys, int Dim>
 class WarpAttention {
  public:
   using Tile = cuda::SwizzledTile<Keys, Dim>;
 
-  /// The lower 8 rows of an A operand hold the same heads as the upper ones, 16 channels further
-  /// on. Each operand thus serves two products, of which one half of the result counts.
-  template <int Rows>
-  __device__ explicit WarpAttention(cuda::SwizzledTile<Rows, Dim>& queries) {
-    const unsigned lane = threadIdx.x % 32;
+  static constexpr int kHalves = Rows / 8;
+
+  /// Eight rows stay in registers. The lower half of their A operand holds the same rows as the
+  /// upper, 16 channels further on. Each operand thus serves two products, of which one half of the
+  /// result counts. Sixteen rows leave no registers for that, and are read anew for each tile.
+  __device__ WarpAttention(Queries& queries, int first_row)
+      : all_queries_(queries), first_row_(first_row) {
+    if constexpr (kHalves == 1) {
+      const unsigned lane = threadIdx.x % 32;
 #pragma unroll
-    for (int col = 0; col < Dim; col += 32) {
-      ptx::ldmatrix_x4(queries_[col / 32],
-                       &queries.chunk(lane % 8, col / 8 + lane / 8 % 2 * 2 + lane / 16));
+      for (int col = 0; col < Dim; col += 32) {
+        ptx::ldmatrix_x4(queries_[col / 32],
+                         &queries.chunk(lane % 8, col / 8 + lane / 8 % 2 * 2 + lane / 16));
+      }
     }
   }
 
@@ -40,10 +46,12 @@ class WarpAttention {
     });
   }
 
-  /// `query` is that of the lane's row, and `visible` has a bit for each key from `start` on.
-  __device__ void weigh(const Scoring& scoring, const Query& query, int start, uint32_t visible,
-                        bool first) {
-    const float shrink = update_softmax(scoring, query, start, visible);
+  /// `query(half)` is that of the lane's row, and `visible` has a bit for each key from `start` on.
+  template <class QueryOf>
+  __device__ void weigh(const Scoring& scoring, QueryOf query, int start,
+                        const uint32_t (&visible)[kHalves], bool first) {
+    float shrink[kHalves];
+    update_softmax(scoring, query, start, visible, shrink);
     if (!first) scale_output(shrink);
   }
 
@@ -53,49 +61,69 @@ class WarpAttention {
     });
   }
 
-  __device__ void store(Partial<Dim> (&results)[kDecodeHeads]) const {
+  __device__ void store(Partial<Dim> (&results)[Rows]) const {
     store(results, [](int row, int half) { return row + lane_row(half); });
   }
 
  protected:
+  template <class Body>
+  __device__ static void for_halves(Body body) {
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) body(half);
+  }
+
   template <class Load>
   __device__ void multiply_keys(Load load) {
-    float halves[2][Keys / 2] = {};
+    constexpr int kChains = 2 / kHalves;
+    float chains[kChains][Keys / 2] = {};
 #pragma unroll
     for (int col = 0; col < Dim; col += 16) {
+      uint32_t(&a)[4] = queries_[kHalves == 1 ? col / 32 : 0];
+      if constexpr (kHalves == 2)
+        all_queries_.template load<cuda::Quarters::kDownFirst>(a, first_row_, col);
 #pragma unroll
       for (int key = 0; key < Keys; key += 16) {
         uint32_t b[4];
         load(b, key, col);
-        float(&sums)[Keys / 2] = halves[col / 16 % 2];
-        ptx::mma_m16n8k16<T>(columns<8>(sums, key), queries_[col / 32], b[0], b[1]);
-        ptx::mma_m16n8k16<T>(columns<8>(sums, key + 8), queries_[col / 32], b[2], b[3]);
+        float(&sums)[Keys / 2] = chains[col / 16 % kChains];
+        ptx::mma_m16n8k16<T>(columns<8>(sums, key), a, b[0], b[1]);
+        ptx::mma_m16n8k16<T>(columns<8>(sums, key + 8), a, b[2], b[3]);
       }
     }
 #pragma unroll
     for (int i = 0; i < Keys / 2; ++i) {
-      scores_[i] = half_of(i) == 0 ? halves[0][i] + halves[1][i + 2] : 0;
+      if constexpr (kHalves == 1) {
+        scores_[i] = half_of(i) == 0 ? chains[0][i] + chains[1][i + 2] : 0;
+      } else {
+        scores_[i] = chains[0][i];
+      }
     }
   }
 
-  /// Turns the scores into weights, and returns what the earlier ones shrink by.
-  __device__ float update_softmax(const Scoring& scoring, const Query& query, int start,
-                                  uint32_t visible) {
-    if (!scoring.plain) adjust<true>(scoring, query, start, scores_, 0);
-    mask(scores_, 0, visible);
-    return softmax_.update(scores_, 0, exponent_factor(scoring));
+  /// Turns the scores into weights, and gives what the earlier ones `shrink` by.
+  template <class QueryOf>
+  __device__ void update_softmax(const Scoring& scoring, QueryOf query, int start,
+                                 const uint32_t (&visible)[kHalves], float (&shrink)[kHalves]) {
+    if (!scoring.plain)
+      for_halves([&](int half) { adjust<true>(scoring, query(half), start, scores_, half); });
+    for_halves([&](int half) {
+      mask(scores_, half, visible[half]);
+      shrink[half] = softmax_[half].update(scores_, half, exponent_factor(scoring));
+    });
   }
 
-  /// `factor` is for the head of the lane's row of scores.
-  __device__ void scale_output(float factor) {
-    if (__all_sync(kAllLanes, factor == 1)) return;
-    const float factors[2] = {__shfl_sync(kAllLanes, factor, 4 * lane_column()),
-                              __shfl_sync(kAllLanes, factor, 4 * (lane_column() + 1))};
+  /// `factors` are for the lane's rows of scores.
+  __device__ void scale_output(const float (&factors)[kHalves]) {
+    if (__all_sync(kAllLanes, factors[0] == 1 && factors[kHalves - 1] == 1)) return;
+    for_halves([&](int half) {
+      const float pair[2] = {__shfl_sync(kAllLanes, factors[half], 4 * lane_column()),
+                             __shfl_sync(kAllLanes, factors[half], 4 * (lane_column() + 1))};
 #pragma unroll
-    for (auto& block : out_) {
+      for (auto& block : out_[half]) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) block[i] *= factors[i % 2];
-    }
+        for (int i = 0; i < 4; ++i) block[i] *= pair[i % 2];
+      }
+    });
   }
 
   template <class Load>
@@ -108,76 +136,86 @@ class WarpAttention {
       for (int row = 0; row < Dim; row += 16) {
         uint32_t a[4];
         load(a, key, row);
-        ptx::mma_m16n8k16<T>(out_[row / 16], a, weights[0], weights[2]);
+        for_halves([&](int half) {
+          ptx::mma_m16n8k16<T>(out_[half][row / 16], a, weights[half], weights[2 + half]);
+        });
       }
     }
   }
 
-  /// `channel(row, half)` is the lane's in that half of the 16 rows from `row` on.
+  /// `channel(row, half)` is the lane's in that half of the 16 rows of out^T from `row` on.
   template <class Channel>
-  __device__ void store(Partial<Dim> (&results)[kDecodeHeads], Channel channel) const {
+  __device__ void store(Partial<Dim> (&results)[Rows], Channel channel) const {
+    for_halves([&](int half) {
 #pragma unroll
-    for (int row = 0; row < Dim; row += 16) {
+      for (int row = 0; row < Dim; row += 16) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        results[lane_column() + i % 2].out[channel(row, i / 2)] = out_[row / 16][i];
+        for (int i = 0; i < 4; ++i) {
+          results[8 * half + lane_column() + i % 2].out[channel(row, i / 2)] =
+              out_[half][row / 16][i];
+        }
       }
-    }
-    const float sum = softmax_.sum();
-    if (lane_column() == 0)
-      reinterpret_cast<float2&>(results[lane_row(0)].max) = {softmax_.max, sum};
+      const float sum = softmax_[half].sum();
+      if (lane_column() == 0)
+        reinterpret_cast<float2&>(results[lane_row(half)].max) = {softmax_[half].max, sum};
+    });
   }
 
   float scores_[Keys / 2];
 
  private:
-  uint32_t queries_[Dim / 32][4];
-  float out_[Dim / 16][4] = {};
-  OnlineSoftmax softmax_;
+  Queries& all_queries_;
+  int first_row_;
+  uint32_t queries_[kHalves == 1 ? Dim / 32 : 1][4];
+  float out_[kHalves][Dim / 16][4] = {};
+  OnlineSoftmax softmax_[kHalves];
 };
 
 /// The same over a quantized cache. The tensor cores take its bare codes, so the keys' scales go
 /// into the scores and the values' into the weights.
-template <int Keys, int Dim>
-class QuantizedWarpAttention : WarpAttention<half, Keys, Dim> {
+template <class Queries, int Rows, int Keys, int Dim>
+class QuantizedWarpAttention : WarpAttention<half, Queries, Rows, Keys, Dim> {
+  using Base = WarpAttention<half, Queries, Rows, Keys, Dim>;
+
  public:
+  using Base::kHalves;
   using Tile = CodeTile<Keys, Dim>;
 
   /// The queries are in the order of `key_column`, and must be multiplied by `query_scales`.
-  template <int Rows>
-  __device__ QuantizedWarpAttention(const Problem& problem, cuda::SwizzledTile<Rows, Dim>& queries,
+  __device__ QuantizedWarpAttention(const Problem& problem, Queries& queries, int first_row,
                                     const float* query_scales)
-      : Base(queries),
+      : Base(queries, first_row),
         key_type_(problem.keys.encoding),
-        value_type_(problem.values.encoding),
-        query_scale_(query_scales[lane_row(0)] * operand_unit(key_type_)) {}
+        value_type_(problem.values.encoding) {
+    Base::for_halves([&](int half) {
+      query_scales_[half] = query_scales[first_row + lane_row(half)] * operand_unit(key_type_);
+    });
+  }
 
   __device__ void score(Tile& keys) {
     with_encoding(key_type_, [&]<KvType Type>() {
       this->multiply_keys(
           [&](uint32_t(&b)[4], int key, int col) { keys.template load_keys<Type>(b, key, col); });
     });
-    for_each_scale(keys, [&](float& score, float scale) { score = score * query_scale_ * scale; });
+    Base::for_halves([&](int half) {
+      for_each_scale(keys, half, [&](float& score, float scale) {
+        score = score * query_scales_[half] * scale;
+      });
+    });
   }
 
-  __device__ void weigh(const Scoring& scoring, const Query& query, int start, uint32_t visible,
-                        bool /*first*/) {
-    unit_ *= this->update_softmax(scoring, query, start, visible);
+  template <class QueryOf>
+  __device__ void weigh(const Scoring& scoring, QueryOf query, int start,
+                        const uint32_t (&visible)[kHalves], bool /*first*/) {
+    float shrink[kHalves];
+    this->update_softmax(scoring, query, start, visible, shrink);
+    Base::for_halves([&](int half) { units_[half] *= shrink[half]; });
   }
 
   __device__ void accumulate(Tile& values) {
-    float largest = 0;
-    for_each_scale(values, [&](float& weight, float scale) {
-      if (weight != 0) weight *= scale;
-      largest = fmaxf(largest, weight);
-    });
-    // The largest weight so far stays between 2^10 and 2^15 units, or else is next to nothing.
-    const float wanted = fmaxf(max_over_row(largest) * 0x1p-10F, 0x1p-120F);
-    const float previous = unit_;
-    if (wanted > 32 * unit_) unit_ = wanted;
-    const float gain = ptx::rcp_approx(unit_);
-    this->scale_output(unit_ == previous ? 1 : previous * gain);
-    for_row(this->scores_, 0, [&](float& weight, int) { weight *= gain; });
+    float factors[kHalves];
+    Base::for_halves([&](int half) { factors[half] = scale_weights(values, half); });
+    this->scale_output(factors);
     with_encoding(value_type_, [&]<KvType Type>() {
       this->multiply_values([&](uint32_t(&a)[4], int key, int row) {
         values.template load_values<Type>(a, key, row);
@@ -185,29 +223,47 @@ class QuantizedWarpAttention : WarpAttention<half, Keys, Dim> {
     });
   }
 
-  __device__ void store(Partial<Dim> (&results)[kDecodeHeads]) {
-    this->scale_output(unit_ * operand_unit(value_type_));
+  __device__ void store(Partial<Dim> (&results)[Rows]) {
+    for (float& unit : units_) unit *= operand_unit(value_type_);
+    this->scale_output(units_);
     Base::store(results, [&](int row, int half) {
       return value_channel(value_type_, row, lane_row(0), half);
     });
   }
 
  private:
-  using Base = WarpAttention<half, Keys, Dim>;
-
   /// Calls `body(score, its key's scale)`.
   template <class Body>
-  __device__ void for_each_scale(Tile& tile, Body body) {
-    for_row(this->scores_, 0, [&](float& score, int column) {
+  __device__ void for_each_scale(Tile& tile, int half, Body body) {
+    for_row(this->scores_, half, [&](float& score, int column) {
       const float2 scales = tile.scales(column / 8 * 8);
       body(score, column % 2 == 0 ? scales.x : scales.y);
     });
   }
 
+  /// Multiplies the weights by their values' scales, and brings them into the range of fp16.
+  /// Returns what the output must be multiplied by to match.
+  __device__ float scale_weights(Tile& values, int half) {
+    float largest = 0;
+    for_each_scale(values, half, [&](float& weight, float scale) {
+      if (weight != 0) weight *= scale;
+      largest = fmaxf(largest, weight);
+    });
+    // The largest weight so far stays between 2^10 and 2^15 units, or else is next to nothing.
+    const float wanted = fmaxf(max_over_row(largest) * 0x1p-10F, 0x1p-120F);
+    float& unit = units_[half];
+    const float previous = unit;
+    if (wanted > 32 * unit) unit = wanted;
+    const float gain = ptx::rcp_approx(unit);
+    for_row(this->scores_, half, [&](float& weight, int) { weight *= gain; });
+    return unit == previous ? 1 : previous * gain;
+  }
+
   KvType key_type_;
   KvType value_type_;
-  float query_scale_;
-  float unit_ = 0;  ///< Of the output, for the head of the lane's row of scores.
+  // For the lane's rows of scores.
+  float query_scales_[kHalves];
+  float units_[kHalves] = {};  ///< Of the output.
 };
 
 }  // namespace qmill::attn

@@ -46,6 +46,17 @@ __device__ inline void store(std::byte* row, DType type, int channel, float valu
   }
 }
 
+/// A block fills all heads of one token with zeros.
+__device__ inline void clear_row(const HeadRows& out, int row) {
+  const int head_bytes = out.dim * size_of(out.type);
+#pragma unroll 1
+  for (int head = 0; head < out.heads; ++head) {
+#pragma unroll 1
+    for (int offset = threadIdx.x; offset < head_bytes; offset += blockDim.x)
+      out.row(row, 0, head)[offset] = std::byte{0};
+  }
+}
+
 /// Calls `body.operator()<Dim>()` with the least head size that kernels are built for and that
 /// holds `dim`.
 template <int MaxDim, class Body>

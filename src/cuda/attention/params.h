@@ -15,13 +15,14 @@ struct TileParams : Problem {
 
 struct DecodeParams : Problem {
   Preparation preparation;
-  int units;
-  int max_splits;
-  bool spread;     ///< Whether each multiprocessor has one block.
-  void* partials;  ///< [decode_units, max_splits, kDecodeHeads] results of blocks.
+  DecodeSplit split;
+  bool spread;             ///< Whether each multiprocessor has one block.
+  bool clears_spare_rows;  ///< Whether no other kernel gives zeros to the rows of no sequence.
+  void* partials;          ///< [slots, rows] results of splits.
   uint32_t* counters;
 };
 
+template <bool Wide>
 void launch_decode(const cuda::DeviceContext& ctx, const Plan& plan, const DecodeParams& params);
 void launch_scalar(const cuda::DeviceContext& ctx, const Plan& plan, const TileParams& params);
 void launch_mma(const cuda::DeviceContext& ctx, const Plan& plan, const TileParams& params);

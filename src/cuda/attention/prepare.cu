@@ -161,14 +161,6 @@ __device__ void prefetch_row(const RowPass& p, int row) {
   }
 }
 
-__device__ void clear_row(const HeadRows& out, int row) {
-  const int head_bytes = out.dim * size_of(out.type);
-  for (int head = 0; head < out.heads; ++head) {
-    for (int offset = threadIdx.x; offset < head_bytes; offset += blockDim.x)
-      out.row(row, 0, head)[offset] = std::byte{0};
-  }
-}
-
 template <int Dim>
 __global__ void __launch_bounds__(32 * kMaxWarps, kBlocksPerMultiprocessor)
     prepare_kernel(const __grid_constant__ RowPass p) {

@@ -41,21 +41,33 @@ TileKernel choose_tile_kernel(const Problem& problem, AttentionPath path,
   return wgmma && problem.keys.tokens > 0 ? TileKernel::kWgmma : TileKernel::kMma;
 }
 
-/// Whether the shapes allow what `decodes` decides.
+/// The decode kernel would not split so few keys, and a tile kernel takes several queries faster.
+constexpr int kMaxUnsplitKeys = 256;
+
+/// Whether the shapes allow what `decode_tokens` decides.
 bool may_decode(const Problem& problem) {
   const Batch& batch = problem.batch;
-  return problem.appends || (batch.ragged ? batch.paged : batch.queries.limit == 1);
+  if (problem.appends || (batch.ragged && batch.paged)) return true;
+  return batch.queries.limit <= int64_t{kMaxDecodeTokens} * (batch.ragged ? batch.sequences : 1);
 }
 
-/// Whether the decode kernel takes the sequences that have one query.
-bool decodes(const Problem& problem, AttentionPath path) {
+/// The decode kernel takes the sequences with up to so many queries, and a tile kernel the others.
+int decode_tokens(const Problem& problem, AttentionPath path) {
   const Batch& batch = problem.batch;
   // Only the device knows whether a ragged batch has such sequences, unless it has just one.
-  if (problem.appends) return batch.sequences > 1 || batch.queries.limit == 1;
+  if (problem.appends) {
+    const int most = path == AttentionPath::kAuto ? kMaxDecodeTokens : 1;
+    return batch.sequences > 1 || batch.max_queries <= most ? std::min(batch.max_queries, most) : 0;
+  }
   const bool readable =
       problem.keys.quantized() || (problem.keys.aligned && problem.values.aligned);
-  return path == AttentionPath::kAuto && may_decode(problem) && readable &&
-         widest_head(problem) <= kMaxHeadDim;
+  if (path != AttentionPath::kAuto || !may_decode(problem) || !readable ||
+      widest_head(problem) > kMaxHeadDim) {
+    return 0;
+  }
+  const int keys = batch.keys.limit / (batch.keys.starts != nullptr ? batch.sequences : 1);
+  if (batch.max_queries > 1 && !batch.paged && keys <= kMaxUnsplitKeys) return 0;
+  return std::min(batch.max_queries, kMaxDecodeTokens);
 }
 
 /// A relay must spare the blocks at least so many steps, which is about what it costs on an H100.
@@ -100,13 +112,9 @@ Plan plan_attention(const Problem& problem, AttentionPath path, const DeviceInfo
   // Tiles of a quantized cache become bf16, which has the range for any scale.
   plan.operand_type = problem.keys.quantized() ? DType::kBF16 : problem.keys.type;
 
-  if (decodes(problem, path)) {
-    plan.decode_units =
-        batch.sequences * problem.keys.heads * ceil_div(problem.group, kDecodeHeads);
-    // One block keeps enough reads in flight for its multiprocessor's share of the bandwidth.
-    plan.max_splits = std::max(1, device.multiprocessors / plan.decode_units);
-    plan.decode_blocks = std::max(plan.decode_units, device.multiprocessors);
-    if (!batch.ragged) return plan;
+  if (const int tokens = decode_tokens(problem, path); tokens > 0) {
+    plan.decode = DecodeSplit::of(problem, {plan.padded_dim, tokens > 1}, tokens, device);
+    if (batch.max_queries <= tokens) return plan;
   }
 
   int rows = kScalarRows;
@@ -114,7 +122,7 @@ Plan plan_attention(const Problem& problem, AttentionPath path, const DeviceInfo
   if (kernel == TileKernel::kWgmma) rows = wgmma_rows(plan.padded_dim);
   plan.tile_kernel = kernel;
   plan.tiling = QueryTiling::of(problem, rows, kMaxSliceChannels);
-  if (plan.decode_units > 0) plan.tiling.min_tokens = 2;
+  plan.tiling.min_tokens = plan.decode.max_tokens + 1;
   plan.tile_blocks = plan.tiling.slots();
   if (kernel == TileKernel::kWgmma) {
     plan.tile_blocks = std::min(plan.tile_blocks, device.multiprocessors);
@@ -132,8 +140,10 @@ std::string describe(const Plan& plan) {
                    plan.tiling.tile_heads, " heads");
   }
   if (plan.relay.steps > 0) text += concat(", ", plan.relay.schedule.split_tiles(), " in a relay");
-  if (plan.decode_units > 0) {
-    text += concat(", decode in ", plan.decode_units, " x ", plan.max_splits, " blocks");
+  if (const DecodeSplit& decode = plan.decode; decode.units > 0) {
+    text += concat(", decode of up to ", decode.max_tokens, " x ",
+                   int{decode.part_heads[decode.max_tokens - 1]}, " rows in ", decode.blocks,
+                   " blocks, with ", decode.slots(), " slots for splits");
   }
   return text;
 }
@@ -145,8 +155,8 @@ WorkspaceLayout WorkspaceLayout::of(const Problem& problem, const DeviceInfo& de
                                  wgmma_rows(wgmma_dim) * device.multiprocessors
                            : 0;
   if (!may_decode(problem)) return {0, relay};
-  const size_t partials = decode_partial_bytes(padded_dim(problem, kMaxHeadDim)) * kDecodeHeads *
-                          device.multiprocessors;
+  const DecodeShape shape{padded_dim(problem, kMaxHeadDim), problem.batch.queries.limit > 1};
+  const size_t partials = shape.partial_bytes() * shape.rows() * DecodeSplit::max_slots(device);
   const auto offset = round_up<size_t>(partials, 256);
   const size_t tokens = problem.appends ? problem.queries.tokens : 0;
   const size_t queries = sizeof(uint16_t) * tokens * problem.queries.heads * problem.keys.dim;

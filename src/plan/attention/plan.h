@@ -7,14 +7,13 @@
 #include <string>
 
 #include "base/integer.h"
+#include "plan/attention/decode.h"
 #include "plan/attention/tiles.h"
 #include "plan/device_info.h"
 #include "plan/tile_schedule.h"
 
 namespace qmill::attn {
 
-/// The query heads that one decode block serves: the columns of an mma.
-inline constexpr int kDecodeHeads = 8;
 inline constexpr int kMaxWgmmaDim = 512;
 /// The most channels of the values that one tile computes. Wider heads take several.
 inline constexpr int kMaxSliceChannels = 256;
@@ -57,32 +56,20 @@ struct Plan {
   int padded_dim = 0;                ///< The head size that the kernels are built for.
   DType operand_type = DType::kF16;  ///< Of the queries, and of tiles of keys and values.
 
-  /// One for each sequence, KV head and `kDecodeHeads` of its query heads. 0 without decoding.
-  int decode_units = 0;
-  int max_splits = 1;  ///< The blocks launched for each unit.
-  /// At least one for each multiprocessor. Under dependent launch, one that had none would take two
-  /// blocks of the next kernel, and so double its time.
-  int decode_blocks = 0;
+  DecodeSplit decode;  ///< Without units if the tile kernel takes every sequence.
 
   TileKernel tile_kernel = TileKernel::kNone;
   QueryTiling tiling{};
   int tile_blocks = 0;
   RelayPlan relay;
+
+  constexpr DecodeShape decode_shape() const { return {padded_dim, decode.max_tokens > 1}; }
 };
 
 /// Throws if `path` cannot serve this problem or device.
 Plan plan_attention(const Problem& problem, AttentionPath path, const DeviceInfo& device);
 
 std::string describe(const Plan& plan);
-
-/// The bytes of a decode block's result for one head: its unnormalized output and softmax state.
-constexpr size_t decode_partial_bytes(int padded_dim) { return (padded_dim + 4) * sizeof(float); }
-
-/// The blocks that share a sequence whose keys would take one block `rounds` trips to memory.
-/// Merging their results costs about as much as two trips.
-constexpr int decode_splits(int rounds, int max_splits) {
-  return rounds <= 2 ? 1 : ceil_div(rounds, ceil_div(rounds, max_splits));
-}
 
 /// The workspace holds the decode blocks' partial results, then a cache's prepared queries. A
 /// relay, which comes with neither, has all of it.

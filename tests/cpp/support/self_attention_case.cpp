@@ -75,7 +75,8 @@ std::ostream& operator<<(std::ostream& out, const SelfAttentionSpec& spec) {
   out << spec.heads << "/" << spec.kv_heads << " heads of " << spec.head_dim << ", "
       << spec.row_type << " rows, cache type " << static_cast<int>(spec.cache_type)
       << ", RoPE width " << spec.rope_width << (spec.hadamard ? " and Hadamard" : "") << spec.rules
-      << (spec.ragged ? ", ragged" : "") << ", new tokens/length:";
+      << (spec.ragged ? ", ragged" : "") << ", max_new_tokens " << spec.max_new_tokens
+      << ", new tokens/length:";
   for (const auto [length, tokens] : spec.sequences) out << " " << tokens << "/" << length;
   return out;
 }
@@ -129,7 +130,8 @@ SelfAttentionArgs SelfAttentionCase::make_args() const {
                     page_table_.view(),
                     optional(spec_.ragged, row_starts_),
                     {},
-                    spec_.settled},
+                    spec_.settled,
+                    spec_.max_new_tokens},
           .rope = {optional(spec_.rope_width > 0, frequencies_),
                    spec_.pairing,
                    spec_.rope_amplitude,

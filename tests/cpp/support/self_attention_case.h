@@ -40,6 +40,7 @@ struct SelfAttentionSpec {
   bool hadamard = false;
   RulesSpec rules{};
   bool settled = false;
+  int max_new_tokens = 0;
   AttentionPath path = AttentionPath::kAuto;
   int min_pages = 0;    ///< Columns that the page table has at least.
   int check_every = 1;  ///< The other rows are only checked to be finite.

@@ -1,0 +1,109 @@
+// Attention for sequences that bring up to 16 queries, and with a cache also the norm, RoPE and
+// append of their tokens, in one kernel. Bound by latency for short sequences and by memory for
+// long ones. The narrow kernel is built for one query a sequence, and the wide one for several.
+//
+// A block finds its pieces of work from the batch's lengths (plan/attention/decode.h). A unit's
+// keys are cut into tiles, numbered from the newest, which the warps of its splits take in turn.
+// The warps' results are merged through shared memory, and the splits' by the last block to finish,
+// both in a fixed order. No block waits for another.
+//
+// A warp issues one instruction in about five cycles, so latency is mostly the count of those that
+// follow the wait for the queries. With a settled batch, all else comes before it: the work split,
+// addresses, angles, masks and the first tiles.
+#pragma once
+
+#include "cuda/attention/decode_merge.cuh"
+#include "cuda/attention/decode_walk.cuh"
+#include "cuda/launch.cuh"
+
+namespace qmill::attn {
+
+/// A warp, for `DecodeSplit::pieces`.
+struct WarpLanes {
+  static constexpr int kCount = 32;
+
+  __device__ static int index() { return threadIdx.x % 32; }
+  __device__ static int sum(int value) { return __reduce_add_sync(kAllLanes, value); }
+  __device__ static int sum_before(int value) {
+    int total = value;
+#pragma unroll
+    for (int distance = 1; distance < kCount; distance *= 2) {
+      const int lower = __shfl_up_sync(kAllLanes, total, distance);
+      if (index() >= distance) total += lower;
+    }
+    return total - value;
+  }
+};
+
+/// Gives zeros to the rows that no sequence brings. The last blocks take them, being the most
+/// likely to have nothing else to do.
+__device__ inline void clear_spare_rows(const DecodeParams& p) {
+  const int* starts = p.batch.queries.starts;
+#pragma unroll 1
+  for (int row = gridDim.x - 1 - blockIdx.x; row < p.queries.tokens; row += gridDim.x) {
+    if (row >= starts[0] && row < starts[p.batch.sequences]) continue;
+    ptx::griddep_wait();
+    clear_row(p.out, row);
+  }
+}
+
+template <class C>
+__global__ void __launch_bounds__(32 * C::kWarps, 2)
+    decode_kernel(const __grid_constant__ DecodeParams p) {
+  extern __shared__ uint4 memory[];
+  auto& shared = *reinterpret_cast<DecodeShared<C>*>(memory);
+  if (!p.batch.settled) ptx::griddep_wait();
+  if (p.spread) ptx::griddep_launch_dependents();
+  if (p.clears_spare_rows) clear_spare_rows(p);
+
+  auto [piece, next] = p.split.template pieces<C::kShape, WarpLanes>(p, blockIdx.x);
+  if (!piece.exists()) piece = std::exchange(next, {});
+  if (!piece.exists()) return ptx::griddep_wait();
+  if (threadIdx.x == 0) shared.next = next;
+
+    // In a loop without a count, ptxas no longer knows that a warp's lanes move together.
+#pragma unroll 1
+  for (int pass = 0; pass < 2; ++pass) {
+    const DecodeShare<C> share(p, piece);
+    if (C::kWide && threadIdx.x == 0) shared.share = share;
+    const DecodeShare<C>& kept = C::kWide ? shared.share : share;
+    if (share.heads > 0 && share.sequence.tiles.count() > 0) {
+      TileWalk<C> walk(p, share, shared);
+      prepare_tokens(p, share, shared.rows);
+      __syncthreads();  // The new tokens are complete.
+      walk.attend(kept);
+    } else {
+      ptx::griddep_wait();
+    }
+    __syncthreads();  // So are the warps' results.
+    if (kept.heads > 0) reduce(p, kept, shared);
+
+    piece = shared.next;
+    if (!piece.exists()) return;
+    __syncthreads();  // The results have been read.
+  }
+}
+
+template <class C>
+void launch_decode_for(const cuda::DeviceContext& ctx, const DecodeParams& params) {
+  static_assert(sizeof(DecodeShared<C>) <= 99 << 10, "The least that any supported GPU offers");
+  // Half of the shared memory leaves room for one block of the next kernel, and no more.
+  const int claimed =
+      params.spread && ctx.info().dependent_launch ? ctx.info().half_shared_bytes() : 0;
+  launch(ctx, decode_kernel<C>,
+         {.grid = dim3(params.split.blocks),
+          .block = dim3(32 * C::kWarps),
+          .shared_bytes = std::max<int>(sizeof(DecodeShared<C>), claimed)},
+         params);
+}
+
+template <bool Wide>
+void launch_decode(const cuda::DeviceContext& ctx, const Plan& plan, const DecodeParams& params) {
+  with_type_and_dim<kMaxHeadDim>(plan, [&]<class T, int Dim>() {
+    if (params.keys.quantized())
+      return launch_decode_for<DecodeConfig<nv_bfloat16, Dim, true, Wide>>(ctx, params);
+    launch_decode_for<DecodeConfig<T, Dim, false, Wide>>(ctx, params);
+  });
+}
+
+}  // namespace qmill::attn

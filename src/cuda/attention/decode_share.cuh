@@ -1,0 +1,163 @@
+// What a decode block works on, and its shared memory.
+#pragma once
+
+#include "cuda/attention/decode_warp.cuh"
+#include "plan/attention/decode.h"
+
+namespace qmill::attn {
+
+/// What a decode kernel is built for.
+template <class T, int Dim, bool Quantized, bool Wide>
+struct DecodeConfig {
+  using Element = T;
+
+  static constexpr DecodeShape kShape{Dim, Wide};
+  static constexpr int kDim = Dim;
+  static constexpr bool kQuantized = Quantized;
+  static constexpr bool kWide = Wide;
+  static constexpr int kWarps = kShape.warps();
+  static constexpr int kTileKeys = kShape.tile_keys();
+  static constexpr int kTokens = kShape.tokens();
+  static constexpr int kWarpRows = kShape.warp_rows();
+  static constexpr int kRows = kShape.rows();
+  static constexpr int kStages = Quantized ? 2 : 1;
+  /// The steps whose tiles a warp looks up at once: whole passes through the stages, for any team.
+  static constexpr int kRunSteps = 24;
+
+  /// The rows of queries. With a 16-bit cache, the new tokens' keys and values follow them.
+  using RowTile =
+      cuda::SwizzledTile<round_up(kRows + (Quantized ? 0 : kFirstQueryMember * kTokens), 8), Dim>;
+  using Attention =
+      std::conditional_t<Quantized, QuantizedWarpAttention<RowTile, kWarpRows, kTileKeys, Dim>,
+                         WarpAttention<T, RowTile, kWarpRows, kTileKeys, Dim>>;
+
+  static_assert(sizeof(Partial<Dim>) == kShape.partial_bytes());
+  static_assert(kRunSteps % (kRows / kWarpRows * kStages) == 0 && kRunSteps + kStages <= 32);
+  static_assert(kPageTokens % kTileKeys == 0);
+  static_assert(kTokens <= kTileKeys && kTokens <= kv::Group::kTokens);
+};
+
+/// The base 2 logarithm of a positive `count`, rounded up.
+__device__ inline int ceil_log2(int count) { return 32 - __clz(count - 1); }
+
+/// A `DecodePiece` with its rows and tiles. The rows run through a token's heads first.
+template <class C>
+struct DecodeShare : DecodePiece {
+  DecodeSequence<C::kTileKeys> sequence;
+  int first_query;  ///< Among the KV head's query heads.
+  int heads;        ///< 0 for a piece that is no work.
+
+  __device__ DecodeShare(const DecodeParams& p, const DecodePiece& piece)
+      : DecodePiece(piece), sequence(p, piece.sequence_index) {
+    const bool exists = part < p.split.parts_for(sequence.tokens);
+    const int part_heads = p.split.part_heads[exists ? tokens() - 1 : 0];
+    first_query = part * part_heads;
+    heads = exists ? min(part_heads, p.group - first_query) : 0;
+  }
+
+  __device__ int tokens() const { return C::kWide ? sequence.tokens : 1; }
+  __device__ int rows() const { return tokens() * heads; }
+
+  /// The base 2 logarithm of the warps that it takes to hold the rows.
+  __device__ int team_shift() const {
+    return C::kWide ? ceil_log2(ceil_div<unsigned>(rows(), C::kWarpRows)) : 0;
+  }
+
+  __device__ Query query(const Problem& p, int row) const {
+    // The half keeps the approximate quotient away from whole numbers.
+    const int token = C::kWide ? __float2int_rz(__fdividef(row + 0.5F, heads)) : 0;
+    const int head = kv_head * p.group + first_query + row - token * heads;
+    if constexpr (C::kWide) return sequence.query(head, token);
+    return {sequence.index, head, 0, sequence.keys.tokens - 1, sequence.keys.tokens};
+  }
+
+  /// The keys that the cache held before the call.
+  __device__ int past(const Problem& p) const {
+    return sequence.keys.tokens - (p.appends ? tokens() : 0);
+  }
+
+  /// The first key of the tile that `warp` fetches in `round`. Negative after the last.
+  __device__ int start(int round, int warp) const {
+    return sequence.tiles.start((round * splits + split) * C::kWarps + warp);
+  }
+
+  /// Whether every query sees every key of the tile at `start`. A query of padding sees none.
+  __device__ bool sees_all(const Visibility& visibility, int start) const {
+    return start >= visibility.begin(sequence.keys.tokens - 1) &&
+           start + C::kTileKeys <= sequence.position(0) && !visibility.blocks.present &&
+           sequence.tokens == sequence.queries.tokens;
+  }
+};
+
+/// Warps that take different rows over the same tiles, as one of them sees it. Member m of team t
+/// is warp `m * teams + t`, so the first tiles of a round go to different teams.
+template <class C>
+class Team {
+ public:
+  __device__ Team(const DecodeShare<C>& share, int warp)
+      : shift_(share.team_shift()), index_(C::kWide ? warp & (teams() - 1) : warp) {
+    first_row = C::kWide ? (warp << shift_) / C::kWarps * C::kWarpRows : 0;
+  }
+
+  int first_row;  ///< Of this warp.
+
+  __device__ unsigned round(unsigned step) const { return step >> shift_; }
+
+  /// The warp whose tile the team takes in `step`.
+  __device__ int owner(unsigned step) const { return step * teams() % C::kWarps + index_; }
+
+  __device__ void sync() const {
+    if (shift_ == 0) return __syncwarp();
+    ptx::bar_sync(1 + index_, 32 << shift_);
+  }
+
+ private:
+  __device__ int teams() const { return C::kWarps >> shift_; }
+
+  int shift_;
+  int index_;
+};
+
+/// The queries, and the keys and values that the call appends, as the tensor cores take them.
+template <class C, bool Quantized = C::kQuantized>
+struct NewRows {
+  C::RowTile tile;
+
+  static constexpr int appended_row(int token, int member) {
+    return C::kRows + kFirstQueryMember * token + member;
+  }
+};
+
+template <class C>
+struct NewRows<C, true> {
+  C::RowTile tile;
+  CodeTile<kv::Group::kTokens, C::kDim> appended[kFirstQueryMember];  ///< Token t has slot t.
+  float staging[C::kWarps][C::kDim];
+  float query_scales[C::kRows];
+};
+
+/// Where a tile lies. Null if it does not exist, or the cache lacks its page.
+struct alignas(16) TileSource {
+  const std::byte* keys;
+  const std::byte* values;
+};
+
+template <class C>
+struct DecodeShared {
+  struct Tiles {
+    C::Attention::Tile keys, values;
+  };
+  union Warp {
+    Tiles stages[C::kStages];
+    Partial<C::kDim> results[C::kWarpRows];
+  };
+
+  Warp warps[C::kWarps];
+  NewRows<C> rows;
+  // Here because the accumulators leave no registers for them.
+  TileSource sources[C::kWarps][C::kRunSteps + C::kStages];  ///< By the rounds of a run.
+  DecodeShare<C> share;
+  DecodePiece next;
+};
+
+}  // namespace qmill::attn

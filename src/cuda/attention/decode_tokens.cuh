@@ -1,0 +1,174 @@
+// A decode block's new tokens on their way from the input to shared memory and the cache.
+#pragma once
+
+#include "cuda/attention/decode_share.cuh"
+#include "cuda/attention/head_preparer.cuh"
+#include "cuda/tile/peak.cuh"
+#include "plan/attention/transfer.h"
+
+namespace qmill::attn {
+
+/// A warp copies the head in `from_slot` of a quantized cache's group to the slot that `position`
+/// has in the group `to`.
+__device__ inline void copy_head(const HeadRows& cache, const std::byte* from, int from_slot,
+                                 std::byte* to, unsigned position) {
+  if (const int block = threadIdx.x % 32; block * kv::kBlockChannels < cache.dim)
+    copy_codes({cache.encoding}, block, from, from_slot, to, position % kv::Group::kTokens);
+}
+
+/// Some heads of one token, which a warp reads together and which share their angles. A token's
+/// heads are counted through the block's queries, then its key and its value.
+template <class C>
+class NewHeads {
+ public:
+  static constexpr int kCount =
+      C::kWide ? (C::kQuantized ? 2 : 3) : ceil_div(C::kRows + kFirstQueryMember, C::kWarps);
+
+  /// The first split has the newest tiles. Each part of a KV head needs the new keys and values,
+  /// and the first part stores them.
+  __device__ static int per_token(const Problem& p, const DecodeShare<C>& share) {
+    return share.heads + (p.appends && share.split == 0 ? kFirstQueryMember : 0);
+  }
+
+  /// The heads from `first` on, `step` apart. Reads nothing that the kernel before may write.
+  __device__ NewHeads(const DecodeParams& p, const DecodeShare<C>& share, int token, int first,
+                      int step)
+      : p_(p), preparer_(p, p.preparation), token_(token) {
+    const int outer = share.sequence.queries.outer;
+    position_ = share.sequence.keys.tokens - share.tokens() + token;
+    preparer_.set_position(outer + token, position_);
+    const bool stores = p.appends && share.split == 0 && share.part == 0 && position_ >= 0;
+    const int page = stores ? p.batch.key_outer(share.sequence, position_) : -1;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      auto& [member, row, source, slot, weights] = heads_[i];
+      const int index = first + i * step;
+      const bool query = index < share.heads;
+      member = query ? kFirstQueryMember + share.first_query + index : index - share.heads;
+      if (index >= per_token(p, share)) member = -1;
+      row = token * share.heads + index;
+      source = p.queries.row(outer, token, qkv_head(p, share.kv_head, member));
+      weights = preparer_.read_floats(preparer_.norm_weights(member));
+      if (query) {
+        slot = nullptr;
+      } else if (C::kQuantized) {
+        slot = preparer_.cache_group(member, page, position_, share.kv_head);
+      } else {
+        slot = preparer_.cache_row(member, page, position_, share.kv_head);
+      }
+      ptx::materialize(source);
+      ptx::materialize(slot);
+    }
+  }
+
+  __device__ void prepare(NewRows<C>& rows) const {
+    typename Preparer::Bits bits[kCount] = {};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (heads_[i].member >= 0) bits[i] = preparer_.read(heads_[i].source);
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const int member = heads_[i].member;
+      if (member < 0) return;
+      auto head = preparer_.widen(bits[i]);
+      if (member != kValueMember) {
+        if (preparer_.norm_weights(member) != nullptr) preparer_.normalize(head, heads_[i].weights);
+        preparer_.rotate(head, member == kKeyMember);
+        if constexpr (C::kQuantized) preparer_.mix(head);
+      }
+      if constexpr (!C::kQuantized) {
+        store(rows, head, heads_[i]);
+      } else if (member < kFirstQueryMember) {
+        quantize(rows, head, heads_[i]);
+      } else {
+        scale_query(rows, head, heads_[i].row);
+      }
+    }
+  }
+
+ private:
+  using Preparer = HeadPreparer<C::kDim>;
+  using Values = Preparer::Head;
+
+  struct Head {
+    int member;  ///< Negative for none.
+    int row;     ///< Of a query.
+    const std::byte* source;
+    void* slot;      ///< In the cache, or null. In a quantized one, its group.
+    Values weights;  ///< Of its norm.
+  };
+
+  __device__ void store(NewRows<C>& rows, const Values& values, const Head& head) const {
+    auto* slot = static_cast<uint16_t*>(head.slot);
+    const int channels = slot != nullptr ? p_.keys.dim : 0;
+    const int row =
+        head.member < kFirstQueryMember ? rows.appended_row(token_, head.member) : head.row;
+    preparer_.round(values, kTypeOf<typename C::Element>, [&](int channel, uint16_t value) {
+      rows.tile.template at<uint16_t>(row, channel) = value;
+      if (channel < channels) slot[channel] = value;
+    });
+  }
+
+  __device__ void quantize(NewRows<C>& rows, Values& values, const Head& head) const {
+    std::byte* codes = rows.appended[head.member].group(0);
+    auto& staging = rows.staging[threadIdx.x / 32];
+    preparer_.stage(values, staging);
+    preparer_.quantize(staging, head.member, codes, token_);
+    __syncwarp();
+    if (head.slot != nullptr) {
+      copy_head(preparer_.cache(head.member), codes, token_, static_cast<std::byte*>(head.slot),
+                position_);
+    }
+  }
+
+  /// Codes meet their queries in fp16.
+  __device__ void scale_query(NewRows<C>& rows, Values& values, int row) const {
+    cuda::Peak peak;
+#pragma unroll
+    for (const auto& pair : values.pairs) peak.add(pair);
+    peak.reduce_over_warp();
+    if (threadIdx.x % 32 == 0) rows.query_scales[row] = peak.scale();
+    preparer_.for_each(values, C::kDim, [&](int, float& value) { value *= peak.gain(); });
+    preparer_.round(values, DType::kF16, [&](int channel, uint16_t value) {
+      rows.tile.template at<uint16_t>(row, key_column(p_.keys.encoding, channel)) = value;
+    });
+  }
+
+  const DecodeParams& p_;
+  Preparer preparer_;
+  int token_;
+  int position_;
+  Head heads_[kCount];
+};
+
+/// The warp's share of the new tokens. Waits for the kernel before once its first addresses and
+/// angles are ready.
+template <class C>
+__device__ void prepare_tokens(const DecodeParams& p, const DecodeShare<C>& share,
+                               NewRows<C>& rows) {
+  const int warp = cuda::warp_index();
+  const auto prepare = [&](int token, int first, int step) {
+    const NewHeads<C> heads(p, share, token, first, step);
+    ptx::griddep_wait();
+    heads.prepare(rows);
+  };
+  if constexpr (C::kWide) {
+    // With fewer tokens than warps, several warps share each.
+    const int shift = ceil_log2(min(share.tokens(), C::kWarps));
+    const int step = C::kWarps >> shift;
+#pragma unroll 1
+    for (int token = warp % (1 << shift); token < share.tokens(); token += C::kWarps) {
+#pragma unroll 1
+      for (int first = warp >> shift; first < NewHeads<C>::per_token(p, share);
+           first += NewHeads<C>::kCount * step) {
+        prepare(token, first, step);
+      }
+    }
+    ptx::griddep_wait();
+  } else {
+    prepare(0, warp, C::kWarps);
+  }
+}
+
+}  // namespace qmill::attn

@@ -1,0 +1,194 @@
+// The main loop of a decode block: a warp's way through the tiles of keys and values.
+#pragma once
+
+#include "cuda/attention/decode_tokens.cuh"
+
+namespace qmill::attn {
+
+/// Each warp fetches one tile a round into its own buffers. The members of a team multiply each
+/// other's tiles in turn, one a step, so the loop needs no barrier wider than a team.
+///
+/// Where tiles lie is worked out for a run of steps at a time, one in each lane. The loop then
+/// needs little of the share, which the wide kernel has no registers for.
+template <class C>
+class TileWalk {
+ public:
+  using Share = DecodeShare<C>;
+
+  /// Starts fetching.
+  __device__ TileWalk(const DecodeParams& p, const Share& share, DecodeShared<C>& shared)
+      : p_(p), shared_(shared), warp_(cuda::warp_index()), team_(share, warp_) {
+    look_up(share, 0);
+    if (!enter(share, 0)) return;
+#pragma unroll 1
+    for (int round = 0; round < C::kStages; ++round) {
+      // Slots past the sequence's end, and those of new tokens, are not read and become zeros.
+      // Only the two newest tiles have any.
+      const int rows = share.past(p) - share.start(round, warp_);
+      auto& [keys, values] = shared.warps[warp_].stages[round];
+      copy(keys, p.keys, source(round).keys, rows);
+      copy(values, p.values, source(round).values, rows);
+    }
+    prefetch(source(C::kStages));
+  }
+
+  /// Leaves the warp's results in place of its tiles. New keys set out for a tile as soon as its
+  /// own have been used, and values likewise.
+  __device__ void attend(const Share& share) {
+    if (start_ < 0) return;
+    Attention attention = begin();
+    if (p_.appends) insert_tokens(share);
+    for (unsigned run = 0, step = 0;;) {
+      const unsigned round = team_.round(step);
+      const int owner = team_.owner(step);
+      const bool owns = !C::kWide || owner == warp_;
+      auto& [keys, values] = shared_.warps[owner].stages[round % C::kStages];
+      await_tile(owns);
+      attention.score(keys);
+      team_.sync();
+      if (owns) copy(keys, p_.keys, source(round + C::kStages).keys);
+      if constexpr (C::kWide) find_visible(share);
+      attention.weigh(
+          p_.scoring, [&](int half) { return query(share, half); }, start(), visible_,
+          !C::kWide && run + step == 0);
+      await_tile(owns);
+      attention.accumulate(values);
+      team_.sync();
+      if (owns) copy(values, p_.values, source(round + C::kStages).values);
+
+      if (++step == C::kRunSteps) {
+        step = 0;
+        look_up(share, ++run);
+      }
+      if (!enter(share, step)) break;
+    }
+    attention.store(shared_.warps[warp_].results);
+  }
+
+ private:
+  using Attention = C::Attention;
+
+  /// Added to a tile's first key if some query does not see some key of it.
+  static constexpr int kMasked = 1;
+
+  __device__ void look_up(Share share, int run) {
+    // This is rare, and cheaper than the registers that would keep what it derives.
+    unsigned lane = threadIdx.x;
+    ptx::forget(lane);
+    ptx::forget(share.sequence.index);
+    ptx::forget(share.kv_head);
+    lane %= 32;
+    const int first = run * C::kRunSteps;
+    const int fetched = share.start(team_.round(first) + lane, warp_);
+    const int outer = fetched >= 0 ? p_.batch.key_outer(share.sequence, fetched) : -1;
+
+    const int seen = share.start(team_.round(first + lane), team_.owner(lane));
+    starts_ = seen + (share.sees_all(p_.visibility, seen) ? 0 : kMasked);
+
+    const auto address = [&](const HeadRows& heads) {
+      const std::byte* tile = heads.row(outer, p_.batch.key_token(fetched), share.kv_head);
+      return p_.keys.has(outer) ? tile : nullptr;
+    };
+    __syncwarp();
+    if (lane < C::kRunSteps + C::kStages) source(lane) = {address(p_.keys), address(p_.values)};
+    __syncwarp();
+  }
+
+  __device__ TileSource& source(int round) const { return shared_.sources[warp_][round]; }
+  __device__ int start() const { return start_ & ~kMasked; }
+
+  /// Returns whether the team has a tile for `step`. The narrow kernel finds its first mask while
+  /// the kernel before still runs. The wide one has no registers to keep a mask so long.
+  __device__ bool enter(const Share& share, int step) {
+    start_ = __shfl_sync(kAllLanes, starts_, step);
+    if (!C::kWide && start_ >= 0) find_visible(share);
+    return start_ >= 0;
+  }
+
+  __device__ void find_visible(const Share& share) {
+#pragma unroll
+    for (uint32_t& bits : visible_) bits = ~0U;
+    if ((start_ & kMasked) == 0) return;
+#pragma unroll
+    for (int half = 0; half < Attention::kHalves; ++half)
+      visible_[half] = p_.visibility.bits<uint32_t>(query(share, half), start());
+  }
+
+  __device__ Attention begin() const {
+    if constexpr (C::kQuantized) {
+      return {p_, shared_.rows.tile, team_.first_row, shared_.rows.query_scales};
+    } else {
+      return {shared_.rows.tile, team_.first_row};
+    }
+  }
+
+  /// That of the lane's row of scores in `half`. Rows beyond the last repeat it.
+  __device__ Query query(Share share, int half) const {
+    unsigned lane = threadIdx.x;
+    ptx::forget(lane);
+    ptx::forget(share.sequence.keys.tokens);
+    return share.query(p_, min(team_.first_row + 8 * half + lane % 32 / 4, share.rows() - 1));
+  }
+
+  __device__ void await_tile(bool owns) const {
+    if (owns) ptx::cp_async_wait<2 * C::kStages - 1>();
+    team_.sync();
+  }
+
+  /// Only the tiles of a cache are contiguous.
+  __device__ void prefetch(const TileSource& tile) const {
+    if (!p_.batch.paged || tile.keys == nullptr || !ptx::elect_one()) return;
+    ptx::cp_async_bulk_prefetch_l2(tile.keys, C::kTileKeys * p_.keys.token_stride);
+    ptx::cp_async_bulk_prefetch_l2(tile.values, C::kTileKeys * p_.values.token_stride);
+  }
+
+  __device__ static void copy(Attention::Tile& tile, const HeadRows& heads, const std::byte* source,
+                              int rows = kMaxCount) {
+    if (source != nullptr) {
+      if constexpr (C::kQuantized) {
+        tile.copy_async(heads.encoding, source, heads.token_stride, rows, heads.dim);
+      } else {
+        tile.template copy_async<32>(source, heads.token_stride, rows, heads.dim, threadIdx.x % 32);
+      }
+    }
+    ptx::cp_async_commit();
+  }
+
+  /// Puts the new keys and values that belong in the warp's first tile there.
+  __device__ void insert_tokens(const Share share) {
+    const int own = C::kWide ? share.start(0, warp_) : start();
+    const int first_row = share.past(p_) - own;  // That of token 0, which may lie outside.
+    if (own < 0 || first_row >= C::kTileKeys) return;
+    ptx::cp_async_wait<2 * C::kStages - 2>();
+    __syncwarp();
+    if constexpr (C::kWide) {
+      const int end = min(share.tokens(), C::kTileKeys - first_row);
+#pragma unroll 1
+      for (int token = max(-first_row, 0); token < end; ++token) insert(token, first_row + token);
+    } else {
+      insert(0, first_row);
+    }
+  }
+
+  __device__ void insert(int token, int row) {
+    auto& [keys, values] = shared_.warps[warp_].stages[0];
+    NewRows<C>& from = shared_.rows;
+    if constexpr (C::kQuantized) {
+      copy_head(p_.keys, from.appended[kKeyMember].group(0), token, keys.group(row), row);
+      copy_head(p_.values, from.appended[kValueMember].group(0), token, values.group(row), row);
+    } else if (const int lane = threadIdx.x % 32; lane < C::kDim / 8) {
+      keys.chunk(row, lane) = from.tile.chunk(from.appended_row(token, kKeyMember), lane);
+      values.chunk(row, lane) = from.tile.chunk(from.appended_row(token, kValueMember), lane);
+    }
+  }
+
+  const DecodeParams& p_;
+  DecodeShared<C>& shared_;
+  const int warp_;
+  const Team<C> team_;
+  int starts_;  ///< Lane l has the first key of the run's step l. Negative after the last.
+  int start_;
+  uint32_t visible_[Attention::kHalves];
+};
+
+}  // namespace qmill::attn

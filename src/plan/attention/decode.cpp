@@ -1,0 +1,37 @@
+#include "plan/attention/decode.h"
+
+#include <limits>
+
+namespace qmill::attn {
+namespace {
+
+/// Merging the results of several blocks costs about as much as two rounds.
+constexpr int kMergeRounds = 2;
+/// Before it splits a unit, a block reads the lengths of the whole batch. That would not pay for a
+/// unit with fewer rounds than one for every so many sequences, which is short beside the batch.
+constexpr int kSequencesPerRound = 8;
+constexpr int kMaxWholeRounds = 1 << 20;  ///< Keeps their keys within 32 bits.
+
+}  // namespace
+
+DecodeSplit DecodeSplit::of(const Problem& problem, DecodeShape shape, int max_tokens,
+                            const DeviceInfo& device) {
+  const int sequences = problem.batch.sequences;
+  DecodeSplit split;
+  split.max_tokens = max_tokens;
+  for (int i = 0; i < max_tokens; ++i) {
+    split.parts[i] = ceil_div(problem.group, shape.rows() / (i + 1));
+    split.part_heads[i] = static_cast<uint8_t>(ceil_div(problem.group, split.parts[i]));
+  }
+  split.kv_heads = Divisor(problem.keys.heads);
+  split.max_parts = Divisor(split.parts[max_tokens - 1]);
+  const int head_units = sequences * split.max_parts.value();
+  split.units = head_units * problem.keys.heads;
+  split.blocks = std::max(split.units, device.multiprocessors);
+  split.head_slots = std::min(split.blocks, max_slots(device)) / problem.keys.heads;
+  split.whole_rounds = std::clamp(sequences / kSequencesPerRound, kMergeRounds, kMaxWholeRounds);
+  split.max_weight = std::numeric_limits<int>::max() / std::max({head_units, split.head_slots, 1});
+  return split;
+}
+
+}  // namespace qmill::attn

@@ -1,0 +1,195 @@
+// How the blocks of the decode kernel share sequences of a few queries each.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "base/divisor.h"
+#include "base/integer.h"
+#include "plan/attention/tiles.h"
+#include "plan/device_info.h"
+
+namespace qmill::attn {
+
+/// The most queries of one sequence that the decode kernel takes.
+inline constexpr int kMaxDecodeTokens = 16;
+
+/// The tiles of a decode kernel. A row is one head of one query token.
+struct DecodeShape {
+  int dim;    ///< The padded head size.
+  bool wide;  ///< Whether a sequence may have several queries.
+
+  // With these, a block has 64 KB of 16-bit keys and values in flight.
+  constexpr int warps() const { return dim <= 128 ? 8 : 4; }
+  constexpr int tile_keys() const { return dim <= 64 ? 32 : 16; }
+
+  constexpr int tokens() const { return wide ? kMaxDecodeTokens : 1; }
+  constexpr int warp_rows() const { return wide ? 16 : 8; }
+  /// Of a block. Up to half of its warps take different rows over the same keys.
+  constexpr int rows() const { return wide ? warp_rows() * warps() / 2 : warp_rows(); }
+
+  /// A block's result for one row: its unnormalized output and its softmax state.
+  constexpr size_t partial_bytes() const { return (dim + 4) * sizeof(float); }
+};
+
+/// What a block does at a time: a unit, or one of its splits.
+///
+/// A unit is all queries of a sequence, for as many heads of one KV head as fit in a block's rows.
+/// Those heads are a part of the KV head's group.
+struct DecodePiece {
+  int sequence_index = -1;  ///< Negative for no work.
+  int kv_head = 0;
+  int part = 0;
+  int split = 0;
+  int splits = 1;
+  /// With several splits: where split 0 leaves its partial results. Split s has the slot
+  /// `s * kv_heads` further on.
+  int first_slot = 0;
+
+  constexpr bool exists() const { return sequence_index >= 0; }
+};
+
+/// A sequence as the decode kernel sees it.
+template <unsigned TileKeys>
+struct DecodeSequence : Sequence {
+  int tokens;  ///< Those that get output, padding included.
+  KeyChunks<TileKeys> tiles;
+
+  constexpr DecodeSequence(const Problem& problem, int number)
+      : Sequence(problem.batch.sequence(number)),
+        tokens(problem.batch.ragged ? queries.tokens : problem.batch.queries.limit),
+        tiles(problem.visibility, position(0), keys.tokens - 1,
+              queries.tokens > 0 ? keys.tokens : 0) {}
+};
+
+/// The lanes that look at a batch together, one sequence each. The host has one.
+struct OneLane {
+  static constexpr int kCount = 1;
+
+  static constexpr int index() { return 0; }
+  static constexpr int sum(int value) { return value; }
+  static constexpr int sum_before(int /*value*/) { return 0; }
+};
+
+/// Split-KV by the lengths that the device finds, with a grid that follows from shapes alone.
+///
+/// Block u takes unit u if that stays whole. A long sequence's units are instead split in
+/// proportion to its share of all long sequences' keys. Their splits fill the slots, which go to
+/// the blocks from the last slot down, since a batch's padding is at its end. A block thus has at
+/// most two pieces, and finds them by itself.
+struct DecodeSplit {
+  int max_tokens = 0;  ///< Sequences with more are left to the tile kernel. 0 without decoding.
+  int units = 0;
+  /// At least one for each multiprocessor. Under dependent launch, one that had none would take two
+  /// blocks of the next kernel, and so double its time.
+  int blocks = 0;
+  int head_slots = 0;  ///< The slots of one KV head.
+  /// A round is one trip to memory by each warp of a block. Units of up to so many stay whole.
+  int whole_rounds = 0;
+  int max_weight = 0;  ///< Keeps sums and products of rounds within 32 bits.
+  Divisor kv_heads{1};
+  Divisor max_parts{1};
+  /// By a sequence's tokens less one: the heads of a part, and the parts of a KV head.
+  uint8_t part_heads[kMaxDecodeTokens] = {};
+  int parts[kMaxDecodeTokens] = {};
+
+  struct Pieces {
+    DecodePiece whole;
+    DecodePiece split;
+  };
+
+  static DecodeSplit of(const Problem& problem, DecodeShape shape, int max_tokens,
+                        const DeviceInfo& device);
+
+  /// Two blocks fit on a multiprocessor, and all splits should run at once.
+  static constexpr int max_slots(const DeviceInfo& device) { return 2 * device.multiprocessors; }
+
+  constexpr int slots() const { return head_slots * kv_heads.value(); }
+
+  /// The parts of a KV head for a sequence of `tokens`. 0 if the kernel leaves that alone.
+  constexpr int parts_for(int tokens) const {
+    return tokens > 0 && tokens <= max_tokens ? parts[tokens - 1] : 0;
+  }
+
+  /// All of `Lanes` make this call, and get the same result. The whole unit may be of a part that
+  /// its sequence does not have, which is no work.
+  template <DecodeShape Shape, class Lanes = OneLane>
+  constexpr Pieces pieces(const Problem& problem, int block) const {
+    const Batch& batch = problem.batch;
+    Pieces found;
+    if (const int head = block / max_parts; block < units)
+      found.whole = {head / kv_heads, head % kv_heads, block % max_parts};
+    const int own = found.whole.sequence_index;
+    const int slot = slots() - 1 - block;
+    const int whole_keys = whole_rounds * Shape.warps() * Shape.tile_keys();
+    if (slot < 0 && (own < 0 || batch.keys.span(own).tokens <= whole_keys)) return found;
+
+    // Going down leaves the first sequences' loads at hand, and most batches have no others.
+    Load mine{};
+    int total = 0;
+    for (int first = (batch.sequences - 1) & -Lanes::kCount; first >= 0; first -= Lanes::kCount) {
+      mine = load<Shape>(problem, first + Lanes::index());
+      total += mine.parts * mine.weight;
+    }
+    total = Lanes::sum(total);
+    if (total == 0) return found;
+
+    // A KV head's slots go through the split sequences, their parts and their splits, in turn.
+    int ahead = slot < 0 ? -1 : slot / kv_heads;
+    for (int first = 0;;) {
+      const int index = first + Lanes::index();
+      const int count = splits(mine, total);
+      const int taken = count > 1 ? count * mine.parts : 0;
+      if (Lanes::sum(index == own ? taken : 0) > 0) found.whole = {};
+      const int passed = Lanes::sum(taken);
+      if (ahead >= 0 && ahead < passed) {
+        const int offset = ahead - Lanes::sum_before(taken);
+        const auto of_owner = [&](int value) {
+          return Lanes::sum(offset >= 0 && offset < taken ? value : 0);
+        };
+        found.split = piece_in(slot, of_owner(index), of_owner(offset), of_owner(count));
+      }
+      ahead -= passed;
+      first = ahead >= 0 ? first + Lanes::kCount
+                         : std::max(first + Lanes::kCount, own & -Lanes::kCount);
+      if (first >= batch.sequences || (ahead < 0 && first > own)) return found;
+      mine = load<Shape>(problem, first + Lanes::index());
+    }
+  }
+
+ private:
+  struct Load {
+    int parts;
+    int weight;  ///< The rounds of a unit, or 0 if it is too short to split.
+  };
+
+  template <DecodeShape Shape>
+  constexpr Load load(const Problem& problem, int index) const {
+    const int last = problem.batch.sequences - 1;
+    const DecodeSequence<Shape.tile_keys()> sequence(problem, std::min(index, last));
+    const int rounds = ceil_div<unsigned>(sequence.tiles.count(), Shape.warps());
+    const int count = parts_for(index <= last ? sequence.tokens : 0);
+    return {count, count > 0 && rounds > whole_rounds ? std::min(rounds, max_weight) : 0};
+  }
+
+  /// The unit's share of the slots, less those that would not shorten its longest split.
+  constexpr int splits(const Load& unit, unsigned total) const {
+    const unsigned rounds = unit.weight;
+    const unsigned share = rounds * head_slots / total;
+    return share < 2 ? 1 : static_cast<int>(ceil_div(rounds, ceil_div(rounds, share)));
+  }
+
+  /// `slot` lies `offset` into those of a sequence whose units have `count` splits.
+  constexpr DecodePiece piece_in(int slot, int sequence, unsigned offset, unsigned count) const {
+    const auto split = static_cast<int>(offset % count);
+    return {.sequence_index = sequence,
+            .kv_head = slot % kv_heads,
+            .part = static_cast<int>(offset / count),
+            .split = split,
+            .splits = static_cast<int>(count),
+            .first_slot = slot - split * kv_heads.value()};
+  }
+};
+
+}  // namespace qmill::attn
