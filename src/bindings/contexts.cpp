@@ -1,13 +1,11 @@
 #include "bindings/contexts.h"
 
 #include <tvm/ffi/extra/c_env_api.h>
-#include <unistd.h>
 
 #include <cstdint>
 #include <map>
 #include <memory>
 #include <mutex>
-#include <tuple>
 #include <utility>
 
 #include "bindings/tensors.h"
@@ -37,14 +35,12 @@ class ThreadContexts {
   ThreadContexts& operator=(const ThreadContexts&) = delete;
 
   ~ThreadContexts() {
-    abandon_if_forked();
     if (gpus_.empty()) return;
     const std::lock_guard lock(retired().mutex);
     retired().contexts.merge(gpus_);
   }
 
   Context& cpu() {
-    abandon_if_forked();
     if (!cpu_) cpu_ = std::make_unique<Context>(Device::cpu());
     return *cpu_;
   }
@@ -64,13 +60,6 @@ class ThreadContexts {
   }
 
  private:
-  /// A forked child has the pool without its threads, and would wait for them for ever.
-  void abandon_if_forked() {
-    const pid_t process = getpid();
-    if (std::exchange(process_, process) != process) std::ignore = cpu_.release();
-  }
-
-  pid_t process_ = getpid();
   std::unique_ptr<Context> cpu_;
   std::map<GpuAndStream, Context> gpus_;
 };
