@@ -72,6 +72,21 @@ def test_the_files_of_a_model_are_chosen(files, tag, expected):
     assert choose_files("org/repo", files, tag) == expected
 
 
+def test_a_folder_comes_with_every_file_of_settings_that_is_read():
+    settings = [
+        "generation_config.json",
+        "quantize_config.json",
+        "quant_config.json",
+        "added_tokens.json",
+        "special_tokens_map.json",
+        "chat_template.jinja",
+        "chat_template.json",
+        "additional_chat_templates/tool_use.jinja",
+    ]
+    files = [*FOLDER, *settings, "README.md", "original/config.json", "vocab.json"]
+    assert set(choose_files("org/repo", files, None)) == {*FOLDER, *settings}
+
+
 def test_an_absent_type_lists_the_choices():
     with pytest.raises(FileNotFoundError, match=r"no Q4_K file.*m-Q4_K_M\.gguf"):
         choose_files("org/repo", GGUFS, "Q4_K")

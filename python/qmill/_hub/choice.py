@@ -1,25 +1,28 @@
 """Which of a repository's files make up the model that a tag names."""
 
+import fnmatch
 import re
 from collections.abc import Collection, Iterable
-from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json")
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-SETTINGS_FILES = (
+
+_SETTINGS = (
     "config.json",
     "generation_config.json",
+    "quantize_config.json",
+    "quant_config.json",
     "quantize_config.json",
     "quant_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     *TOKENIZER_FILES,
     *TEMPLATE_FILES,
+    "additional_chat_templates/*.jinja",
 )
-
 _PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
 _DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
 # What lies beside a model: a vision projector, a draft head, or an importance matrix. A name that
@@ -30,8 +33,8 @@ _COMPANION = re.compile(r"mmproj|mtp-|eagle3-|dflash-|dspark-|^(?!.*[Qq]\d_).*im
 def choose_files(repo: str, files: Collection[str], tag: str | None) -> list[str]:
     """A folder's settings and then its weights, or the parts of a GGUF file in order."""
     if tag is None and "config.json" in files:
-        shards = sorted(f for f in files if "/" not in f and fnmatchcase(f, "model*.safetensors"))
-        settings = [file for file in SETTINGS_FILES if file in files]
+        shards = sorted(f for f in fnmatch.filter(files, "model*.safetensors") if "/" not in f)
+        settings = [f for pattern in _SETTINGS for f in fnmatch.filter(files, pattern)]
         if WEIGHTS_FILE in files:  # The reader prefers it to an index.
             return [*settings, WEIGHTS_FILE]
         if INDEX_FILE in files and shards:
