@@ -43,7 +43,9 @@ void Decoder::project(Runner& run, const TensorView& rows, const TensorView& log
               .y = logits,
               .norm_weight = final_norm_.weight,
               .norm_eps = final_norm_.eps});
-  if (config_.logit_cap != 0) run.rescale({.x = logits, .soft_cap = config_.logit_cap});
+  if (config_.logit_scale != 1 || config_.logit_cap != 0) {
+    run.rescale({.x = logits, .factor = config_.logit_scale, .soft_cap = config_.logit_cap});
+  }
 }
 
 }  // namespace qmill::models

@@ -135,3 +135,18 @@ def test_an_expert_that_is_missing_or_of_another_type_is_named(tmp_path):
     save_file(tensors, file)
     with pytest.raises(OSError, match=f"lacks tensor {name}"):
         qmill.Model(tmp_path, "cpu")
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"layer_types": ["attention", "mamba"]},
+        {"num_local_experts": 4},
+        {"position_embedding_type": "nope"},
+    ],
+)
+def test_granites_other_layers_are_refused_by_name(tmp_path, setting):
+    family_model("granitemoehybrid").save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", **setting)
+    with pytest.raises(OSError, match=next(iter(setting))):
+        qmill.Model(tmp_path, "cpu")

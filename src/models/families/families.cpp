@@ -28,6 +28,8 @@ constexpr Family kFamilies[] = {
     {"gemma3", "gemma3", read_gemma3, build_gemma},
     {{}, "gemma3_text", read_gemma3, build_gemma},
     {{}, "recurrent_gemma", read_recurrent_gemma, build_recurrent_gemma},
+    {"granite", "granite", read_granite, build_granite},
+    {{}, "granitemoehybrid", read_granite_4, build_granite},
 };
 
 const Family& family_of(const Loader& loader) {

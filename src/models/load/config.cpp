@@ -1,5 +1,7 @@
 #include "models/load/config.h"
 
+#include <algorithm>
+
 #include "args/experts.h"
 #include "models/load/rope_settings.h"
 #include "models/load/text_model.h"
@@ -9,6 +11,18 @@ namespace qmill::models {
 namespace {
 
 constexpr int64_t kMaxLayers = 4096;
+
+/// A size that GGUF may also state as a list, with an entry for each layer.
+int size_of_all_layers(Settings& settings, const char* name, int fallback) {
+  if (!settings.is_list(name)) return settings.size(name, fallback);
+  const std::vector<int64_t> sizes = settings.integers(name);
+  const auto is_usable = [&](int64_t size) {
+    return size == sizes[0] && size >= 1 && size <= Settings::kMaxSize;
+  };
+  settings.expect(!sizes.empty() && std::ranges::all_of(sizes, is_usable), name, "a list",
+                  "qmill needs one positive size for all layers");
+  return static_cast<int>(sizes[0]);
+}
 
 DecoderConfig read_gguf_config(Loader& loader, Settings& settings, const GgufDefaults& defaults) {
   for (const auto& [name, tensor] : loader.unused()) loader.require_implemented(*tensor);
@@ -26,7 +40,7 @@ DecoderConfig read_gguf_config(Loader& loader, Settings& settings, const GgufDef
 
   AttentionConfig& attention = config.attention;
   attention.heads = settings.size("attention.head_count");
-  attention.kv_heads = settings.size("attention.head_count_kv", attention.heads);
+  attention.kv_heads = size_of_all_layers(settings, "attention.head_count_kv", attention.heads);
   attention.head_dim =
       settings.size(settings.spelling({"attention.key_length", "attention.head_dim"}),
                     config.hidden / attention.heads, kMaxHeadDim);

@@ -64,6 +64,8 @@ struct DecoderConfig {
   float norm_offset = 0;  ///< Added to each stored norm weight.
 
   float embedding_scale = 1;
+  float block_scale = 1;  ///< Of what a block adds. The family folds it into the other settings.
+  float logit_scale = 1;
   float logit_cap = 0;
   /// Whether the embedding stands in for an output head that the checkpoint lacks.
   bool tied_head = false;

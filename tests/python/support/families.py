@@ -18,6 +18,13 @@ TOLERANCE = 4 * 16**0.5 * 2.0**-11
 _GEMMA = {"head_dim": 64, "query_pre_attn_scalar": 64, "sliding_window": WINDOW}
 _EXPERTS = {"num_experts_per_tok": 2, "intermediate_size": 128}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+_GRANITE = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.07,
+    "residual_multiplier": 0.3,
+    "logits_scaling": 4.0,
+    "rms_norm_eps": 0.01,  # Large enough to show whether it follows the residual's multiplier.
+}
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True},
     "mistral": {"sliding_window": None},
@@ -27,6 +34,15 @@ FAMILIES = {
     "qwen3_moe": _EXPERTS | {"num_experts": 6, "moe_intermediate_size": 64, "norm_topk_prob": True},
     "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "gemma3_text": _GEMMA | {"sliding_window_pattern": 2},
+    "granite": _GRANITE,
+    "granitemoehybrid": _GRANITE
+    | {
+        "layer_types": ["attention"] * 2,
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "shared_intermediate_size": 384,
+        "position_embedding_type": "rope",
+    },
     "recurrent_gemma": {
         "num_hidden_layers": 4,
         "hidden_size": 192,  # Its square root is no bf16 number.

@@ -12,6 +12,7 @@ _ARCHITECTURES = {
     "mixtral": "llama",
     "qwen3_moe": "qwen3moe",
     "gemma3_text": "gemma3",
+    "granitemoehybrid": "granite",
 }
 
 
@@ -68,6 +69,11 @@ def _gguf_tensors(model):
             gate, up = tensor.chunk(2, dim=1)
             yield name.replace("gate_up_proj", "gate_proj.weight"), gate
             yield name.replace("gate_up_proj", "up_proj.weight"), up
+        elif "shared_mlp.input_linear" in name:
+            for part, half in zip(("gate_proj", "up_proj"), tensor.chunk(2), strict=True):
+                yield name.replace("shared_mlp.input_linear", f"mlp.{part}"), half
+        elif "shared_mlp.output_linear" in name:
+            yield name.replace("shared_mlp.output_linear", "mlp.down_proj"), tensor
         elif name != "lm_head.weight" or not model.config.tie_word_embeddings:
             yield name + ".weight" * name.endswith("down_proj"), tensor
 
@@ -92,6 +98,14 @@ def _family_writer(path, config, **options):
     if family == "gemma2":
         writer.add_attn_logit_softcapping(config.attn_logit_softcapping)
         writer.add_final_logit_softcapping(config.final_logit_softcapping)
+    if "granite" in family:
+        writer.add_embedding_scale(config.embedding_multiplier)
+        writer.add_attention_scale(config.attention_multiplier)
+        writer.add_residual_scale(config.residual_multiplier)
+        writer.add_logit_scale(config.logits_scaling)
+    if family == "granitemoehybrid":
+        writer.add_head_count_kv([config.num_key_value_heads] * config.num_hidden_layers)
+        writer.add_ssm_state_size(config.mamba_d_state)
     return writer
 
 
@@ -101,7 +115,7 @@ def _add_tensors(writer, model, format="F32", head_format=None):
     names = gguf.get_tensor_name_map(known[writer.arch], config.num_hidden_layers)
     for name, tensor in _gguf_tensors(model):
         values = tensor.numpy() + ("gemma" in writer.arch and "norm" in name)
-        if writer.arch == "llama" and ("q_proj" in name or "k_proj" in name):
+        if writer.arch in {"llama", "granite"} and ("q_proj" in name or "k_proj" in name):
             # GGUF makes neighbours of the two rows that RoPE turns together.
             halves = np.arange(len(values)).reshape(-1, 2, _head_dim(config) // 2)
             values = values[halves.transpose(0, 2, 1).ravel()]
