@@ -32,7 +32,7 @@ class RandomWeight:
     def copies(self, count: int) -> list[qmill.Weight]:
         """The same weight in `count` places of the GPU's memory."""
         w = self.weight
-        return [qmill.Weight._over(w._tensor.clone(), w._arguments[1:]) for _ in range(count)]
+        return [qmill.Weight._over(w._tensor.clone(), w._descriptor) for _ in range(count)]
 
     def reference(self, x: torch.Tensor) -> torch.Tensor:
         """The product of `x` with any of the weight's matrices, in float32."""

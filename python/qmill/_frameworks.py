@@ -116,18 +116,27 @@ class _Torch(Framework):
         return np.asarray(x.float() if x.dtype == sys.modules["torch"].bfloat16 else x)
 
 
-_NUMPY, _TORCH, _OTHER = _NumPy(), _Torch(), Framework()
+_BY_TYPE: dict[type, Framework] = {}
+"""The framework of each type seen so far. An eager call asks for it once for each tensor."""
 
 
 def framework_of(name: str, x: Tensor) -> Framework:
     """`name` is the argument, for the error."""
+    try:
+        return _BY_TYPE[type(x)]
+    except KeyError:
+        pass
+    return _BY_TYPE.setdefault(type(x), _find_framework(name, x))
+
+
+def _find_framework(name: str, x: Tensor) -> Framework:
     if isinstance(x, np.ndarray):
-        return _NUMPY
+        return _NumPy()
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(x, torch.Tensor):
-        return _TORCH
+        return _Torch()
     if hasattr(x, "__dlpack__"):
-        return _OTHER
+        return Framework()
     raise ValueError(f"{name} is a {type(x).__name__}, not a NumPy, Torch or DLPack tensor")
 
 
@@ -147,9 +156,14 @@ def export_strided(name: str, x: Tensor | None) -> object:
     return None if x is None else export_input(name, x)
 
 
-def export_named(op: str, **tensors: Tensor | None) -> list[object]:
-    """`export_strided` for each of an op's inputs."""
-    return [None if x is None else export_input(f"{op}: {name}", x) for name, x in tensors.items()]
+def export_named(op: str, **tensors: Tensor | None) -> dict[str, object]:
+    """`export_input` for those of an op's optional inputs that are given, as a record's fields."""
+    return {name: export_input(f"{op}: {name}", x) for name, x in tensors.items() if x is not None}
+
+
+def export_required(op: str, **tensors: Tensor) -> dict[str, object]:
+    """As `export_named`, for inputs that cannot be None."""
+    return {name: export_input(f"{op}: {name}", x) for name, x in tensors.items()}
 
 
 def export_output(name: str, x: Tensor) -> object:

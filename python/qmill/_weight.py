@@ -12,6 +12,7 @@ import numpy.typing as npt
 from qmill._frameworks import Tensor, export, framework_of, torch_view
 from qmill._native import ffi, library, resolve_device
 from qmill._options import integer
+from qmill._records import records
 
 _DENSE_TYPES = {"F32": np.float32, "F16": np.float16}
 _GROUPED_IDS = {"GPTQ": 1000, "GPTQ_V2": 1001, "AWQ": 1002}
@@ -57,21 +58,29 @@ class Weight:
         self._format = format
         self._device = device
         self._shape = shape
-        self._arguments = (packed, format.id, *shape)
+        self._descriptor: Sequence[int] = (format.id, *shape)
+        self._exported = ffi().Array(_weight_record(packed, self._descriptor))
         self._tensor = torch_view(packed)
 
     @classmethod
     def _over(cls, packed: Any, descriptor: Sequence[int], format: Any = None) -> Weight:
-        """A weight over a Torch tensor's bytes. `descriptor` is another's `_arguments[1:]`.
+        """A weight over a Torch tensor's bytes. `descriptor` is another's `_descriptor`.
 
         Ops need no `format`.
         """
         weight = cls.__new__(cls)
         weight._format, weight._device = format, ""
         weight._shape = tuple(descriptor[1:])
-        weight._arguments = (packed, *descriptor)
+        weight._descriptor, weight._exported = tuple(descriptor), None
         weight._tensor = packed
         return weight
+
+    @property
+    def _record(self) -> object:
+        """The weight as the library takes it."""
+        if self._exported is None:
+            return _weight_record(self._tensor, self._descriptor)
+        return self._exported
 
     @classmethod
     def from_gguf(cls, blocks: Tensor, format: str, device: str = "auto") -> Weight:
@@ -135,9 +144,8 @@ class Weight:
         bits, group_size = integer("bits", bits), integer("group_size", group_size)
         arrays = {name: _host_array(name, tensor) for name, tensor in tensors.items()}
         device = resolve_device(device)
-        packed, key, rows, cols = library().pack_grouped(
-            _GROUPED_IDS[format], bits, group_size, *_export_grouped(arrays), ffi().device(device)
-        )
+        record = _grouped_record(format, bits, group_size, arrays)
+        packed, key, rows, cols = library().pack_grouped(record, ffi().device(device))
         layouts = {name: (array.shape, array.dtype) for name, array in arrays.items()}
         return cls(packed, _Grouped(key, format, bits, group_size, layouts), (rows, cols), device)
 
@@ -176,15 +184,16 @@ class Weight:
             raise ValueError(f"this {self.format} weight has no GGUF blocks: use to_tensors")
         blocks = self._format.empty_blocks(self._shape)
         unpack = library().unpack_weight if blocks.ndim == 2 else library().unpack_experts
-        unpack(*self._arguments, blocks)
+        unpack(self._record, blocks)
         return blocks
 
     def to_tensors(self) -> dict[str, npt.NDArray[Any]]:
         """The exact inverse of `from_gptq` and `from_awq`: their tensors, by name."""
-        if not isinstance(self._format, _Grouped):
+        if not isinstance(kind := self._format, _Grouped):
             raise ValueError(f"this {self.format} weight is GGUF blocks: use to_gguf")
-        arrays = {name: np.zeros(*layout) for name, layout in self._format.tensors.items()}
-        library().unpack_grouped(*self._arguments, *_export_grouped(arrays))
+        arrays = {name: np.zeros(*layout) for name, layout in kind.tensors.items()}
+        record = _grouped_record(kind.name, kind.bits, kind.group_size, arrays)
+        library().unpack_grouped(self._record, record)
         return arrays
 
     def to_numpy(self) -> npt.NDArray[np.float32]:
@@ -193,11 +202,20 @@ class Weight:
             experts = (Weight.from_gguf(b, self.format, self.device) for b in self.to_gguf())
             return np.stack([expert.to_numpy() for expert in experts])
         values = np.empty(self._shape, np.float32)
-        library().decode_weight(*self._arguments, values)
+        library().decode_weight(self._record, values)
         return values
 
     def __repr__(self) -> str:
         return f"Weight({self.format}, shape={self.shape}, device={self.device!r})"
+
+
+def _weight_record(packed: Any, descriptor: Sequence[int]) -> object:
+    """`descriptor` is the format's key and then the shape."""
+    if len(descriptor) == 3:
+        format, rows, cols = descriptor
+        return records.Weight(packed=packed, format=format, rows=rows, cols=cols)
+    format, count, rows, cols = descriptor
+    return records.ExpertWeights(packed=packed, format=format, count=count, rows=rows, cols=cols)
 
 
 def _host_array(name: str, tensor: Tensor) -> npt.NDArray[Any]:
@@ -222,5 +240,10 @@ def _as_int32(name: str, tensor: Tensor) -> npt.NDArray[Any]:
     return narrow
 
 
-def _export_grouped(arrays: dict[str, npt.NDArray[Any]]) -> list[Any]:
-    return [export(name, arrays.get(name)) for name in ("qweight", "qzeros", "scales", "g_idx")]
+def _grouped_record(
+    format: str, bits: int, group_size: int, arrays: dict[str, npt.NDArray[Any]]
+) -> object:
+    tensors = {name: export(name, array) for name, array in arrays.items()}
+    return records.GroupedTensors(
+        format=_GROUPED_IDS[format], bits=bits, group_size=group_size, **tensors
+    )

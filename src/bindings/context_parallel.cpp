@@ -15,7 +15,7 @@ namespace {
 /// A tensor that must have the type of `x`. Bytes of any meaning are seen as u8.
 TensorView view_like(const ffi::Tensor& x, std::string_view op, const char* argument,
                      const ffi::Tensor& tensor) {
-  const std::string name = std::string(op) + ": " + argument;
+  const ArgumentName name(op, argument);
   if (tensor.dtype() != x.dtype()) {
     fail(name, " is ", ffi::DLDataTypeToString(tensor.dtype()), ", and x is ",
          ffi::DLDataTypeToString(x.dtype()));
@@ -34,9 +34,9 @@ void exchange_heads(bool scatters, const ffi::Tensor& x, const ffi::Tensor& y,
 
 void exchange_sequences(bool joins, const ffi::Tensor& x, const ffi::Tensor& y,
                         const ffi::Tensor& rows) {
-  const std::string op = joins ? "join_sequences" : "cut_sequences";
+  const std::string_view op = joins ? "join_sequences" : "cut_sequences";
   const SequenceExchangeArgs args{view_like(x, op, "x", x), view_like(x, op, "out", y),
-                                  view_of(op + ": rows", rows)};
+                                  view_of({op, "rows"}, rows)};
   Context& ctx = current_context(args.x.device);
   run_op(ctx, 0, [&](Workspace) { joins ? join_sequences(ctx, args) : cut_sequences(ctx, args); });
 }

@@ -1,23 +1,56 @@
 #include "qmill/experts.h"
 
-#include "base/require.h"
 #include "bindings/contexts.h"
-#include "bindings/tensors.h"
+#include "bindings/weights.h"
 #include "qmill/batched_matmul.h"
 
 namespace qmill::bindings {
-namespace {
 
-/// Python holds experts as a tensor of bytes, their format's GGUF id and their shape.
-ExpertWeights experts_of(const ffi::Tensor& packed, int format, int64_t count, int64_t rows,
-                         int64_t cols) {
-  const TensorView bytes = view_of("the weight", packed);
-  const ExpertWeights experts{{static_cast<Format>(format), rows, cols, bytes.device, bytes.data},
-                              count};
-  require(static_cast<size_t>(bytes.elements()) == packed_bytes(experts), "the weight's buffer is ",
-          bytes, ", and must hold ", packed_bytes(experts), " bytes");
-  return experts;
+template <>
+void list_fields(Fields& field, ExpertWeights& experts) {
+  TensorView bytes;
+  field("packed", bytes);
+  field("format", experts.first.format);
+  field("count", experts.count);
+  field("rows", experts.first.rows);
+  field("cols", experts.first.cols);
+  experts.first.device = bytes.device;
+  experts.first.data = bytes.data;
+  if (field.are_read()) check_buffer(bytes, packed_bytes(experts));
 }
+
+template <>
+void list_fields(Fields& field, ExpertMatmulArgs& args) {
+  field.belong_to("expert_matmul");
+  field("x", args.x);
+  field("w", args.experts);
+  field("ids", args.ids);
+  field("out", args.y);
+  field("path", args.path);
+}
+
+template <>
+void list_fields(Fields& field, BatchedMatmulArgs& args) {
+  field.belong_to("batched_matmul");
+  field("x", args.x);
+  field("w", args.weights);
+  field("inner_weights", args.inner_weights);
+  field("out", args.y);
+}
+
+template <>
+void list_fields(Fields& field, ExpertFeedForwardArgs& args) {
+  field.belong_to("expert_feed_forward");
+  field("x", args.x);
+  field("gate_up", args.gate_up);
+  field("down", args.down);
+  field("weights", args.weights);
+  field("ids", args.ids);
+  field("activation", args.gate);
+  field("out", args.y);
+}
+
+namespace {
 
 /// Calls `body(ctx, weight, blocks)` for each expert, with its share of `blocks`.
 template <class Body>
@@ -30,17 +63,17 @@ void for_each_expert(const ExpertWeights& experts, const ffi::Tensor& blocks, Bo
 
 ffi::Tensor pack(const ffi::Tensor& blocks, int format, int64_t count, int64_t rows, int64_t cols,
                  DLDevice device) {
-  const ExpertWeights shape{{static_cast<Format>(format), rows, cols, device_of(device)}, count};
-  ffi::Tensor packed = allocate({static_cast<int64_t>(packed_bytes(shape))}, kByte, device);
-  for_each_expert(
-      experts_of(packed, format, count, rows, cols), blocks,
-      [](Context& ctx, const Weight& weight, auto bytes) { pack_weight(ctx, bytes, weight); });
+  ExpertWeights experts{{static_cast<Format>(format), rows, cols, device_of(device)}, count};
+  ffi::Tensor packed = allocate({static_cast<int64_t>(packed_bytes(experts))}, kByte, device);
+  experts.first.data = packed.data_ptr();
+  for_each_expert(experts, blocks, [](Context& ctx, const Weight& weight, auto bytes) {
+    pack_weight(ctx, bytes, weight);
+  });
   return packed;
 }
 
-void unpack(const ffi::Tensor& packed, int format, int64_t count, int64_t rows, int64_t cols,
-            const ffi::Tensor& blocks) {
-  for_each_expert(experts_of(packed, format, count, rows, cols), blocks, unpack_weight);
+void unpack(const ExpertWeights& experts, const ffi::Tensor& blocks) {
+  for_each_expert(experts, blocks, unpack_weight);
 }
 
 void choose(const ffi::Tensor& logits, int score, bool renormalize, const ffi::Tensor& weights,
@@ -51,46 +84,23 @@ void choose(const ffi::Tensor& logits, int score, bool renormalize, const ffi::T
   run_op(ctx, 0, [&](Workspace) { route(ctx, args); });
 }
 
-/// Computes the product, or with `describe` returns its plan.
-ffi::Optional<ffi::String> multiply(const ffi::Tensor& x, const ffi::Tensor& packed, int format,
-                                    int64_t count, int64_t rows, int64_t cols,
-                                    const ffi::Tensor& ids, const ffi::Tensor& y, int path,
-                                    bool describe) {
-  const ExpertMatmulArgs args{.x = view_of("expert_matmul: x", x),
-                              .experts = experts_of(packed, format, count, rows, cols),
-                              .ids = view_of("expert_matmul: ids", ids),
-                              .y = view_of("expert_matmul: the output", y),
-                              .path = static_cast<MatmulPath>(path)};
+void multiply(const ExpertMatmulArgs& args) {
   Context& ctx = current_context(args.x.device);
-  if (describe) return ffi::String(describe_expert_matmul(ctx, args));
   run_op(ctx, expert_matmul_workspace_bytes(ctx, args),
          [&](Workspace workspace) { expert_matmul(ctx, args, workspace); });
-  return std::nullopt;
 }
 
-void multiply_batch(const ffi::Tensor& x, const ffi::Tensor& packed, int format, int64_t count,
-                    int64_t rows, int64_t cols, int64_t inner_weights, const ffi::Tensor& y) {
-  const BatchedMatmulArgs args{view_of("batched_matmul: x", x),
-                               experts_of(packed, format, count, rows, cols), inner_weights,
-                               view_of("batched_matmul: the output", y)};
+ffi::String describe(const ExpertMatmulArgs& args) {
+  return describe_expert_matmul(current_context(args.x.device), args);
+}
+
+void multiply_batch(const BatchedMatmulArgs& args) {
   Context& ctx = current_context(args.x.device);
   run_op(ctx, batched_matmul_workspace_bytes(ctx, args),
          [&](Workspace workspace) { batched_matmul(ctx, args, workspace); });
 }
 
-void feed_forward(const ffi::Tensor& x, const ffi::Tensor& up, int up_format, int64_t up_count,
-                  int64_t up_rows, int64_t up_cols, const ffi::Tensor& down, int down_format,
-                  int64_t down_count, int64_t down_rows, int64_t down_cols,
-                  const ffi::Tensor& weights, const ffi::Tensor& ids, int activation,
-                  const ffi::Tensor& y) {
-  const ExpertFeedForwardArgs args{
-      .x = view_of("expert_feed_forward: x", x),
-      .gate_up = experts_of(up, up_format, up_count, up_rows, up_cols),
-      .down = experts_of(down, down_format, down_count, down_rows, down_cols),
-      .weights = view_of("expert_feed_forward: weights", weights),
-      .ids = view_of("expert_feed_forward: ids", ids),
-      .y = view_of("expert_feed_forward: the output", y),
-      .gate = static_cast<Activation>(activation)};
+void feed_forward(const ExpertFeedForwardArgs& args) {
   Context& ctx = current_context(args.x.device);
   run_op(ctx, expert_feed_forward_workspace_bytes(ctx, args),
          [&](Workspace workspace) { expert_feed_forward(ctx, args, workspace); });
@@ -98,10 +108,15 @@ void feed_forward(const ffi::Tensor& x, const ffi::Tensor& up, int up_format, in
 
 }  // namespace
 
+QMILL_EXPORT_RECORD(ExpertWeights);
+QMILL_EXPORT_RECORD(ExpertMatmulArgs);
+QMILL_EXPORT_RECORD(BatchedMatmulArgs);
+QMILL_EXPORT_RECORD(ExpertFeedForwardArgs);
 QMILL_EXPORT(pack_experts, pack);
 QMILL_EXPORT(unpack_experts, unpack);
 QMILL_EXPORT(route, choose);
 QMILL_EXPORT(expert_matmul, multiply);
+QMILL_EXPORT(describe_expert_matmul, describe);
 QMILL_EXPORT(batched_matmul, multiply_batch);
 QMILL_EXPORT(expert_feed_forward, feed_forward);
 

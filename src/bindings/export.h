@@ -12,14 +12,21 @@ namespace ffi = tvm::ffi;
 /// Throws the exception being handled again, as an `ffi::Error` of the matching Python class.
 [[noreturn]] void rethrow_for_python();
 
+/// How Python passes a parameter of type `T`. records.h specializes it.
+template <class T>
+struct Parameter {
+  using Passed = T;
+  static T&& read(T&& value) { return std::forward<T>(value); }
+};
+
 template <auto kFunction>
 struct Translated;
 
 template <class Result, class... Args, Result (*kFunction)(Args...)>
 struct Translated<kFunction> {
-  static Result call(Args... args) {
+  static Result call(typename Parameter<Args>::Passed... args) {
     try {
-      return kFunction(std::forward<Args>(args)...);
+      return kFunction(Parameter<Args>::read(std::forward<decltype(args)>(args))...);
     } catch (...) {
       rethrow_for_python();
     }

@@ -7,47 +7,39 @@
 #include "bindings/weights.h"
 
 namespace qmill::bindings {
+
+template <>
+void list_fields(Fields& field, GroupedTensors& tensors) {
+  field("format", tensors.format);
+  field("bits", tensors.bits);
+  field("group_size", tensors.group_size);
+  field("qweight", tensors.qweight);
+  field("qzeros", tensors.qzeros);
+  field("scales", tensors.scales);
+  field("g_idx", tensors.g_idx);
+}
+
 namespace {
 
 /// The buffer, its `FormatKey`, the rows and the columns.
 using Packed = ffi::Tuple<ffi::Tensor, FormatKey, int64_t, int64_t>;
 
-GroupedTensors tensors_of(Format format, int bits, int64_t group_size, const ffi::Tensor& qweight,
-                          const ffi::Tensor& qzeros, const ffi::Tensor& scales,
-                          const OptionalTensor& g_idx) {
-  return {format,
-          bits,
-          group_size,
-          view_of("qweight", qweight),
-          view_of("qzeros", qzeros),
-          view_of("scales", scales),
-          view_of("g_idx", g_idx)};
-}
-
-Packed pack(int format, int bits, int64_t group_size, const ffi::Tensor& qweight,
-            const ffi::Tensor& qzeros, const ffi::Tensor& scales, const OptionalTensor& g_idx,
-            DLDevice device) {
-  const GroupedTensors tensors =
-      tensors_of(static_cast<Format>(format), bits, group_size, qweight, qzeros, scales, g_idx);
+Packed pack(const GroupedTensors& tensors, DLDevice device) {
   Context& ctx = current_context(device_of(device));
-  const Weight shape = describe_weight(tensors, ctx.device());
-  const FormatKey key = key_of(shape);
-  ffi::Tensor packed = allocate({static_cast<int64_t>(packed_bytes(shape))}, kByte, device);
-  pack_weight(ctx, tensors, weight_of(packed, key, shape.rows, shape.cols));
-  return Packed(packed, key, shape.rows, shape.cols);
+  Weight weight = describe_weight(tensors, ctx.device());
+  ffi::Tensor packed = allocate({static_cast<int64_t>(packed_bytes(weight))}, kByte, device);
+  weight.data = packed.data_ptr();
+  pack_weight(ctx, tensors, weight);
+  return Packed(packed, key_of(weight), weight.rows, weight.cols);
 }
 
-void unpack(const ffi::Tensor& packed, FormatKey format, int64_t rows, int64_t cols,
-            const ffi::Tensor& qweight, const ffi::Tensor& qzeros, const ffi::Tensor& scales,
-            const OptionalTensor& g_idx) {
-  const Weight weight = weight_of(packed, format, rows, cols);
-  unpack_weight(current_context(weight.device), weight,
-                tensors_of(weight.format, weight.grouping.bits, weight.grouping.group_size, qweight,
-                           qzeros, scales, g_idx));
+void unpack(const Weight& weight, const GroupedTensors& tensors) {
+  unpack_weight(current_context(weight.device), weight, tensors);
 }
 
 }  // namespace
 
+QMILL_EXPORT_RECORD(GroupedTensors);
 QMILL_EXPORT(pack_grouped, pack);
 QMILL_EXPORT(unpack_grouped, unpack);
 

@@ -1,14 +1,13 @@
 #pragma once
 
-#include <tvm/ffi/string.h>
+#include <string>
 
 #include "base/require.h"
-#include "bindings/export.h"
 #include "qmill/kv_cache.h"
 
 namespace qmill::bindings {
 
-inline KvType kv_type_of(const ffi::String& name) {
+inline KvType kv_type_of(const std::string& name) {
   if (name == "f16") return KvType::kF16;
   if (name == "bf16") return KvType::kBF16;
   if (name == "int8") return KvType::kInt8;

@@ -1,6 +1,6 @@
 #include "qmill/matmul.h"
 
-#include <tvm/ffi/container/tuple.h>
+#include <optional>
 
 #include "base/require.h"
 #include "bindings/contexts.h"
@@ -8,42 +8,55 @@
 #include "bindings/weights.h"
 
 namespace qmill::bindings {
-namespace {
 
-/// A weight as Python passes it where there may be none: its bytes, format, rows and columns.
-using WeightTuple = ffi::Tuple<ffi::Tensor, FormatKey, int64_t, int64_t>;
+/// `MatmulArgs`, with the weights that it would point to.
+struct MatmulCall {
+  MatmulArgs args{};
+  Weight weight{};
+  std::optional<Lora> lora{};
 
-Weight weight_of(const WeightTuple& weight) {
-  return bindings::weight_of(weight.get<0>(), weight.get<1>(), weight.get<2>(), weight.get<3>());
+  MatmulArgs linked() const {
+    require(args.x.device == weight.device, "matmul: x is on ", args.x.device, " and w is on ",
+            weight.device);
+    MatmulArgs linked = args;
+    linked.weights = {&weight, 1};
+    linked.lora = lora.has_value() ? &*lora : nullptr;
+    return linked;
+  }
+};
+
+template <>
+void list_fields(Fields& field, Lora& lora) {
+  field("a", lora.a);
+  field("b", lora.b);
 }
 
-/// Computes the product, or with `describe` returns its plan.
-ffi::Optional<ffi::String> multiply(
-    const ffi::Tensor& x, const ffi::Tensor& packed, FormatKey format, int64_t rows, int64_t cols,
-    const ffi::Tensor& y, const OptionalTensor& bias, const OptionalTensor& norm_weight,
-    double norm_eps, const ffi::Optional<ffi::Tuple<WeightTuple, WeightTuple>>& adapter, int gate,
-    bool accumulate, int path, bool describe) {
-  const Weight weight = bindings::weight_of(packed, format, rows, cols);
-  Lora lora;
-  if (adapter.has_value())
-    lora = {weight_of(adapter.value().get<0>()), weight_of(adapter.value().get<1>())};
-  const MatmulArgs args{.x = matrix_of("matmul: x", x),
-                        .weights = {&weight, 1},
-                        .y = matrix_of("matmul: the output", y),
-                        .norm_weight = view_of("matmul: norm_weight", norm_weight),
-                        .norm_eps = static_cast<float>(norm_eps),
-                        .bias = view_of("matmul: bias", bias),
-                        .lora = adapter.has_value() ? &lora : nullptr,
-                        .gate = static_cast<Activation>(gate),
-                        .accumulate = accumulate,
-                        .path = static_cast<MatmulPath>(path)};
-  require(args.x.device == weight.device, "matmul: x is on ", args.x.device, " and w is on ",
-          weight.device);
-  Context& ctx = current_context(weight.device);
-  if (describe) return ffi::String(describe_matmul(ctx, args));
+template <>
+void list_fields(Fields& field, MatmulCall& call) {
+  field.belong_to("matmul");
+  field("x", call.args.x, matrix_of);
+  field("w", call.weight);
+  field("out", call.args.y, matrix_of);
+  field("bias", call.args.bias);
+  field("norm_weight", call.args.norm_weight);
+  field("norm_eps", call.args.norm_eps);
+  field("lora", call.lora);
+  field("activation", call.args.gate);
+  field("accumulate", call.args.accumulate);
+  field("path", call.args.path);
+}
+
+namespace {
+
+void multiply(const MatmulCall& call) {
+  const MatmulArgs args = call.linked();
+  Context& ctx = current_context(args.x.device);
   run_op(ctx, matmul_workspace_bytes(ctx, args),
          [&](Workspace workspace) { matmul(ctx, args, workspace); });
-  return std::nullopt;
+}
+
+ffi::String describe(const MatmulCall& call) {
+  return describe_matmul(current_context(call.weight.device), call.linked());
 }
 
 int64_t row_bytes(bool cuda, int64_t cols) {
@@ -61,7 +74,10 @@ void quantize(const ffi::Tensor& x, const OptionalTensor& norm_weight, double no
 
 }  // namespace
 
+QMILL_EXPORT_RECORD(Lora);
+QMILL_EXPORT_RECORD(MatmulCall);
 QMILL_EXPORT(matmul, multiply);
+QMILL_EXPORT(describe_matmul, describe);
 QMILL_EXPORT(quantized_row_bytes, row_bytes);
 QMILL_EXPORT(quantize_activations, quantize);
 

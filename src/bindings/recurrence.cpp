@@ -1,17 +1,51 @@
 #include "qmill/recurrence.h"
 
 #include "bindings/contexts.h"
-#include "bindings/tensors.h"
+#include "bindings/records.h"
 #include "runtime/runtime.h"
 
 namespace qmill::bindings {
-namespace {
 
-RecurrentBatch batch_of(const OptionalTensor& ends, const OptionalTensor& lengths,
-                        const OptionalTensor& slots, const OptionalTensor& resumed, bool resume) {
-  return {view_of("ends", ends), view_of("lengths", lengths), view_of("slots", slots), resume,
-          view_of("resume", resumed)};
+template <>
+void list_fields(Fields& field, RecurrentBatch& batch) {
+  field("ends", batch.ends);
+  field("lengths", batch.lengths);
+  field("slots", batch.slots);
+  field("resume_all", batch.resume);
+  field("resume", batch.resumed);
 }
+
+template <>
+void list_fields(Fields& field, RgLruArgs& args) {
+  field.belong_to("rg_lru");
+  field("sequences", args.sequences);
+  field("x", args.x);
+  field("decay_param", args.decay_param);
+  field("gate_x", args.gate_x);
+  field("gate_a", args.gate_a);
+  field("gate_x_bias", args.gate_x_bias);
+  field("gate_a_bias", args.gate_a_bias);
+  field("gates", args.gates);
+  field("gates_bias", args.gates_bias);
+  field("gate_block", args.gate_block);
+  field("y", args.y);
+  field("y_bias", args.y_bias);
+  field("state", args.state);
+  field("out", args.out);
+}
+
+template <>
+void list_fields(Fields& field, CausalConvArgs& args) {
+  field.belong_to("causal_conv");
+  field("sequences", args.sequences);
+  field("x", args.x);
+  field("weight", args.weight);
+  field("bias", args.bias);
+  field("state", args.state);
+  field("out", args.out);
+}
+
+namespace {
 
 /// The ops do not write padding, and a new tensor must not show what its memory held before.
 void clear_padding(Context& ctx, const RecurrentBatch& batch, const TensorView& out) {
@@ -20,43 +54,14 @@ void clear_padding(Context& ctx, const RecurrentBatch& batch, const TensorView& 
   }
 }
 
-void scan(const OptionalTensor& x, const OptionalTensor& decay_param, const OptionalTensor& gate_x,
-          const OptionalTensor& gate_a, const OptionalTensor& gate_x_bias,
-          const OptionalTensor& gate_a_bias, const OptionalTensor& gates,
-          const OptionalTensor& gates_bias, const OptionalTensor& y, const OptionalTensor& y_bias,
-          int64_t gate_block, const ffi::Tensor& state, const ffi::Tensor& out,
-          const OptionalTensor& ends, const OptionalTensor& lengths, const OptionalTensor& slots,
-          const OptionalTensor& resumed, bool resume) {
-  const RgLruArgs args{.sequences = batch_of(ends, lengths, slots, resumed, resume),
-                       .x = view_of("rg_lru: x", x),
-                       .decay_param = view_of("rg_lru: decay_param", decay_param),
-                       .gate_x = view_of("rg_lru: gate_x", gate_x),
-                       .gate_a = view_of("rg_lru: gate_a", gate_a),
-                       .gate_x_bias = view_of("rg_lru: gate_x_bias", gate_x_bias),
-                       .gate_a_bias = view_of("rg_lru: gate_a_bias", gate_a_bias),
-                       .gates = view_of("rg_lru: gates", gates),
-                       .gates_bias = view_of("rg_lru: gates_bias", gates_bias),
-                       .gate_block = gate_block,
-                       .y = view_of("rg_lru: y", y),
-                       .y_bias = view_of("rg_lru: y_bias", y_bias),
-                       .state = view_of("rg_lru: state", state),
-                       .out = view_of("rg_lru: the output", out)};
+void scan(const RgLruArgs& args) {
   Context& ctx = current_context(args.x.device);
   clear_padding(ctx, args.sequences, args.out);
   run_op(ctx, rg_lru_workspace_bytes(ctx, args),
          [&](Workspace workspace) { rg_lru(ctx, args, workspace); });
 }
 
-void convolve(const OptionalTensor& x, const OptionalTensor& weight, const OptionalTensor& bias,
-              const ffi::Tensor& state, const ffi::Tensor& out, const OptionalTensor& ends,
-              const OptionalTensor& lengths, const OptionalTensor& slots,
-              const OptionalTensor& resumed, bool resume) {
-  const CausalConvArgs args{.sequences = batch_of(ends, lengths, slots, resumed, resume),
-                            .x = view_of("causal_conv: x", x),
-                            .weight = view_of("causal_conv: weight", weight),
-                            .bias = view_of("causal_conv: bias", bias),
-                            .state = view_of("causal_conv: state", state),
-                            .out = view_of("causal_conv: the output", out)};
+void convolve(const CausalConvArgs& args) {
   Context& ctx = current_context(args.x.device);
   clear_padding(ctx, args.sequences, args.out);
   run_op(ctx, 0, [&](Workspace) { causal_conv(ctx, args); });
@@ -64,6 +69,9 @@ void convolve(const OptionalTensor& x, const OptionalTensor& weight, const Optio
 
 }  // namespace
 
+QMILL_EXPORT_RECORD(RecurrentBatch);
+QMILL_EXPORT_RECORD(RgLruArgs);
+QMILL_EXPORT_RECORD(CausalConvArgs);
 QMILL_EXPORT(rg_lru, scan);
 QMILL_EXPORT(causal_conv, convolve);
 

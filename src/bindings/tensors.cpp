@@ -11,7 +11,7 @@
 namespace qmill::bindings {
 namespace {
 
-DType dtype_of(std::string_view name, DLDataType type) {
+DType dtype_of(const ArgumentName& name, DLDataType type) {
   if (type == DLDataType{kDLFloat, 32, 1}) return DType::kF32;
   if (type == DLDataType{kDLFloat, 16, 1}) return DType::kF16;
   if (type == DLDataType{kDLBfloat, 16, 1}) return DType::kBF16;
@@ -41,12 +41,12 @@ Device device_of(DLDevice device) {
   return Device::cpu();
 }
 
-TensorView view_of(std::string_view name, const ffi::Tensor& tensor) {
+TensorView view_of(const ArgumentName& name, const ffi::Tensor& tensor) {
   require(tensor.defined(), name, " is None, and must be a tensor");
   return view_of(name, tensor, dtype_of(name, tensor.dtype()));
 }
 
-TensorView view_of(std::string_view name, const ffi::Tensor& tensor, DType type) {
+TensorView view_of(const ArgumentName& name, const ffi::Tensor& tensor, DType type) {
   require(tensor.ndim() >= 1 && tensor.ndim() <= TensorView::kMaxRank, name, " has ", tensor.ndim(),
           " axes, and must have 1 to ", TensorView::kMaxRank);
   TensorView view{.data = static_cast<std::byte*>(tensor.data_ptr()) + tensor.byte_offset(),
@@ -64,7 +64,7 @@ TensorView view_of(std::string_view name, const ffi::Tensor& tensor, DType type)
   return view;
 }
 
-TensorView convertible_view(std::string_view name, const ffi::Tensor& tensor, ByteType& bytes) {
+TensorView convertible_view(const ArgumentName& name, const ffi::Tensor& tensor, ByteType& bytes) {
   const DLDataType type = tensor.dtype();
   if (type.bits != 8) return view_of(name, tensor);
   require(type.code == kDLInt || type.code == kDLFloat8_e4m3fn, name,
@@ -73,7 +73,7 @@ TensorView convertible_view(std::string_view name, const ffi::Tensor& tensor, By
   return view_of(name, tensor, DType::kU8);
 }
 
-TensorView matrix_of(std::string_view name, const ffi::Tensor& tensor) {
+TensorView matrix_of(const ArgumentName& name, const ffi::Tensor& tensor) {
   const TensorView view = view_of(name, tensor);
   const int last = view.rank - 1;
   TensorView matrix = TensorView::contiguous(view.data, view.dtype, view.device, {1, 1});
@@ -88,7 +88,7 @@ TensorView matrix_of(std::string_view name, const ffi::Tensor& tensor) {
   return matrix;
 }
 
-std::span<std::byte> host_bytes(std::string_view name, const ffi::Tensor& tensor) {
+std::span<std::byte> host_bytes(const ArgumentName& name, const ffi::Tensor& tensor) {
   require(!device_of(tensor.device()).is_cuda() && (tensor.numel() == 0 || tensor.IsContiguous()),
           name, " must be contiguous and in host memory");
   return {static_cast<std::byte*>(tensor.data_ptr()) + tensor.byte_offset(),

@@ -42,15 +42,25 @@ FormatKey key_of(const Weight& weight) {
          kReorderedCols.put(grouping.reordered_cols);
 }
 
-Weight weight_of(const ffi::Tensor& packed, FormatKey format, int64_t rows, int64_t cols) {
-  const TensorView bytes = view_of("the weight", packed);
-  const Grouping grouping{kBits.get(format), kGroupSize.get(format), kBlockCols.get(format),
-                          kReorderedCols.get(format)};
-  const Weight weight{
-      static_cast<Format>(kId.get(format)), rows, cols, bytes.device, bytes.data, grouping};
-  require(static_cast<size_t>(bytes.elements()) == packed_bytes(weight), "the weight's buffer is ",
-          bytes, ", and must hold ", packed_bytes(weight), " bytes");
-  return weight;
+void check_buffer(const TensorView& bytes, size_t needed) {
+  require(static_cast<size_t>(bytes.elements()) == needed, "the weight's buffer is ", bytes,
+          ", and must hold ", needed, " bytes");
+}
+
+template <>
+void list_fields(Fields& field, Weight& weight) {
+  TensorView bytes;
+  FormatKey key = 0;
+  field("packed", bytes);
+  field("format", key);
+  field("rows", weight.rows);
+  field("cols", weight.cols);
+  weight.format = static_cast<Format>(kId.get(key));
+  weight.grouping = {kBits.get(key), kGroupSize.get(key), kBlockCols.get(key),
+                     kReorderedCols.get(key)};
+  weight.device = bytes.device;
+  weight.data = bytes.data;
+  if (field.are_read()) check_buffer(bytes, packed_bytes(weight));
 }
 
 namespace {
@@ -66,22 +76,20 @@ ffi::Tuple<int, ffi::String, int, int> describe_format(const ffi::String& name) 
 ffi::Tensor pack(const ffi::Tensor& blocks, int format, int64_t rows, int64_t cols,
                  DLDevice device) {
   Context& ctx = current_context(device_of(device));
-  const Weight shape{static_cast<Format>(format), rows, cols, ctx.device()};
-  ffi::Tensor packed = allocate({static_cast<int64_t>(packed_bytes(shape))}, kByte, device);
-  pack_weight(ctx, host_bytes("blocks", blocks), weight_of(packed, format, rows, cols));
+  Weight weight{static_cast<Format>(format), rows, cols, ctx.device()};
+  ffi::Tensor packed = allocate({static_cast<int64_t>(packed_bytes(weight))}, kByte, device);
+  weight.data = packed.data_ptr();
+  pack_weight(ctx, host_bytes("blocks", blocks), weight);
   return packed;
 }
 
-void unpack(const ffi::Tensor& packed, int format, int64_t rows, int64_t cols,
-            const ffi::Tensor& blocks) {
-  const Weight weight = weight_of(packed, format, rows, cols);
+void unpack(const Weight& weight, const ffi::Tensor& blocks) {
   unpack_weight(current_context(weight.device), weight, host_bytes("blocks", blocks));
 }
 
 /// Decodes on the weight's own device, into f32 [rows, cols] on the host.
-void decode(const ffi::Tensor& packed, FormatKey format, int64_t rows, int64_t cols,
-            const ffi::Tensor& values) {
-  const Weight weight = weight_of(packed, format, rows, cols);
+void decode(const Weight& weight, const ffi::Tensor& values) {
+  const int64_t rows = weight.rows;
   const std::span<std::byte> out = host_bytes("values", values);
   Context& ctx = current_context(weight.device);
 
@@ -90,14 +98,13 @@ void decode(const ffi::Tensor& packed, FormatKey format, int64_t rows, int64_t c
   const Buffer ids(weight.device, every_row.size() * sizeof(int32_t));
   const Buffer decoded(weight.device, out.size());
   copy_bytes(ctx, ids.data(), every_row.data(), ids.bytes());
-  gather_rows(ctx, weight, ids.view(DType::kI32, {rows}), decoded.view(DType::kF32, {rows, cols}));
+  gather_rows(ctx, weight, ids.view(DType::kI32, {rows}),
+              decoded.view(DType::kF32, {rows, weight.cols}));
   copy_bytes(ctx, out.data(), decoded.data(), out.size());
   synchronize(ctx);
 }
 
-void gather(const ffi::Tensor& packed, int64_t format, int64_t rows, int64_t cols,
-            const ffi::Tensor& ids, const ffi::Tensor& out) {
-  const Weight weight = weight_of(packed, format, rows, cols);
+void gather(const Weight& weight, const ffi::Tensor& ids, const ffi::Tensor& out) {
   Context& ctx = current_context(weight.device);
   run_op(ctx, 0, [&](Workspace) {
     gather_rows(ctx, weight, view_of("gather_rows: ids", ids),
@@ -112,6 +119,7 @@ void quantize_f32(const ffi::Tensor& values, int format, const ffi::Tensor& bloc
 
 }  // namespace
 
+QMILL_EXPORT_RECORD(Weight);
 QMILL_EXPORT(describe_format, describe_format);
 QMILL_EXPORT(gather_rows, gather);
 QMILL_EXPORT(pack_weight, pack);

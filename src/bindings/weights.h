@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "bindings/export.h"
+#include "bindings/records.h"
 #include "qmill/weight.h"
 
 namespace qmill::bindings {
@@ -14,7 +14,10 @@ using FormatKey = int64_t;
 
 FormatKey key_of(const Weight& weight);
 
+void check_buffer(const TensorView& bytes, size_t needed);
+
 /// Python holds a weight as a tensor of bytes, its `FormatKey` and its shape.
-Weight weight_of(const ffi::Tensor& packed, FormatKey format, int64_t rows, int64_t cols);
+template <>
+void list_fields(Fields& field, Weight& weight);
 
 }  // namespace qmill::bindings

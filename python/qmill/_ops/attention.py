@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import numpy.typing as npt
 
-from qmill._frameworks import DType, Tensor, export_input, export_named, framework_of
+from qmill._frameworks import DType, Tensor, export_named, export_required, framework_of
 from qmill._native import kernels, library, without_kernels
-from qmill._ops.attention_rules import Rules, pack_rules
+from qmill._ops.attention_rules import Rules, rules_record
 from qmill._ops.tracing import traceable
 from qmill._options import integer
+from qmill._records import records
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -55,7 +56,7 @@ def attention(
     path            "mma" or "wgmma" forces that GPU kernel
     """
     framework = framework_of("attention: q", q)
-    inputs = [export_input(f"attention: {name}", x) for name, x in (("q", q), ("k", k), ("v", v))]
+    inputs = export_required("attention", q=q, k=k, v=v)
     bounds = export_named(
         "attention",
         query_lengths=query_lengths,
@@ -66,15 +67,15 @@ def attention(
     rows = tuple(q.shape[:-1])
     out = framework.empty(q, (*rows, *v.shape[-1:]), out_dtype)
     lse = framework.empty(q, rows, "float32") if return_lse else None
-    kernels().attention(
-        *inputs,
-        out,
-        lse,
-        *bounds,
-        bool(causal),
-        pack_rules("attention", rules),
-        False,
+    args = records.AttentionArgs(
+        **inputs,
+        **bounds,
+        out=out,
+        log_sum_exp=lse,
+        causal=bool(causal),
+        rules=rules_record("attention", rules),
     )
+    kernels().attention(args)
     if lse is None:
         return framework.result(q, out)
     return framework.result(q, out), framework.result(q, lse)
@@ -84,7 +85,7 @@ def describe_attention(*args: Any, **options: Any) -> str:
     """The kernel and work split that `attention` would use for these arguments, as a line."""
     with without_kernels() as launches:
         attention(*args, **options)
-    return str(library().attention(*launches[0][:-1], True))
+    return str(library().describe_attention(*launches[0]))
 
 
 def t5_buckets(

@@ -1,10 +1,11 @@
 """The options that every attention op takes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypedDict
 
 from qmill._frameworks import Tensor, export_input
 from qmill._options import integer, real
+from qmill._records import records
 
 
 class BlockSparsity(NamedTuple):
@@ -42,40 +43,36 @@ def _window(name: str, value: int) -> int:
     return window
 
 
-def _blocks(name: str, value: BlockSparsity) -> list[int]:
+def _blocks(name: str, value: BlockSparsity) -> object:
     if not isinstance(value, tuple | list) or not 1 <= len(value) <= 4 or value[0] == 0:
         raise ValueError(f"{name} is {value!r}, and must be a BlockSparsity with a positive size")
-    *counts, per_head = BlockSparsity(*value)
-    return [*(integer(f"{name}'s count", count) for count in counts), int(bool(per_head))]
+    counts = BlockSparsity(*value)._asdict()
+    per_head = bool(counts.pop("per_head"))
+    checked = {field: integer(f"{name}'s {field}", count) for field, count in counts.items()}
+    return records.BlockSparsity(**checked, per_head=per_head)
 
 
-_RULES: dict[str, tuple[Any, Callable[[str, Any], Any]]] = {
-    "window": (0, _window),
-    "sink_tokens": (1, integer),
-    "block_sparsity": (slice(2, 6), _blocks),
-    "mask": (6, export_input),
-    "scale": (7, real),
-    "soft_cap": (8, real),
-    "alibi_slopes": (9, export_input),
-    "relative_bias": (10, export_input),
-    "bias": (11, export_input),
-    "sink_logits": (12, export_input),
-    "path": (13, lambda _, path: str(path)),
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "scale": real,
+    "window": _window,
+    "sink_tokens": integer,
+    "block_sparsity": _blocks,
+    "mask": export_input,
+    "soft_cap": real,
+    "alibi_slopes": export_input,
+    "relative_bias": export_input,
+    "bias": export_input,
+    "sink_logits": export_input,
+    "path": lambda _, path: str(path),
 }
-"""Where the library's `AttentionRules::of` reads each rule, and what checks it."""
-
-_NO_RULES: list[object] = [0, 0, 0, 1, 1, 0, *[None] * 7, "auto"]
 
 
-def pack_rules(op: str, rules: Rules) -> list[object]:
-    if not rules:
-        return _NO_RULES
-    if unknown := rules.keys() - Rules.__annotations__.keys():
-        raise TypeError(f"{op}() got an unexpected keyword argument {min(unknown)!r}")
-    packed = _NO_RULES.copy()
-    given: dict[str, Any] = dict(rules)
-    for name, value in given.items():
+def rules_record(op: str, rules: Mapping[str, Any]) -> object:
+    """`Rules` as the library takes them."""
+    given = {}
+    for name, value in rules.items():
+        if name not in _CHECKS:
+            raise TypeError(f"{op}() got an unexpected keyword argument {name!r}")
         if value is not None:
-            place, convert = _RULES[name]
-            packed[place] = convert(f"{op}: {name}", value)
-    return packed
+            given[name] = _CHECKS[name](f"{op}: {name}", value)
+    return records.AttentionRules(**given) if given else None

@@ -1,11 +1,10 @@
 """Mixtures of experts. As with `matmul`, nothing waits for a GPU, and a graph can capture each."""
 
-from typing import Any
-
 from qmill._frameworks import DType, Tensor, framework_of
-from qmill._native import kernels, library
+from qmill._native import kernels, library, without_kernels
 from qmill._ops.tracing import traceable
 from qmill._options import ACTIVATIONS, PATHS, choice, integer
+from qmill._records import records
 from qmill._weight import Weight
 
 _SCORES = {"softmax": 0, "sigmoid": 1}
@@ -42,14 +41,23 @@ def expert_matmul(
     `ids` is int32 [T, U], and `inputs` divides U. An id outside [0, E) gives a row of zeros. `path`
     is as for `matmul`.
     """
-    *arguments, y, forced = _product(x, w, ids, out_dtype, path)
-    kernels().expert_matmul(*arguments, y, forced, False)
-    return framework_of("expert_matmul: x", x).result(x, y)
+    source = _operand("expert_matmul: x", x, "tokens", "inputs", "cols")
+    chosen = _operand("expert_matmul: ids", ids, "tokens", "used")
+    experts = _experts("expert_matmul: w", w)
+    framework = framework_of("expert_matmul: x", x)
+    y = framework.empty(x, (x.shape[0], ids.shape[1], w.shape[1]), out_dtype)
+    forced = choice("expert_matmul: path", path, PATHS)
+    kernels().expert_matmul(
+        records.ExpertMatmulArgs(x=source, w=experts, ids=chosen, out=y, path=forced)
+    )
+    return framework.result(x, y)
 
 
 def describe_expert_matmul(x: Tensor, w: Weight, ids: Tensor, *, path: str = "auto") -> str:
     """The kernel and work split that `expert_matmul` would use, as a line for people to read."""
-    return str(library().expert_matmul(*_product(x, w, ids, None, path), True))
+    with without_kernels() as launches:
+        expert_matmul(x, w, ids, path=path)
+    return str(library().describe_expert_matmul(*launches[0]))
 
 
 @traceable()
@@ -70,7 +78,9 @@ def batched_matmul(
         if inner_weights is None
         else integer("batched_matmul: inner_weights", inner_weights)
     )
-    kernels().batched_matmul(source, *weights, inner, y)
+    kernels().batched_matmul(
+        records.BatchedMatmulArgs(x=source, w=weights, inner_weights=inner, out=y)
+    )
     return framework.result(x, y)
 
 
@@ -91,29 +101,18 @@ def expert_feed_forward(
     matrix. `weights` and `ids` are as `route` gives them. `activation` is "silu" or "gelu_tanh".
     """
     op = "expert_feed_forward"
-    arguments = (
-        _operand(f"{op}: x", x, "tokens", "cols"),
-        *_experts(f"{op}: gate_up", gate_up),
-        *_experts(f"{op}: down", down),
-        _operand(f"{op}: weights", weights, "tokens", "used"),
-        _operand(f"{op}: ids", ids, "tokens", "used"),
-        choice(f"{op}: activation", activation, ACTIVATIONS),
-    )
+    inputs = {
+        "x": _operand(f"{op}: x", x, "tokens", "cols"),
+        "gate_up": _experts(f"{op}: gate_up", gate_up),
+        "down": _experts(f"{op}: down", down),
+        "weights": _operand(f"{op}: weights", weights, "tokens", "used"),
+        "ids": _operand(f"{op}: ids", ids, "tokens", "used"),
+        "activation": choice(f"{op}: activation", activation, ACTIVATIONS),
+    }
     framework = framework_of(f"{op}: x", x)
     y = framework.empty(x, (x.shape[0], down.shape[1]), out_dtype)
-    kernels().expert_feed_forward(*arguments, y)
+    kernels().expert_feed_forward(records.ExpertFeedForwardArgs(**inputs, out=y))
     return framework.result(x, y)
-
-
-def _product(
-    x: Tensor, w: Weight, ids: Tensor, out_dtype: DType | None, path: str
-) -> tuple[Any, ...]:
-    source = _operand("expert_matmul: x", x, "tokens", "inputs", "cols")
-    chosen = _operand("expert_matmul: ids", ids, "tokens", "used")
-    experts = _experts("expert_matmul: w", w)
-    shape = (x.shape[0], ids.shape[1], w.shape[1])
-    y = framework_of("expert_matmul: x", x).empty(x, shape, out_dtype)
-    return source, *experts, chosen, y, choice("expert_matmul: path", path, PATHS)
 
 
 def _operand(name: str, x: Tensor, *axes: str) -> object:
@@ -124,8 +123,8 @@ def _operand(name: str, x: Tensor, *axes: str) -> object:
     return framework.export(framework.strided(x))
 
 
-def _experts(name: str, w: Weight) -> tuple[object, ...]:
+def _experts(name: str, w: Weight) -> object:
     if not isinstance(w, Weight) or len(w.shape) != 3:
         found = repr(w) if isinstance(w, Weight) else f"a {type(w).__name__}"
         raise ValueError(f"{name} is {found}, and must be a qmill.Weight of shape [E, N, K]")
-    return w._arguments
+    return w._record

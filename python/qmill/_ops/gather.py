@@ -18,5 +18,5 @@ def gather_rows(w: Weight, ids: Tensor, *, out_dtype: DType | None = None) -> Te
     flat = ids.reshape(-1)
     dtype = "float32" if out_dtype is None else out_dtype
     out = framework.empty(ids, (flat.shape[0], w.shape[1]), dtype)
-    kernels().gather_rows(*w._arguments, export_strided("gather_rows: ids", flat), out)
+    kernels().gather_rows(w._record, export_strided("gather_rows: ids", flat), out)
     return framework.result(ids, out).reshape(*ids.shape, w.shape[1])

@@ -1,14 +1,24 @@
 """The paged cache of keys and values, and attention over it."""
 
 from collections.abc import Sized
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from qmill._frameworks import DType, Tensor, export_named, framework_of, torch_view
+from qmill._frameworks import (
+    DType,
+    Tensor,
+    export_input,
+    export_named,
+    export_required,
+    export_strided,
+    framework_of,
+    torch_view,
+)
 from qmill._native import ffi, kernels, library, resolve_device
-from qmill._ops.attention_rules import Rules, pack_rules
-from qmill._ops.rope import Rope, rope_arguments
+from qmill._ops.attention_rules import Rules, rules_record
+from qmill._ops.rope import Rope, rope_record
 from qmill._ops.tracing import traceable
 from qmill._options import integer, real
+from qmill._records import records
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -26,7 +36,15 @@ class KvCache:
     """
 
     PAGE_TOKENS = 64
-    _FIELD_TYPES = ("Tensor", "Tensor", "str", "str", "float", "float", "int")
+    _FIELD_TYPES: ClassVar = {
+        "keys": "Tensor",
+        "values": "Tensor",
+        "key_type": "str",
+        "value_type": "str",
+        "key_scale": "float",
+        "value_scale": "float",
+        "head_dim": "int",
+    }
 
     def __init__(
         self,
@@ -55,16 +73,17 @@ class KvCache:
         memory = [library().allocate_pages(name, *shape, where) for name in types]
         self._head_shape = (shape[1], shape[2])
         settings = (*types, *scales, shape[2])
-        self._arguments = ffi().Array([*memory, *settings])
+        self._record = ffi().Array(self._over(*memory, *settings)._record)
         self._fields = (*map(torch_view, memory), *settings)
-        library().check_cache(self._arguments)
+        library().check_cache(self._record)
 
     @classmethod
     def _over(cls, *fields: Any) -> "KvCache":
-        """From another's `_fields`, which are its `_arguments` as Torch sees them."""
+        """From another's `_fields`, which are those of its `_record` as Torch sees them."""
         cache = cls.__new__(cls)
         cache._head_shape = (fields[0].shape[1], fields[-1])
-        cache._arguments = cache._fields = fields
+        cache._fields = fields
+        cache._record = records.KvCache(**dict(zip(cls._FIELD_TYPES, fields, strict=True)))
         return cache
 
     @traceable("cache_self_attention", writes=("self",))
@@ -111,29 +130,25 @@ class KvCache:
             )
         heads = qkv.shape[1] // head_dim - 2 * kv_heads
         out = framework.empty(qkv, (qkv.shape[0], heads * head_dim), None)
-        source, *others = export_named(
-            "self_attention",
-            qkv=qkv,
-            page_table=page_table,
-            lengths=lengths,
-            row_starts=row_starts,
-            positions=positions,
-            query_norm=query_norm,
-            key_norm=key_norm,
-            query_factors=query_factors,
+        op = "self_attention"
+        batch = records.SequenceBatch(
+            **export_required(op, page_table=page_table, lengths=lengths),
+            **export_named(op, row_starts=row_starts, positions=positions),
+            settled=bool(settled),
+            max_new_tokens=integer("self_attention: max_new_tokens", max_new_tokens),
         )
-        kernels().self_attention(
-            source,
-            out,
-            *others,
-            heads,
-            real("self_attention: norm_eps", norm_eps),
-            bool(settled),
-            integer("self_attention: max_new_tokens", max_new_tokens),
-            self._arguments,
-            rope_arguments("self_attention", rope),
-            pack_rules("self_attention", rules),
+        args = records.SelfAttentionArgs(
+            qkv=export_input("self_attention: qkv", qkv),
+            out=out,
+            heads=heads,
+            cache=self._record,
+            batch=batch,
+            norm=head_norm_record(op, query_norm, key_norm, norm_eps),
+            rope=rope_record(op, rope),
+            query_factors=export_strided("self_attention: query_factors", query_factors),
+            rules=rules_record(op, rules),
         )
+        kernels().self_attention(args)
         return framework.result(qkv, out)
 
     @traceable("cache_attention")
@@ -153,18 +168,17 @@ class KvCache:
         framework = framework_of("attention: q", q)
         out = framework.empty(q, q.shape, None)
         lse = framework.empty(q, q.shape[:-1], "float32") if return_lse else None
-        source, *indices = export_named(
-            "attention", q=q, page_table=page_table, lengths=lengths, query_starts=query_starts
+        args = records.AttentionArgs(
+            **export_required("attention", q=q, page_table=page_table),
+            key_lengths=export_input("attention: lengths", lengths),
+            query_starts=export_strided("attention: query_starts", query_starts),
+            cache=self._record,
+            out=out,
+            log_sum_exp=lse,
+            causal=bool(causal),
+            rules=rules_record("attention", rules),
         )
-        kernels().attend_to_cache(
-            source,
-            out,
-            lse,
-            *indices,
-            bool(causal),
-            self._arguments,
-            pack_rules("attention", rules),
-        )
+        kernels().attention(args)
         if lse is None:
             return framework.result(q, out)
         return framework.result(q, out), framework.result(q, lse)
@@ -172,8 +186,8 @@ class KvCache:
     @traceable("cache_write", writes=("self",))
     def write(self, slots: Tensor, keys: Tensor, values: Tensor) -> None:
         """Stores [tokens, kv_heads, head_dim] in `slots` [tokens], apart from those of -1."""
-        tensors = export_named("KvCache.write", slots=slots, keys=keys, values=values)
-        kernels().copy_cache_tokens(*tensors, self._arguments, False)
+        tensors = export_required("KvCache.write", slots=slots, keys=keys, values=values)
+        kernels().write_cache(records.CacheTokensArgs(cache=self._record, **tensors))
 
     @traceable("cache_read")
     def read(self, slots: Tensor, dtype: DType = "float32") -> tuple[Tensor, Tensor]:
@@ -181,8 +195,9 @@ class KvCache:
         framework = framework_of("KvCache.read: slots", slots)
         shape = (*slots.shape[:1], *self._head_shape)
         keys, values = (framework.empty(slots, shape, dtype) for _ in range(2))
-        kernels().copy_cache_tokens(
-            *export_named("KvCache.read", slots=slots), keys, values, self._arguments, True
+        indices = export_input("KvCache.read: slots", slots)
+        kernels().read_cache(
+            records.CacheTokensArgs(cache=self._record, slots=indices, keys=keys, values=values)
         )
         return framework.result(slots, keys), framework.result(slots, values)
 
@@ -200,5 +215,19 @@ class KvCache:
         `sources` is [tokens], or [tokens, kv_heads] if heads keep different tokens. With `rope`,
         the keys are turned on by `shifts[i]` positions and stored anew.
         """
-        indices = export_named("KvCache.move", sources=sources, targets=targets, shifts=shifts)
-        kernels().move_cache(*indices, self._arguments, rope_arguments("KvCache.move", rope))
+        args = records.MoveCacheArgs(
+            cache=self._record,
+            **export_required("KvCache.move", sources=sources, targets=targets),
+            rope=rope_record("KvCache.move", rope),
+            shifts=export_strided("KvCache.move: shifts", shifts),
+        )
+        kernels().move_cache(args)
+
+
+def head_norm_record(
+    op: str, query_norm: Tensor | None, key_norm: Tensor | None, eps: float
+) -> object:
+    eps = real(f"{op}: norm_eps", eps)
+    if query_norm is None and key_norm is None:
+        return None
+    return records.HeadNorm(**export_named(op, query_norm=query_norm, key_norm=key_norm), eps=eps)

@@ -1,9 +1,10 @@
 """The product with a quantized weight."""
 
 from qmill._frameworks import DType, Tensor, export_output, export_strided, framework_of
-from qmill._native import kernels, library
+from qmill._native import kernels, library, without_kernels
 from qmill._ops.tracing import traceable
 from qmill._options import ACTIVATIONS, PATHS, choice, real
+from qmill._records import records
 from qmill._weight import Weight
 
 Adapter = tuple[Weight, Weight]
@@ -54,35 +55,29 @@ def matmul(
     else:
         quantized = x.shape[-1] != w.shape[1]
         y = framework.empty(x, shape, "float32" if quantized and out_dtype is None else out_dtype)
-    kernels().matmul(
-        framework.export(framework.rows(x)),
-        *w._arguments,
-        y,
-        export_strided("matmul: bias", bias),
-        export_strided("matmul: norm_weight", norm_weight),
-        real("matmul: norm_eps", norm_eps),
-        None if lora is None else _adapter(lora),
-        0 if activation is None else choice("matmul: activation", activation, ACTIVATIONS),
-        bool(accumulate),
-        choice("matmul: path", path, PATHS),
-        False,
+    call = records.MatmulCall(
+        x=framework.export(framework.rows(x)),
+        w=w._record,
+        out=y,
+        bias=export_strided("matmul: bias", bias),
+        norm_weight=export_strided("matmul: norm_weight", norm_weight),
+        norm_eps=real("matmul: norm_eps", norm_eps),
+        lora=None if lora is None else _adapter(lora),
+        activation=0
+        if activation is None
+        else choice("matmul: activation", activation, ACTIVATIONS),
+        accumulate=bool(accumulate),
+        path=choice("matmul: path", path, PATHS),
     )
+    kernels().matmul(call)
     return framework.result(x, y) if out is None else out
-
-
-def plain_matmul(x: object, weight: tuple[object, ...], bias: object, y: object) -> None:
-    """Writes `y`, for a caller that has checked and exported the rest, and counts microseconds."""
-    library().matmul(x, *weight, y, bias, None, 0.0, None, 0, False, PATHS["auto"], False)
 
 
 def describe_matmul(x: Tensor, w: Weight, *, path: str = "auto") -> str:
     """The kernel and work split that `matmul` would use, as a line for people to read."""
-    framework = framework_of("matmul: x", x)
-    y = framework.empty(x, _output_shape(x, w, None), "float32")
-    source = framework.export(framework.rows(x))
-    forced = choice("matmul: path", path, PATHS)
-    options = (None, None, 0.0, None, 0, False, forced)
-    return str(library().matmul(source, *w._arguments, y, *options, True))
+    with without_kernels() as launches:
+        matmul(x, w, out_dtype="float32", path=path)
+    return str(library().describe_matmul(*launches[0]))
 
 
 @traceable()
@@ -124,7 +119,8 @@ def _matrix(name: str, w: Weight) -> Weight:
     return w
 
 
-def _adapter(lora: Adapter) -> list[tuple[object, ...]]:
+def _adapter(lora: Adapter) -> object:
     if not isinstance(lora, tuple | list) or len(lora) != 2:
         raise ValueError("matmul: lora must be a pair of weights (a, b)")
-    return [_matrix("each of lora", w)._arguments for w in lora]
+    a, b = (_matrix("each of lora", w)._record for w in lora)
+    return records.Lora(a=a, b=b)

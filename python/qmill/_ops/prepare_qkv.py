@@ -2,10 +2,11 @@
 
 from qmill._frameworks import Tensor, export_input, export_named, export_output
 from qmill._native import kernels
-from qmill._ops.kv_cache import KvCache
-from qmill._ops.rope import Rope, rope_arguments
+from qmill._ops.kv_cache import KvCache, head_norm_record
+from qmill._ops.rope import Rope, rope_record
 from qmill._ops.tracing import traceable
-from qmill._options import integer, real
+from qmill._options import integer
+from qmill._records import records
 
 
 @traceable(writes=("out", "cache"))
@@ -43,27 +44,28 @@ def prepare_qkv(
     """
     if not isinstance(cache, KvCache | None):
         raise ValueError(f"prepare_qkv: cache is a {type(cache).__name__}, and must be a KvCache")
-    kernels().prepare_qkv(
-        export_input("prepare_qkv: qkv", qkv),
-        export_input("prepare_qkv: lengths", lengths),
-        *export_named(
-            "prepare_qkv",
-            row_starts=row_starts,
-            page_table=page_table,
-            positions=positions,
+    op = "prepare_qkv"
+    batch = records.SequenceBatch(
+        lengths=export_input("prepare_qkv: lengths", lengths),
+        **export_named(op, row_starts=row_starts, page_table=page_table, positions=positions),
+    )
+    args = records.PrepareQkvArgs(
+        qkv=export_input("prepare_qkv: qkv", qkv),
+        out=export_output("prepare_qkv: out", out),
+        kv_heads=integer("prepare_qkv: kv_heads", kv_heads),
+        cache=None if cache is None else cache._record,
+        caches_unrotated=bool(caches_unrotated),
+        batch=batch,
+        norm=head_norm_record(op, query_norm, key_norm, norm_eps),
+        rope=rope_record(op, rope),
+        **export_named(
+            op,
             bias=bias,
-            query_norm=query_norm,
-            key_norm=key_norm,
             query_factors=query_factors,
             frequencies=frequencies,
             rope_table=rope_table,
             out_scale=out_scale,
         ),
-        export_output("prepare_qkv: out", out),
-        integer("prepare_qkv: kv_heads", kv_heads),
-        real("prepare_qkv: norm_eps", norm_eps),
-        bool(caches_unrotated),
-        () if cache is None else cache._arguments,
-        rope_arguments("prepare_qkv", rope),
     )
+    kernels().prepare_qkv(args)
     return out

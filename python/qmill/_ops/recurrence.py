@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from qmill._frameworks import Tensor, export_named, export_output, framework_of
+from qmill._frameworks import Tensor, export_named, export_output, export_required, framework_of
 from qmill._native import kernels
 from qmill._ops.tracing import traceable
 from qmill._options import integer
+from qmill._records import records
 
 
 @traceable(writes=("state",))
@@ -40,10 +41,8 @@ def rg_lru(
     """
     if (gate_block := integer("rg_lru: gate_block", gate_block)) < 0:
         raise ValueError(f"rg_lru: gate_block is {gate_block}, and must divide the channels")
-    inputs = export_named(
+    inputs = export_required("rg_lru", x=x, decay_param=decay_param) | export_named(
         "rg_lru",
-        x=x,
-        decay_param=decay_param,
         gate_x=gate_x,
         gate_a=gate_a,
         gate_x_bias=gate_x_bias,
@@ -56,7 +55,10 @@ def rg_lru(
     batch = _batch("rg_lru", ends, lengths, slots, resume)
     framework = framework_of("rg_lru: x", x)
     out = framework.empty(x, x.shape, None)
-    kernels().rg_lru(*inputs, gate_block, export_output("rg_lru: state", state), out, *batch)
+    held = export_output("rg_lru: state", state)
+    kernels().rg_lru(
+        records.RgLruArgs(**inputs, gate_block=gate_block, sequences=batch, state=held, out=out)
+    )
     return framework.result(x, out)
 
 
@@ -77,18 +79,21 @@ def causal_conv(
     `weight` is [channels, width], with the current token's last. `state` is float32
     [slots, width - 1, channels], and holds the last inputs. The rest is as for `rg_lru`.
     """
-    inputs = export_named("causal_conv", x=x, weight=weight, bias=bias)
+    inputs = export_required("causal_conv", x=x, weight=weight) | export_named(
+        "causal_conv", bias=bias
+    )
     batch = _batch("causal_conv", ends, lengths, slots, resume)
     framework = framework_of("causal_conv: x", x)
     out = framework.empty(x, x.shape, None)
-    kernels().causal_conv(*inputs, export_output("causal_conv: state", state), out, *batch)
+    held = export_output("causal_conv: state", state)
+    kernels().causal_conv(records.CausalConvArgs(**inputs, sequences=batch, state=held, out=out))
     return framework.result(x, out)
 
 
 def _batch(
     op: str, ends: Tensor | None, lengths: Tensor | None, slots: Tensor | None, resume: object
-) -> list[object]:
+) -> object:
     every = isinstance(resume, bool | np.bool_)
     each = None if every else resume
     arrays = export_named(op, ends=ends, lengths=lengths, slots=slots, resume=each)
-    return [*arrays, every and bool(resume)]
+    return records.RecurrentBatch(**arrays, resume_all=every and bool(resume))

@@ -1,7 +1,7 @@
 """Rotary position embedding."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from qmill._frameworks import Tensor, export_input, framework_of, torch_view
 from qmill._native import ffi, kernels, library, resolve_device
 from qmill._ops.tracing import traceable
 from qmill._options import integer, real
+from qmill._records import records
 
 _CONTEXT = "original_max_position_embeddings"
 
@@ -46,7 +47,14 @@ class Rope:
     quantize better.
     """
 
-    _FIELD_TYPES = ("Tensor", "bool", "float", "int", "int", "bool")
+    _FIELD_TYPES: ClassVar = {
+        "frequencies": "Tensor",
+        "adjacent": "bool",
+        "amplitude": "float",
+        "first_section": "int",
+        "second_section": "int",
+        "hadamard": "bool",
+    }
 
     def __init__(
         self,
@@ -90,14 +98,15 @@ class Rope:
         if attention_factor is not None:
             amplitude = real("Rope: attention_factor", attention_factor)
         scalars = (pairing == "adjacent", amplitude, *counts[:2], bool(hadamard))
-        self._arguments = ffi().Array([frequencies, *scalars])
+        self._record = ffi().Array(self._over(frequencies, *scalars)._record)
         self._fields = (torch_view(frequencies), *scalars)
 
     @classmethod
     def _over(cls, *fields: Any) -> "Rope":
-        """From another's `_fields`, which are its `_arguments` as Torch sees them."""
+        """From another's `_fields`, which are those of its `_record` as Torch sees them."""
         rope = cls.__new__(cls)
-        rope._arguments = rope._fields = fields
+        rope._fields = fields
+        rope._record = records.Rope(**dict(zip(cls._FIELD_TYPES, fields, strict=True)))
         return rope
 
     @traceable("rotate")
@@ -106,7 +115,7 @@ class Rope:
         framework = framework_of("Rope: x", x)
         y = framework.empty(x, x.shape, None)
         source = export_input("Rope: x", x)
-        kernels().rotate(source, y, export_input("Rope: positions", positions), self._arguments)
+        kernels().rotate(source, y, export_input("Rope: positions", positions), self._record)
         return framework.result(x, y)
 
 
@@ -137,7 +146,7 @@ def _completed(given: dict[str, Any], length: int) -> tuple[str, dict[str, float
     return kind, numbers, long if length > numbers.get(_CONTEXT, 0) else short
 
 
-def rope_arguments(op: str, rope: Rope | None) -> object:
+def rope_record(op: str, rope: Rope | None) -> object:
     if rope is not None and not isinstance(rope, Rope):
         raise ValueError(f"{op}: rope is a {type(rope).__name__}, and must be a qmill.Rope")
-    return () if rope is None else rope._arguments
+    return None if rope is None else rope._record

@@ -23,7 +23,7 @@ class Kind(NamedTuple):
 
 
 def _flat_weight(w: Weight) -> tuple[Any, ...]:
-    return w._tensor, w._arguments[1:]
+    return w._tensor, w._descriptor
 
 
 _KINDS: dict[Any, Kind] = {
@@ -98,4 +98,9 @@ def _kind_of(annotation: Any) -> Kind:
     """A class whose methods are ops describes itself, by `_FIELD_TYPES`, `_fields` and `_over`."""
     if annotation in _KINDS:
         return _KINDS[annotation]
-    return Kind(annotation, annotation._FIELD_TYPES, lambda value: value._fields, annotation._over)
+    return Kind(
+        annotation,
+        tuple(annotation._FIELD_TYPES.values()),
+        lambda value: value._fields,
+        annotation._over,
+    )

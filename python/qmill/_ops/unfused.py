@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING
 
 from qmill._frameworks import Tensor, export_input, export_named, export_output, framework_of
 from qmill._native import kernels
-from qmill._ops.attention_rules import Rules, pack_rules
+from qmill._ops.attention_rules import Rules, rules_record
 from qmill._ops.tracing import traceable
+from qmill._records import records
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -28,10 +29,14 @@ def softmax(
     """
     framework = framework_of("softmax: x", x)
     y = framework.empty(x, x.shape, None) if out is None else export_output("softmax: out", out)
-    source, *lengths = export_named(
-        "softmax", x=x, query_lengths=query_lengths, key_lengths=key_lengths
+    args = records.SoftmaxArgs(
+        x=export_input("softmax: x", x),
+        **export_named("softmax", query_lengths=query_lengths, key_lengths=key_lengths),
+        out=y,
+        causal=bool(causal),
+        rules=rules_record("softmax", rules),
     )
-    kernels().softmax(source, y, *lengths, bool(causal), pack_rules("softmax", rules))
+    kernels().softmax(args)
     return framework.result(x, y) if out is None else out
 
 
@@ -54,6 +59,10 @@ def convert(
     With int32 `rows` [batch, tokens], one of the two is [batch, tokens, heads, dim] and the other
     [rows, heads, dim]. A token whose row is -1 is padding, which in `out` becomes zeros.
     """
-    others = export_named("convert", scale=scale, bias=bias, gain=gain, rows=rows)
-    kernels().convert(export_input("convert: x", x), export_output("convert: out", out), *others)
+    args = records.ConvertArgs(
+        x=export_input("convert: x", x),
+        out=export_output("convert: out", out),
+        **export_named("convert", scale=scale, bias=bias, gain=gain, rows=rows),
+    )
+    kernels().convert(args)
     return out

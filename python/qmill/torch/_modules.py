@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from qmill._frameworks import framework_of
-from qmill._native import resolve_device
-from qmill._ops.matmul import plain_matmul
+from qmill._native import library, resolve_device
 from qmill._ops.torch_library import OPS, needs_dispatch, op_for
+from qmill._records import records
 from qmill._weight import Weight
 from qmill.torch._autocast import autocast
 from qmill.torch._packed import PackedWeight, QuantizedModule
@@ -71,7 +71,8 @@ class Linear(QuantizedModule, nn.Linear):
             return OPS["matmul"](x, Weight._over(packed, descriptor), bias=bias)
         shape[-1] = self.out_features
         y = x.new_empty(*shape)  # The fastest of the ways to pass a shape.
-        plain_matmul(_TORCH.rows(x), (packed, *descriptor), bias, y)
+        w = (packed, *descriptor)  # A `records.Weight`, without the time that naming it takes.
+        library().matmul(records.MatmulCall(x=_TORCH.rows(x), w=w, out=y, bias=bias))
         return y
 
     def extra_repr(self) -> str:

@@ -92,7 +92,7 @@ class PackedWeight(TensorLike):
         packed = weight._tensor
         with torch.inference_mode(False):
             self.packed = packed.clone()  # Torch's allocator then accounts for it.
-        self._descriptor = list(weight._arguments[1:])
+        self._descriptor = list(weight._descriptor)
         self._kind, self.format = weight._format, weight.format
         self._for_cuda = packed.is_cuda
 
