@@ -36,6 +36,7 @@ class KvCache:
     """
 
     PAGE_TOKENS = 64
+    _record: object
     _FIELD_TYPES: ClassVar = {
         "keys": "Tensor",
         "values": "Tensor",

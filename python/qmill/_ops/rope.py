@@ -47,6 +47,7 @@ class Rope:
     quantize better.
     """
 
+    _record: object
     _FIELD_TYPES: ClassVar = {
         "frequencies": "Tensor",
         "adjacent": "bool",
