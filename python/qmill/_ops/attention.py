@@ -1,5 +1,6 @@
 """Fused attention over tensors."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -55,27 +56,31 @@ def attention(
     sink_logits     float32 [heads]: the score of one more key, whose value is zero
     path            "mma" or "wgmma" forces that GPU kernel
     """
-    framework = framework_of("attention: q", q)
-    inputs = export_required("attention", q=q, k=k, v=v)
-    bounds = export_named(
+    inputs = export_required("attention", q=q, k=k, v=v) | export_named(
         "attention",
         query_lengths=query_lengths,
         query_starts=query_starts,
         key_lengths=key_lengths,
         key_starts=key_starts,
     )
-    rows = tuple(q.shape[:-1])
-    out = framework.empty(q, (*rows, *v.shape[-1:]), out_dtype)
+    return attend(q, inputs, v.shape[-1:], out_dtype, causal, return_lse, rules)
+
+
+def attend(
+    q: Tensor,
+    inputs: dict[str, object],
+    value_shape: Sequence[int],
+    out_dtype: DType | None,
+    causal: bool,
+    return_lse: bool,
+    rules: Rules,
+) -> Tensor:
+    """Makes the outputs for the exported `inputs`, whose keys lie in tensors or in a cache."""
+    framework, rows = framework_of("attention: q", q), tuple(q.shape[:-1])
+    out = framework.empty(q, (*rows, *value_shape), out_dtype)
     lse = framework.empty(q, rows, "float32") if return_lse else None
-    args = records.AttentionArgs(
-        **inputs,
-        **bounds,
-        out=out,
-        log_sum_exp=lse,
-        causal=bool(causal),
-        rules=rules_record("attention", rules),
-    )
-    kernels().attention(args)
+    options = {"causal": bool(causal), "rules": rules_record("attention", rules)}
+    kernels().attention(records.AttentionArgs(**inputs, **options, out=out, log_sum_exp=lse))
     if lse is None:
         return framework.result(q, out)
     return framework.result(q, out), framework.result(q, lse)

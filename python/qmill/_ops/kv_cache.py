@@ -14,6 +14,7 @@ from qmill._frameworks import (
     torch_view,
 )
 from qmill._native import ffi, kernels, library, resolve_device
+from qmill._ops.attention import attend
 from qmill._ops.attention_rules import Rules, rules_record
 from qmill._ops.rope import Rope, rope_record
 from qmill._ops.tracing import traceable
@@ -166,23 +167,12 @@ class KvCache:
     ) -> Tensor:
         """`qmill.attention` over the cached tokens. On a GPU `q` has the cache's type, or bfloat16
         if that is quantized."""
-        framework = framework_of("attention: q", q)
-        out = framework.empty(q, q.shape, None)
-        lse = framework.empty(q, q.shape[:-1], "float32") if return_lse else None
-        args = records.AttentionArgs(
-            **export_required("attention", q=q, page_table=page_table),
-            key_lengths=export_input("attention: lengths", lengths),
-            query_starts=export_strided("attention: query_starts", query_starts),
-            cache=self._record,
-            out=out,
-            log_sum_exp=lse,
-            causal=bool(causal),
-            rules=rules_record("attention", rules),
-        )
-        kernels().attention(args)
-        if lse is None:
-            return framework.result(q, out)
-        return framework.result(q, out), framework.result(q, lse)
+        inputs = export_required("attention", q=q, page_table=page_table) | {
+            "cache": self._record,
+            "key_lengths": export_input("attention: lengths", lengths),
+            "query_starts": export_strided("attention: query_starts", query_starts),
+        }
+        return attend(q, inputs, q.shape[-1:], None, causal, return_lse, rules)
 
     @traceable("cache_write", writes=("self",))
     def write(self, slots: Tensor, keys: Tensor, values: Tensor) -> None:
