@@ -66,7 +66,7 @@ sanitize: $(VENV)/.build gtest
 		$(VENV)/bin/cmake --build --preset $$preset --target qmill_tests || exit; \
 	done
 	build-asan/tests/cpp/qmill_tests --gtest_brief=1
-	build-tsan/tests/cpp/qmill_tests --gtest_brief=1 --gtest_filter='*Thread*:*.Random*'
+	build-tsan/tests/cpp/qmill_tests --gtest_brief=1 --gtest_filter='*Thread*:*.Random*:EngineTest.*'
 
 dist: $(VENV)/.build
 	$(PYTHON) -m build '--config-setting=cmake.define.QMILL_CUDA_ARCHS=$(RELEASE_ARCHS)'

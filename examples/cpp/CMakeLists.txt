@@ -4,7 +4,7 @@ project(qmill_example LANGUAGES CXX)
 
 find_package(qmill 0.1 REQUIRED)
 
-foreach(name IN ITEMS generate multiply)
+foreach(name IN ITEMS generate multiply requests)
   add_executable(${name} ${name}.cpp)
   target_link_libraries(${name} PRIVATE qmill::qmill)
 endforeach()

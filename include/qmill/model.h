@@ -27,9 +27,10 @@ struct ModelOptions {
   int context = 0;
   /// The most prompt tokens that go through the model at once.
   int chunk = 2048;
-  /// How many sequences exist, numbered from 0.
+  /// How many sequences exist, numbered from 0. An `Engine` also takes 0, and then picks a number.
   int sequences = 1;
-  /// The tokens that the cache holds over all sequences. 0 gives each its whole context.
+  /// The tokens that the cache holds over all sequences. 0 gives each its whole context; an
+  /// `Engine` cuts that to what fits, and takes a modest pool if it picks the number of sequences.
   int64_t cache_tokens = 0;
   /// The CPU back end's threads. 0 takes one for each core.
   int threads = 0;
@@ -49,11 +50,14 @@ struct ModelInfo {
   int64_t parameters = 0;
   size_t weight_bytes = 0;  ///< On the device.
   size_t cache_bytes = 0;
+  int64_t cache_tokens = 0;         ///< Over all sequences.
+  std::vector<int32_t> stop_ids{};  ///< The tokens that end an answer, in ascending order.
 };
 
 /// How a sequence's next token is chosen. The filters apply in the order below, each to what the
-/// one before left, and the temperature applies last. The draw depends on the seed and the token's
-/// position alone.
+/// one before left, and the temperature applies last. A draw's noise depends on the seed and on how
+/// many tokens precede it, dropped ones included: in a request's answer, or in a `Model`'s
+/// sequence.
 struct Sampling {
   int top_k = 0;          ///< Keeps the k likeliest tokens. 0 keeps all.
   float top_p = 1;        ///< Keeps the fewest likeliest tokens whose probabilities reach this.
@@ -74,7 +78,8 @@ enum class LogitRows : uint8_t {
   kAll,   ///< One row for each token, input after input.
 };
 
-/// A language model with the state of its sequences. It works on token ids.
+/// A language model with the state of its sequences, for those who schedule its steps themselves.
+/// It works on token ids. `Engine`, in engine.h, schedules requests.
 ///
 /// To keep a GPU busy, submit each step before collecting the one before it:
 ///
@@ -120,12 +125,13 @@ class Model {
   /// and drops the step, if its logits were not finite.
   std::vector<int32_t> collect();
 
-  /// Appends each input to its sequence, and writes f32 [rows, vocab_size] to host memory.
+  /// Appends each input to its sequence, and writes f32 [rows, vocab_size] to host memory. Throws
+  /// `Error`, and undoes the call as after a want of memory, if they are not finite.
   void logits(std::span<const Input> inputs, LogitRows rows, std::span<float> out);
 
  private:
-  class Engine;
-  std::unique_ptr<Engine> engine_;
+  class Steps;
+  std::unique_ptr<Steps> steps_;
 };
 
 }  // namespace qmill

@@ -1,6 +1,6 @@
 """Fast kernels and a small engine for quantized transformer inference."""
 
-from qmill._model import Model
+from qmill._model import Completion, Model
 from qmill._native import OutOfMemoryError
 from qmill._ops.attention import attention, describe_attention, t5_buckets
 from qmill._ops.attention_rules import BlockSparsity
@@ -30,6 +30,7 @@ from qmill._weight import Weight
 
 __all__ = [
     "BlockSparsity",
+    "Completion",
     "KvCache",
     "Model",
     "OutOfMemoryError",
@@ -59,3 +60,11 @@ __all__ = [
     "softmax",
     "t5_buckets",
 ]
+
+
+def __getattr__(name: str) -> str:
+    if name != "__version__":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    import importlib.metadata  # It is slow to import.
+
+    return importlib.metadata.version(__name__)

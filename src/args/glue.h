@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "base/has_index.h"
+#include "base/rows.h"
 #include "qmill/matmul.h"
 #include "qmill/tensor.h"
 
@@ -30,14 +32,41 @@ struct RescaleArgs {
   float soft_cap = 0;
 };
 
-/// Ends a decode step on the device, so that the next needs nothing from the host:
+/// Changes some words of a table. A patch (i, v) with i >= 0 means table[i] = v, and one with i < 0
+/// means table[~i] = table[v]. No word is written twice, or both written and read. A patch that
+/// names a word outside the table is skipped.
+struct PatchArgs {
+  TensorView table{};    ///< i32 [words].
+  TensorView patches{};  ///< i32 [count, 2]. Pinned host memory counts as the device's.
+
+  /// Applies one of the patches.
+  constexpr void apply(int64_t patch) const {
+    const int32_t index = row_of<int32_t>(patches, patch)[0];
+    const int32_t value = row_of<int32_t>(patches, patch)[1];
+    int32_t* words = row_of<int32_t>(table);
+    if (has_index(table, 0, index)) words[index] = value;
+    if (has_index(table, 0, ~index) && has_index(table, 0, value)) words[~index] = words[value];
+  }
+};
+
+/// Ends a step by handing its tokens to the next step and to the host. For each row whose slot
+/// exists:
 ///
-///     history[step % depth, :rows] = tokens;  lengths += 1;  step += 1
-struct AdvanceArgs {
+///     latest[slots[row]] = history[turn[0], row] = tokens[row]
+struct RecordTokensArgs {
   TensorView tokens{};   ///< i32 [rows].
-  TensorView lengths{};  ///< i32 [rows].
-  TensorView step{};     ///< i32 [1], taken as unsigned.
-  TensorView history{};  ///< i32 [depth, rows]. Pinned host memory counts as the device's.
+  TensorView slots{};    ///< i32 [rows].
+  TensorView latest{};   ///< i32 [any].
+  TensorView turn{};     ///< i32 [1]. Nothing is written if `history` lacks that row.
+  TensorView history{};  ///< i32 [any, rows]. Pinned host memory counts as the device's.
+
+  constexpr void apply(int64_t row) const {
+    const int32_t slot = *row_of<int32_t>(slots, row);
+    const int32_t line = *row_of<int32_t>(turn);
+    if (!has_index(latest, 0, slot) || !has_index(history, 0, line)) return;
+    *row_of<int32_t>(latest, slot) = row_of<int32_t>(history, line)[row] =
+        *row_of<int32_t>(tokens, row);
+  }
 };
 
 }  // namespace qmill

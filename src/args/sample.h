@@ -7,7 +7,7 @@
 
 namespace qmill {
 
-/// What `sample` gives for a row that holds an infinity or a NaN.
+/// What `sample` gives for a row that holds a NaN or plus infinity, or minus infinity alone.
 inline constexpr int32_t kNoToken = -1;
 
 inline constexpr int kSamplingWords = sizeof(Sampling) / sizeof(int32_t);
@@ -21,17 +21,17 @@ static_assert(sizeof(Sampling) == 24, "No padding: rows of settings are compared
 struct SampleArgs {
   TensorView logits{};    ///< f32 [rows, vocab], with any row stride.
   TensorView settings{};  ///< i32 [rows, kSamplingWords]: a `Sampling` that `check_sampling` takes.
-  TensorView positions{};  ///< i32 [rows]. With the seed, it selects the noise.
-  TensorView tokens{};     ///< i32 [rows], the result.
+  TensorView draws{};   ///< i32 [rows]: each draw's number, which with the seed selects the noise.
+  TensorView tokens{};  ///< i32 [rows], the result.
 
   int64_t rows() const { return logits.shape[0]; }
   int vocab() const { return static_cast<int>(logits.shape[1]); }
 };
 
-/// A uniform number in (0, 1) for each token, a function of (seed, position, token) alone.
+/// A uniform number in (0, 1) for each token, a function of (seed, draw, token) alone.
 class TokenNoise {
  public:
-  constexpr TokenNoise(uint64_t seed, int32_t position) : key_(mix(mix(seed, 0), position)) {}
+  constexpr TokenNoise(uint64_t seed, int32_t draw) : key_(mix(mix(seed, 0), draw)) {}
 
   /// Winning tokens have the smallest numbers, where floats are densest.
   constexpr float operator()(int32_t token) const {

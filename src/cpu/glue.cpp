@@ -50,13 +50,12 @@ void rescale(ThreadPool& pool, const RescaleArgs& args) {
   });
 }
 
-void advance(const AdvanceArgs& args) {
-  uint32_t& step = *row_of<uint32_t>(args.step);
-  int32_t* record = row_of<int32_t>(args.history, step++ % args.history.shape[0]);
-  for (int64_t row = 0; row < args.tokens.shape[0]; ++row) {
-    record[row] = *row_of<int32_t>(args.tokens, row);
-    ++*row_of<int32_t>(args.lengths, row);
-  }
+void patch(const PatchArgs& args) {
+  for (int64_t i = 0; i < args.patches.shape[0]; ++i) args.apply(i);
+}
+
+void record_tokens(const RecordTokensArgs& args) {
+  for (int64_t row = 0; row < args.tokens.shape[0]; ++row) args.apply(row);
 }
 
 }  // namespace qmill::cpu

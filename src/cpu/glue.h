@@ -9,6 +9,7 @@ namespace qmill::cpu {
 void select_rows(const SelectRowsArgs& args);
 void apply_gate(ThreadPool& pool, const GateArgs& args);
 void rescale(ThreadPool& pool, const RescaleArgs& args);
-void advance(const AdvanceArgs& args);
+void patch(const PatchArgs& args);
+void record_tokens(const RecordTokensArgs& args);
 
 }  // namespace qmill::cpu

@@ -41,12 +41,13 @@ float top_p_floor(std::span<const float> logits, float best, float floor, float 
   return floor;
 }
 
-int32_t sample_row(std::span<const float> logits, const Sampling& settings, int32_t position,
+int32_t sample_row(std::span<const float> logits, const Sampling& settings, int32_t draw,
                    float* scratch) {
-  if (!std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); })) {
+  if (!std::ranges::all_of(logits, [](float logit) { return logit < INFINITY; })) {
     return kNoToken;
   }
   auto chosen = static_cast<int32_t>(std::ranges::max_element(logits) - logits.begin());
+  if (logits[chosen] == kLowest) return kNoToken;
   if (settings.temperature == 0) return chosen;
 
   const float best = logits[chosen];
@@ -54,7 +55,7 @@ int32_t sample_row(std::span<const float> logits, const Sampling& settings, int3
   floor = top_p_floor(logits, best, floor, settings.top_p, scratch);
   floor = std::max(floor, best + std::log(settings.min_p));
 
-  const TokenNoise noise(settings.seed, position);
+  const TokenNoise noise(settings.seed, draw);
   float top_score = kLowest;
   for (int32_t token = 0; token < std::ssize(logits); ++token) {
     if (logits[token] < floor) continue;
@@ -81,9 +82,9 @@ void sample(ThreadPool& pool, const SampleArgs& args, Workspace workspace) {
                 sizeof(settings));
     const std::span logits(static_cast<const float*>(args.logits.slice(0, row, 1).data),
                            args.vocab());
-    const int32_t position = static_cast<const int32_t*>(args.positions.data)[row];
+    const int32_t draw = static_cast<const int32_t*>(args.draws.data)[row];
     float* scratch = static_cast<float*>(workspace.data) + logits.size() * thread;
-    static_cast<int32_t*>(args.tokens.data)[row] = sample_row(logits, settings, position, scratch);
+    static_cast<int32_t*>(args.tokens.data)[row] = sample_row(logits, settings, draw, scratch);
   });
 }
 

@@ -1,207 +1,260 @@
 #include "engine/executor.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
-#include <utility>
+
+#include "base/rows.h"
+#include "ops/logits.h"
 
 namespace qmill::engine {
 namespace {
 
-/// Logits for every token are made this many rows at a time: 131 MB for Llama 3's vocabulary.
-constexpr int kLogitRows = 256;
+/// Scores are made for this many tokens at a time: 131 MB of logits for Llama 3's vocabulary.
+constexpr int kScoredTokens = 256;
+
+/// Beyond these, launching a step's kernels takes the host less time than running them takes the
+/// GPU, and a graph would add only its padding. Steps of one token a row are always graphs.
+constexpr int kLongestGraphRow = 16;
+constexpr int kMostGraphTokens = 256;
+
+/// The next of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on.
+int padded(int size) {
+  return round_up(size, std::max(1, static_cast<int>(std::bit_floor<unsigned>(size) / 2)));
+}
+
+StepShape shape_of(const Step& step) {
+  StepShape shape{.rows = static_cast<int>(step.rows.size())};
+  for (const Row& row : step.rows) {
+    shape.tokens += row.count;
+    shape.longest_row = std::max(shape.longest_row, row.count);
+    shape.draws += row.draw ? 1 : 0;
+  }
+  return shape;
+}
 
 TensorView first(const TensorView& view, int64_t rows) { return view.slice(0, 0, rows); }
 
+/// One row of a matrix, as a list.
+TensorView list_of(const TensorView& matrix, int64_t row) {
+  return TensorView::contiguous(row_of<int32_t>(matrix, row), matrix.dtype, matrix.device,
+                                {matrix.shape[1]});
+}
+
 }  // namespace
 
-StepMemory::StepMemory(models::Arena& arena, const models::DecoderConfig& config,
-                       const Limits& limits)
-    : ids(arena.tensor(DType::kI32, {limits.pass_tokens()})),
-      step(arena.tensor(DType::kI32, {1})),
-      lengths(arena.tensor(DType::kI32, {limits.sequences})),
-      page_table(arena.tensor(DType::kI32, {limits.sequences, limits.pages_per_sequence()})),
-      row_starts(arena.tensor(DType::kI32, {limits.sequences + 1})),
-      last_rows(arena.tensor(DType::kI32, {limits.sequences})),
-      slots(arena.tensor(DType::kI32, {limits.sequences})),
-      resumed(arena.tensor(DType::kI32, {limits.sequences})),
-      settings(arena.tensor(DType::kI32, {limits.sequences, kSamplingWords})),
-      residual(arena.tensor(DType::kF32, {limits.pass_tokens(), config.hidden})),
-      last_hidden(arena.tensor(DType::kF32, {limits.sequences, config.hidden})),
-      logits(arena.tensor(
-          DType::kF32,
-          {std::max(limits.sequences, std::min(limits.chunk, kLogitRows)), config.vocab})) {}
+Executor::Flight::Flight(Device device)
+    : patches(device),
+      edits(device),
+      masks(device),
+      logprobs(device),
+      done(device, Event::Timing::kUntimed) {}
 
-Executor::Executor(Context& ctx, const models::Decoder& network, const Limits& limits,
-                   KvType kv_type, models::Arena arena, models::Arena& cache,
-                   const TensorView& history)
+bool Executor::Flight::wants_logprobs() const {
+  return std::ranges::any_of(alternatives, [](const auto& wanted) { return wanted.has_value(); });
+}
+
+Executor::Executor(Context& ctx, const models::Decoder& decoder, const Limits& limits,
+                   KvType kv_type, models::Arena step_memory, models::Arena& cache)
     : ctx_(ctx),
-      network_(network),
+      decoder_(decoder),
       limits_(limits),
-      run_(ctx, arena),
-      memory_(run_.scratch(), network.config(), limits),
-      history_(history) {
-  for (const models::StateSpec& spec : network.states(kv_type)) {
-    models::BlockState& state = states_.emplace_back();
-    if (const auto* kv = std::get_if<models::PagedKv>(&spec)) {
-      const auto pages = [&] {
-        const int width = cache_row_width(kv->type, kv->head_dim);
-        return KvPages{
-            cache.tensor(cache_dtype(kv->type), {limits.pages, kv->kv_heads, kPageTokens, width}),
-            kv->type};
-      };
-      state.cache = caches_.emplace_back(KvCache{pages(), pages(), kv->head_dim});
-      ropes_.push_back(kv->rope);
-    } else if (const auto* recurrent = std::get_if<models::RecurrentState>(&spec)) {
-      state.recurrent = cache.tensor(DType::kF32, {limits.sequences, recurrent->floats});
-    }
-  }
-  if (!arena.measuring()) fill_bytes(ctx, memory_.step.data, 0, sizeof(int32_t));
+      run_(ctx, step_memory),
+      state_(cache, decoder.states(kv_type), limits),
+      tables_(run_.scratch(), limits),
+      residual_(
+          run_.scratch().tensor(DType::kF32, {limits.step_tokens(), decoder.config().hidden})),
+      logits_(run_.scratch().tensor(
+          DType::kF32, {std::max(limits.sequences, std::min(limits.chunk, kScoredTokens)),
+                        decoder.config().vocab})),
+      drawn_(run_.scratch().tensor(DType::kI32, {limits.sequences})),
+      history_memory_(ctx.device()),
+      history_(TensorView::contiguous(nullptr, DType::kI32, ctx.device(),
+                                      {kMaxInFlight, limits.sequences})),
+      scored_tokens_(ctx.device()) {
+  if (step_memory.measuring()) return;
+  history_ = history_memory_.words(kMaxInFlight, limits.sequences);
+  while (flights_.size() < kMaxInFlight) flights_.emplace_back(ctx.device());
 }
 
 size_t Executor::measure() {
-  forward(limits_.pass_tokens(), limits_.sequences,
-          memory_.row_starts.first(limits_.sequences + 1));
-  project(first(memory_.residual, memory_.logits.shape[0]));
-  decode_ops(limits_.sequences);
+  const int rows = limits_.sequences;
+  run_blocks({rows, limits_.step_tokens(), std::max(2, limits_.chunk), rows}, false);
+  run_blocks({rows, rows, 1, rows}, true);
+  project(tables_.drawing_tokens, logits_.shape[0]);
+  const models::Arena::Scope scope(run_.scratch());
+  draw(run_.scratch().tensor(DType::kF32, {rows, logits_.shape[1]}));
   return run_.scratch().peak();
 }
 
-TensorView Executor::forward(int64_t tokens, int64_t sequences, const TensorView& row_starts) {
-  // Without `row_starts` this starts a graph, so all earlier work has ended.
-  const SequenceBatch batch{.lengths = memory_.lengths.first(sequences),
-                            .page_table = memory_.page_table.first(sequences),
-                            .row_starts = row_starts,
-                            .settled = !row_starts.present()};
-  const TensorView residual = first(memory_.residual, tokens);
-  const RecurrentBatch recurrent{
-      .ends = row_starts.present() ? row_starts.slice(0, 1, sequences) : TensorView{},
-      .slots = memory_.slots.first(sequences),
-      .resumed = memory_.resumed.first(sequences)};
-  for (models::BlockState& state : states_) {
-    state.paged_batch = batch;
-    state.recurrent_batch = recurrent;
+void Executor::run_blocks(const StepShape& shape, bool settled) {
+  const TensorView residual = first(residual_, shape.tokens);
+  decoder_.embed(run_, first(tables_.ids, shape.tokens), residual);
+  decoder_.run_blocks(run_, state_.for_step(tables_, shape, settled), residual);
+}
+
+void Executor::project_for_draws(const StepShape& shape) {
+  if (shape.draws == shape.tokens) {
+    decoder_.project(run_, first(residual_, shape.draws), first(logits_, shape.draws));
+  } else if (shape.draws > 0) {
+    project(first(tables_.drawing_tokens, shape.draws), shape.draws);
   }
-  network_.embed(run_, first(memory_.ids, tokens), residual);
-  network_.run_blocks(run_, states_, residual);
-  return residual;
 }
 
-void Executor::project(const TensorView& hidden) {
-  network_.project(run_, hidden, first(memory_.logits, hidden.shape[0]));
+void Executor::project(const TensorView& tokens, int64_t count) {
+  const models::Arena::Scope scope(run_.scratch());
+  const TensorView hidden = run_.scratch().tensor(DType::kF32, {count, residual_.shape[1]});
+  run_.select_rows({residual_, tokens, hidden});
+  decoder_.project(run_, hidden, first(logits_, count));
 }
 
-void Executor::sample_and_advance(int64_t rows) {
-  const TensorView tokens = first(memory_.ids, rows);
-  const TensorView lengths = memory_.lengths.first(rows);
-  run_.sample({first(memory_.logits, rows), memory_.settings.first(rows), lengths, tokens});
-  run_.advance({tokens, lengths, memory_.step, history_.slice(1, 0, rows)});
+void Executor::draw(const TensorView& logits) {
+  const int64_t rows = logits.shape[0];
+  const TensorView drawn = first(drawn_, rows);
+  run_.sample({logits, first(tables_.settings, rows), first(tables_.draw_numbers, rows), drawn});
+  run_.record_tokens({drawn, first(tables_.drawing_slots, rows), tables_.latest, tables_.turn,
+                      history_.slice(1, 0, rows)});
 }
 
-void Executor::decode_ops(int64_t rows) {
-  project(forward(rows, rows, {}));
-  sample_and_advance(rows);
+std::optional<StepShape> Executor::graph_shape(const StepShape& shape) const {
+  if (!ctx_.device().is_cuda() || shape.draws < shape.rows ||
+      shape.tokens < shape.rows * shape.longest_row)
+    return {};
+  const int rows = std::min(padded(shape.rows), limits_.sequences);
+  const int count = padded(shape.longest_row);
+  if (count > 1 && (count > kLongestGraphRow ||
+                    rows * count > std::min(kMostGraphTokens, limits_.step_tokens())))
+    return {};
+  return StepShape{rows, rows * count, count, rows};
 }
 
-void Executor::write_lengths_and_settings(Batch batch) {
-  std::vector<int32_t> lengths;
-  std::vector<int32_t> settings;
-  for (const Sequence* sequence : batch) {
-    lengths.push_back(sequence->length);
-    const auto words = std::bit_cast<std::array<int32_t, kSamplingWords>>(sequence->sampling);
-    settings.insert(settings.end(), words.begin(), words.end());
+template <class Enqueue>
+void Executor::or_recover(const Enqueue& enqueue) {
+  try {
+    enqueue();
+  } catch (...) {
+    tables_.forget();
+    synchronize(ctx_);  // The next step takes the same turn, with its staging memory.
+    throw;
   }
-  memory_.lengths.write(ctx_, lengths);
-  memory_.settings.write(ctx_, settings);
 }
 
-void Executor::write_past(int64_t row, const Sequence& sequence, int64_t past) {
-  memory_.page_table.write(ctx_, sequence.pages, row);
-  if (!limits_.recurrent) return;
-  memory_.slots.write(ctx_, std::array{sequence.number}, row);
-  memory_.resumed.write(ctx_, std::array{past > 0 ? 1 : 0}, row);
-}
-
-void Executor::decode(Batch batch, std::span<const int32_t> ids) {
-  const int64_t rows = std::ssize(batch);
-  const Graph& graph =
-      decode_graphs_.try_emplace(rows, ctx_, [this, rows] { decode_ops(rows); }).first->second;
-  copy_bytes(ctx_, memory_.ids.data, ids.data(), ids.size_bytes());
-  write_lengths_and_settings(batch);
-  for (int64_t row = 0; row < rows; ++row) write_past(row, *batch[row], batch[row]->length - 1);
-  graph.replay(ctx_);
-  memory_.lengths.note_increment(rows);
-}
-
-void Executor::sample(Batch batch) {
-  write_lengths_and_settings(batch);
-  sample_and_advance(std::ssize(batch));
-  memory_.lengths.note_increment(std::ssize(batch));
-}
-
-TensorView Executor::run_pass(std::span<const Piece> pieces) {
-  std::vector<int32_t> ids;
-  std::vector<int32_t> lengths;
-  std::vector<int32_t> row_starts = {0};
-  for (const Piece& piece : pieces) {
-    write_past(std::ssize(lengths), *piece.sequence, piece.length - std::ssize(piece.tokens));
-    ids.insert(ids.end(), piece.tokens.begin(), piece.tokens.end());
-    lengths.push_back(piece.length);
-    row_starts.push_back(static_cast<int32_t>(ids.size()));
-  }
-  copy_bytes(ctx_, memory_.ids.data, ids.data(), std::span(ids).size_bytes());
-  memory_.lengths.write(ctx_, lengths);
-  memory_.row_starts.write(ctx_, row_starts);
-  return forward(std::ssize(ids), std::ssize(pieces),
-                 memory_.row_starts.first(std::ssize(row_starts)));
-}
-
-void Executor::prefill(Batch batch, std::span<const Input> inputs, float* all_logits) {
-  size_t next = 0;   // The first input with tokens left,
-  size_t taken = 0;  // and how many of its tokens have run.
-  while (next < inputs.size()) {
-    const auto first_input = static_cast<int64_t>(next);
-    std::vector<Piece> pieces;
-    std::vector<int32_t> last_rows;
-    for (size_t rows = 0; next < inputs.size() && std::cmp_less(rows, limits_.chunk);) {
-      const std::span<const int32_t> left = inputs[next].tokens.subspan(taken);
-      const size_t count = std::min(left.size(), limits_.chunk - rows);
-      const int length = batch[next]->length - static_cast<int>(left.size() - count);
-      pieces.push_back({batch[next], left.first(count), length});
-      rows += count;
-      taken += count;
-      if (count < left.size()) break;
-      last_rows.push_back(static_cast<int32_t>(rows - 1));
-      ++next;
-      taken = 0;
+void Executor::start(const Step& step) {
+  or_recover([&] {
+    std::vector<std::optional<int>>& alternatives = flights_[next_turn()].alternatives;
+    alternatives.clear();
+    for (const Row& row : step.rows) {
+      if (row.draw) alternatives.push_back(row.alternatives);
     }
+    state_.copy(ctx_, step.restores);
+    enqueue_step(step);
+    state_.copy(ctx_, step.snapshots);
+    if (!step.adjusted) land();
+  });
+}
 
-    if (all_logits != nullptr) {
-      const TensorView hidden = run_pass(pieces);
-      stream_logits(hidden, all_logits);
-      all_logits += hidden.shape[0] * memory_.logits.shape[1];
-    } else {
-      const int64_t ended = std::ssize(last_rows);
-      memory_.last_rows.write(ctx_, last_rows);
-      run_.select_rows({run_pass(pieces), memory_.last_rows.first(ended),
-                        memory_.last_hidden.slice(0, first_input, ended)});
+void Executor::enqueue_step(const Step& step) {
+  const bool scores =
+      std::ranges::any_of(step.rows, [](const Row& row) { return row.scores.count > 0; });
+  const StepShape exact = shape_of(step);
+  const std::optional<StepShape> for_graph = scores ? std::nullopt : graph_shape(exact);
+  const StepShape shape = for_graph.value_or(exact);
+  const bool draws = !step.adjusted;
+  const auto enqueue = [&] {
+    run_blocks(shape, for_graph.has_value());  // A graph starts when all earlier work has ended.
+    if (scores) score(step);
+    project_for_draws(shape);
+    if (draws) draw(first(logits_, shape.draws));
+  };
+  tables_.write(ctx_, step, shape, next_turn(), flights_[next_turn()].patches);
+  if (!for_graph) return enqueue();
+  graphs_.try_emplace({shape, draws}, ctx_, enqueue).first->second.replay(ctx_);
+}
+
+void Executor::score(const Step& step) {
+  struct Scored {
+    int32_t token;  ///< Among the step's.
+    const Row* row;
+    int index;  ///< Among the row's scores.
+  };
+  std::vector<Scored> all;
+  int32_t start = 0;
+  for (const Row& row : step.rows) {
+    for (int i = 0; i < row.scores.count; ++i)
+      all.push_back({start + row.scores.first + i, &row, i});
+    start += row.count;
+  }
+
+  const int64_t vocab = logits_.shape[1];
+  LogprobBuffer& logprobs = flights_[next_turn()].logprobs;
+  for (std::span rest(all); !rest.empty();) {
+    const int64_t count = std::min(std::ssize(rest), logits_.shape[0]);
+    const TensorView lists = scored_tokens_.words(3, count);
+    const TensorView tokens = list_of(lists, 0), targets = list_of(lists, 1),
+                     wanted = list_of(lists, 2);
+    for (int64_t i = 0; i < count; ++i) {
+      const auto& [token, row, index] = rest[i];
+      const bool has_target = row->scores.logprobs != nullptr;
+      *row_of<int32_t>(tokens, i) = token;
+      *row_of<int32_t>(targets, i) = has_target ? row->tokens[row->scores.first + index + 1] : 0;
+      *row_of<int32_t>(wanted, i) = has_target ? row->alternatives.value_or(0) : -1;
     }
+    project(tokens, count);
+    logprobs.compute(ctx_, first(logits_, count), targets, wanted);
+    for (int64_t i = 0; i < count; ++i) {
+      if (float* out = rest[i].row->scores.logits) {
+        copy_bytes(ctx_, out + rest[i].index * vocab, row_of<float>(logits_, i),
+                   vocab * sizeof(float));
+      }
+    }
+    synchronize(ctx_);
+    for (int64_t i = 0; i < count; ++i) {
+      if (Logprobs* out = rest[i].row->scores.logprobs)
+        out[rest[i].index] = logprobs.read(i, *row_of<int32_t>(wanted, i));
+    }
+    rest = rest.subspan(count);
   }
-  if (all_logits == nullptr) project(first(memory_.last_hidden, std::ssize(inputs)));
 }
 
-void Executor::stream_logits(const TensorView& hidden, float* out) {
-  for (int64_t start = 0; start < hidden.shape[0]; start += memory_.logits.shape[0]) {
-    const int64_t rows = std::min(memory_.logits.shape[0], hidden.shape[0] - start);
-    project(hidden.slice(0, start, rows));
-    read_logits(rows, out + start * memory_.logits.shape[1]);
-  }
+void Executor::finish(const Adjustments& adjustments) {
+  or_recover([&] {
+    Flight& flight = flights_[next_turn()];
+    const models::Arena::Scope scope(run_.scratch());
+    TensorView logits = first(logits_, std::ssize(flight.alternatives));
+    if (flight.wants_logprobs()) {  // They are those of the model's own logits.
+      logits.data = run_.scratch().take(logits.elements() * sizeof(float));
+      copy_bytes(ctx_, logits.data, logits_.data, logits.elements() * sizeof(float));
+    }
+    edit_logits(ctx_, {logits, flight.edits.put(adjustments.edits, kEditWords)});
+    mask_logits(ctx_,
+                {logits, flight.masks.put(adjustments.masks, 1 + mask_words(logits.shape[1]))});
+    draw(logits);
+    land();
+  });
 }
 
-void Executor::read_logits(int64_t rows, float* out) {
-  copy_bytes(ctx_, out, memory_.logits.data,
-             first(memory_.logits, rows).elements() * sizeof(float));
-  synchronize(ctx_);
+void Executor::land() {
+  Flight& flight = flights_[next_turn()];
+  if (flight.wants_logprobs()) {
+    const int64_t rows = std::ssize(flight.alternatives);
+    flight.logprobs.compute(ctx_, first(logits_, rows), first(drawn_, rows),
+                            first(tables_.alternatives, rows));
+  }
+  flight.done.record(ctx_);
+  ++in_flight_;
+}
+
+std::vector<Sample> Executor::collect() {
+  const Flight& flight = flights_[oldest_turn_];
+  flight.done.wait();
+  std::vector<Sample> samples(flight.alternatives.size());
+  for (int64_t row = 0; row < std::ssize(samples); ++row) {
+    samples[row].token = row_of<int32_t>(history_, oldest_turn_)[row];
+    if (const std::optional<int> wanted = flight.alternatives[row])
+      samples[row].logprobs = flight.logprobs.read(row, *wanted);
+  }
+  oldest_turn_ = (oldest_turn_ + 1) % kMaxInFlight;
+  --in_flight_;
+  return samples;
 }
 
 }  // namespace qmill::engine

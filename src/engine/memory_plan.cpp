@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <iomanip>
+#include <set>
 #include <string>
 
 #include "base/require.h"
 #include "engine/executor.h"
+#include "models/families/families.h"
 
 namespace qmill::engine {
 namespace {
@@ -13,77 +15,189 @@ namespace {
 constexpr int64_t kMaxContext = 1 << 24;
 constexpr int64_t kMaxChunk = 1 << 20;
 constexpr int64_t kMaxSequences = 1 << 12;
+constexpr int64_t kMaxPages = 1 << 30;
 
 /// Left free on a GPU for kernels' code, graphs and packing.
 constexpr size_t kGpuReserve = size_t{256} << 20;
+
+// For a scheduler whose user has not said how many requests will come. That user may have other
+// plans for the memory, so the pool has this many tokens, or one whole context if that is more.
+constexpr int kDefaultGpuSequences = 64;
+constexpr int kDefaultCpuSequences = 16;
+constexpr int kDefaultPoolTokens = 32768;
+
+/// Requests join and leave only between steps, and a whole chunk can take a CPU minutes.
+constexpr int kCpuSchedulerChunk = 256;
+
+/// A group with a window has at least this fraction of the pages of one without. Those serve short
+/// requests, which a window does not spare any pages, and the prefix cache.
+constexpr int kWindowPoolDivisor = 6;
+
+/// What can be traded for memory.
+struct Sizes {
+  int context = 0;
+  int sequences = 0;
+  int64_t pool_pages = 0;  ///< Of a group without a window.
+};
 
 void require_range(const char* name, int64_t value, int64_t least, int64_t most) {
   require(value >= least && value <= most, name, " is ", value, ", and must be from ", least,
           " to ", most);
 }
 
+void check(const ModelOptions& options, Driver driver) {
+  require_range("context", options.context, 0, kMaxContext);
+  require_range("chunk", options.chunk, 1, kMaxChunk);
+  require_range("sequences", options.sequences, driver == Driver::kScheduler ? 0 : 1,
+                kMaxSequences);
+  require_range("cache_tokens", options.cache_tokens, 0, kMaxContext * kMaxSequences);
+  require(options.cache_tokens == 0 || options.cache_tokens >= options.context, "cache_tokens is ",
+          options.cache_tokens, ", less than the context of ", options.context);
+}
+
 std::string gigabytes(size_t bytes) {
   return concat(std::fixed, std::setprecision(2), static_cast<double>(bytes) * 1e-9, " GB");
 }
 
-Limits limits_for(const ModelOptions& options, const models::DecoderConfig& config, int context) {
-  Limits limits{
-      .context = context, .sequences = options.sequences, .recurrent = config.recurrent()};
-  limits.held_pages = limits.pages_per_sequence();
-  if (limits.recurrent) {  // A chunk and the window before it may both end inside a page.
-    const int ring = ceil_div(config.layers[0].window + options.chunk, kPageTokens) + 1;
-    limits.held_pages = std::min(limits.held_pages, ring);
+class Planner {
+ public:
+  Planner(Context& ctx, const models::Decoder& decoder, const ModelOptions& options, Driver driver,
+          size_t weight_bytes)
+      : ctx_(ctx),
+        decoder_(decoder),
+        options_(options),
+        scheduled_(driver == Driver::kScheduler),
+        weight_bytes_(weight_bytes) {
+    for (const models::StateSpec& spec : decoder.states(options.kv_type)) {
+      if (const auto* kv = std::get_if<models::PagedKv>(&spec)) windows_.insert(kv->window);
+      if (const auto* state = std::get_if<models::RecurrentState>(&spec))
+        state_floats_ += state->floats;
+    }
   }
-  int64_t pages = int64_t{limits.held_pages} * options.sequences;
-  if (options.cache_tokens > 0)
-    pages = std::min(pages, ceil_div(options.cache_tokens, kPageTokens));
-  limits.pages = static_cast<int>(pages);
-  if (pages < limits.held_pages) limits.context = limits.pages * kPageTokens;
-  limits.chunk = static_cast<int>(std::min<int64_t>(options.chunk, pages * kPageTokens));
-  return limits;
-}
+
+  /// What the options ask for, where memory is no concern.
+  Sizes wanted() const {
+    Sizes sizes{options_.context > 0 ? options_.context : decoder_.config().context,
+                options_.sequences};
+    if (sizes.sequences == 0)
+      sizes.sequences = ctx_.device().is_cuda() ? kDefaultGpuSequences : kDefaultCpuSequences;
+    const int64_t context_pages = pages_for(sizes.context);
+    sizes.pool_pages = std::min(context_pages * sizes.sequences, kMaxPages);
+    // A recurrent model's cache has a fixed size, however long its sequences.
+    if (options_.cache_tokens > 0 && (state_floats_ == 0 || windows_.contains(0))) {
+      const int64_t pages = std::min(ceil_div(options_.cache_tokens, kPageTokens), kMaxPages);
+      sizes.pool_pages = scheduled_ ? pages : std::min(pages, sizes.pool_pages);
+      if (pages < context_pages) sizes.context = static_cast<int>(pages) * kPageTokens;
+    } else if (options_.sequences == 0) {
+      sizes.pool_pages = std::min(sizes.pool_pages,
+                                  std::max<int64_t>(context_pages, pages_for(kDefaultPoolTokens)));
+    }
+    return sizes;
+  }
+
+  /// Gives up a little of what nobody asked for: the pool beyond one context, then sequences where
+  /// each has a state, and then the context. False if nothing is left to give up.
+  bool shrink(Sizes& sizes) const {
+    const auto less = [](int64_t pages) { return pages - ceil_div(pages, 16); };
+    const int context_pages = pages_for(sizes.context);
+    if (scheduled_ && options_.cache_tokens == 0 && sizes.pool_pages > context_pages) {
+      sizes.pool_pages = std::max<int64_t>(less(sizes.pool_pages), context_pages);
+    } else if (options_.sequences == 0 && sizes.sequences > 1 &&
+               (state_floats_ > 0 || !can_cut_context(sizes))) {
+      sizes.sequences /= 2;
+    } else if (can_cut_context(sizes)) {
+      sizes.context = static_cast<int>(less(context_pages)) * kPageTokens;
+      sizes.pool_pages =
+          std::min(sizes.pool_pages, less(context_pages) * (scheduled_ ? 1 : sizes.sequences));
+    } else {
+      return false;
+    }
+    return true;
+  }
+
+  MemoryPlan plan(const Sizes& sizes) const {
+    const Limits limits = limits_for(sizes);
+    models::Arena cache(ctx_.device());
+    Executor executor(ctx_, decoder_, limits, options_.kv_type, models::Arena(ctx_.device()),
+                      cache);
+    return {limits, sizes.pool_pages * kPageTokens, weight_bytes_, cache.peak(),
+            executor.measure()};
+  }
+
+ private:
+  bool can_cut_context(const Sizes& sizes) const {
+    const bool pool_is_fixed = scheduled_ && options_.cache_tokens > 0;
+    return options_.context == 0 && sizes.context > kPageTokens && !pool_is_fixed;
+  }
+
+  Limits limits_for(const Sizes& sizes) const {
+    Limits limits{.context = sizes.context,
+                  .chunk = static_cast<int>(
+                      std::min<int64_t>(options_.chunk, sizes.pool_pages * kPageTokens)),
+                  .sequences = sizes.sequences,
+                  .state_floats = state_floats_};
+    if (scheduled_ && !ctx_.device().is_cuda())
+      limits.chunk = std::min(limits.chunk, kCpuSchedulerChunk);
+    // Each running request holds one, and leaves up to three behind.
+    if (scheduled_ && limits.recurrent()) limits.snapshots = 2 * sizes.sequences + 4;
+
+    // A caller may rewind any sequence but a recurrent one, and so needs the pages behind windows.
+    const bool frees = scheduled_ || limits.recurrent();
+    std::set<int> windows;
+    for (const int window : windows_) windows.insert(frees && window < sizes.context ? window : 0);
+    for (const int window : windows) {
+      const int64_t pages = window == 0 ? sizes.pool_pages : window_pages(limits, sizes, window);
+      limits.groups.push_back({window, static_cast<int>(std::min(pages, sizes.pool_pages))});
+    }
+    return limits;
+  }
+
+  /// Enough for the window of each sequence, and for a chunk that is cut among them in any way.
+  int64_t window_pages(const Limits& limits, const Sizes& sizes, int window) const {
+    const bool beside_full_layers = windows_.contains(0);
+    const int64_t sequences = options_.sequences == 0 && beside_full_layers
+                                  ? ceil_div(sizes.pool_pages, limits.pages_per_sequence())
+                                  : sizes.sequences;
+    int64_t pages = sequences * (limits.held_pages(window, 1) + 1) + pages_for(limits.chunk);
+    if (beside_full_layers) pages = std::max(pages, sizes.pool_pages / kWindowPoolDivisor);
+    if (!scheduled_ || options_.cache_tokens == 0) return pages;
+    return std::max<int64_t>(std::min(pages, ceil_div(options_.cache_tokens, kPageTokens)),
+                             limits.held_pages(window, limits.chunk));
+  }
+
+  Context& ctx_;
+  const models::Decoder& decoder_;
+  const ModelOptions& options_;
+  bool scheduled_;
+  size_t weight_bytes_;
+  std::set<int> windows_;
+  int64_t state_floats_ = 0;
+};
 
 }  // namespace
 
 MemoryPlan plan_memory(Context& ctx, const io::Checkpoint& checkpoint, const ModelOptions& options,
-                       size_t free_bytes) {
-  require_range("context", options.context, 0, kMaxContext);
-  require_range("chunk", options.chunk, 1, kMaxChunk);
-  require_range("sequences", options.sequences, 1, kMaxSequences);
-  require_range("cache_tokens", options.cache_tokens, 0, kMaxContext * kMaxSequences);
-  require(options.cache_tokens == 0 || options.cache_tokens >= options.context, "cache_tokens is ",
-          options.cache_tokens, ", less than the context of ", options.context);
-
+                       size_t free_bytes, Driver driver) {
+  check(options, driver);
   const Device device = ctx.device();
   models::Loader loader(ctx, checkpoint, options, models::Arena(device));
-  const auto network = std::make_unique<models::Decoder>(models::load_decoder(loader));
-  const auto plan_for = [&](int context) {
-    const Limits limits = limits_for(options, network->config(), context);
-    models::Arena cache(device);
-    const auto history =
-        TensorView::contiguous(nullptr, DType::kI32, device, {1, limits.sequences});
-    Executor executor(ctx, *network, limits, options.kv_type, models::Arena(device), cache,
-                      history);
-    return MemoryPlan{limits, loader.bytes(), cache.peak(), executor.measure()};
-  };
+  const models::Decoder decoder = models::load_decoder(loader);
+  const Planner planner(ctx, decoder, options, driver, loader.bytes());
 
   const size_t usable = free_bytes - std::min(free_bytes, device.is_cuda() ? kGpuReserve : 0);
-  MemoryPlan plan = plan_for(options.context > 0 ? options.context : network->config().context);
-  if (options.context == 0 && plan.weight_bytes < usable) {
-    // A context that nobody asked for leaves a tenth of the memory beyond the weights to others.
-    const size_t budget = usable - (usable - plan.weight_bytes) / 10;
-    while (plan.total_bytes() > budget && plan.limits.context > kPageTokens) {
-      const int pages = plan.limits.pages_per_sequence();
-      plan = plan_for((pages - ceil_div(pages, 16)) * kPageTokens);
-    }
-  } else if (options.context == 0) {
-    plan = plan_for(std::min(plan.limits.context, kPageTokens));
-  }
+  // What nobody asked for leaves a tenth of the memory beyond the weights to others.
+  const size_t budget = usable - (usable - std::min(usable, loader.bytes())) / 10;
+  Sizes sizes = planner.wanted();
+  MemoryPlan plan = planner.plan(sizes);
+  while (plan.total_bytes() > budget && planner.shrink(sizes)) plan = planner.plan(sizes);
+
   require<OutOfMemory>(
       plan.total_bytes() <= usable, checkpoint.name, " does not fit on ", device, ": it needs ",
       gigabytes(plan.weight_bytes), " for weights and ",
-      gigabytes(plan.cache_bytes + plan.step_bytes), " for a context of ", plan.limits.context,
-      options.sequences > 1 ? concat(" in each of ", options.sequences, " sequences") : "",
+      gigabytes(plan.cache_bytes + plan.step_bytes), " for a context of ", sizes.context,
+      sizes.sequences > 1
+          ? concat(" (", plan.cache_tokens, " tokens over ", sizes.sequences, " sequences)")
+          : "",
       ", and ", gigabytes(usable), " are free");
   return plan;
 }

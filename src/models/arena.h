@@ -22,6 +22,7 @@ class Arena {
       : device_(buffer.device()), data_(buffer.data()), capacity_(buffer.bytes()) {}
 
   bool measuring() const { return data_ == nullptr; }
+  size_t used() const { return used_; }
   size_t peak() const { return peak_; }
 
   std::byte* take(size_t bytes) {

@@ -47,7 +47,7 @@ class Runner {
   void apply_gate(const GateArgs& args) { run(qmill::apply_gate, args); }
   void rms_norm(const RmsNormArgs& args) { run(qmill::rms_norm, args); }
   void rescale(const RescaleArgs& args) { run(qmill::rescale, args); }
-  void advance(const AdvanceArgs& args) { run(qmill::advance, args); }
+  void record_tokens(const RecordTokensArgs& args) { run(qmill::record_tokens, args); }
   void gather_rows(const Weight& weight, const TensorView& ids, const TensorView& out) {
     if (!scratch_.measuring()) qmill::gather_rows(ctx_, weight, ids, out);
   }

@@ -7,7 +7,7 @@
 #include "cpu/attention/attention.h"
 #include "cuda/attention/attention.h"
 #include "plan/attention/plan.h"
-#include "runtime/context_state.h"
+#include "runtime/dispatch.h"
 
 namespace qmill {
 namespace {
@@ -140,15 +140,16 @@ void AttentionCall::run(Context& ctx, Workspace workspace) const {
   const size_t needed = workspace_bytes(ctx);
   if (is_empty(problem)) return;
   Checks(op, ctx).workspace(workspace, needed);
-  if constexpr (kHasCuda) {
-    if (ctx.device().is_cuda()) {
-      const cuda::DeviceContext& gpu = *ctx.state().cuda;
-      return cuda::attention(gpu, problem, preparation, plan_attention(problem, path, gpu.info()),
-                             workspace);
-    }
-  }
-  check_batch_contents(op, problem);
-  cpu::attention(*ctx.state().pool, problem, preparation, workspace);
+  dispatch(
+      ctx,
+      [&](auto& pool) {
+        check_batch_contents(op, problem);
+        cpu::attention(pool, problem, preparation, workspace);
+      },
+      [&](auto& gpu) {
+        cuda::attention(gpu, problem, preparation, plan_attention(problem, path, gpu.info()),
+                        workspace);
+      });
 }
 
 }  // namespace qmill

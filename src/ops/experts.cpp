@@ -10,7 +10,7 @@
 #include "ops/checks.h"
 #include "ops/matmul_checks.h"
 #include "ops/stored_weight.h"
-#include "runtime/context_state.h"
+#include "runtime/dispatch.h"
 
 namespace qmill {
 namespace {
@@ -51,20 +51,17 @@ void check(std::string_view op, const Checks& checks, const ExpertMatmulArgs& ar
 size_t workspace_bytes(const Context& ctx, ExpertMatmulArgs args) {
   if (args.y.elements() == 0) return 0;
   args.experts.first = StoredWeight(args.experts.first).blocks;
-  if constexpr (kHasCuda) {
-    if (ctx.device().is_cuda()) return cuda::expert_matmul_workspace_bytes(*ctx.state().cuda, args);
-  }
-  return cpu::expert_matmul_workspace_bytes(args);
+  return dispatch(
+      ctx, [&](auto&) { return cpu::expert_matmul_workspace_bytes(args); },
+      [&](auto& gpu) { return cuda::expert_matmul_workspace_bytes(gpu, args); });
 }
 
 void launch(Context& ctx, ExpertMatmulArgs args, Workspace workspace, bool same_ids = false) {
   if (args.y.elements() == 0) return;
   args.experts.first = StoredWeight(args.experts.first).blocks;
-  if (!ctx.device().is_cuda()) {
-    cpu::expert_matmul(*ctx.state().pool, args, workspace);
-  } else if constexpr (kHasCuda) {
-    cuda::expert_matmul(*ctx.state().cuda, args, workspace, same_ids);
-  }
+  dispatch(
+      ctx, [&](auto& pool) { cpu::expert_matmul(pool, args, workspace); },
+      [&](auto& gpu) { cuda::expert_matmul(gpu, args, workspace, same_ids); });
 }
 
 /// A feed-forward's two products. Their results lie at the start of its workspace, in fp32.
@@ -161,11 +158,8 @@ void route(Context& ctx, const RouteArgs& args) {
   checks.apart({"weights", args.weights}, {{"logits", args.logits}, {"ids", args.ids}});
   checks.apart({"ids", args.ids}, {{"logits", args.logits}});
   if (args.ids.elements() == 0) return;
-  if (!ctx.device().is_cuda()) {
-    cpu::route(*ctx.state().pool, args);
-  } else if constexpr (kHasCuda) {
-    cuda::route(*ctx.state().cuda, args);
-  }
+  dispatch(
+      ctx, [&](auto& pool) { cpu::route(pool, args); }, [&](auto& gpu) { cuda::route(gpu, args); });
 }
 
 size_t expert_matmul_workspace_bytes(const Context& ctx, const ExpertMatmulArgs& args) {
@@ -177,12 +171,11 @@ size_t expert_matmul_workspace_bytes(const Context& ctx, const ExpertMatmulArgs&
 std::string describe_expert_matmul(const Context& ctx, const ExpertMatmulArgs& args) {
   expert_matmul_workspace_bytes(ctx, args);
   if (args.y.elements() == 0) return "nothing to compute";
-  if constexpr (kHasCuda) {
-    ExpertMatmulArgs stored = args;
-    stored.experts.first = StoredWeight(args.experts.first).blocks;
-    if (ctx.device().is_cuda()) return cuda::describe_expert_matmul(*ctx.state().cuda, stored);
-  }
-  return "sorted, then a product for each expert";
+  ExpertMatmulArgs stored = args;
+  stored.experts.first = StoredWeight(args.experts.first).blocks;
+  return dispatch(
+      ctx, [&](auto&) { return std::string("sorted, then a product for each expert"); },
+      [&](auto& gpu) { return cuda::describe_expert_matmul(gpu, stored); });
 }
 
 void expert_matmul(Context& ctx, const ExpertMatmulArgs& args, Workspace workspace) {
@@ -215,11 +208,9 @@ void expert_feed_forward(Context& ctx, const ExpertFeedForwardArgs& args, Worksp
                           static_cast<int>(args.down.count),
                           args.y,
                           args.accumulate};
-  if (!ctx.device().is_cuda()) {
-    cpu::sum_experts(*ctx.state().pool, sum);
-  } else if constexpr (kHasCuda) {
-    cuda::sum_experts(*ctx.state().cuda, sum);
-  }
+  dispatch(
+      ctx, [&](auto& pool) { cpu::sum_experts(pool, sum); },
+      [&](auto& gpu) { cuda::sum_experts(gpu, sum); });
 }
 
 }  // namespace qmill

@@ -4,7 +4,7 @@
 #include "cpu/glue.h"
 #include "cuda/glue/glue.h"
 #include "ops/checks.h"
-#include "runtime/context_state.h"
+#include "runtime/dispatch.h"
 
 namespace qmill {
 
@@ -14,11 +14,9 @@ void select_rows(Context& ctx, const SelectRowsArgs& args) {
   checks.tensor("rows", args.rows, {DType::kI32}, {Checks::kAny});
   checks.output("out", args.out, {DType::kF32}, {args.rows.shape[0], args.x.shape[1]});
   if (args.out.elements() == 0) return;
-  if (!ctx.device().is_cuda()) {
-    cpu::select_rows(args);
-  } else if constexpr (kHasCuda) {
-    cuda::select_rows(*ctx.state().cuda, args);
-  }
+  dispatch(
+      ctx, [&](auto&) { cpu::select_rows(args); },
+      [&](auto& gpu) { cuda::select_rows(gpu, args); });
 }
 
 void apply_gate(Context& ctx, const GateArgs& args) {
@@ -29,35 +27,40 @@ void apply_gate(Context& ctx, const GateArgs& args) {
   checks.output("out", args.out, {DType::kF32, DType::kBF16}, shape);
   require(args.activation != Activation::kNone, "apply_gate: there is no activation");
   if (args.out.elements() == 0) return;
-  if (!ctx.device().is_cuda()) {
-    cpu::apply_gate(*ctx.state().pool, args);
-  } else if constexpr (kHasCuda) {
-    cuda::apply_gate(*ctx.state().cuda, args);
-  }
+  dispatch(
+      ctx, [&](auto& pool) { cpu::apply_gate(pool, args); },
+      [&](auto& gpu) { cuda::apply_gate(gpu, args); });
 }
 
 void rescale(Context& ctx, const RescaleArgs& args) {
   Checks("rescale", ctx).output("x", args.x, {DType::kF32}, {Checks::kAny, Checks::kAny});
   if (args.x.elements() == 0) return;
-  if (!ctx.device().is_cuda()) {
-    cpu::rescale(*ctx.state().pool, args);
-  } else if constexpr (kHasCuda) {
-    cuda::rescale(*ctx.state().cuda, args);
-  }
+  dispatch(
+      ctx, [&](auto& pool) { cpu::rescale(pool, args); },
+      [&](auto& gpu) { cuda::rescale(gpu, args); });
 }
 
-void advance(Context& ctx, const AdvanceArgs& args) {
-  const Checks checks("advance", ctx);
+void patch(Context& ctx, const PatchArgs& args) {
+  const Checks checks("patch", ctx);
+  checks.output("table", args.table, {DType::kI32}, {Checks::kAny});
+  checks.tensor("patches", args.patches, {DType::kI32}, {Checks::kAny, 2});
+  if (args.patches.elements() == 0) return;
+  dispatch(
+      ctx, [&](auto&) { cpu::patch(args); }, [&](auto& gpu) { cuda::patch(gpu, args); });
+}
+
+void record_tokens(Context& ctx, const RecordTokensArgs& args) {
+  const Checks checks("record_tokens", ctx);
   checks.tensor("tokens", args.tokens, {DType::kI32}, {Checks::kAny});
-  checks.output("lengths", args.lengths, {DType::kI32}, {args.tokens.shape[0]});
-  checks.output("step", args.step, {DType::kI32}, {1});
-  checks.output("history", args.history, {DType::kI32}, {Checks::kAny, args.tokens.shape[0]});
-  require(args.history.shape[0] > 0, "advance: history is ", args.history, ", and must have a row");
-  if (!ctx.device().is_cuda()) {
-    cpu::advance(args);
-  } else if constexpr (kHasCuda) {
-    cuda::advance(*ctx.state().cuda, args);
-  }
+  const int64_t rows = args.tokens.shape[0];
+  checks.tensor("slots", args.slots, {DType::kI32}, {rows});
+  checks.output("latest", args.latest, {DType::kI32}, {Checks::kAny});
+  checks.tensor("turn", args.turn, {DType::kI32}, {1});
+  checks.output("history", args.history, {DType::kI32}, {Checks::kAny, rows});
+  if (rows == 0) return;
+  dispatch(
+      ctx, [&](auto&) { cpu::record_tokens(args); },
+      [&](auto& gpu) { cuda::record_tokens(gpu, args); });
 }
 
 }  // namespace qmill

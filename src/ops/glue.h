@@ -8,6 +8,7 @@ namespace qmill {
 void select_rows(Context& ctx, const SelectRowsArgs& args);
 void apply_gate(Context& ctx, const GateArgs& args);
 void rescale(Context& ctx, const RescaleArgs& args);
-void advance(Context& ctx, const AdvanceArgs& args);
+void patch(Context& ctx, const PatchArgs& args);
+void record_tokens(Context& ctx, const RecordTokensArgs& args);
 
 }  // namespace qmill

@@ -6,7 +6,7 @@
 #include "cpu/attention/attention.h"
 #include "cuda/attention/attention.h"
 #include "ops/cache_checks.h"
-#include "runtime/context_state.h"
+#include "runtime/dispatch.h"
 
 namespace qmill {
 namespace {
@@ -15,10 +15,9 @@ constexpr int64_t kAny = Checks::kAny;
 
 void run(Context& ctx, const attn::Transfer& transfer) {
   if (transfer.tokens == 0 || transfer.heads == 0) return;
-  if constexpr (kHasCuda) {
-    if (ctx.device().is_cuda()) return cuda::transfer(*ctx.state().cuda, transfer);
-  }
-  cpu::transfer(*ctx.state().pool, transfer);
+  dispatch(
+      ctx, [&](auto& pool) { cpu::transfer(pool, transfer); },
+      [&](auto& gpu) { cuda::transfer(gpu, transfer); });
 }
 
 attn::HeadPlaces places_of(const TensorView& keys, const TensorView& values) {

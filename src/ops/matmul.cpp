@@ -12,7 +12,7 @@
 #include "ops/lora.h"
 #include "ops/matmul_checks.h"
 #include "ops/stored_product.h"
-#include "runtime/context_state.h"
+#include "runtime/dispatch.h"
 
 namespace qmill {
 namespace {
@@ -62,23 +62,14 @@ void check(const Context& ctx, const MatmulArgs& args, const Checks& checks) {
           "] and [", rows, ", rank]");
 }
 
-/// Calls the context's back end.
-template <class Args, class OnCpu, class OnCuda>
-auto dispatch(const Context& ctx, const Args& args, const OnCpu& on_cpu, const OnCuda& on_cuda) {
-  if constexpr (kHasCuda) {
-    if (ctx.device().is_cuda()) return on_cuda(*ctx.state().cuda, args);
-  }
-  return on_cpu(*ctx.state().pool, args);
-}
-
 /// Whether the product has an adapter that takes calls of its own to the back end.
 bool has_separate_adapter(const Context& ctx, const MatmulArgs& args) {
   if (args.lora == nullptr) return false;
   StoredProducts product(args);
   const bool takes_it = product.next() && product.reorder() == nullptr &&
                         dispatch(
-                            ctx, product.args(), [](auto&, auto&) { return false; },
-                            [](auto& gpu, auto& call) { return cuda::takes_adapter(gpu, call); });
+                            ctx, [&](auto&) { return false; },
+                            [&](auto& gpu) { return cuda::takes_adapter(gpu, product.args()); });
   const bool is_only_call = !product.next();
   return !(takes_it && is_only_call);
 }
@@ -95,8 +86,8 @@ size_t workspace_bytes(const Context& ctx, const MatmulArgs& args) {
   size_t most = 0;
   for (StoredProducts product(args); product.next();) {
     const size_t own = dispatch(
-        ctx, product.args(), [](auto&, auto& call) { return cpu::matmul_workspace_bytes(call); },
-        [](auto& gpu, auto& call) { return cuda::matmul_workspace_bytes(gpu, call); });
+        ctx, [&](auto&) { return cpu::matmul_workspace_bytes(product.args()); },
+        [&](auto& gpu) { return cuda::matmul_workspace_bytes(gpu, product.args()); });
     most = std::max(most, product.reorder_bytes() + own);
   }
   return most;
@@ -119,9 +110,8 @@ std::string describe_matmul(const Context& ctx, const MatmulArgs& args) {
     if (!text.empty()) text += "; then ";
     if (product.reorder() != nullptr) text += "reorder the inputs; then ";
     text += dispatch(
-        ctx, product.args(),
-        [](auto& pool, auto& call) { return cpu::describe_matmul(pool, call); },
-        [](auto& gpu, auto& call) { return cuda::describe_matmul(gpu, call); });
+        ctx, [&](auto& pool) { return cpu::describe_matmul(pool, product.args()); },
+        [&](auto& gpu) { return cuda::describe_matmul(gpu, product.args()); });
   }
   return text;
 }
@@ -143,14 +133,14 @@ void matmul(Context& ctx, const MatmulArgs& args, Workspace workspace) {
   for (StoredProducts product(args, workspace.data); product.next();) {
     if (product.reorder() != nullptr) {
       dispatch(
-          ctx, *product.reorder(), [](auto& pool, auto& call) { cpu::reorder_inputs(pool, call); },
-          [](auto& gpu, auto& call) { cuda::reorder_inputs(gpu, call); });
+          ctx, [&](auto& pool) { cpu::reorder_inputs(pool, *product.reorder()); },
+          [&](auto& gpu) { cuda::reorder_inputs(gpu, *product.reorder()); });
     }
     const Workspace rest{static_cast<std::byte*>(workspace.data) + product.reorder_bytes(),
                          workspace.bytes - product.reorder_bytes()};
     dispatch(
-        ctx, product.args(), [&](auto& pool, auto& call) { cpu::matmul(pool, call, rest); },
-        [&](auto& gpu, auto& call) { cuda::matmul(gpu, call, rest); });
+        ctx, [&](auto& pool) { cpu::matmul(pool, product.args(), rest); },
+        [&](auto& gpu) { cuda::matmul(gpu, product.args(), rest); });
   }
 }
 

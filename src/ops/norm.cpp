@@ -7,7 +7,7 @@
 #include "cpu/norm.h"
 #include "cuda/norm/norm.h"
 #include "ops/checks.h"
-#include "runtime/context_state.h"
+#include "runtime/dispatch.h"
 
 namespace qmill {
 
@@ -25,11 +25,9 @@ void rms_norm(Context& ctx, const RmsNormArgs& args) {
   require(tokens <= std::numeric_limits<int32_t>::max(), "rms_norm: x has ", tokens,
           " rows, and must have fewer than 2^31");
   if (args.y.elements() == 0) return;
-  if (!ctx.device().is_cuda()) {
-    cpu::rms_norm(*ctx.state().pool, args);
-  } else if constexpr (kHasCuda) {
-    cuda::rms_norm(*ctx.state().cuda, args);
-  }
+  dispatch(
+      ctx, [&](auto& pool) { cpu::rms_norm(pool, args); },
+      [&](auto& gpu) { cuda::rms_norm(gpu, args); });
 }
 
 }  // namespace qmill

@@ -6,7 +6,7 @@
 #include "cpu/attention/prepare.h"
 #include "cuda/attention/attention.h"
 #include "ops/attention_call.h"
-#include "runtime/context_state.h"
+#include "runtime/dispatch.h"
 
 namespace qmill {
 namespace {
@@ -103,11 +103,13 @@ void prepare_qkv(Context& ctx, const PrepareQkvArgs& args) {
   check_overlap(args, checks);
   if (tokens == 0) return;
   const auto pass = attn::RowPass::of(args);
-  if constexpr (kHasCuda) {
-    if (ctx.device().is_cuda()) return cuda::prepare_rows(*ctx.state().cuda, pass);
-  }
-  check_contents(pass);
-  cpu::prepare_rows(*ctx.state().pool, pass);
+  dispatch(
+      ctx,
+      [&](auto& pool) {
+        check_contents(pass);
+        cpu::prepare_rows(pool, pass);
+      },
+      [&](auto& gpu) { cuda::prepare_rows(gpu, pass); });
 }
 
 }  // namespace qmill

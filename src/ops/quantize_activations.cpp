@@ -4,7 +4,7 @@
 #include "formats/int8_rows.h"
 #include "ops/matmul_checks.h"
 #include "qmill/matmul.h"
-#include "runtime/context_state.h"
+#include "runtime/dispatch.h"
 
 namespace qmill {
 namespace {
@@ -31,11 +31,9 @@ void quantize_activations(Context& ctx, const QuantizeActivationsArgs& args) {
   check_norm(kOp, checks, args.norm_weight, args.norm_eps, args.x.shape[1]);
   if (args.x.shape[0] == 0) return;
   checks.apart({"out", args.out}, {{"x", args.x}});
-  if (!ctx.device().is_cuda()) {
-    cpu::quantize_activations(*ctx.state().pool, args);
-  } else if constexpr (kHasCuda) {
-    cuda::quantize_activations(*ctx.state().cuda, args);
-  }
+  dispatch(
+      ctx, [&](auto& pool) { cpu::quantize_activations(pool, args); },
+      [&](auto& gpu) { cuda::quantize_activations(gpu, args); });
 }
 
 }  // namespace qmill

@@ -11,7 +11,7 @@
 #include "cpu/recurrence.h"
 #include "cuda/recurrence/recurrence.h"
 #include "ops/checks.h"
-#include "runtime/context_state.h"
+#include "runtime/dispatch.h"
 
 namespace qmill {
 namespace {
@@ -175,10 +175,9 @@ recurrence::RgLru checked(const Context& ctx, const RgLruArgs& a, Checks::Scope 
 }
 
 size_t workspace_bytes(const Context& ctx, const recurrence::RgLru& op) {
-  if constexpr (kHasCuda) {
-    if (ctx.device().is_cuda()) return cuda::rg_lru_workspace_bytes(op);
-  }
-  return 0;
+  return dispatch(
+      ctx, [&](auto&) { return size_t{0}; },
+      [&](auto&) { return cuda::rg_lru_workspace_bytes(op); });
 }
 
 }  // namespace
@@ -191,12 +190,13 @@ void rg_lru(Context& ctx, const RgLruArgs& args, Workspace workspace) {
   const recurrence::RgLru op = checked(ctx, args, Checks::Scope::kShapesAndPointers);
   Checks("rg_lru", ctx).workspace(workspace, workspace_bytes(ctx, op));
   if (op.batch.size == 0 || op.channels == 0) return;
-  if (!ctx.device().is_cuda()) {
-    check_contents("rg_lru", op.batch);
-    cpu::rg_lru(*ctx.state().pool, op);
-  } else if constexpr (kHasCuda) {
-    cuda::rg_lru(*ctx.state().cuda, op, workspace.data);
-  }
+  dispatch(
+      ctx,
+      [&](auto& pool) {
+        check_contents("rg_lru", op.batch);
+        cpu::rg_lru(pool, op);
+      },
+      [&](auto& gpu) { cuda::rg_lru(gpu, op, workspace.data); });
 }
 
 void causal_conv(Context& ctx, const CausalConvArgs& a) {
@@ -221,12 +221,13 @@ void causal_conv(Context& ctx, const CausalConvArgs& a) {
                                   .state_token_stride = a.state.strides[1]};
   if (op.batch.size == 0 || channels == 0) return;
   operands.checks().apart({"out", a.out}, {{"x", a.x}, {"state", a.state}});
-  if (!ctx.device().is_cuda()) {
-    check_contents("causal_conv", op.batch);
-    cpu::causal_conv(*ctx.state().pool, op);
-  } else if constexpr (kHasCuda) {
-    cuda::causal_conv(*ctx.state().cuda, op);
-  }
+  dispatch(
+      ctx,
+      [&](auto& pool) {
+        check_contents("causal_conv", op.batch);
+        cpu::causal_conv(pool, op);
+      },
+      [&](auto& gpu) { cuda::causal_conv(gpu, op); });
 }
 
 }  // namespace qmill

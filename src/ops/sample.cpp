@@ -6,7 +6,7 @@
 #include "cpu/sample.h"
 #include "cuda/sample/sample.h"
 #include "ops/checks.h"
-#include "runtime/context_state.h"
+#include "runtime/dispatch.h"
 
 namespace qmill {
 namespace {
@@ -18,7 +18,7 @@ void check(const Checks& checks, const SampleArgs& args) {
   require(args.logits.shape[1] > 0 && args.logits.shape[1] <= kMaxVocab, "sample: logits is ",
           args.logits, ", and must have 1 to ", kMaxVocab, " columns");
   checks.tensor("settings", args.settings, {DType::kI32}, {args.rows(), kSamplingWords});
-  checks.tensor("positions", args.positions, {DType::kI32}, {args.rows()});
+  checks.tensor("draws", args.draws, {DType::kI32}, {args.rows()});
   checks.output("tokens", args.tokens, {DType::kI32}, {args.rows()});
 }
 
@@ -36,10 +36,9 @@ void check_sampling(const Sampling& sampling) {
 
 size_t sample_workspace_bytes(const Context& ctx, const SampleArgs& args) {
   check(Checks("sample", ctx, Checks::Scope::kShapes), args);
-  if constexpr (kHasCuda) {
-    if (ctx.device().is_cuda()) return cuda::sample_workspace_bytes(args);
-  }
-  return cpu::sample_workspace_bytes(*ctx.state().pool, args);
+  return dispatch(
+      ctx, [&](auto& pool) { return cpu::sample_workspace_bytes(pool, args); },
+      [&](auto&) { return cuda::sample_workspace_bytes(args); });
 }
 
 void sample(Context& ctx, const SampleArgs& args, Workspace workspace) {
@@ -47,11 +46,9 @@ void sample(Context& ctx, const SampleArgs& args, Workspace workspace) {
   check(checks, args);
   checks.workspace(workspace, sample_workspace_bytes(ctx, args));
   if (args.rows() == 0) return;
-  if (!ctx.device().is_cuda()) {
-    cpu::sample(*ctx.state().pool, args, workspace);
-  } else if constexpr (kHasCuda) {
-    cuda::sample(*ctx.state().cuda, args, workspace);
-  }
+  dispatch(
+      ctx, [&](auto& pool) { cpu::sample(pool, args, workspace); },
+      [&](auto& gpu) { cuda::sample(gpu, args, workspace); });
 }
 
 }  // namespace qmill

@@ -4,7 +4,7 @@
 #include "cpu/weights/weights.h"
 #include "cuda/weights/weights.h"
 #include "formats/list.h"
-#include "runtime/context_state.h"
+#include "runtime/dispatch.h"
 
 namespace qmill {
 namespace {
@@ -36,22 +36,23 @@ size_t StoredWeight::bytes() const {
 }
 
 size_t StoredWeight::blocks_bytes() const {
-  if (!blocks.device.is_cuda()) return cpu::packed_bytes(blocks);
-  if constexpr (kHasCuda) return cuda::packed_bytes(blocks);
-  fail<DeviceError>("cannot use ", blocks.device, ": qmill was built for the CPU alone");
+  return dispatch(
+      blocks.device, [&] { return cpu::packed_bytes(blocks); },
+      [&](auto) { return cuda::packed_bytes(blocks); });
 }
 
 void StoredWeight::pack(Context& ctx, std::span<const std::byte* const> sources) const {
   if (blocks.rows == 0) return;
-  if (!ctx.device().is_cuda()) return cpu::pack_weight(*ctx.state().pool, sources, blocks);
-  if constexpr (kHasCuda) cuda::pack_weight(*ctx.state().cuda, sources, blocks, parallel_for(ctx));
+  dispatch(
+      ctx, [&](auto& pool) { cpu::pack_weight(pool, sources, blocks); },
+      [&](auto& gpu) { cuda::pack_weight(gpu, sources, blocks, parallel_for(ctx)); });
 }
 
 void StoredWeight::unpack(Context& ctx, std::byte* destination) const {
   if (blocks.rows == 0) return;
-  if (!ctx.device().is_cuda()) return cpu::unpack_weight(*ctx.state().pool, blocks, destination);
-  if constexpr (kHasCuda)
-    cuda::unpack_weight(*ctx.state().cuda, blocks, destination, parallel_for(ctx));
+  dispatch(
+      ctx, [&](auto& pool) { cpu::unpack_weight(pool, blocks, destination); },
+      [&](auto& gpu) { cuda::unpack_weight(gpu, blocks, destination, parallel_for(ctx)); });
 }
 
 }  // namespace qmill

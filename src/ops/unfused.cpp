@@ -6,7 +6,7 @@
 #include "cpu/attention/unfused.h"
 #include "cuda/attention/unfused.h"
 #include "ops/attention_call.h"
-#include "runtime/context_state.h"
+#include "runtime/dispatch.h"
 
 namespace qmill {
 namespace {
@@ -102,20 +102,21 @@ attn::Problem checked(const SoftmaxArgs& args, const Checks& checks) {
 void softmax(Context& ctx, const SoftmaxArgs& args) {
   const attn::Problem problem = checked(args, Checks("softmax", ctx));
   if (args.x.elements() == 0) return;
-  if constexpr (kHasCuda) {
-    if (ctx.device().is_cuda()) return cuda::softmax(*ctx.state().cuda, problem);
-  }
-  check_batch_contents("softmax", problem);
-  cpu::softmax(*ctx.state().pool, problem);
+  dispatch(
+      ctx,
+      [&](auto& pool) {
+        check_batch_contents("softmax", problem);
+        cpu::softmax(pool, problem);
+      },
+      [&](auto& gpu) { cuda::softmax(gpu, problem); });
 }
 
 void convert(Context& ctx, const ConvertArgs& args) {
   const attn::Conversion conversion = checked(args, Checks("convert", ctx));
   if (conversion.lines() == 0 || conversion.channels == 0) return;
-  if constexpr (kHasCuda) {
-    if (ctx.device().is_cuda()) return cuda::convert(*ctx.state().cuda, conversion);
-  }
-  cpu::convert(*ctx.state().pool, conversion);
+  dispatch(
+      ctx, [&](auto& pool) { cpu::convert(pool, conversion); },
+      [&](auto& gpu) { cuda::convert(gpu, conversion); });
 }
 
 }  // namespace qmill

@@ -8,7 +8,7 @@
 #include "formats/list.h"
 #include "ops/checks.h"
 #include "ops/stored_weight.h"
-#include "runtime/context_state.h"
+#include "runtime/dispatch.h"
 
 namespace qmill {
 namespace {
@@ -57,10 +57,9 @@ void gather_rows(Context& ctx, const Weight& weight, const TensorView& ids, cons
   checks.output("out", out, kFloatTypes, {ids.shape[0], weight.cols});
   if (ids.shape[0] == 0) return;
   const StoredWeight stored(weight);
-  if (!ctx.device().is_cuda())
-    return cpu::gather_rows(*ctx.state().pool, stored.blocks, stored.columns(), ids, out);
-  if constexpr (kHasCuda)
-    cuda::gather_rows(*ctx.state().cuda, stored.blocks, stored.columns(), ids, out);
+  dispatch(
+      ctx, [&](auto& pool) { cpu::gather_rows(pool, stored.blocks, stored.columns(), ids, out); },
+      [&](auto& gpu) { cuda::gather_rows(gpu, stored.blocks, stored.columns(), ids, out); });
 }
 
 }  // namespace qmill

@@ -86,6 +86,7 @@ class Event {
   double seconds_since(const Event& start) const;
 
  private:
+  Device device_;
   Handle event_;
   std::chrono::steady_clock::time_point host_time_;
 };

@@ -87,17 +87,21 @@ TEST_P(Glue, RescaleMultipliesAndThenCaps) {
   }
 }
 
-TEST_P(Glue, AdvanceRecordsTokensInARingAndCounts) {
-  const DeviceTensor tokens = integers({7, 8});
-  const DeviceTensor lengths = integers({10, 20});
-  const DeviceTensor step = integers({-1});  // About to wrap around.
-  const auto history = DeviceTensor::of(ctx(), DType::kI32, {4, 2}, std::vector<double>(8), {0, 1});
-  for (int i = 0; i < 2; ++i) {
-    advance(ctx(), {tokens.view(), lengths.view(), step.view(), history.view()});
-  }
-  EXPECT_THAT(history.download(), ElementsAre(7, 8, 0, 0, 0, 0, 7, 8));
-  EXPECT_THAT(lengths.download(), ElementsAre(12, 22));
-  EXPECT_THAT(step.download(), ElementsAre(1));
+TEST_P(Glue, PatchSetsAndCopiesWordsWithinTheTable) {
+  const DeviceTensor table = integers({10, 11, 12, 13});
+  const auto patches =
+      DeviceTensor::of(ctx(), DType::kI32, {5, 2}, {2, -7, ~0, 3, 4, 9, ~1, 4, ~4, 3});
+  patch(ctx(), {table.view(), patches.view()});
+  EXPECT_THAT(table.download(), ElementsAre(13, 11, -7, 13));
+}
+
+TEST_P(Glue, RecordTokensSkipsPadding) {
+  const DeviceTensor latest = integers({0, 0, 0});
+  const auto history = DeviceTensor::of(ctx(), DType::kI32, {2, 3}, std::vector<double>(6), {0, 1});
+  record_tokens(ctx(), {integers({7, 8, 9}).view(), integers({2, -1, 0}).view(), latest.view(),
+                        integers({1}).view(), history.view()});
+  EXPECT_THAT(history.download(), ElementsAre(0, 0, 0, 7, 0, 9));
+  EXPECT_THAT(latest.download(), ElementsAre(9, 0, 7));
 }
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <future>
 #include <new>
+#include <set>
 
 #include "engine/memory_plan.h"
 #include "support/allocation_budget.h"
@@ -70,7 +71,7 @@ class ModelTest : public DeviceTest {
   /// A prompt, then one token a step.
   void expect_prefill_and_decode_match(const ModelOptions& options = {}) {
     const Ids ids = random_ids(70);
-    const Rows wanted = llama_.logits(ids);
+    const Rows wanted = llama_.logits(ids, options.kv_type);
     Model model = load(options);
     EXPECT_TRUE(
         matches(logits(model, {{0, std::span(ids).first(60)}}), std::span(wanted).first(60)));
@@ -114,13 +115,37 @@ TEST_P(ModelTest, ABf16CacheMatchesReference) {
   expect_prefill_and_decode_match({.kv_type = KvType::kBF16});
 }
 
-TEST_P(ModelTest, QuantizedCachesMatchReference) {
-  // Five times the root mean square error of a stored channel.
-  for (const auto& [type, tolerance] :
-       {std::pair{KvType::kInt8, 0.03}, {KvType::kFp8, 0.13}, {KvType::kNvfp4, 0.47}}) {
-    tolerance_ = tolerance;
+TEST_P(ModelTest, QuantizedCachesMatchAReferenceThatRoundsAlike) {
+  // What is left are values that land on the other side of a code's boundary. A GPU's bf16 inputs
+  // move more of them there, and so would a second layer.
+  llama_ = TinyLlama(all_f16, 1);
+  for (const auto& [type, on_cpu, on_gpu] : {std::tuple{KvType::kInt8, 0.005, 0.02},
+                                             {KvType::kFp8, 0.02, 0.05},
+                                             {KvType::kNvfp4, 0.05, 0.12}}) {
+    tolerance_ = device().is_cuda() ? on_gpu : on_cpu;
     expect_prefill_and_decode_match({.kv_type = type});
   }
+}
+
+TEST_P(ModelTest, DiscardedTokensLeaveNoTraceInOneLayerAndDrawsGoOn) {
+  // With one layer, a token's key and value do not depend on the tokens before it.
+  llama_ = TinyLlama(all_f16, 1);
+  Ids held = random_ids(90), drawn;
+  Model model = load({.context = 100});
+  model.set_sampling(0, {.temperature = 1e9F});
+  model.submit(std::vector<Input>{{0, held}});
+  while (drawn.size() < 200) {
+    if (held.size() == 100) {
+      model.discard(0, 3, 48);
+      held.erase(held.begin() + 3, held.begin() + 51);
+    }
+    held.push_back(drawn.emplace_back(model.collect().at(0)));
+    model.submit(std::vector<Input>{{0}});
+  }
+  held.push_back(1);
+  EXPECT_TRUE(matches(logits(model, {{0, {&held.back(), 1}}}), {&llama_.logits(held).back(), 1}));
+  // 200 fair draws from 203 tokens give about 127 different ones, and a period of 48 fewer than 60.
+  EXPECT_GT(std::set(drawn.begin(), drawn.end()).size(), 100);
 }
 
 TEST_P(ModelTest, QuantizingAtLoadShrinksTheWeightsAndKeepsTheLogits) {
@@ -353,6 +378,8 @@ TEST_P(ModelTest, DamagedWeightsAreAnErrorAndNoToken) {
   model.submit(std::vector<Input>{{0, ids}});
   model.submit(std::vector<Input>{{0}});
   EXPECT_THAT([&] { model.collect(); }, Rejects<Error>("not finite"));
+  EXPECT_THAT([&] { logits(model, {{0, ids}}); }, Rejects<Error>("not finite"));
+  EXPECT_EQ(model.length(0), 4);
 }
 
 TEST_P(ModelTest, NamesWhatIsWrongWithAFile) {
@@ -404,6 +431,19 @@ TEST_P(ModelTest, TheDefaultContextIsCutToWhatFits) {
   EXPECT_GE(plan.total_bytes(), kFree / 2);
   EXPECT_THAT([&] { engine::plan_memory(ctx(), checkpoint, {}, 1 << 20); },
               Rejects<OutOfMemory>("GB for weights"));
+}
+
+TEST_P(ModelTest, ASchedulersPoolIsCutBeforeItsContext) {
+  llama_.file.keys["llama.context_length"] = 1U << 16;
+  const io::Checkpoint checkpoint = io::open_checkpoint(folder_.write("m", llama_.file.bytes()));
+  const auto plan = [&](int sequences) {
+    return engine::plan_memory(ctx(), checkpoint, {.sequences = sequences}, 1 << 30,
+                               engine::Driver::kScheduler);
+  };
+  EXPECT_EQ(plan(0).cache_tokens, 1 << 16);
+  EXPECT_EQ(plan(2).cache_tokens, 2 << 16);
+  EXPECT_EQ(plan(64).limits.context, 1 << 16);
+  EXPECT_GE(plan(64).total_bytes(), 1 << 29);
 }
 
 TEST_P(ModelTest, ProgressReachesTheTotalAndCanCancel) {

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <functional>
 #include <numeric>
+#include <set>
 
 #include "support/device_tensor.h"
 #include "support/device_test.h"
@@ -41,7 +42,7 @@ std::vector<double> distribution(const std::vector<double>& logits, const Sampli
 
 class Sample : public DeviceTest {
  protected:
-  /// A token for each of `settings`, whose positions count from 0. `logits` has a row for each, or
+  /// A token for each of `settings`, whose draws count from 0. `logits` has a row for each, or
   /// one for all.
   std::vector<double> draw(const std::vector<double>& logits, int64_t vocab,
                            const std::vector<Sampling>& settings) {
@@ -84,9 +85,21 @@ TEST_P(Sample, GreedyTakesTheLowestIdAmongTheBest) {
   }
 }
 
-TEST_P(Sample, MarksARowThatIsNotFinite) {
-  EXPECT_THAT(draw({1, NAN, 1, INFINITY, 1, 2, -INFINITY, 0}, 2, {{}, {.temperature = 1}, {}, {}}),
-              testing::ElementsAre(kNoToken, kNoToken, 1, kNoToken));
+TEST_P(Sample, MarksARowThatIsDamagedOrAllowsNothing) {
+  EXPECT_THAT(
+      draw({1, NAN, 1, INFINITY, 1, 2, -INFINITY, -INFINITY}, 2, {{}, {.temperature = 1}, {}, {}}),
+      testing::ElementsAre(kNoToken, kNoToken, 1, kNoToken));
+}
+
+TEST_P(Sample, NeverDrawsATokenOfMinusInfinity) {
+  std::vector<double> logits(5000, -INFINITY);
+  logits[77] = logits[4000] = -3;
+  for (const Sampling& s : {Sampling{.temperature = 5},
+                            {.top_k = 40, .temperature = 0.5F},
+                            {.top_p = 0.99F, .temperature = 1}}) {
+    const std::vector<double> tokens = draw(logits, 5000, std::vector(50, s));
+    EXPECT_THAT(std::set(tokens.begin(), tokens.end()), testing::ElementsAre(77, 4000));
+  }
 }
 
 TEST_P(Sample, FrequenciesMatchTheFilteredDistribution) {

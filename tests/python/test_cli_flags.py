@@ -1,5 +1,6 @@
 """How the command reads its flags, and those of llama.cpp."""
 
+import math
 import random
 import re
 import shlex
@@ -45,9 +46,11 @@ def test_llama_cpps_spelling_means_the_same(theirs, ours):
 
 def test_flags_set_the_fields_of_the_options():
     args = parsed("run m Q --temp 0.5 --min-p 0 -s 7 -c 99 -np 3 -ctk q8_0 -ctv q8_0 -ngl 0")
-    assert args.sampling == Sampling(temperature=0.5, min_p=0, seed=7)
+    assert args.sampling == Sampling(temperature=0.5, min_p=0, seed=7, penalty_window=64)
     load = args.load
     assert (load.context, load.sequences, load.kv_type, load.device) == (99, 3, "int8", "cpu")
+    args = parse(shlex.split("run m Q -l 5+1.5 -l 6-inf --repeat-penalty 1.1 --repeat-last-n -1"))
+    assert args.sampling == Sampling(repetition_penalty=1.1, logit_bias={5: 1.5, 6: -math.inf})
     assert parsed("run m Q").sampling == Sampling()
     assert parsed("run m Q -mg 2").load.device == "cuda:2"
     assert not parsed("run m Q -n -2 --context-shift").context_shift

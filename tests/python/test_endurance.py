@@ -1,5 +1,6 @@
 """Long and interrupted use: nothing leaks, and the model stays usable."""
 
+import contextlib
 import ctypes
 import gc
 import itertools
@@ -11,10 +12,10 @@ import pytest
 import torch
 
 import qmill
-from qmill._engine import Engine, LoadOptions, Sampling
+from qmill._engine import Engine, LoadOptions, Request, Sampling
 from support.checkpoints import edit_json, save_random_llama, save_tokenizer
+from support.requests import GREEDY, tokens_of
 
-GREEDY = Sampling(temperature=0)
 SLACK_BYTES = 30_000  # For the interpreter's and the allocator's own caches.
 
 
@@ -59,9 +60,9 @@ def test_loading_and_freeing_leaks_nothing(device, endless):
         for _ in range(times):
             # Without text: `tokenizers` keeps a small cache for each vocabulary that it has used.
             engine = Engine(endless, LoadOptions(device, quant="Q8_0"))
-            next(engine.generate([0, 5], None, GREEDY))  # It is abandoned with a step in flight.
+            next(engine.stream(Request([0, 5])))  # It is abandoned with a step in flight.
             with pytest.raises(qmill.OutOfMemoryError):
-                Engine(endless, LoadOptions(device, context=1 << 24, sequences=1024))
+                Engine(endless, LoadOptions(device, cache_tokens=2**31 - 1, sequences=1024))
 
     use(3)
     before = in_use(device)
@@ -71,45 +72,45 @@ def test_loading_and_freeing_leaks_nothing(device, endless):
 
 def test_generating_100000_tokens_leaks_nothing(device, endless):
     engine = Engine(endless, LoadOptions(device, context=128, threads=1))
-    tokens = engine.generate([0], None, Sampling(seed=0), sinks=4)
+    updates = engine.stream(Request([0], sampling=Sampling(seed=0), keep=4))
+    tokens = (token for update in updates for token in update.tokens)
 
     def take(count):
         assert sum(1 for _ in itertools.islice(tokens, count)) == count
 
-    take(1000)
+    take(10_000)  # The prefix cache is full after these.
     before = in_use(device)
     take(100_000)
     assert_no_growth(before, in_use(device))
 
 
 def test_ctrl_c_at_any_line_leaves_the_model_usable(device, endless):
-    engine = Engine(endless, LoadOptions(device, context=8, chunk=1))  # Every split rounds alike.
-    prompt = [5, 6, 7, 8, 9, 10]
-    expected = list(engine.generate(prompt, 6, GREEDY, sinks=2))
+    engine = Engine(endless, LoadOptions(device, context=8, sequences=1))
+    expected = tokens_of(engine, [5, 6, 7], 6, keep=2)
 
     def interrupt(frame, event, argument):
-        if frame.f_code.co_filename != Engine.generate.__code__.co_filename:
+        if "_engine" not in frame.f_code.co_filename:
             return None
-        # Python delivers no signal between the end of a `with` block and the lock's release.
-        source = lines[frame.f_lineno - 1]
-        if event == "line" and "with self._lock" not in source and next(countdown) == 0:
+        if event == "line" and next(countdown) == 0:
             raise KeyboardInterrupt
         return interrupt
 
-    lines = Path(Engine.generate.__code__.co_filename).read_text().splitlines()
     tracer = sys.gettrace()
     for survived in itertools.count():
         countdown = itertools.count(survived, -1)
         try:
             sys.settrace(interrupt)
-            list(engine.generate(prompt, 6, GREEDY, reuse=True, sinks=2))
+            with contextlib.closing(
+                engine.stream(Request([5, 6, 7], None, GREEDY, keep=2))
+            ) as updates:
+                next(updates)
             break
         except KeyboardInterrupt:
             pass
         finally:
             sys.settrace(tracer)
-        assert list(engine.generate(prompt, 6, GREEDY, reuse=True, sinks=2)) == expected, survived
-    assert survived > 50
+        assert tokens_of(engine, [5, 6, 7], 6, keep=2) == expected, survived
+    assert survived > 30
 
 
 def test_two_threads_generate_with_their_own_models(device, endless):

@@ -11,8 +11,9 @@ import numpy as np
 import pytest
 
 import qmill
-from qmill._engine import Engine, LoadOptions, Sampling
+from qmill._engine import Engine, LoadOptions
 from support.gguf_files import convert_to_gguf
+from support.requests import tokens_of
 
 ROOT = Path(__file__).parents[2]
 BUILD = ROOT / os.environ.get("QMILL_BUILD_DIR", "build")
@@ -59,9 +60,16 @@ def test_cpp_multiplies_by_a_gguf_tensor(programs, tiny, tmp_path):
 
 
 def test_cpp_generates_from_token_ids(programs, tiny_gguf):
-    expected = Engine(tiny_gguf, LoadOptions()).generate([5, 6, 7], 16, Sampling(temperature=0))
+    expected = tokens_of(Engine(tiny_gguf, LoadOptions()), [5, 6, 7], 16, ignore_eos=True)
     printed = output_of(programs / "generate", tiny_gguf, 5, 6, 7)
-    assert list(map(int, printed.split())) == list(expected)
+    assert list(map(int, printed.split())) == expected
+
+
+def test_cpp_answers_several_requests(programs, tiny_gguf):
+    engine = Engine(tiny_gguf, LoadOptions())
+    printed = output_of(programs / "requests", tiny_gguf, "5,6,7", "9")
+    answers = [list(map(int, line.split())) for line in printed.splitlines()]
+    assert answers == [tokens_of(engine, prompt, 16) for prompt in ([5, 6, 7], [9])]
 
 
 def test_python_generates(tiny):

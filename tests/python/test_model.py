@@ -5,20 +5,21 @@ import pytest
 import torch
 
 import qmill
-from qmill._engine import Engine, LoadOptions, Sampling
+from qmill._engine import Engine, LoadOptions
 from support.blocks import row_error
 from support.checkpoints import (
     CONTEXT,
     VOCAB,
     edit_json,
     load_reference,
+    random_model,
     reference_logits,
     save_random_llama,
 )
 from support.gguf_files import convert_to_gguf
+from support.requests import tokens_of
 
 IDS = np.random.default_rng(0).integers(VOCAB, size=150).tolist()
-GREEDY = Sampling(temperature=0)
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 500000.0,
@@ -80,44 +81,27 @@ def test_logits_start_from_an_empty_state(device, tiny):
 
 
 def test_greedy_tokens_are_the_references_likeliest(device, tiny):
-    tokens = list(Engine(tiny, LoadOptions(device)).generate(IDS, 40, GREEDY))
+    tokens = tokens_of(Engine(tiny, LoadOptions(device)), IDS, 40, ignore_eos=True)
     assert len(tokens) == 40
     logits = reference_logits(load_reference(tiny), IDS + tokens)[len(IDS) - 1 : -1]
     shortfall = logits.max(axis=1) - logits[np.arange(40), tokens]
     assert shortfall.max() < 2 * tolerance() * logits.std()
 
 
-def test_a_reused_prefix_changes_no_token(device, tiny):
-    engine = Engine(tiny, LoadOptions(device, chunk=1))  # Every split then rounds alike.
-    answer = list(engine.generate(IDS[:20], 10, GREEDY))
-    for prompt in (IDS[:20] + answer + IDS[30:35], IDS[:10] + IDS[50:60], IDS[:5]):
-        reused = list(engine.generate(prompt, 10, GREEDY, reuse=True))
-        assert reused == list(engine.generate(prompt, 10, GREEDY))
+def test_values_past_the_range_of_an_f16_cache_are_an_error_that_names_the_remedy(device, tmp_path):
+    reference = random_model("llama")
+    reference.model.layers[0].self_attn.v_proj.weight.data *= 2.0**17
+    reference.model.layers[0].self_attn.o_proj.weight.data /= 2.0**17
+    reference.save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match=r"not finite.*bf16"):
+        qmill.Model(tmp_path, device).logits(IDS)
+    logits = qmill.Model(tmp_path, device, kv_type="bf16").logits(IDS)
+    assert row_error(logits, reference_logits(reference, IDS)) < tolerance(torch.bfloat16)
 
 
-def test_generation_ends_with_the_context(device, tiny):
-    engine = Engine(tiny, LoadOptions(device, context=32))
-    assert len(list(engine.generate(IDS[:30], None, GREEDY))) == 3
-    assert list(engine.generate(IDS[:30], 0, GREEDY)) == []
-
-
-@pytest.mark.parametrize(("kv_type", "tolerance"), [("f16", 0.005), ("nvfp4", 0.4)])
-def test_a_shifted_context_goes_on_as_if_it_had_never_held_the_dropped_tokens(
-    device, tmp_path, kv_type, tolerance
-):
-    # With one layer, a token's key and value do not depend on the tokens before it. A shift rounds
-    # the keys again; one that turned them wrongly would be off by 1.
-    save_random_llama(tmp_path, num_hidden_layers=1)
-    options = LoadOptions(device, kv_type=kv_type, context=100)
-    shifting, fresh = (Engine(tmp_path, options) for _ in range(2))
-    held = list(range(5, 95))
-    tokens = list(shifting.generate(held, 120, Sampling(temperature=1, seed=1), sinks=3))
-    assert len(tokens) == 120
-    for token in tokens:
-        if len(held) == 100:
-            del held[3:51]
-        held.append(token)
-    assert row_error(shifting.last_logits([held[-1:]]), fresh.logits(held)[-1:]) < tolerance
+def test_a_context_past_the_trained_one_is_reported(tiny):
+    with pytest.warns(UserWarning, match=f"exceeds the {CONTEXT} tokens"):
+        qmill.Model(tiny, "cpu", context=CONTEXT + 1)
 
 
 def test_a_seed_fixes_the_text(device, tiny):
@@ -130,18 +114,9 @@ def test_a_seed_fixes_the_text(device, tiny):
 def test_generation_stops_on_any_eos_id(folder, file):
     model = qmill.Model(folder, "cpu")
     assert list(model.generate("Hi", 4, 0))
-    first = model.logits(model._tokenizer.encode_prompt("Hi", raw=False).ids)[-1].argmax()
+    first = model.logits(model._get_tokenizer().encode_prompt("Hi", raw=False).ids)[-1].argmax()
     edit_json(folder / file, eos_token_id=[1, int(first)])
     assert list(qmill.Model(folder, "cpu").generate("Hi", 4, 0)) == []
-
-
-def test_a_later_use_ends_a_generation(tiny):
-    engine = Engine(tiny, LoadOptions("cpu"))
-    tokens = engine.generate(IDS, 10, GREEDY)
-    next(tokens)
-    engine.logits(IDS)
-    with pytest.raises(RuntimeError, match="later use"):
-        next(tokens)
 
 
 def test_an_interrupt_cancels_a_load(tiny):
@@ -166,7 +141,11 @@ def test_an_interrupt_cancels_a_load(tiny):
         (lambda model: model.generate("Hi", -1), "max_tokens"),
         (lambda model: model.generate("Hi", temperature=float("nan")), "temperature"),
         (lambda model: model.generate("Hi", top_p=0), "top_p"),
-        (lambda model: model.generate([1, 2]), "role"),
+        (lambda model: model.generate([{"text": "Hi"}]), "role"),
+        (lambda model: model.generate("Hi", stop=""), "stop"),
+        (lambda model: model.generate("Hi", logit_bias={VOCAB: 1}), "outside"),
+        (lambda model: model.complete("Hi"), "list of prompts"),
+        (lambda model: model.complete(["Hi", []]), "empty"),
     ],
 )
 def test_a_bad_call_is_refused_and_leaves_the_model_usable(tiny, use, message):
@@ -178,7 +157,7 @@ def test_a_bad_call_is_refused_and_leaves_the_model_usable(tiny, use, message):
 
 def test_a_real_model_matches_transformers_and_answers(device, smollm):
     model = qmill.Model(smollm, device, context=256)
-    ids = model._tokenizer.encode_prompt("What is the capital of France?", raw=False).ids
+    ids = model._get_tokenizer().encode_prompt("What is the capital of France?", raw=False).ids
     expected = reference_logits(load_reference(smollm), ids)
     assert row_error(model.logits(ids), expected) < tolerance(torch.bfloat16)
 

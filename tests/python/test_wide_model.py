@@ -12,9 +12,11 @@ import transformers
 from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 
 import qmill
-from qmill._engine import Engine, LoadOptions, Sampling
+from qmill._engine import Engine, LoadOptions, Request
 from support.blocks import decode, random_bytes, row_error, set_scale
+from support.families import assert_logprobs_match
 from support.gguf_files import finish, llama_writer
+from support.requests import run
 
 pytestmark = pytest.mark.gpu
 
@@ -142,30 +144,18 @@ def test_prefill(wide, check, tokens, chunk):
     check(qmill.Model(wide.path, "cuda", chunk=chunk).logits(ids), wide.logits(ids))
 
 
-def test_graph_decode(wide, check):
-    engine = Engine(wide.path, LoadOptions("cuda"))
-    prompt = random_ids(500)
-    ids = prompt + list(engine.generate(prompt, 40, Sampling(temperature=0)))
-    expected = wide.logits(ids + random_ids(24))
-
-    # The steps that fed themselves chose the likeliest tokens.
-    rows = expected[499:539]
-    shortfall = rows.max(axis=1) - rows[np.arange(40), ids[500:]]
-    assert shortfall.max() < 2 * TOLERANCE * rows.std()
-
-    # The cache that they wrote serves further steps.
-    steps = [engine.last_logits([[token]])[0] for token in [ids[-1], *random_ids(24)]]
-    check(steps, expected[539:])
-
-
-@pytest.mark.parametrize("sequences", [3, 33])
-def test_batch_of_different_lengths(wide, check, sequences):
-    engine = Engine(wide.path, LoadOptions("cuda", context=512, sequences=sequences))
-    steps = 4
-    texts = [random_ids(steps + 1 + 97 * seed % 400, seed) for seed in range(sequences)]
-    logits = [engine.last_logits([text[:-steps] for text in texts])]
-    logits += [engine.last_logits([[text[i]] for text in texts]) for i in range(-steps, 0)]
-    check(np.stack(logits, axis=1), [wide.logits(text)[-steps - 1 :] for text in texts])
+@pytest.mark.parametrize(
+    "lengths",
+    [[500], [4], [7] * 5, [1, 98, 195], [1 + 97 * seed % 400 for seed in range(33)]],
+    ids=["one", "short", "five-short", "three", "thirty-three"],
+)
+def test_requests(wide, lengths):
+    engine = Engine(wide.path, LoadOptions("cuda", context=576))
+    prompts = [random_ids(length, seed) for seed, length in enumerate(lengths)]
+    requests = [Request(prompt, 40 - i, logprobs=20) for i, prompt in enumerate(prompts)]
+    for prompt, result in zip(prompts, run(engine, requests), strict=True):
+        expected = wide.logits(prompt + result.tokens)[len(prompt) - 1 : -1]
+        assert_logprobs_match(result, expected, TOLERANCE)
 
 
 @pytest.fixture(scope="module")

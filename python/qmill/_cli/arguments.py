@@ -30,6 +30,12 @@ def _top_k(text: str) -> int:
     return integer(-1, default_below=0)(text) or 0
 
 
+def _logit_bias(text: str) -> list[tuple[int, float]]:
+    if not (match := re.fullmatch(r"([0-9]{1,9})([-+].+)", text)):
+        raise ValueError("must be a token's id and a signed number, such as 15043+1")
+    return [(int(match[1]), number(match[2]))]
+
+
 # fmt: off
 MODEL = (
     Flag("-m --model -hf -hfr --hf-repo", "model",
@@ -63,7 +69,7 @@ LOADING = (
 CONTEXT = (
     Flag("-c --ctx-size", "load.context", "the most tokens in a sequence; 0 takes the model's",
          "CTX", integer(0, default_below=1)),
-    Flag("-np --parallel", "load.sequences", "the sequences that the cache has room for", "N",
+    Flag("-np --parallel", "load.sequences", "the most requests that run at once", "N",
          integer(-1, default_below=1), default=1),
 )
 
@@ -74,6 +80,15 @@ SAMPLING = (
     Flag("--min-p", "sampling.min_p", "0 keeps all", "P", number),
     Flag("-s --seed", "sampling.seed", "-1, the default, draws one", "SEED",
          integer(-1, default_below=0)),
+    Flag("--repeat-penalty", "sampling.repetition_penalty", "for tokens that have occurred",
+         "X", number),
+    Flag("--presence-penalty", "sampling.presence_penalty", "for those of the answer", "X", number),
+    Flag("--frequency-penalty", "sampling.frequency_penalty", "for each time that one occurs in it",
+         "X", number),
+    Flag("--repeat-last-n", "sampling.penalty_window", "the tokens that count; -1 for all",
+         "N", integer(-1), default=64),
+    Flag("-l --logit-bias", "sampling.logit_bias", "such as 15043+1, or 15043-inf to forbid it",
+         "ID+BIAS", _logit_bias, default={}, repeat=Repeat.EXTEND),
 )
 
 _PROMPT = (
@@ -93,6 +108,9 @@ _RAW = Flag("--raw -no-cnv --no-conversation", "raw", "continue the text, with n
 _ANSWER = (
     Flag("-n --predict --n-predict", "n_predict", "the most tokens in an answer; -1 for no limit",
          "N", integer(-2), default=-1),
+    Flag("-r --reverse-prompt", "stop", "ends an answer; may be repeated", "TEXT",
+         lambda text: [text], repeat=Repeat.EXTEND),
+    Flag("--ignore-eos", "ignore_eos", "go on past the model's stop tokens"),
     Flag("--context-shift", "context_shift", "drop old tokens when the context is full"),
     Flag("--no-context-shift", "context_shift", "stop there, as is the default", const=False),
     Flag("--keep", "keep", "the first tokens, which a shift keeps; -1 for the first prompt", "N",
@@ -159,6 +177,14 @@ def reconcile(given: dict[str, Any]) -> None:
             settle("load.kv_type", kv_type, flag)
             if kv_type != "f16" and not all(halves.values()):
                 warnings.warn(f"{flag} stores both keys and values as {kv_type}", stacklevel=1)
+
+    if "sampling.logit_bias" in given:
+        given["sampling.logit_bias"] = dict(given["sampling.logit_bias"])
+    if given.get("sampling.penalty_window") == 0:  # It turns the penalties off.
+        for name in ("repetition", "presence", "frequency"):
+            given.pop(f"sampling.{name}_penalty", None)
+    if given.get("sampling.penalty_window") == -1:
+        given["sampling.penalty_window"] = 0
 
     if given.get("n_predict") == -2:  # "Until the context is full."
         given["context_shift"] = False

@@ -4,14 +4,17 @@ import argparse
 import itertools
 import json
 import statistics
-import time
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
-from qmill._cli.terminal import describe, find_model, load, note, progress_bar
-from qmill._engine import Batch, Engine
+from qmill._cli.terminal import describe, find_model, load, note
+from qmill._engine import Engine, Request, Sampling, Update
+from qmill._progress import progress_bar
+
+_PAGE_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -24,9 +27,22 @@ class _Test:
     n_parallel: int
 
     @property
+    def depth(self) -> int:
+        """The prefix cache holds the depth, in whole pages."""
+        return _whole_pages(self.n_depth)
+
+    @property
+    def length(self) -> int:
+        return self.depth + self.n_prompt + self.n_gen
+
+    @property
     def name(self) -> str:
         name = f"pp{self.n_prompt}" if self.n_prompt else f"tg{self.n_gen}"
         return f"{name} @ d{self.n_depth}" if self.n_depth else name
+
+
+def _whole_pages(tokens: int) -> int:
+    return -(-tokens // _PAGE_TOKENS) * _PAGE_TOKENS
 
 
 def _tests(args: argparse.Namespace) -> list[_Test]:
@@ -41,38 +57,37 @@ def _tests(args: argparse.Namespace) -> list[_Test]:
     ]
 
 
-def _seconds(engine: Engine, steps: list[Batch]) -> float:
-    """Runs `steps` as generation does, each submitted before the one before it is collected."""
-    start = time.perf_counter()
-    engine.submit(steps[0])
-    for step in steps[1:]:
-        engine.submit(step)
-        engine.collect()
-    engine.collect()
-    return time.perf_counter() - start
+def _run(engine: Engine, prompts: npt.NDArray[np.int64], tokens: int) -> list[Update]:
+    """Answers the prompts at once, with `run`'s sampling. Returns each one's last update."""
+    client = engine.client()
+    requests = (
+        Request(prompt, tokens, Sampling(seed=seed), ignore_eos=True)
+        for seed, prompt in enumerate(prompts)
+    )
+    ends = [update for update in client.updates(client.submit(requests)) if update.finish]
+    for update in ends:
+        update.raise_if_failed()
+    return ends
 
 
-def _speeds(engine: Engine, test: _Test, repetitions: int) -> list[float]:
+def _speeds(
+    engine: Engine, test: _Test, repetitions: int, random: np.random.Generator
+) -> list[float]:
     """Tokens a second over all sequences, for each repetition after one that warms up."""
-    random = np.random.default_rng(0)
+    depths = random.integers(engine.vocab_size, size=(test.n_parallel, test.depth))
 
-    def random_steps(count: int, tokens: int) -> list[Batch]:
-        return list(
-            random.integers(engine.vocab_size, size=(count, test.n_parallel, tokens)).tolist()
-        )
-
-    def rewind(length: int) -> None:
-        for sequence in range(test.n_parallel):
-            engine.truncate(sequence, length)
+    def prompts(tokens: int) -> npt.NDArray[np.int64]:
+        return np.hstack([depths, random.integers(engine.vocab_size, size=(len(depths), tokens))])
 
     speeds = []
-    for repetition in range(1 + repetitions):
-        if test.n_depth and (repetition == 0 or engine.recurrent):
-            _seconds(engine, random_steps(1, test.n_depth))
-        steps = random_steps(1, test.n_prompt) if test.n_prompt else random_steps(test.n_gen, 1)
-        speeds.append(test.n_parallel * (test.n_prompt + test.n_gen) / _seconds(engine, steps))
-        rewind(0 if engine.recurrent else test.n_depth)
-    rewind(0)
+    for _ in range(1 + repetitions):
+        if test.depth:
+            _run(engine, prompts(1), 1)  # After the first time, the cache mostly has it.
+        ends = _run(engine, prompts(test.n_prompt or 1), test.n_gen or 1)
+        if any(update.cached_tokens != test.depth for update in ends):
+            raise RuntimeError(f"the cache cannot hold the depth of {test.name} for every sequence")
+        seconds = max(update.prompt_seconds + update.answer_seconds for update in ends)
+        speeds.append(test.n_parallel * (test.n_prompt + test.n_gen) / seconds)
     return speeds[1:]
 
 
@@ -89,15 +104,21 @@ def _markdown(tests: list[_Test], rows: list[dict[str, Any]]) -> str:
 
 def main(args: argparse.Namespace) -> None:
     tests = _tests(args)
-    context = max(test.n_depth + test.n_prompt + test.n_gen for test in tests)
-    options = replace(args.load, context=context, sequences=max(args.parallel))
+    context = max(test.length for test in tests)
+    options = replace(
+        args.load,
+        context=context,
+        sequences=max(args.parallel),
+        cache_tokens=max(args.parallel) * _whole_pages(context),
+    )
     engine = load(find_model(args), options)
     note(describe(engine))
 
     rows = []
+    random = np.random.default_rng(0)
     with progress_bar() as bar:
         for test in bar.track(tests, description="Measuring"):
-            speeds = _speeds(engine, test, args.repetitions)
+            speeds = _speeds(engine, test, args.repetitions, random)
             rows.append(
                 {
                     "model": args.model,

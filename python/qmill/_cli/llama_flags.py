@@ -90,11 +90,6 @@ LLAMA_FLAGS = (
         "qmill does not decode speculatively: drop the flag, which changes only the speed",
     ),
     # Sampling
-    LlamaFlag("--repeat-penalty", _ONE, _SAMPLERS),
-    LlamaFlag("--presence-penalty --frequency-penalty", _ZERO, _SAMPLERS),
-    LlamaFlag("--repeat-last-n", _ANY),
-    LlamaFlag("-l --logit-bias", _NEVER, _SAMPLERS),
-    LlamaFlag("-r --reverse-prompt --ignore-eos", _NEVER, "end an answer with -n"),
     LlamaFlag("--typical --typical-p", _ONE, _SAMPLERS),
     LlamaFlag("--top-nsigma --top-n-sigma --adaptive-target", f"-{_ONE}", _SAMPLERS),
     LlamaFlag("--mirostat --dry-multiplier --xtc-probability --dynatemp-range", _ZERO, _SAMPLERS),

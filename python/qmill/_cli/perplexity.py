@@ -1,26 +1,30 @@
 """`qmill perplexity`: scores the second half of each chunk of a text, as llama-perplexity does."""
 
 import argparse
+import dataclasses
 import itertools
 from collections.abc import Iterator
 
 import numpy as np
 import numpy.typing as npt
 
-from qmill._cli.terminal import find_model, load, note, progress_bar
-from qmill._engine import Engine
+from qmill._cli.terminal import find_model, load, note
+from qmill._engine import Engine, Request
+from qmill._progress import progress_bar
 from qmill._text import load_tokenizer
 from qmill._text.files import read_blocks
 
 
-def _losses(engine: Engine, chunk: list[int]) -> npt.NDArray[np.float64]:
+def _losses(engine: Engine, chunk: npt.NDArray[np.int32]) -> list[float]:
     """Minus the log-probability of each token after the middle one, given those before it."""
-    first = len(chunk) // 2
-    logits = engine.logits(chunk[:-1], first)
-    logits -= logits.max(axis=1, keepdims=True)
-    chosen = logits[np.arange(len(logits)), engine.checked(chunk[first + 1 :])]
-    totals = np.exp(logits, out=logits).sum(axis=1, dtype=np.float64)
-    return np.asarray(np.log(totals) - chosen)
+    request = Request(
+        chunk, 0, prompt_output="logprobs", scored_from=len(chunk) // 2, use_cache=False
+    )
+    losses = []
+    for update in engine.stream(request):
+        update.raise_if_failed()
+        losses += [-entry.logprob for entry in update.prompt_logprobs]
+    return losses
 
 
 def _without_last_line_end(blocks: Iterator[str]) -> Iterator[str]:
@@ -46,13 +50,11 @@ def main(args: argparse.Namespace) -> None:
     if tokenizer.bos_id is not None:
         chunks[:, 0] = tokenizer.bos_id
 
-    engine = load(path, args.load)
+    engine = load(path, dataclasses.replace(args.load, sequences=1))
     with progress_bar() as bar:
         losses = np.concatenate(
-            [_losses(engine, chunk.tolist()) for chunk in bar.track(chunks, description="Scoring")]
+            [_losses(engine, chunk) for chunk in bar.track(chunks, description="Scoring")]
         )
-    if not np.isfinite(losses).all():
-        raise RuntimeError("the model's logits are not finite")
 
     perplexity = np.exp(losses.mean())
     error = perplexity * losses.std() / np.sqrt(max(len(losses) - 1, 1))

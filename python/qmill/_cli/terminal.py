@@ -6,13 +6,13 @@ import sys
 from pathlib import Path
 
 from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn
 
 from qmill._checkpoint import read_checkpoint
 from qmill._cli.flags import UsageError
 from qmill._engine import Engine, LoadOptions
 from qmill._hub import locate
 from qmill._printable import printable
+from qmill._progress import progress_bar
 
 _LAYER = re.compile(r"(?:blk|.*model\.layers)\.([0-9]+)\.")
 """A language model's layer in a tensor's name."""
@@ -35,20 +35,6 @@ def print_error(error: object) -> None:
 def print_warning(message: Warning | str, *_: object, **__: object) -> None:
     """Stands in for `warnings.showwarning`."""
     print(f"qmill: warning: {printable(message)}", file=sys.stderr)
-
-
-def progress_bar(*, of_bytes: bool = False) -> Progress:
-    """Shown on a terminal alone, and gone when it ends. Only bytes move fast enough to animate."""
-    output = console(stderr=True)
-    return Progress(
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        DownloadColumn() if of_bytes else TextColumn("{task.completed}/{task.total}"),
-        console=output,
-        auto_refresh=of_bytes,
-        transient=True,
-        disable=not output.is_terminal,
-    )
 
 
 def size(count: int) -> str:

@@ -61,18 +61,24 @@ __global__ void rescale_kernel(const __grid_constant__ RescaleArgs p) {
   });
 }
 
-/// One block.
-__global__ void advance_kernel(const __grid_constant__ AdvanceArgs p) {
+template <class Args>
+struct EachParams {
+  Args args;
+  int64_t count;
+};
+
+/// A thread for each call of `args.apply`.
+template <class Args>
+__global__ void apply_each_kernel(const __grid_constant__ EachParams<Args> p) {
   ptx::griddep_launch_dependents();
   ptx::griddep_wait();
-  const uint32_t step = *row_of<uint32_t>(p.step);
-  int32_t* record = row_of<int32_t>(p.history, step % p.history.shape[0]);
-  for (int64_t row = threadIdx.x; row < p.tokens.shape[0]; row += kThreads) {
-    record[row] = *row_of<int32_t>(p.tokens, row);
-    ++*row_of<int32_t>(p.lengths, row);
-  }
-  __syncthreads();  // Every thread has read the step.
-  if (threadIdx.x == 0) *row_of<uint32_t>(p.step) = step + 1;
+  if (const int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x; i < p.count) p.args.apply(i);
+}
+
+template <class Args>
+void apply_each(const DeviceContext& ctx, const Args& args, int64_t count) {
+  launch(ctx, apply_each_kernel<Args>, {.grid = dim3(ceil_div(count, kThreads)), .block = kThreads},
+         {args, count});
 }
 
 }  // namespace
@@ -89,8 +95,12 @@ void rescale(const DeviceContext& ctx, const RescaleArgs& args) {
   launch(ctx, rescale_kernel, shape_for(args.x), args);
 }
 
-void advance(const DeviceContext& ctx, const AdvanceArgs& args) {
-  launch(ctx, advance_kernel, {.grid = 1, .block = kThreads}, args);
+void patch(const DeviceContext& ctx, const PatchArgs& args) {
+  apply_each(ctx, args, args.patches.shape[0]);
+}
+
+void record_tokens(const DeviceContext& ctx, const RecordTokensArgs& args) {
+  apply_each(ctx, args, args.tokens.shape[0]);
 }
 
 }  // namespace qmill::cuda

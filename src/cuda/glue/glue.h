@@ -9,6 +9,7 @@ namespace qmill::cuda {
 void select_rows(const DeviceContext& ctx, const SelectRowsArgs& args);
 void apply_gate(const DeviceContext& ctx, const GateArgs& args);
 void rescale(const DeviceContext& ctx, const RescaleArgs& args);
-void advance(const DeviceContext& ctx, const AdvanceArgs& args);
+void patch(const DeviceContext& ctx, const PatchArgs& args);
+void record_tokens(const DeviceContext& ctx, const RecordTokensArgs& args);
 
 }  // namespace qmill::cuda

@@ -9,8 +9,8 @@
 #include <algorithm>
 #include <bit>
 
-#include "base/float_key.h"
 #include "base/integer.h"
+#include "base/ranked.h"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/sync.cuh"
 #include "cuda/sample/block_select.cuh"
@@ -24,22 +24,15 @@ constexpr int kWarps = kThreads / 32;
 constexpr int kMaxGroups = kThreads;  // The last block gives each group a thread.
 constexpr int kLoadsInFlight = 8;
 
-/// A key above a token's complement, so that the largest is the best token with the lowest id.
-using Ranked = uint64_t;
-constexpr Ranked kNotFinite = ~Ranked{0};
-
-__device__ Ranked rank(float score, int token) {
-  return Ranked{key_of(score)} << 32 | ~static_cast<uint32_t>(token);
-}
-__device__ uint32_t key_in(Ranked ranked) { return static_cast<uint32_t>(ranked >> 32); }
-__device__ int token_in(Ranked ranked) { return static_cast<int>(~ranked); }
+/// Outranks every token, for a row that holds a NaN or plus infinity.
+constexpr Ranked kDamaged = ~Ranked{0};
 
 struct SampleParams {
   const float* logits;
   int64_t logits_stride;
   const int32_t* settings;
   int64_t settings_stride;
-  const int32_t* positions;
+  const int32_t* draws;
   int32_t* tokens;
   int vocab;
   int group_shift;  // A group is 2^group_shift tokens, at least a warp's worth.
@@ -130,7 +123,7 @@ __device__ void rank_groups(const SampleParams& p, const float* logits, Ranked* 
 #pragma unroll 4
   for (int token = (group << p.group_shift) + threadIdx.x % 32; token < end; token += 32) {
     const float logit = logits[token];
-    best = max(best, isfinite(logit) ? rank(logit, token) : kNotFinite);
+    best = max(best, logit < INFINITY ? ranked(logit, token) : kDamaged);
   }
   best = warp_max(best);
   if (threadIdx.x % 32 == 0) group_bests[group] = best;
@@ -149,7 +142,7 @@ __device__ bool arrive_last(uint32_t* arrivals) {
 }
 
 __device__ int draw(const SampleParams& p, const float* logits, const Sampling& settings,
-                    int32_t position, uint32_t group_key, uint32_t best_key, Shared& shared) {
+                    int32_t draw_number, uint32_t group_key, uint32_t best_key, Shared& shared) {
   const float best = value_of(best_key);
   const auto one_each = [](uint32_t) { return 1U; };
   Candidates candidates(p, logits, group_key, shared);
@@ -176,13 +169,13 @@ __device__ int draw(const SampleParams& p, const float* logits, const Sampling& 
   }
 
   candidates.raise_floor(key_of(best + logf(settings.min_p)));
-  const TokenNoise noise(settings.seed, position);
+  const TokenNoise noise(settings.seed, draw_number);
   Ranked winner = 0;
   candidates.for_each([&](float logit, int token) {
     const float gumbel = -__logf(-log1pf(-noise(token)));
-    winner = max(winner, rank(noisy_score(logit - best, settings.temperature, gumbel), token));
+    winner = max(winner, ranked(noisy_score(logit - best, settings.temperature, gumbel), token));
   });
-  return token_in(shared.block.max(winner));
+  return index_in(shared.block.max(winner));
 }
 
 __global__ void __launch_bounds__(kThreads) sample_rows(const __grid_constant__ SampleParams p) {
@@ -197,16 +190,16 @@ __global__ void __launch_bounds__(kThreads) sample_rows(const __grid_constant__ 
   for (int i = 0; i < kSamplingWords; ++i) words[i] = p.settings[row * p.settings_stride + i];
   Sampling settings;
   memcpy(&settings, words, sizeof(settings));
-  const int32_t position = p.positions[row];
+  const int32_t draw_number = p.draws[row];
 
   rank_groups(p, logits, group_bests);
   if (!arrive_last(p.arrivals + row)) return;
 
   const Ranked group_best = threadIdx.x < p.groups ? __ldcg(group_bests + threadIdx.x) : 0;
   const Ranked best = shared.block.max(group_best);
-  int token = best == kNotFinite ? kNoToken : token_in(best);
+  int token = best == kDamaged || key_in(best) == key_of(-INFINITY) ? kNoToken : index_in(best);
   if (token != kNoToken && settings.temperature > 0) {
-    token = draw(p, logits, settings, position, key_in(group_best), key_in(best), shared);
+    token = draw(p, logits, settings, draw_number, key_in(group_best), key_in(best), shared);
   }
   if (threadIdx.x == 0) p.tokens[row] = token;
 }
@@ -232,7 +225,7 @@ void sample(const DeviceContext& ctx, const SampleArgs& args, Workspace workspac
             .logits_stride = args.logits.strides[0],
             .settings = static_cast<const int32_t*>(from(args.settings)),
             .settings_stride = args.settings.strides[0],
-            .positions = static_cast<const int32_t*>(from(args.positions)),
+            .draws = static_cast<const int32_t*>(from(args.draws)),
             .tokens = static_cast<int32_t*>(from(args.tokens)),
             .vocab = args.vocab(),
             .group_shift = group_shift,

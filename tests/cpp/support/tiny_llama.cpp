@@ -1,10 +1,13 @@
 #include "support/tiny_llama.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numeric>
+#include <ranges>
 
 #include "base/require.h"
+#include "support/kv_pages.h"
 #include "support/random.h"
 #include "support/reference_decode.h"
 
@@ -49,6 +52,52 @@ Rows rotated(Rows x) {
   return x;
 }
 
+Rows hadamard(const Rows& x) {
+  Rows y(x.size(), std::vector<double>(x[0].size()));
+  for (size_t t = 0; t < x.size(); ++t) {
+    for (size_t i = 0; i < x[t].size(); ++i) {
+      for (size_t j = 0; j < kHeadDim; ++j) {
+        const double sign = std::popcount(i & j) % 2 == 0 ? 1 : -1;
+        y[t][i] += sign * x[t][i - i % kHeadDim + j] / std::sqrt(kHeadDim);
+      }
+    }
+  }
+  return y;
+}
+
+/// The nearest of the values of the codes below `codes`, with either sign.
+double nearest(double value, double (*value_of)(int), int codes) {
+  const int code = std::ranges::min(std::views::iota(0, codes), {}, [&](int candidate) {
+    return std::abs(value_of(candidate) - std::abs(value));
+  });
+  return std::copysign(value_of(code), value);
+}
+
+double peak(std::span<const double> values) {
+  return std::abs(std::ranges::max(values, {}, [](double value) { return std::abs(value); }));
+}
+
+void round_head(std::span<double> head, KvType cache) {
+  const double largest = peak(head);
+  for (size_t first = 0; first < head.size(); first += 16) {
+    const std::span block = head.subspan(first, 16);
+    const double unit = nearest(peak(block) / largest * 448, e4m3_value, 127) * largest / (448 * 6);
+    for (double& x : block) {
+      if (cache == KvType::kInt8) x = std::round(x / largest * 127) * largest / 127;
+      if (cache == KvType::kFp8) x = nearest(x / largest * 448, e4m3_value, 127) * largest / 448;
+      if (cache == KvType::kNvfp4) x = nearest(x / unit, e2m1_value, 8) * unit;
+    }
+  }
+}
+
+Rows stored(Rows x, KvType cache) {
+  for (std::vector<double>& row : x) {
+    for (size_t i = 0; is_quantized(cache) && i < row.size(); i += kHeadDim)
+      round_head(std::span(row).subspan(i, kHeadDim), cache);
+  }
+  return x;
+}
+
 Rows attended(const Rows& q, const Rows& k, const Rows& v) {
   Rows out(q.size(), std::vector<double>(q[0].size()));
   for (size_t t = 0; t < q.size(); ++t) {
@@ -75,9 +124,10 @@ Rows combined(Rows a, const Rows& b, Combine combine) {
 
 }  // namespace
 
-TinyLlama::TinyLlama(const std::function<Format(const std::string&)>& format_of) {
+TinyLlama::TinyLlama(const std::function<Format(const std::string&)>& format_of, uint32_t layers)
+    : layer_count(layers) {
   file.keys = {{"general.architecture", "llama"},
-               {"llama.block_count", kLayers},
+               {"llama.block_count", layer_count},
                {"llama.embedding_length", kHidden},
                {"llama.feed_forward_length", kFeedForward},
                {"llama.attention.head_count", kHeads},
@@ -101,7 +151,7 @@ TinyLlama::TinyLlama(const std::function<Format(const std::string&)>& format_of)
     file.tensors[name + ".weight"] = {0, {kHidden}, data};
   };
   matrix("token_embd", kVocab, kHidden, std::sqrt(kHidden));
-  for (uint32_t layer = 0; layer < kLayers; ++layer) {
+  for (uint32_t layer = 0; layer < layer_count; ++layer) {
     const std::string prefix = concat("blk.", layer, ".");
     norm(prefix + "attn_norm");
     matrix(prefix + "attn_q", kHeads * kHeadDim, kHidden, 1.5);
@@ -117,7 +167,7 @@ TinyLlama::TinyLlama(const std::function<Format(const std::string&)>& format_of)
   matrix("output", kVocab, kHidden);
 }
 
-Rows TinyLlama::logits(std::span<const int32_t> ids) const {
+Rows TinyLlama::logits(std::span<const int32_t> ids, KvType cache) const {
   const auto values = [&](const std::string& name) {
     const GgufFile::Tensor& tensor = file.tensors.at(name + ".weight");
     return reference_decode(static_cast<Format>(tensor.type), std::as_bytes(std::span(tensor.data)))
@@ -128,11 +178,15 @@ Rows TinyLlama::logits(std::span<const int32_t> ids) const {
   for (const int32_t id : ids) {
     x.emplace_back(embedding.begin() + id * kHidden, embedding.begin() + (id + 1) * kHidden);
   }
-  for (uint32_t layer = 0; layer < kLayers; ++layer) {
+  for (uint32_t layer = 0; layer < layer_count; ++layer) {
     const auto w = [&](const char* name) { return values(concat("blk.", layer, ".", name)); };
     Rows h = normalized(x, w("attn_norm"));
-    h = attended(rotated(times(h, w("attn_q"))), rotated(times(h, w("attn_k"))),
-                 times(h, w("attn_v")));
+    const auto turned = [&](const char* name) {
+      const Rows heads = rotated(times(h, w(name)));
+      return cache == KvType::kNvfp4 ? hadamard(heads) : heads;
+    };
+    h = attended(turned("attn_q"), stored(turned("attn_k"), cache),
+                 stored(times(h, w("attn_v")), cache));
     x = combined(x, times(h, w("attn_output")), std::plus<>());
     h = normalized(x, w("ffn_norm"));
     h = combined(times(h, w("ffn_gate")), times(h, w("ffn_up")),

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "qmill/kv_cache.h"
 #include "qmill/weight.h"
 #include "support/model_files.h"
 
@@ -15,7 +16,6 @@ namespace qmill::test {
 using Rows = std::vector<std::vector<double>>;
 
 struct TinyLlama {
-  static constexpr uint32_t kLayers = 2;
   static constexpr uint32_t kHidden = 256;
   static constexpr uint32_t kFeedForward = 512;
   static constexpr uint32_t kHeads = 4;
@@ -25,11 +25,14 @@ struct TinyLlama {
   static constexpr uint32_t kContext = 300;
 
   /// `format_of` is given each matrix's name.
-  explicit TinyLlama(const std::function<Format(const std::string&)>& format_of);
+  explicit TinyLlama(const std::function<Format(const std::string&)>& format_of,
+                     uint32_t layers = 2);
 
-  /// A row for each token, from the tensors that `file` holds now.
-  Rows logits(std::span<const int32_t> ids) const;
+  /// A row for each token, from the tensors that `file` holds now. Keys and values are rounded
+  /// as a quantized `cache` rounds them.
+  Rows logits(std::span<const int32_t> ids, KvType cache = KvType::kF16) const;
 
+  uint32_t layer_count;
   GgufFile file;
 };
 

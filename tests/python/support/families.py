@@ -9,6 +9,7 @@ import transformers
 from qmill._engine import Engine, LoadOptions
 from support.blocks import row_error
 from support.checkpoints import VOCAB, random_model, reference_logits
+from support.requests import forced, run
 
 WINDOW = 24
 LENGTH = 80
@@ -85,10 +86,10 @@ def with_vision_tower(text):
     return whole
 
 
-def random_ids(model, seed):
+def random_ids(model, seed, length=LENGTH):
     """Ids for which no router is so close to a tie that rounding could choose another expert."""
     rng = np.random.default_rng(seed)
-    ids = rng.integers(VOCAB, size=LENGTH)
+    ids = rng.integers(VOCAB, size=length)
     while used := getattr(model.config, "num_experts_per_tok", 0):
         with torch.no_grad():
             routers = model(torch.tensor(ids[None]), output_router_logits=True).router_logits
@@ -100,6 +101,20 @@ def random_ids(model, seed):
     return ids.tolist()
 
 
+def assert_logprobs_match(result, logits, tolerance=TOLERANCE):
+    """An answer's log-probabilities are as near to the reference's as its logits have to be."""
+    shifted = logits - logits.max(axis=1, keepdims=True)
+    expected = shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+    for token, (own, top), row, raw in zip(
+        result.tokens, result.logprobs, expected, logits, strict=True
+    ):
+        ids, values = zip((token, own), *top, strict=True)
+        # The error of 21 values, beside the size that 21 logits of that row have.
+        bound = 2 * tolerance * np.sqrt(np.mean(raw**2) * len(ids))
+        assert np.linalg.norm(values - row[list(ids)]) < bound
+        assert np.linalg.norm(values[1:] - np.sort(row)[:-21:-1]) < bound
+
+
 def assert_matches(model, path, device, tolerance=TOLERANCE, **options):
     """Prefill, chunks and decoding, alone and in a batch, against the transformers `model`."""
     ids = [random_ids(model, seed) for seed in range(3)]
@@ -109,10 +124,7 @@ def assert_matches(model, path, device, tolerance=TOLERANCE, **options):
         assert row_error(engine.logits(ids[0]), expected[0]) < tolerance, chunk
 
     engine = Engine(path, LoadOptions(device, chunk=32, sequences=3, **options))
-    ends = np.array([1, WINDOW - 4, LENGTH - 20])
-    batch = [sequence[:end] for sequence, end in zip(ids, ends, strict=True)]
-    for step in range(10):
-        assert row_error(engine.last_logits(batch), expected[range(3), ends - 1]) < tolerance, step
-        counts = [1, 1, 7 if step == 5 else 1]
-        batch = [s[end : end + count] for s, end, count in zip(ids, ends, counts, strict=True)]
-        ends += counts
+    starts = [1, WINDOW - 4, LENGTH - 20]
+    requests = [forced(text[: start + 10], start) for text, start in zip(ids, starts, strict=True)]
+    for result, logits, start in zip(run(engine, requests), expected, starts, strict=True):
+        assert_logprobs_match(result, logits[start - 1 : start + 9], tolerance)

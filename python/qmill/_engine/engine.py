@@ -1,0 +1,137 @@
+"""A loaded model, and the clients through which requests reach it. Any thread may use either."""
+
+import json
+import os
+import warnings
+import weakref
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import numpy.typing as npt
+
+from qmill._engine.options import LoadOptions
+from qmill._engine.request import Request, Update, token_array
+from qmill._native import ffi, library, resolve_device
+from qmill._records import records
+
+_WAIT_SECONDS = 0.1
+"""Python sees Ctrl-C only between calls to the library."""
+_TOKENS_AHEAD = 32
+"""How far a request runs ahead of the caller who iterates over it."""
+
+
+@dataclass(frozen=True)
+class Stats:
+    running: int
+    waiting: int
+    cache_use: float
+    failed: bool
+    prompt_tokens: int
+    cached_tokens: int
+    generated_tokens: int
+    preemptions: int
+    steps: int
+    scheduling_seconds: float
+
+
+class Engine:
+    def __init__(
+        self,
+        path: Path,
+        options: LoadOptions,
+        progress: Callable[[int, int], None] = lambda done, total: None,
+    ) -> None:
+        fields = vars(options) | {"lora": os.path.expanduser(os.fsencode(options.lora or ""))}  # noqa: PTH111
+        self.device = resolve_device(fields.pop("device"))
+        record = records.ModelOptions(**fields | {"sequences": options.sequences or 0})
+        self._handle = library().engine_load(
+            os.fsencode(path), ffi().device(self.device), record, progress
+        )
+        # Unlike the handle's destructor, this call releases the GIL, which a mask may be awaiting.
+        self.close = weakref.finalize(self, library().engine_close, self._handle)
+
+        info = json.loads(library().engine_info(self._handle))
+        self.vocab_size: int = info["vocab_size"]
+        self.context: int = info["context"]
+        self.sequences: int = info["sequences"]
+        self.cache_tokens: int = info["cache_tokens"]
+        self.stop_ids: frozenset[int] = frozenset(info["stop_ids"])
+        self.parameters: int = info["parameters"]
+        self.weight_bytes: int = info["weight_bytes"]
+        self.cache_bytes: int = info["cache_bytes"]
+        if self.context > (trained := info["trained_context"]):
+            warnings.warn(
+                f"the context of {self.context} exceeds the {trained} tokens that the model was"
+                " trained on, and its answers degrade past those",
+                stacklevel=3,
+            )
+
+    def stats(self) -> Stats:
+        return Stats(**json.loads(library().engine_stats(self._handle)))
+
+    def client(self, max_unread: int = 0) -> "Client":
+        return Client(self, library().engine_connect(self._handle, max_unread))
+
+    def stream(self, request: Request) -> Generator[Update, None, None]:
+        """Submits a request now. Closing or dropping the iterator cancels it."""
+        client = self.client(_TOKENS_AHEAD)
+        return client.updates(client.submit([request]))
+
+    def logits(self, ids: npt.ArrayLike) -> npt.NDArray[np.float32]:
+        """The logits after each token, from an empty state."""
+        tokens = token_array(ids, self.vocab_size)
+        if not tokens.size:
+            return np.empty((0, self.vocab_size), np.float32)
+        with self.client() as client:
+            client.submit([Request(tokens, max_tokens=0, prompt_output="logits", use_cache=False)])
+            out = np.empty((len(tokens), self.vocab_size), np.float32)
+            rest = out.reshape(-1)
+            while rest.size:
+                for update in client.receive(_WAIT_SECONDS, rest):
+                    update.raise_if_failed()
+                    rest = rest[update.logit_count :]
+        return out
+
+
+class Client:
+    """Submits requests and receives their updates. Closing or dropping it cancels them."""
+
+    def __init__(self, engine: Engine, handle: object) -> None:
+        self._engine = engine
+        self._handle = handle
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        library().client_cancel_all(self._handle)
+
+    def submit(self, requests: Iterable[Request]) -> list[int]:
+        """Raises ValueError for a request that cannot run, and then has submitted none."""
+        batch = [request.to_record(self._engine.vocab_size) for request in requests]
+        return list(json.loads(library().client_submit(self._handle, batch)))
+
+    def cancel(self, request: int) -> None:
+        library().client_cancel(self._handle, request)
+
+    def receive(
+        self, timeout: float, logits: npt.NDArray[np.float32] | None = None
+    ) -> list[Update]:
+        """Waits for news. A prompt's logits are written to `logits`."""
+        text = library().client_receive(self._handle, timeout, logits)
+        return [Update.from_json(fields) for fields in json.loads(text)]
+
+    def updates(self, requests: Iterable[int]) -> Generator[Update, None, None]:
+        """Yields updates until all of `requests` have ended, and then closes the client."""
+        unfinished = set(requests)
+        with self:
+            while unfinished:
+                for update in self.receive(_WAIT_SECONDS):
+                    if update.finish:
+                        unfinished.discard(update.request)
+                    yield update

@@ -1,0 +1,105 @@
+#include "engine/device_state.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/rows.h"
+#include "runtime/runtime.h"
+
+namespace qmill::engine {
+namespace {
+
+/// Bounds a shift's workspace. Tokens only move down, so no piece overwrites a later one's sources.
+constexpr int kShiftedTokens = 2048;
+
+}  // namespace
+
+DeviceState::DeviceState(models::Arena& arena, std::vector<models::StateSpec> specs,
+                         const Limits& limits)
+    : specs_(std::move(specs)),
+      states_(specs_.size()),
+      groups_(specs_.size()),
+      recurrent_(
+          arena.tensor(DType::kF32, {limits.sequences + limits.snapshots, limits.state_floats})) {
+  int64_t floats = 0;
+  for (size_t i = 0; i < specs_.size(); ++i) {
+    if (const auto* kv = std::get_if<models::PagedKv>(&specs_[i])) {
+      groups_[i] = limits.group_of(kv->window);
+      const auto pages = [&] {
+        return KvPages{arena.tensor(cache_dtype(kv->type),
+                                    {limits.groups[groups_[i]].pages, kv->kv_heads, kPageTokens,
+                                     cache_row_width(kv->type, kv->head_dim)}),
+                       kv->type};
+      };
+      states_[i].cache = {pages(), pages(), kv->head_dim};
+    } else if (const auto* state = std::get_if<models::RecurrentState>(&specs_[i])) {
+      states_[i].recurrent =
+          recurrent_.slice(1, floats, state->floats).slice(0, 0, limits.sequences);
+      floats += state->floats;
+    }
+  }
+}
+
+std::span<const models::BlockState> DeviceState::for_step(const StepTables& tables,
+                                                          const StepShape& shape, bool settled) {
+  const auto rows = [&](const TensorView& table) { return table.slice(0, 0, shape.rows); };
+  const auto starts = [&](int first) {
+    return shape.decodes() ? TensorView{}
+                           : tables.row_starts.slice(0, first, shape.rows + 1 - first);
+  };
+  for (size_t i = 0; i < specs_.size(); ++i) {
+    if (std::holds_alternative<models::PagedKv>(specs_[i])) {
+      states_[i].paged_batch = {.lengths = rows(tables.lengths),
+                                .page_table = rows(tables.page_tables[groups_[i]]),
+                                .row_starts = starts(0),
+                                .settled = settled,
+                                .max_new_tokens = shape.decodes() ? 0 : shape.longest_row};
+    } else if (std::holds_alternative<models::RecurrentState>(specs_[i])) {
+      states_[i].recurrent_batch = {
+          .ends = starts(1), .slots = rows(tables.slots), .resumed = rows(tables.resumed)};
+    }
+  }
+  return states_;
+}
+
+void DeviceState::copy(Context& ctx, std::span<const StateCopy> copies) const {
+  for (const auto& [from, to] : copies) {
+    copy_bytes(ctx, row_of<float>(recurrent_, to), row_of<float>(recurrent_, from),
+               recurrent_.shape[1] * sizeof(float));
+  }
+}
+
+void DeviceState::shift(Context& ctx, const Sequence& sequence, int first, int count) const {
+  const int moved = sequence.length - first - count;
+  if (moved == 0) return;
+  std::vector<int32_t> indices;  // Each token's place in the cache, then the shifts.
+  for (int token = 0; token < sequence.length; ++token) {
+    indices.push_back(sequence.tables[0].pages[token / kPageTokens] * kPageTokens +
+                      token % kPageTokens);
+  }
+  indices.insert(indices.end(), kShiftedTokens, -count);
+  const Buffer memory(ctx.device(), std::span(indices).size_bytes());
+  const TensorView column = memory.view(DType::kI32, {std::ssize(indices), 1});
+  const TensorView list = memory.view(DType::kI32, {std::ssize(indices)});
+
+  std::vector<MoveCacheArgs> moves;
+  size_t workspace_bytes = 0;
+  for (size_t i = 0; i < specs_.size(); ++i) {
+    const auto* kv = std::get_if<models::PagedKv>(&specs_[i]);
+    for (int done = 0; kv != nullptr && done < moved; done += kShiftedTokens) {
+      const int tokens = std::min(kShiftedTokens, moved - done);
+      moves.push_back({.cache = states_[i].cache,
+                       .from = column.slice(0, first + count + done, tokens),
+                       .to = list.slice(0, first + done, tokens),
+                       .rope = kv->rope,
+                       .shifts = list.slice(0, sequence.length, tokens)});
+      workspace_bytes = std::max(workspace_bytes, move_cache_workspace_bytes(ctx, moves.back()));
+    }
+  }
+  const Buffer workspace(ctx.device(), workspace_bytes);
+  copy_bytes(ctx, memory.data(), indices.data(), memory.bytes());
+  for (const MoveCacheArgs& move : moves) move_cache(ctx, move, workspace.workspace());
+  synchronize(ctx);
+}
+
+}  // namespace qmill::engine

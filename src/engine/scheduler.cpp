@@ -1,0 +1,264 @@
+#include "engine/scheduler.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace qmill::engine {
+namespace {
+
+bool is_running(const Job& job) { return job.sequence.slot != Sequence::kNoSlot; }
+
+/// How many pages, up to `most`, two sequences have in common.
+int common_pages(const Sequence& a, const Sequence& b, int most) {
+  const auto end = a.prefixes.begin() + std::min<int64_t>(most, std::ssize(b.prefixes));
+  return static_cast<int>(std::mismatch(a.prefixes.begin(), end, b.prefixes.begin()).first -
+                          a.prefixes.begin());
+}
+
+}  // namespace
+
+Scheduler::Scheduler(const Limits& limits, ModelInfo model)
+    : limits_(limits), model_(std::move(model)), cache_(limits) {}
+
+void Scheduler::add(RequestId id, Request request) {
+  const bool wants_nothing =
+      request.max_tokens == 0 && request.prompt_output == PromptOutput::kNone;
+  const auto job = std::make_shared<Job>(id, std::move(request), model_);
+  if (wants_nothing) return settle(job, Finish::kLength);
+  if (job->uses_cache()) cache_.enter(job->sequence, job->tokens(), job->usable_pages());
+  jobs_.emplace(id, job);
+  waiting_.push_back(job);
+}
+
+void Scheduler::cancel(RequestId id) {
+  if (const auto entry = jobs_.find(id); entry != jobs_.end())
+    settle(JobPtr(entry->second), Finish::kCancelled);
+}
+
+void Scheduler::set_paused(RequestId id, bool paused) {
+  if (const auto entry = jobs_.find(id); entry != jobs_.end()) entry->second->paused = paused;
+}
+
+void Scheduler::end_all(Finish finish, const std::string& error) {
+  while (!jobs_.empty()) {
+    const JobPtr job = jobs_.begin()->second;
+    job->update.error = error;
+    settle(job, finish);
+  }
+}
+
+bool Scheduler::has_work() const {
+  return !drawing_.empty() ||
+         std::ranges::any_of(jobs_, [](const auto& entry) { return !entry.second->paused; });
+}
+
+const Step& Scheduler::plan() {
+  sweep();
+  step_ = {};
+  step_jobs_.clear();
+  step_committed_ = preempted_ = false;
+  // Each request that decodes has its token, and prompts share what is left.
+  const auto decoding = std::ranges::count(running_, 1, &Job::ready_tokens);
+  prompt_budget_ = std::min(limits_.chunk, limits_.step_tokens() - static_cast<int>(decoding));
+  plan_running();
+  if (!preempted_) plan_waiting();
+  return step_;
+}
+
+int Scheduler::share_of(const Job& job) const {
+  const int ready = job.ready_tokens();
+  if (ready <= 1) return ready;
+  const int start = job.sequence.length;
+  return cache_.next_stop(job.sequence, start + std::min(ready, prompt_budget_)) - start;
+}
+
+void Scheduler::plan_running() {
+  for (const JobPtr& job : running_) {
+    const int count = is_running(*job) ? share_of(*job) : 0;
+    if (count == 0) continue;
+    while (is_running(*job) && !cache_.reserve(job->sequence, job->sequence.length + count)) {
+      // The oldest request always goes on, since one alone fits.
+      if (!preempt_paused())
+        preempt(*std::find_if(running_.rbegin(), running_.rend(),
+                              [](const JobPtr& other) { return is_running(*other); }));
+    }
+    if (!is_running(*job)) continue;
+    if (job->ready_tokens() > 1) prompt_budget_ -= count;
+    add_row(job, count);
+  }
+  sweep();
+}
+
+void Scheduler::plan_waiting() {
+  int deferred = 0;
+  for (size_t i = 0; i < waiting_.size() && prompt_budget_ > 0 && deferred < limits_.sequences;
+       ++i) {
+    const JobPtr job = waiting_[i];
+    if (job->paused) continue;
+    if (job->awaits_sample()) break;
+    const int cached_pages = cache_.cached_pages(job->sequence, job->usable_pages());
+    if (can_wait_for_prefix(*job, cached_pages)) {
+      ++deferred;
+    } else if (admit(job, cached_pages)) {
+      waiting_.erase(waiting_.begin() + static_cast<int64_t>(i--));
+    } else if (!preempt_paused()) {
+      break;
+    }  // The paused request now heads the queue, so this one comes up again.
+  }
+}
+
+bool Scheduler::can_wait_for_prefix(const Job& job, int cached_pages) const {
+  if (cached_pages == job.usable_pages()) return false;
+  const Prefix* next = job.sequence.prefixes[cached_pages];
+  return std::ranges::any_of(step_.rows, [&](const Row& row) {
+    const Sequence& other = *row.sequence;
+    return std::ssize(other.prefixes) > cached_pages && other.prefixes[cached_pages] == next &&
+           other.length < common_pages(job.sequence, other, job.usable_pages()) * kPageTokens;
+  });
+}
+
+bool Scheduler::admit(const JobPtr& job, int cached_pages) {
+  if (!cache_.has_free_slot()) return false;
+  Sequence& sequence = job->sequence;
+  const std::optional<StateCopy> restore = cache_.attach(sequence, cached_pages);
+  const int count = share_of(*job);
+  if (!cache_.has_room(sequence, static_cast<int>(job->tokens().size())) ||
+      !cache_.reserve(sequence, sequence.length + count)) {
+    cache_.release(sequence);
+    return false;
+  }
+  if (restore) step_.restores.push_back(*restore);
+  if (!std::exchange(job->started, true)) {
+    job->update.cached_tokens = sequence.length;
+    totals_.cached_tokens += sequence.length;
+    totals_.prompt_tokens += std::ssize(job->tokens());
+  }
+  running_.push_back(job);
+  prompt_budget_ -= count;
+  add_row(job, count);
+  return true;
+}
+
+void Scheduler::add_row(const JobPtr& job, int count) {
+  const Row& row = step_.rows.emplace_back(job->plan_row(count));
+  step_jobs_.push_back(job);
+  step_.adjusted |= row.draw && job->is_adjusted();
+  if (!job->uses_cache()) return;
+  if (const auto snapshot = cache_.plan_snapshot(job->sequence, job->sequence.length + count)) {
+    step_.snapshots.push_back(*snapshot);
+  }
+}
+
+bool Scheduler::preempt_paused() {
+  const auto paused = std::ranges::find_if(
+      running_, [](const JobPtr& job) { return job->paused && is_running(*job); });
+  if (paused == running_.end()) return false;
+  preempt(*paused);
+  return true;
+}
+
+void Scheduler::preempt(JobPtr job) {
+  cache_.release(job->sequence);
+  waiting_.push_front(std::move(job));
+  preempted_ = true;
+  ++totals_.preemptions;
+}
+
+void Scheduler::commit() {
+  std::vector<JobPtr>& drawing = drawing_.emplace_back();
+  step_committed_ = true;
+  ++totals_.steps;
+  for (size_t i = 0; i < step_jobs_.size(); ++i) {
+    const JobPtr& job = step_jobs_[i];
+    const Row& row = step_.rows[i];
+    if (row.draw) drawing.push_back(job);
+    cache_.advance(job->sequence, job->sequence.length + row.count);
+    if (const Finish finish = job->commit_row(row); finish != Finish::kNone || row.scores.count > 0)
+      settle(job, finish);
+  }
+}
+
+const Adjustments& Scheduler::adjustments() {
+  adjustments_.edits.clear();
+  adjustments_.masks.clear();
+  int32_t row = 0;
+  for (const JobPtr& job : drawing_.back()) {
+    const Finish finish = job->ended ? Finish::kNone : job->adjust(row, adjustments_);
+    if (finish != Finish::kNone) settle(job, finish);
+    ++row;
+  }
+  return adjustments_;
+}
+
+void Scheduler::accept(std::vector<Sample> samples) {
+  const std::vector<JobPtr> drawing = std::move(drawing_.front());
+  drawing_.pop_front();
+  for (size_t i = 0; i < drawing.size(); ++i) {
+    const JobPtr& job = drawing[i];
+    if (job->ended) continue;
+    const Finish finish = job->accept(std::move(samples[i]));
+    if (finish != Finish::kError) ++totals_.generated_tokens;
+    if (job->uses_cache()) cache_.extend(job->sequence, job->tokens());
+    settle(job, finish);
+    if (job->ended || !job->overflows()) continue;
+    if (is_running(*job)) waiting_.push_front(job);
+    cache_.release(job->sequence);
+    cache_.leave(job->sequence);
+    job->shift();
+    if (job->uses_cache()) cache_.extend(job->sequence, job->tokens());
+  }
+}
+
+void Scheduler::abort(const std::string& error) {
+  if (step_committed_) drawing_.pop_back();
+  for (const JobPtr& job : step_jobs_) {
+    if (job->ended) continue;
+    job->update.error = error;
+    settle(job, Finish::kError);
+  }
+}
+
+void Scheduler::settle(const JobPtr& job, Finish finish) {
+  if (!std::exchange(job->has_news, true)) with_news_.push_back(job);
+  if (finish == Finish::kNone) return;
+  job->update.finish = finish;
+  job->ended = true;
+  waiting_has_ended_ |= !is_running(*job);
+  cache_.release(job->sequence);
+  cache_.leave(job->sequence);
+  jobs_.erase(job->id());
+}
+
+void Scheduler::sweep() {
+  std::erase_if(running_, [](const JobPtr& job) { return !is_running(*job); });
+  if (std::exchange(waiting_has_ended_, false))
+    std::erase_if(waiting_, [](const JobPtr& job) { return job->ended; });
+}
+
+std::vector<Update> Scheduler::take_updates() {
+  sweep();
+  step_jobs_.clear();
+  std::vector<Update> updates;
+  updates.reserve(with_news_.size());
+  for (const JobPtr& job : with_news_) {
+    job->has_news = false;
+    updates.push_back(std::exchange(
+        job->update, {.request = job->id(), .cached_tokens = job->update.cached_tokens}));
+  }
+  with_news_.clear();
+  return updates;
+}
+
+EngineStats Scheduler::stats() const {
+  EngineStats stats = totals_;
+  stats.running = static_cast<int>(
+      std::ranges::count_if(running_, [](const JobPtr& job) { return is_running(*job); }));
+  stats.waiting = static_cast<int>(jobs_.size()) - stats.running;
+  for (const Pool& pool : cache_.pools().first(limits_.groups.size())) {
+    stats.cache_use =
+        std::max(stats.cache_use, 1 - static_cast<double>(pool.available()) / pool.size());
+  }
+  return stats;
+}
+
+}  // namespace qmill::engine

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "engine/limits.h"
+#include "engine/staging.h"
+#include "engine/step.h"
+#include "models/arena.h"
+
+namespace qmill::engine {
+
+/// The sizes that a step's kernels are launched for. A graph has more of each than its step needs.
+struct StepShape {
+  int rows = 0;
+  int tokens = 0;
+  int longest_row = 0;
+  int draws = 0;
+
+  /// Whether each row is one token, which needs no table of starts.
+  bool decodes() const { return longest_row == 1; }
+  auto operator<=>(const StepShape&) const = default;
+};
+
+/// The device's description of a step: i32 tensors in one buffer. The host remembers what they
+/// hold, and one small kernel writes the words that differ.
+class StepTables {
+ public:
+  StepTables(models::Arena& arena, const Limits& limits);
+
+  /// Enqueues the changes for `step`, padded to `shape`. Padding has no length and no slot.
+  void write(Context& ctx, const Step& step, const StepShape& shape, int turn, Staging& staging);
+  /// For when a `write` may not have reached the device.
+  void forget() { known_.clear(); }
+
+  TensorView ids;  ///< [step_tokens].
+
+  // For each row.
+  TensorView lengths;
+  TensorView row_starts;  ///< With one more entry, for the end.
+  TensorView slots;
+  TensorView resumed;                   ///< Whether its recurrent state exists yet.
+  std::vector<TensorView> page_tables;  ///< [sequences, pages_per_sequence] for each group.
+
+  // For each row that draws.
+  TensorView drawing_tokens;  ///< Which of the step's tokens it follows.
+  TensorView drawing_slots;
+  TensorView draw_numbers;
+  TensorView settings;      ///< [sequences, kSamplingWords].
+  TensorView alternatives;  ///< -1 without log-probabilities.
+
+  TensorView turn;    ///< [1]: where the host looks for this step's samples.
+  TensorView latest;  ///< For each slot, its last sample. Only the device knows these.
+
+ private:
+  struct Patch {
+    int32_t index;
+    int32_t value;
+  };
+
+  int32_t index_of(const TensorView& table, int64_t row) const;
+  /// Makes a table hold `values`, from column `first` of a row on.
+  void set(const TensorView& table, int64_t row, std::span<const int32_t> values, int first = 0);
+  void set(const TensorView& table, int64_t row, int32_t value) { set(table, row, {&value, 1}); }
+  void write_rows(const Step& step, const StepShape& shape);
+  void write_draws(const Step& step, const StepShape& shape);
+
+  TensorView words_;
+  std::vector<int32_t> known_;  ///< The words before `latest`.
+  std::vector<Patch> patches_;
+};
+
+}  // namespace qmill::engine
