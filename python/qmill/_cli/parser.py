@@ -6,13 +6,13 @@ that starts with a dash.
 
 import argparse
 import dataclasses
-import importlib.metadata
 import re
 import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import qmill
 from qmill._cli.arguments import COMMANDS, reconcile
 from qmill._cli.flags import Command, Flag, Repeat, UsageError
 from qmill._cli.llama_flags import SWITCH_VALUES, LlamaFlag, find_llama_flag
@@ -30,7 +30,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         _print_overview()
         raise SystemExit
     if name == "--version":
-        print("qmill", importlib.metadata.version("qmill"))
+        print("qmill", qmill.__version__)
         raise SystemExit
     if name not in COMMANDS:
         raise UsageError(f"start with a command: {', '.join(COMMANDS)} (see `qmill --help`)")
