@@ -10,11 +10,13 @@ import pytest
 import torch
 import transformers
 
+from qmill._native import library
+from qmill.torch._modules import torch_device
 from qmill.transformers import from_gguf, use_rg_lru
 from support.adapters import adapt
 from support.blocks import row_error
 from support.checkpoints import load_reference
-from support.families import family_model
+from support.families import FAMILIES, family_model
 from support.gguf_files import save_gguf
 
 IDS = torch.randint(320, (2, 24), generator=torch.Generator().manual_seed(0))
@@ -24,6 +26,8 @@ TOLERANCE = 4 * 16**0.5 * 2.0**-11
 
 def pair(tmp_path, device, family="qwen2", **settings):
     """A dense model on the CPU, and the same from a GGUF file."""
+    if family == "qwen3_moe":  # Every expert is used, so rounding cannot change which ones are.
+        settings["num_experts_per_tok"] = FAMILIES[family]["num_experts"]
     source = family_model(family, **settings).requires_grad_(False)
     return source, from_gguf(save_gguf(source, tmp_path / "m.gguf"), device, torch.float32)
 
@@ -82,6 +86,13 @@ def test_types_and_devices_are_named_as_from_pretrained_names_them(device, tiny_
         assert model.device == default.device
         assert model(IDS.to(device)).logits.dtype == dtype
     assert from_gguf(tiny_gguf, device_map="auto").device == from_gguf(tiny_gguf).device
+
+
+@pytest.mark.parametrize(("ours", "torchs"), [(0, True), (1, False)])
+def test_auto_means_the_cpu_unless_both_libraries_have_a_gpu(monkeypatch, ours, torchs):
+    monkeypatch.setattr(library(), "cuda_device_count", lambda: ours)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: torchs)
+    assert torch_device("auto") == "cpu"
 
 
 @pytest.mark.parametrize(
@@ -148,10 +159,10 @@ def test_an_adapter_gives_pefts_result(device, tmp_path, family, settings):
     assert row_error(logits(ours), expected) < TOLERANCE
     with ours.disable_adapter():
         assert row_error(logits(ours), plain) < TOLERANCE
-    if "modules_to_save" in settings or "embed_tokens" in settings.get("target_modules", []):
+    if "embed_tokens" in settings.get("target_modules", []):
         with pytest.raises(TypeError, match=r"PeftModel\.from_pretrained"):
             other.load_adapter(str(tmp_path / "adapter"))
-    else:
+    elif "modules_to_save" not in settings:  # transformers 5.17 skips those even in a dense model.
         other.load_adapter(str(tmp_path / "adapter"))
         assert row_error(logits(other), expected) < TOLERANCE
 

@@ -157,6 +157,9 @@ def _device(device: object, source: object) -> str:
 def torch_device(device: object) -> str:
     """`resolve_device` by Torch's rules: a number names a GPU, and "cuda" the current one."""
     name = f"cuda:{device}" if type(device) is int else str(device)
-    if name in ("auto", "cuda") and torch.cuda.is_available():
-        name = f"cuda:{torch.cuda.current_device()}"
-    return resolve_device(name)
+    if name == "auto" and not torch.cuda.is_available():
+        return "cpu"
+    resolved = resolve_device(name)
+    if name in ("auto", "cuda") and resolved != "cpu" and torch.cuda.is_available():
+        return f"cuda:{torch.cuda.current_device()}"
+    return resolved
