@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import warnings
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,11 +16,9 @@ import numpy.typing as npt
 from qmill._engine import (
     DEFAULT_CHUNK,
     DEFAULT_KEEP,
-    Answer,
     Engine,
     LoadOptions,
     Logprobs,
-    Request,
     Sampling,
     Update,
 )
@@ -28,7 +27,7 @@ from qmill._hub import locate
 from qmill._progress import delayed_progress
 
 if TYPE_CHECKING:
-    from qmill._text.tokenizer import Prompt
+    from qmill._chat import Chat, Reply, ToolCall
 
 AnyPrompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | npt.NDArray[np.integer[Any]]
 
@@ -39,11 +38,23 @@ class Completion:
     token_ids: list[int]
     """They include the token that ended the answer."""
     finish_reason: str
-    """"stop" for a stop token or string, and "length" for `max_tokens` or a full context."""
+    """"stop", "tool_calls", or "length" for `max_tokens` or a full context."""
     prompt_tokens: int
     cached_tokens: int
     """Of the prompt's tokens, those that were not computed again."""
     logprobs: list[Logprobs] | None = None
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn, to append to the conversation."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [call.to_dict() for call in self.tool_calls]
+        return message
 
 
 class Model:
@@ -122,12 +133,15 @@ class Model:
           `frequency_penalty` and `penalty_window`, which choose the tokens.
         - `stop`: a string, or several, before which the answer ends. `ignore_eos`: goes on past the
           model's stop tokens.
+        - `json_schema`: the answer is JSON that fits it, and any reasoning is left out.
+        - `chat_template_kwargs`: variables for the template, such as `enable_thinking`.
         - `raw`: a string is text to continue, as it always is for a model without a chat template.
         - `context_shift`: a full context keeps its first `keep` tokens, drops the older half of the
           rest, and goes on.
         """
-        request, answer = self._prepare(prompt, max_tokens, temperature, None, **options)
-        return _pieces(self._engine.stream(request), answer, self.context)
+        fields = {"max_tokens": max_tokens, "split_reasoning": False}
+        reply = self._prepare(prompt, temperature, fields, **options)
+        return _pieces(self._engine.stream(reply.request), reply, self.context)
 
     def complete(
         self,
@@ -135,89 +149,126 @@ class Model:
         max_tokens: int | None = 64,
         temperature: float = 0,
         *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str = "auto",
+        parallel_tool_calls: bool = True,
         logprobs: int | None = None,
         progress: bool = True,
         **options: Any,
     ) -> list[Completion]:
         """Answers all the prompts in shared steps. The options are those of `generate`.
 
+        `tools` are in OpenAI's form, and `tool_choice` is "auto", "none", "required" or the name
+        of one. A result has the model's reasoning and its calls apart from its text.
+
         With `logprobs`, each token comes with its log-probability and that many of the likeliest
         tokens. With `progress`, a batch that takes long shows a bar on a terminal.
         """
+        from qmill._chat import Tool
+
         if isinstance(prompts, str | Mapping):
             raise ValueError("prompts must be a list of prompts")
-        prepared = [self._prepare(p, max_tokens, temperature, logprobs, **options) for p in prompts]
+        is_name = tool_choice not in ("auto", "none", "required")
+        fields = {
+            "tools": [Tool.from_dict(tool) for tool in tools or ()],
+            "tool_name" if is_name else "tool_choice": tool_choice,
+            "parallel_calls": parallel_tool_calls,
+            "max_tokens": max_tokens,
+            "logprobs": logprobs,
+        }
+        replies = [self._prepare(prompt, temperature, fields, **options) for prompt in prompts]
         with (
             self._engine.client() as client,
-            delayed_progress("Answering", len(prepared), progress) as advance,
+            delayed_progress("Answering", len(replies), progress) as advance,
         ):
-            ids = client.submit(request for request, _ in prepared)
-            answers = dict(zip(ids, (answer for _, answer in prepared), strict=True))
+            ids = client.submit(reply.request for reply in replies)
+            by_id = dict(zip(ids, replies, strict=True))
             for update in client.updates(ids):
-                answer = answers[update.request]
-                answer.add(update)
+                reply = by_id[update.request]
+                reply.add(update)
                 if update.finish:
                     advance()
-                elif answer.finish_reason:
+                elif reply.finish_reason:
                     client.cancel(update.request)
         return [
             Completion(
-                a.text,
-                a.token_ids,
-                str(a.finish_reason),
-                a.prompt_tokens,
-                a.cached_tokens,
-                None if logprobs is None else a.logprobs,
+                reply.text,
+                reply.token_ids,
+                str(reply.finish_reason),
+                reply.prompt_tokens,
+                reply.cached_tokens,
+                None if logprobs is None else reply.logprobs,
+                reply.reasoning,
+                reply.tool_calls,
             )
-            for a in answers.values()
+            for reply in replies
         ]
+
+    @functools.cached_property
+    def _chat(self) -> Chat:
+        from qmill._chat import Chat
+
+        return Chat(self._get_tokenizer(), self._engine.vocab_size, self._engine.stop_ids)
 
     def _prepare(
         self,
-        prompt: AnyPrompt,
-        max_tokens: int | None,
+        prompt: Any,
         temperature: float,
-        logprobs: int | None,
+        fields: Mapping[str, Any],
         /,
         *,
         stop: str | Sequence[str] | None = None,
+        json_schema: Mapping[str, Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         ignore_eos: bool = False,
         raw: bool = False,
         context_shift: bool = False,
         keep: int = DEFAULT_KEEP,
         **sampling: Any,
-    ) -> tuple[Request, Answer]:
-        encoded = self._encode(prompt, raw)
-        request = Request(
-            encoded.ids,
-            max_tokens,
-            Sampling(temperature, **sampling),
-            ignore_eos,
+    ) -> Reply:
+        """`fields` are further ones of the `Query`."""
+        from qmill._chat import Query
+
+        query = Query(
+            self._as_query_prompt(prompt, raw),
+            stop=[stop] if isinstance(stop, str) else list(stop or ()),
+            json_schema=json_schema,
+            template_args=chat_template_kwargs or {},
+            sampling=Sampling(temperature, **sampling),
+            ignore_eos=ignore_eos,
             keep=keep if context_shift else None,
-            logprobs=logprobs,
+            **fields,
         )
-        return request, Answer(self._get_tokenizer(), encoded, stop)
+        return self._chat.prepare(query)[0]
 
-    def _encode(self, prompt: Any, raw: bool) -> Prompt:
-        from qmill._text.tokenizer import Prompt
+    def _as_query_prompt(
+        self, prompt: Any, raw: bool
+    ) -> str | list[int] | Sequence[Mapping[str, Any]]:
+        from qmill._text.messages import checked
 
-        if isinstance(prompt, list | tuple) and not prompt:
-            raise ValueError("the prompt is empty")
-        listed = isinstance(prompt, list | tuple) and isinstance(prompt[0], int | np.integer)
+        listed = (
+            isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], int | np.integer)
+        )
         if listed or isinstance(prompt, np.ndarray | range):
-            return Prompt(token_array(prompt, self._engine.vocab_size).tolist(), mid_text=True)
-        return self._get_tokenizer().encode_prompt(prompt, raw)
+            return list(token_array(prompt, self._engine.vocab_size).tolist())
+        if isinstance(prompt, str):
+            is_message = not raw and self._get_tokenizer().chat_template is not None
+            return [{"role": "user", "content": prompt}] if is_message else prompt
+        if raw:
+            raise ValueError("a raw prompt must be a string")
+        return checked(prompt)
 
 
-def _pieces(updates: Generator[Update, None, None], answer: Answer, context: int) -> Iterator[str]:
+def _pieces(updates: Generator[Update, None, None], reply: Reply, context: int) -> Iterator[str]:
+    from qmill._chat import Content
+
     with contextlib.closing(updates):
         for update in updates:
-            piece = answer.add(update)
-            if answer.finish_reason:
+            events = reply.add(update)
+            if reply.finish_reason:
                 updates.close()  # Now, since the caller may never ask for more.
             if update.finish == "context":
                 warnings.warn(
                     f"the answer ends because the context of {context} is full", stacklevel=2
                 )
-            if piece:
-                yield piece
+            yield from (event.text for event in events if isinstance(event, Content))

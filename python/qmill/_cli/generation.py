@@ -4,8 +4,10 @@ import argparse
 import contextlib
 import sys
 
+from qmill._chat import Chat, Content, Event, Query, Reasoning
+from qmill._cli.prompts import json_schema
 from qmill._cli.terminal import find_model, load, note
-from qmill._engine import Answer, Request, Update
+from qmill._engine import Update
 from qmill._printable import printable
 from qmill._text import load_tokenizer
 from qmill._text.tokenizer import Prompt
@@ -16,6 +18,7 @@ class Speaker:
         """Does what is quick, so that a mistake shows before the weights load."""
         self._args = args
         self._keep = args.keep if args.context_shift else None
+        self._schema = json_schema(args)
         self._path = find_model(args)
         self.tokenizer = load_tokenizer(self._path)
         self.last_answer = ""
@@ -23,31 +26,36 @@ class Speaker:
 
     def load(self) -> None:
         self.engine = load(self._path, self._args.load)
+        self._chat = Chat(self.tokenizer, self.engine.vocab_size, self.engine.stop_ids)
 
     def answer(self, prompt: Prompt) -> None:
         args = self._args
         if self._keep == -1:  # It stands for the first prompt.
             self._keep = len(prompt.ids)
-        max_tokens = None if args.n_predict < 0 else args.n_predict
-        answer = Answer(self.tokenizer, prompt, args.stop)
-        updates = self.engine.stream(
-            Request(prompt.ids, max_tokens, args.sampling, bool(args.ignore_eos), keep=self._keep)
+        query = Query(
+            prompt,
+            json_schema=self._schema,
+            split_reasoning=False,
+            stop=args.stop or (),
+            max_tokens=None if args.n_predict < 0 else args.n_predict,
+            sampling=args.sampling,
+            ignore_eos=bool(args.ignore_eos),
+            keep=self._keep,
         )
-        on_terminal = sys.stdout.isatty()  # A vocabulary can spell any escape sequence.
-        self.last_answer = ""
-        drawn = 0
+        [reply] = self._chat.prepare(query)
+        updates = self.engine.stream(reply.request)
+        drawn, reasoning = 0, False
         try:
             with contextlib.closing(updates):
                 for update in updates:
                     drawn += len(update.tokens)
-                    piece = answer.add(update)
-                    self.last_answer += piece
-                    sys.stdout.write(printable(piece, keep="\r\n\t") if on_terminal else piece)
-                    sys.stdout.flush()
-                    if answer.finish_reason:
+                    for event in reply.add(update):
+                        reasoning = _show(event, after_reasoning=reasoning)
+                    if reply.finish_reason:
                         break
         finally:
-            print(flush=True)
+            self.last_answer = reply.text
+            print(file=sys.stderr if reasoning else sys.stdout, flush=True)
         self._report(len(prompt.ids), drawn, update)
 
     def _report(self, prompt_tokens: int, drawn: int, last: Update) -> None:
@@ -62,3 +70,16 @@ class Speaker:
         if last.finish == "context":
             report += f"; stopped because the context of {self.engine.context} is full"
         note(report)
+
+
+def _show(event: Event, after_reasoning: bool) -> bool:
+    """Content goes to stdout, and reasoning to stderr. Returns whether it was reasoning."""
+    assert isinstance(event, Content | Reasoning)
+    is_reasoning = isinstance(event, Reasoning)
+    if after_reasoning and not is_reasoning:
+        print(file=sys.stderr, flush=True)
+    stream = sys.stderr if is_reasoning else sys.stdout
+    # A vocabulary can spell any escape sequence.
+    stream.write(printable(event.text, keep="\r\n\t") if stream.isatty() else event.text)
+    stream.flush()
+    return is_reasoning

@@ -37,7 +37,6 @@ _SAMPLERS = "qmill lacks this sampler: use --temp, --top-k, --top-p and --min-p"
 _ROPE = "qmill takes RoPE's settings from the model: change them in its config.json or GGUF file"
 _TEMPLATE = "qmill uses the model's own template: for another, format the text and use `run --raw`"
 _THINKING = "qmill prints the answer as the model gives it, with any reasoning: drop the flag"
-_UNCONSTRAINED = "qmill does not constrain an answer: ask for the format in the prompt"
 
 LLAMA_FLAGS = (
     # Placement and memory
@@ -101,8 +100,7 @@ LLAMA_FLAGS = (
         _NEVER,
         "the order is always top-k, top-p, min-p, temperature: turn one off by its own flag",
     ),
-    LlamaFlag("--grammar --grammar-file", _NEVER, _UNCONSTRAINED),
-    LlamaFlag("-j --json-schema -jf --json-schema-file", _NEVER, _UNCONSTRAINED),
+    LlamaFlag("--grammar --grammar-file", _NEVER, "qmill reads no GBNF: use --json-schema"),
     # Prompts and conversations
     LlamaFlag("--jinja", _BARE),
     LlamaFlag("--no-jinja --chat-template --chat-template-file", _NEVER, _TEMPLATE),

@@ -2,12 +2,13 @@
 
 import argparse
 import codecs
+import json
 import os
 import re
 import select
 import sys
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from qmill._cli.flags import UsageError
 from qmill._cli.terminal import note
@@ -49,6 +50,21 @@ def whole_prompt(args: argparse.Namespace) -> str:
     if not piped and not given and args.prompt is None:
         raise UsageError("give a prompt: as an argument, with -p or -f, or through a pipe")
     return _joined(piped, given)
+
+
+def json_schema(args: argparse.Namespace) -> dict[str, Any] | None:
+    """The schema of -j or -jf."""
+    if args.json_schema is None and args.json_schema_file is None:
+        return None
+    if args.json_schema is not None and args.json_schema_file is not None:
+        raise UsageError("give the schema with --json-schema or in a file, not both")
+    try:
+        schema = json.loads(args.json_schema or _file(args.json_schema_file))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise UsageError(f"the schema is not JSON: {error}") from None
+    if not isinstance(schema, dict):
+        raise UsageError("the schema must be a JSON object")
+    return schema
 
 
 def _joined(*parts: str) -> str:

@@ -1,6 +1,5 @@
 """The C++ engine, which runs requests on token ids."""
 
-from qmill._engine.answer import Answer
 from qmill._engine.engine import Client, Engine, Stats
 from qmill._engine.options import DEFAULT_CHUNK, DEFAULT_KEEP, KV_TYPES, LoadOptions, Sampling
 from qmill._engine.request import Logprobs, Request, Update
@@ -9,7 +8,6 @@ __all__ = [
     "DEFAULT_CHUNK",
     "DEFAULT_KEEP",
     "KV_TYPES",
-    "Answer",
     "Client",
     "Engine",
     "LoadOptions",
