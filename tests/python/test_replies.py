@@ -278,6 +278,7 @@ def test_the_other_ways_in_which_models_write_a_call(family, text):
         ("hermes", "<tool_call>no JSON</tool_call>"),
         ("hermes", '<tool_call>{"name": "\\ud800", "arguments": {}}</tool_call>'),
         ("gemma", "<|tool_call>call:time now<tool_call|>"),
+        ("harmony", " No header at all."),
     ],
 )
 def test_what_is_no_call_is_content(family, text):

@@ -218,8 +218,14 @@ class Parser:
     def _messages(self, syntax: ChannelCall) -> Reading[None]:
         scanner, writer = self._scanner, self._writer
         ends = [syntax.end] if self._outline.constrained else [syntax.end, syntax.start]
+        space = yield from scanner.space()
+        opening = yield from scanner.accept(syntax.channel, syntax.start, "to=")
+        if opening is None:  # The model has not kept to the format, and all is its answer.
+            writer.content(space)
+            yield from scanner.until([], writer.content)
         while True:
-            header = yield from self._header(syntax)
+            header = yield from self._header(syntax, opening or "")
+            opening = None
             recipient = _RECIPIENT.search(header)
             name = recipient[2] if recipient else ""
             tools = self._outline.tools
@@ -241,8 +247,8 @@ class Parser:
                 is_json = self._outline.schema is not None
                 yield from scanner.until([] if is_json else ends, writer.content)
 
-    def _header(self, syntax: ChannelCall) -> Reading[str]:
-        pieces: list[str] = []
+    def _header(self, syntax: ChannelCall, opening: str) -> Reading[str]:
+        pieces = [opening]
         try:
             yield from self._scanner.until([syntax.message], pieces.append)
         except EOFError:
