@@ -16,13 +16,12 @@ from support.chats import (
     Scripted,
     calls_of,
     dumps,
+    each_family,
+    each_vocabulary,
     scripted,
     seeded,
     template_of,
 )
-
-each_family = pytest.mark.parametrize("family", FAMILIES)
-each_vocabulary = pytest.mark.parametrize("markers", ["special", "added", "absent"])
 
 
 def record(required=None, defs=None, **properties):
@@ -194,7 +193,7 @@ def test_the_grammar_allows_the_variants_that_templates_write(family, text):
     assert calls_of(scripted(family).say(text, tools=TOOLS)) == [("empty", {})]
 
 
-@pytest.mark.parametrize("text", ["{" + " " * 200, "\n" * 200, '{"text": ""}' + " " * 200])
+@pytest.mark.parametrize("text", ["{" + " " * 65, "\n" * 65, '{"text": ""}' + " " * 65])
 def test_white_space_cannot_go_on_for_ever(text):
     with pytest.raises(ForbiddenError):
         scripted("hermes").say(text, finish="length", json_schema=SCHEMAS["text"])

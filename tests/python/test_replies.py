@@ -13,13 +13,12 @@ from support.chats import (
     Scripted,
     calls_of,
     deliver,
+    each_family,
+    each_vocabulary,
     scripted,
     seeded,
     update,
 )
-
-each_family = pytest.mark.parametrize("family", FAMILIES)
-each_vocabulary = pytest.mark.parametrize("markers", ["special", "added", "absent"])
 
 
 def tool(name, **types):

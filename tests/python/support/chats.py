@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass
 
 import numpy as np
+import pytest
 import tokenizers
 
 from qmill._chat import Arguments, CallStart, Chat, Content, Query, Reasoning
@@ -108,6 +109,8 @@ FAMILIES = {
         hint="<|start_header_id|>",
     ),
 }
+each_family = pytest.mark.parametrize("family", FAMILIES)
+each_vocabulary = pytest.mark.parametrize("markers", ["special", "added", "absent"])
 
 _TURNS = """{% if tools %}{{ tools | tojson }}{% endif %}{% for message in messages %}
 {{ message | tojson }}<|im_end|>{% endfor %}assistant:"""
