@@ -53,3 +53,19 @@ def tiny_gguf(tiny):
     from support.gguf_files import convert_to_gguf
 
     return convert_to_gguf(tiny, tiny.with_name("tiny.gguf"))
+
+
+@pytest.fixture(scope="session")
+def shared_server():
+    from support.chats import scripted
+    from support.servers import scripted_server
+
+    with scripted_server(scripted("hermes")) as server:
+        yield server
+
+
+@pytest.fixture
+def server(shared_server):
+    """A server whose model writes what a test gives to `server.engine.say`."""
+    shared_server.engine.say("Yes")
+    return shared_server

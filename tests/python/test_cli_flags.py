@@ -34,6 +34,8 @@ def parsed(line):
         ("run m Q --repeat_penalty 1.0 --top_k -1 --ctx-size=64", "run m Q --top-k 0 -c 64"),
         ("run m Q -no-cnv -ub 64 -dev CUDA1", "run m Q --raw --chunk 64 --device cuda:1"),
         ("run m Q -dev none", "run m Q --device cpu"),
+        ("serve -m m --metrics --jinja -ngl -1 --cache-reuse 256 -np -1", "serve m"),
+        ("serve m --api-key a --api-key b --reasoning-format auto", "serve m --api-key a,b"),
         ("chat m -cnv -i --no-warmup", "chat m"),
         ("bench -m m -fa 1 -mmp 0 -nkvo 0 -p 1-8*2 -p 20", "bench m -p 1,2,4,8,20"),
         ("bench m -d 0-250+100 -n 3-5 -np 2", "bench m -d 0,100,200 -n 3,4,5 --parallel 2"),
@@ -51,7 +53,7 @@ def test_flags_set_the_fields_of_the_options():
     assert (load.context, load.sequences, load.kv_type, load.device) == (99, 3, "int8", "cpu")
     args = parse(shlex.split("run m Q -l 5+1.5 -l 6-inf --repeat-penalty 1.1 --repeat-last-n -1"))
     assert args.sampling == Sampling(repetition_penalty=1.1, logit_bias={5: 1.5, 6: -math.inf})
-    assert parsed("run m Q").sampling == Sampling()
+    assert parsed("run m Q").sampling == Sampling(penalty_window=64)
     assert parsed("run m Q -mg 2").load.device == "cuda:2"
     assert not parsed("run m Q -n -2 --context-shift").context_shift
 
@@ -63,6 +65,8 @@ def test_flags_set_the_fields_of_the_options():
         ("bench m -fa 0,1", "-fa 0,1 is not supported"),
         ("run m -nkvo", "-nkvo is not supported: .* -c"),
         ("run m -ts 3,1", "-ts 3,1 is not supported: .*--device"),
+        ("serve m --port 65536", "at most 65535"),
+        ("serve m --ssl-key-file k", "reverse proxy"),
         ("run m -sp", "-sp is not supported"),
         ("run m -cnv", "`qmill chat`"),
         ("run m --mirostat 2", "--mirostat 2 is not supported: .*--top-p"),

@@ -1,5 +1,7 @@
 """The commands and their flags, which are spelled as in llama.cpp."""
 
+import dataclasses
+import json
 import re
 import warnings
 from pathlib import Path
@@ -7,6 +9,9 @@ from typing import Any
 
 from qmill._cli.flags import Command, Flag, Repeat, UsageError, integer, integers, number, one_of
 from qmill._engine import DEFAULT_KEEP, KV_TYPES
+
+PENALTY_WINDOW = 64
+"""The tokens that llama.cpp's penalties count, unless a flag says otherwise."""
 
 
 def _device(text: str) -> str:
@@ -34,6 +39,22 @@ def _logit_bias(text: str) -> list[tuple[int, float]]:
     if not (match := re.fullmatch(r"([0-9]{1,9})([-+].+)", text)):
         raise ValueError("must be a token's id and a signed number, such as 15043+1")
     return [(int(match[1]), number(match[2]))]
+
+
+def _port(text: str) -> int:
+    if (port := int(integer(0)(text))) > 65535:
+        raise ValueError("must be at most 65535")
+    return port
+
+
+def _words(text: str) -> list[str]:
+    return [word.strip() for word in text.split(",") if word.strip()]
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    if not isinstance(value := json.loads(text), dict):
+        raise ValueError("must be a JSON object")
+    return value
 
 
 # fmt: off
@@ -86,7 +107,7 @@ SAMPLING = (
     Flag("--frequency-penalty", "sampling.frequency_penalty", "for each time that one occurs in it",
          "X", number),
     Flag("--repeat-last-n", "sampling.penalty_window", "the tokens that count; -1 for all",
-         "N", integer(-1), default=64),
+         "N", integer(-1), default=PENALTY_WINDOW),
     Flag("-l --logit-bias", "sampling.logit_bias", "such as 15043+1, or 15043-inf to forbid it",
          "ID+BIAS", _logit_bias, default={}, repeat=Repeat.EXTEND),
 )
@@ -139,6 +160,49 @@ _PERPLEXITY = (
     Flag("-c --ctx-size", "load.context", "the tokens in a chunk", "CTX", integer(4), default=512),
     Flag("--chunks", "chunks", "stop after N chunks", "N", integer(-1, default_below=1)),
 )
+
+_SERVER = (
+    Flag("--host", "host", "the address to listen on", "HOST", default="127.0.0.1"),
+    Flag("--port", "port", "0 takes a free one", "PORT", _port, default=9931),
+    Flag("-a --alias --served-model-name", "alias", "the model's name in answers", "NAME"),
+    Flag("--max-queue", "max_queue", "the most requests that wait", "N", integer(0), default=1024),
+    Flag("--shutdown-timeout", "shutdown_timeout", "how long requests may run after SIGTERM",
+         "SECONDS", integer(0), default=30),
+    Flag("--log-disable", "quiet", "log only the address and warnings"),
+)
+
+_ACCESS = (
+    Flag("--api-key", "api_keys", "requests need one of these; QMILL_API_KEY also sets them",
+         "KEY,KEY", _words, repeat=Repeat.EXTEND),
+    Flag("--api-key-file", "key_file", "a file with one on each line", "FILE", Path,
+         repeat=Repeat.REFUSE),
+    Flag("--no-api-key", "no_api_key", "listen beyond loopback without a key"),
+    Flag("--cors-origins", "origins", "other sites whose pages may call it, or *", "URL,URL",
+         _words, repeat=Repeat.EXTEND),
+    Flag("--allowed-hosts", "hosts", "other names for a server without a key, or *", "NAME,NAME",
+         _words, repeat=Repeat.EXTEND),
+)
+
+_SERVED_CACHE = (
+    CONTEXT[0],
+    dataclasses.replace(CONTEXT[1], default=None),
+    Flag("--cache-tokens", "load.cache_tokens", "the size of the cache that they share", "N",
+         integer(1)),
+)
+
+_SERVED_ANSWERS = (
+    _ANSWER[0],
+    Flag("-rea --reasoning", "reasoning", "on, off or auto: sets the template's enable_thinking",
+         "MODE", one_of("on", "off", "auto"), default="auto"),
+    Flag("--reasoning-effort", "reasoning_effort", "sets its reasoning_effort", "LEVEL"),
+    Flag("--chat-template-kwargs", "template_args", "its other variables", "JSON", _json_object),
+)
+
+# Unless one is given, the checkpoint's recommendation holds, so they have no defaults.
+_SERVED_SAMPLING = tuple(
+    dataclasses.replace(flag, dest=flag.dest.removeprefix("sampling."), default=None)
+    for flag in SAMPLING
+)
 # fmt: on
 
 _GENERATING = {"loading": (*MODEL, *LOADING, *CONTEXT), "answer": _ANSWER, "sampling": SAMPLING}
@@ -148,6 +212,16 @@ COMMANDS = {
         "answer one prompt", {"prompt": (*_PROMPT, _RAW), **_GENERATING}, ("model", "prompt")
     ),
     "chat": Command("hold a conversation", {"prompt": _PROMPT, **_GENERATING}),
+    "serve": Command(
+        "answer requests over HTTP",
+        {
+            "server": _SERVER,
+            "access": _ACCESS,
+            "loading": (*MODEL, *LOADING, *_SERVED_CACHE),
+            "answers": _SERVED_ANSWERS,
+            "default sampling": _SERVED_SAMPLING,
+        },
+    ),
     "bench": Command(
         "measure prefill and decode speed", {"tests": _BENCH, "loading": (*MODEL, *LOADING)}
     ),

@@ -37,8 +37,21 @@ _SAMPLERS = "qmill lacks this sampler: use --temp, --top-k, --top-p and --min-p"
 _ROPE = "qmill takes RoPE's settings from the model: change them in its config.json or GGUF file"
 _TEMPLATE = "qmill uses the model's own template: for another, format the text and use `run --raw`"
 _THINKING = "qmill prints the answer as the model gives it, with any reasoning: drop the flag"
+_PROXY = "put a reverse proxy in front of the server"
+_SERVE = ("serve",)
 
 LLAMA_FLAGS = (
+    # The server
+    LlamaFlag("--metrics --ui --webui --cache-prompt --slots --no-slots", _BARE, "", _SERVE),
+    LlamaFlag("--no-context-shift --no-prefill-assistant", _BARE, "", _SERVE),
+    LlamaFlag("--cache-reuse -sps --slot-prompt-similarity --keep", _ANY, "", _SERVE),
+    LlamaFlag("--threads-http -to --timeout", _ANY, "", _SERVE),
+    LlamaFlag("--reasoning-format", "auto|deepseek", "reasoning always comes apart", _SERVE),
+    LlamaFlag("--reasoning-budget", "-1", "--reasoning off turns reasoning off", _SERVE),
+    LlamaFlag("--ssl-key-file --ssl-cert-file --api-prefix --path", _NEVER, _PROXY, _SERVE),
+    LlamaFlag("--no-ui --no-webui", _NEVER, "the page is always there: drop the flag", _SERVE),
+    LlamaFlag("--no-cache-prompt --slot-save-path", _NEVER, "prompts are always cached, in memory"),
+    LlamaFlag("--models-dir --models-preset", _NEVER, "start one server for each model", _SERVE),
     # Placement and memory
     LlamaFlag("-fa --flash-attn", _ON, "qmill always uses flash attention: drop the flag"),
     LlamaFlag("-b --batch-size", "[0-9]+", "give one number; -ub sets the tokens in a step"),

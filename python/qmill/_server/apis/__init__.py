@@ -1,0 +1,1 @@
+"""The bodies of requests and answers, one API after another. Nothing here waits or sends."""

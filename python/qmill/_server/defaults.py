@@ -1,0 +1,68 @@
+"""The sampling that a request gets where it sets none."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from qmill._checkpoint import read_checkpoint
+from qmill._engine import Sampling
+from qmill._text.files import read_settings
+
+_GGUF_KEYS = {
+    "temperature": "temp",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "penalty_repeat",
+    "penalty_window": "penalty_last_n",
+}
+_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+_SHOWN = ("temperature", "top_k", "top_p", "min_p")
+
+
+def default_sampling(path: Path, flags: Mapping[str, Any]) -> tuple[Sampling, str]:
+    """Flags override what the checkpoint recommends. The text says where each value is from."""
+    recommended = _of_folder(path) if path.is_dir() else _of_gguf(path)
+    recommended = {name: value for name, value in recommended.items() if name not in flags}
+    try:
+        sampling = overridden(Sampling(), recommended)
+    except (ValueError, TypeError) as error:
+        raise OSError(f"{path} recommends impossible sampling: {error}") from None
+    sampling = overridden(sampling, flags)
+
+    rest = {name: getattr(sampling, name) for name in _SHOWN if name not in {*flags, *recommended}}
+    sources = {"from flags": flags, "from the checkpoint": recommended, "by default": rest}
+    return sampling, "; ".join(
+        ", ".join(f"{name} {_shown(value)}" for name, value in values.items()) + f" {source}"
+        for source, values in sources.items()
+        if values
+    )
+
+
+def overridden(sampling: Sampling, values: Mapping[str, Any]) -> Sampling:
+    """Reads the values that turn a setting off as llama.cpp and vLLM do."""
+    values = dict(values)
+    if values.get("top_k") == -1:
+        values["top_k"] = 0
+    if values.get("penalty_window") == 0:
+        values |= {name: getattr(Sampling(), name) for name in _PENALTIES}
+    elif values.get("penalty_window") == -1:
+        values["penalty_window"] = 0
+    return dataclasses.replace(sampling, **values)
+
+
+def _shown(value: object) -> object:
+    return round(value, 6) if isinstance(value, float) else value  # GGUF holds 32-bit floats.
+
+
+def _of_folder(folder: Path) -> dict[str, Any]:
+    config = read_settings(folder / "generation_config.json")
+    values = {name: config[name] for name in (*_SHOWN, *_PENALTIES) if config.get(name) is not None}
+    return values | ({"temperature": 0.0} if config.get("do_sample") is False else {})
+
+
+def _of_gguf(path: Path) -> dict[str, Any]:
+    metadata = read_checkpoint(path).metadata
+    keys = {name: f"general.sampling.{key}" for name, key in _GGUF_KEYS.items()}
+    return {name: metadata[key] for name, key in keys.items() if key in metadata}
