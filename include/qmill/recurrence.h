@@ -1,5 +1,5 @@
-// Ops that carry a state along each sequence: the RG-LRU of Griffin and RecurrentGemma, and the
-// short convolution before it.
+// Ops that carry a state along each sequence: the RG-LRU of Griffin and RecurrentGemma, the gated
+// delta rule of Qwen3.5 and Qwen3-Next, and the short convolution before either.
 #pragma once
 
 #include <cstddef>
@@ -69,6 +69,61 @@ size_t rg_lru_workspace_bytes(const Context& ctx, const RgLruArgs& args);
 
 void rg_lru(Context& ctx, const RgLruArgs& args, Workspace workspace);
 
+/// Which value heads share a key head.
+enum class HeadOrder : uint8_t {
+  kGrouped,  ///< Consecutive ones, as in transformers: head h has h / (value_heads / key_heads).
+  kTiled,    ///< As in GGUF files of Qwen3.5: head h has h % key_heads.
+};
+
+/// For each value head, whose state S is [key_dim, value_dim], token after token:
+///
+///     q = l2norm(q) / sqrt(key_dim),  k = l2norm(k)      l2norm(x) = x / sqrt(|x|^2 + 1e-6)
+///     S = S * exp(-exp(a_log) * softplus(a + dt_bias))
+///     S = S + k (sigmoid(b) * (v - S^T k))^T
+///     out = S^T q,  or with `z`  rms_norm(S^T q) * norm_weight * silu(z)
+///
+/// A new sequence starts from S = 0, and the last S is stored in `state`, whose shape gives the
+/// sizes of the heads. `key_heads` follows from the width of q, and divides `value_heads`.
+///
+/// The tensors with a row for each token have one type, f32, f16 or bf16. Each parameter has any of
+/// the three. Last axes are contiguous, with any other strides and any alignment. `out` overlaps
+/// nothing. The same call gives the same bits.
+///
+/// The arithmetic is fp32, except that a GPU takes sequences of more than 16 tokens through tensor
+/// cores, with bf16 operands and many times faster. That needs f16 or bf16 tokens, head sizes that
+/// are multiples of 8, and rows of q, k, v, z and out that start on multiples of 16 bytes.
+struct GatedDeltaRuleArgs {
+  static constexpr int kMaxHeadDim = 128;
+
+  RecurrentBatch sequences{};
+  TensorView q{};        ///< [..., key_heads * key_dim], as `sequences` describes.
+  TensorView k{};        ///< As q.
+  TensorView v{};        ///< [..., value_heads * value_dim].
+  TensorView a{};        ///< [..., value_heads].
+  TensorView b{};        ///< As a.
+  TensorView a_log{};    ///< [value_heads].
+  TensorView dt_bias{};  ///< [value_heads].
+  HeadOrder head_order = HeadOrder::kGrouped;
+
+  TensorView z{};            ///< Optional, as v.
+  TensorView norm_weight{};  ///< [value_dim], with `z`.
+  float norm_eps = 1e-6F;
+
+  /// Optional i32 [batch]: how many of each sequence's last tokens are drafts. They get outputs but
+  /// stay out of the stored state, so a rejected draft needs no undoing. The caller passes the
+  /// accepted ones again, at the start of the next call.
+  TensorView drafts{};
+
+  TensorView state{};  ///< f32 [slots, value_heads, key_dim, value_dim].
+  TensorView out{};    ///< As v.
+};
+
+/// The size of the workspace that `gated_delta_rule` needs. It also serves the same call with fewer
+/// tokens or sequences, and depends on no data pointer.
+size_t gated_delta_rule_workspace_bytes(const Context& ctx, const GatedDeltaRuleArgs& args);
+
+void gated_delta_rule(Context& ctx, const GatedDeltaRuleArgs& args, Workspace workspace);
+
 /// out[t, c] = bias[c] + the sum over j < width of weight[c, j] * x[t - (width - 1) + j, c]
 ///
 /// The tokens before a new sequence are 0. The last width - 1 tokens are stored in `state`, the
@@ -82,6 +137,8 @@ struct CausalConvArgs {
   TensorView bias{};    ///< Optional [channels].
   TensorView state{};   ///< f32 [slots, width - 1, channels].
   TensorView out{};     ///< As x.
+  bool silu = false;    ///< Applies SiLU to the output.
+  TensorView drafts{};  ///< Optional, as for `gated_delta_rule`.
 };
 
 void causal_conv(Context& ctx, const CausalConvArgs& args);

@@ -41,6 +41,7 @@ struct Batch {
   const int32_t* lengths = nullptr;
   const int32_t* slots = nullptr;
   const int32_t* resumed = nullptr;
+  const int32_t* drafts = nullptr;
 
   constexpr Sequence operator[](int index) const {
     const int first = first_row(index);
@@ -48,6 +49,12 @@ struct Batch {
     const int slot = slots ? slots[index] : index;
     return {index, first, within_rows(end, first) - first, slot < slot_count ? slot : -1,
             resumed ? resumed[index] != 0 : resume};
+  }
+
+  /// The tokens that enter the stored state: all but the drafts.
+  constexpr int kept(const Sequence& sequence) const {
+    const int count = drafts ? drafts[sequence.index] : 0;
+    return count < 0 ? sequence.length : std::max(sequence.length - count, 0);
   }
 
   /// How many places `chunk` takes. It needs no lengths, so some places hold no chunk.
@@ -111,6 +118,36 @@ struct RgLru {
   }
 };
 
+/// A vector of f32, f16 or bf16.
+struct Parameter {
+  const void* data = nullptr;
+  DType dtype{};
+};
+
+struct GatedDeltaRule {
+  static constexpr float kL2NormEps = 1e-6F;
+
+  Batch batch{};
+  DType dtype{};
+  int key_heads = 0, value_heads = 0, key_dim = 0, value_dim = 0;
+  bool tiled = false;
+  Rows q{}, k{}, v{}, a{}, b{}, z{}, out{};
+  Parameter a_log{}, dt_bias{}, norm_weight{};
+  float norm_eps = 0;
+  float* state = nullptr;
+  int64_t slot_stride = 0, head_stride = 0, state_row_stride = 0;
+
+  /// The number of value heads that share a key head.
+  constexpr int group() const { return value_heads / key_heads; }
+  constexpr int key_head(int head) const { return tiled ? head % key_heads : head / group(); }
+  constexpr int value_head(int key_head, int member) const {
+    return tiled ? member * key_heads + key_head : key_head * group() + member;
+  }
+  constexpr float* state_of(int slot, int head) const {
+    return state + slot * slot_stride + head * head_stride;
+  }
+};
+
 struct CausalConv {
   Batch batch;
   DType dtype;
@@ -123,6 +160,7 @@ struct CausalConv {
   float* state;
   int64_t slot_stride;
   int64_t state_token_stride;
+  bool silu;
 };
 
 }  // namespace qmill::recurrence

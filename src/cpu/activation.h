@@ -1,10 +1,15 @@
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 
 #include "qmill/matmul.h"
 
 namespace qmill::cpu {
+
+inline float sigmoid(float z) { return 1 / (1 + std::exp(-z)); }
+
+inline float softplus(float z) { return std::max(z, 0.0F) + std::log1p(std::exp(-std::abs(z))); }
 
 /// Both activations are z * sigmoid(f(z)), because (1 + tanh(u)) / 2 = sigmoid(2u).
 inline float activate(Activation activation, float z) {

@@ -51,10 +51,6 @@ void for_each_strip(ThreadPool& pool, const Op& op, const Body& body) {
   });
 }
 
-float sigmoid(float z) { return 1 / (1 + std::exp(-z)); }
-
-float softplus(float z) { return std::max(z, 0.0F) + std::log1p(std::exp(-std::abs(z))); }
-
 /// As `Strip::load`, for a row of gates or their bias.
 Values load_gates(const recurrence::RgLru& op, const Strip& strip, const void* data,
                   int64_t row = 0) {
@@ -122,6 +118,13 @@ void causal_conv(ThreadPool& pool, const recurrence::CausalConv& op) {
     for (int j = 0; sequence.resumes && j < op.width - 1; ++j) {
       std::copy_n(state(j), strip.count, input(j).data());
     }
+    const int kept = op.batch.kept(sequence);
+    const auto store_state = [&] {
+      for (int j = 0; j < op.width - 1; ++j) {
+        std::copy_n(input(kept + j).data(), strip.count, state(j));
+      }
+    };
+    if (kept == 0) store_state();
     for (int token = 0; token < sequence.length; ++token) {
       input(token + op.width - 1) = strip.load(op.x.data, op.x.offset(sequence, token));
       Values out = bias;
@@ -129,10 +132,9 @@ void causal_conv(ThreadPool& pool, const recurrence::CausalConv& op) {
         const Values& x = input(token + j);
         for (int i = 0; i < kStripChannels; ++i) out[i] += weights[j][i] * x[i];
       }
+      for (int i = 0; op.silu && i < strip.count; ++i) out[i] = activate(Activation::kSilu, out[i]);
       strip.store(out, op.out.data, op.out.offset(sequence, token));
-    }
-    for (int j = 0; j < op.width - 1; ++j) {
-      std::copy_n(input(sequence.length + j).data(), strip.count, state(j));
+      if (token + 1 == kept) store_state();
     }
   });
 }

@@ -1,7 +1,9 @@
 #include "qmill/recurrence.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
+#include <string>
 #include <string_view>
 #include <type_traits>
 #include <vector>
@@ -25,23 +27,23 @@ constexpr int64_t kMaxExtent = int64_t{1} << 29;
 class Operands {
  public:
   Operands(std::string_view op, const Context& ctx, Checks::Scope scope,
-           const RecurrentBatch& sequences, const TensorView& x)
+           const RecurrentBatch& sequences, const TensorView& x, const std::string& name = "x")
       : op_(op), checks_(op, ctx, scope), sequences_(sequences), x_(x) {
     if (packed()) {
-      checks_.tensor("x, with ends,", x, kFloatTypes, {Checks::kAny, Checks::kAny});
+      checks_.tensor(name + ", with ends,", x, kFloatTypes, {Checks::kAny, Checks::kAny});
       checks_.tensor("ends", sequences.ends, {DType::kI32}, {Checks::kAny});
     } else {
-      checks_.tensor("x", x, kFloatTypes, {Checks::kAny, Checks::kAny, Checks::kAny});
+      checks_.tensor(name, x, kFloatTypes, {Checks::kAny, Checks::kAny, Checks::kAny});
     }
     require(std::ranges::max({size(), x.shape[x.rank - 2], x.shape[x.rank - 1]}) <= kMaxExtent, op,
-            ": x is ", x, ", and no axis may exceed ", kMaxExtent);
+            ": ", name, " is ", x, ", and no axis may exceed ", kMaxExtent);
   }
 
   const Checks& checks() const { return checks_; }
   int channels() const { return static_cast<int>(x_.shape[x_.rank - 1]); }
 
   /// `state` has been checked.
-  Batch batch(const TensorView& state) const {
+  Batch batch(const TensorView& state, const TensorView& drafts = {}) const {
     const RecurrentBatch& s = sequences_;
     require(!packed() || !s.lengths.present(), op_, ": give ends or lengths, not both");
     require(!s.resume || !s.resumed.present(), op_, ": give resume or resumed, not both");
@@ -55,14 +57,20 @@ class Operands {
             .ends = per_sequence("ends", s.ends),
             .lengths = per_sequence("lengths", s.lengths),
             .slots = per_sequence("slots", s.slots),
-            .resumed = per_sequence("resumed", s.resumed)};
+            .resumed = per_sequence("resumed", s.resumed),
+            .drafts = per_sequence("drafts", drafts)};
   }
 
-  /// A tensor like x, with `multiple` times its channels.
-  Rows input(std::string_view name, const TensorView& view, int multiple = 1) const {
-    return rows(&Checks::tensor, name, view, multiple);
+  /// A tensor like x, or with rows of another `width`.
+  Rows input(std::string_view name, const TensorView& view) const {
+    return input(name, view, channels());
   }
-  Rows output(const TensorView& view) const { return rows(&Checks::output, "out", view, 1); }
+  Rows input(std::string_view name, const TensorView& view, int64_t width) const {
+    return rows(&Checks::tensor, name, view, width);
+  }
+  Rows output(const TensorView& view) const {
+    return rows(&Checks::output, "out", view, channels());
+  }
 
   const void* parameter(std::string_view name, const TensorView& view, int multiple = 1) const {
     checks_.tensor(name, view, {x_.dtype}, {int64_t{multiple} * channels()});
@@ -83,8 +91,7 @@ class Operands {
   }
 
   Rows rows(decltype(&Checks::tensor) check, std::string_view name, const TensorView& view,
-            int multiple) const {
-    const int64_t width = int64_t{multiple} * channels();
+            int64_t width) const {
     if (packed()) {
       (checks_.*check)(name, view, {x_.dtype}, {x_.shape[0], width});
     } else {
@@ -112,6 +119,10 @@ void check_contents(std::string_view op, const Batch& batch) {
       require(given[i] == sequence.first_row + sequence.length, op, ": ",
               batch.packed ? "ends[" : "lengths[", i, "] is ", given[i], ", and must be from ",
               sequence.first_row, " to ", batch.rows);
+    }
+    if (batch.drafts != nullptr) {
+      require(batch.drafts[i] == sequence.length - batch.kept(sequence), op, ": drafts[", i,
+              "] is ", batch.drafts[i], ", and must be from 0 to ", sequence.length);
     }
     if (sequence.slot >= 0) slots.push_back(sequence.slot);
   }
@@ -145,7 +156,7 @@ void set_gates(recurrence::RgLru& op, const Operands& operands, const RgLruArgs&
           a.gate_block, ", and must divide the ", op.channels, " channels");
   op.gate_block = static_cast<int>(a.gate_block);
   const size_t block_bytes = a.gate_block * size_of(op.dtype);
-  op.gate_x = op.gate_a = operands.input("gates", a.gates, 2);
+  op.gate_x = op.gate_a = operands.input("gates", a.gates, int64_t{2} * op.channels);
   op.gate_a.data = advanced(op.gate_x.data, block_bytes);
   op.gate_x_bias = operands.bias("gates_bias", a.gates_bias, 2);
   op.gate_a_bias = advanced(op.gate_x_bias, block_bytes);
@@ -180,6 +191,63 @@ size_t workspace_bytes(const Context& ctx, const recurrence::RgLru& op) {
       [&](auto&) { return cuda::rg_lru_workspace_bytes(op); });
 }
 
+recurrence::GatedDeltaRule checked(const Context& ctx, const GatedDeltaRuleArgs& a,
+                                   Checks::Scope scope) {
+  constexpr std::string_view kOp = "gated_delta_rule";
+  constexpr int64_t kAny = Checks::kAny, kMaxDim = GatedDeltaRuleArgs::kMaxHeadDim;
+  const Operands operands(kOp, ctx, scope, a.sequences, a.v, "v");
+  const Checks& checks = operands.checks();
+  checks.output("state", a.state, {DType::kF32}, {kAny, kAny, kAny, kAny});
+  const int64_t heads = a.state.shape[1], key_dim = a.state.shape[2], value_dim = a.state.shape[3];
+  require(std::min({heads, key_dim, value_dim}) >= 1 && std::max(key_dim, value_dim) <= kMaxDim,
+          kOp, ": state is ", a.state, ", and must have heads whose sizes are from 1 to ", kMaxDim);
+  require(heads <= kMaxExtent / kMaxDim && operands.channels() == heads * value_dim, kOp, ": v is ",
+          a.v, ", but state has ", heads, " heads of ", value_dim, " values");
+  const int64_t key_width = a.q.present() ? a.q.shape[a.q.rank - 1] : 0;
+  require(key_width > 0 && key_width % key_dim == 0 && heads % (key_width / key_dim) == 0, kOp,
+          ": q is ", a.q, ", and must hold heads of ", key_dim, " whose number divides the ", heads,
+          " value heads");
+  require(a.z.present() == a.norm_weight.present(), kOp, ": give z and norm_weight, or neither");
+  require(std::isfinite(a.norm_eps) && a.norm_eps >= 0, kOp, ": norm_eps is ", a.norm_eps,
+          ", and must be finite and not negative");
+  const auto parameter = [&](std::string_view name, const TensorView& view, int64_t size) {
+    checks.tensor(name, view, kFloatTypes, {size});
+    return recurrence::Parameter{view.data, view.dtype};
+  };
+  recurrence::GatedDeltaRule op{.batch = operands.batch(a.state, a.drafts),
+                                .dtype = a.v.dtype,
+                                .key_heads = static_cast<int>(key_width / key_dim),
+                                .value_heads = static_cast<int>(heads),
+                                .key_dim = static_cast<int>(key_dim),
+                                .value_dim = static_cast<int>(value_dim),
+                                .tiled = a.head_order == HeadOrder::kTiled,
+                                .q = operands.input("q", a.q, key_width),
+                                .k = operands.input("k", a.k, key_width),
+                                .v = operands.input("v", a.v),
+                                .a = operands.input("a", a.a, heads),
+                                .b = operands.input("b", a.b, heads),
+                                .out = operands.output(a.out),
+                                .a_log = parameter("a_log", a.a_log, heads),
+                                .dt_bias = parameter("dt_bias", a.dt_bias, heads),
+                                .norm_eps = a.norm_eps,
+                                .state = static_cast<float*>(a.state.data),
+                                .slot_stride = a.state.strides[0],
+                                .head_stride = a.state.strides[1],
+                                .state_row_stride = a.state.strides[2]};
+  if (a.z.present()) {
+    op.z = operands.input("z", a.z);
+    op.norm_weight = parameter("norm_weight", a.norm_weight, value_dim);
+  }
+  checks.apart(
+      {"out", a.out},
+      {{"q", a.q}, {"k", a.k}, {"v", a.v}, {"a", a.a}, {"b", a.b}, {"z", a.z}, {"state", a.state}});
+  return op;
+}
+
+size_t workspace_bytes(const Context& /*ctx*/, const recurrence::GatedDeltaRule& /*op*/) {
+  return 0;
+}
+
 }  // namespace
 
 size_t rg_lru_workspace_bytes(const Context& ctx, const RgLruArgs& args) {
@@ -199,6 +267,23 @@ void rg_lru(Context& ctx, const RgLruArgs& args, Workspace workspace) {
       [&](auto& gpu) { cuda::rg_lru(gpu, op, workspace.data); });
 }
 
+size_t gated_delta_rule_workspace_bytes(const Context& ctx, const GatedDeltaRuleArgs& args) {
+  return workspace_bytes(ctx, checked(ctx, args, Checks::Scope::kShapes));
+}
+
+void gated_delta_rule(Context& ctx, const GatedDeltaRuleArgs& args, Workspace workspace) {
+  const recurrence::GatedDeltaRule op = checked(ctx, args, Checks::Scope::kShapesAndPointers);
+  Checks("gated_delta_rule", ctx).workspace(workspace, workspace_bytes(ctx, op));
+  if (op.batch.size == 0) return;
+  dispatch(
+      ctx,
+      [&](auto& pool) {
+        check_contents("gated_delta_rule", op.batch);
+        cpu::gated_delta_rule(pool, op);
+      },
+      [&](auto&) { fail("gated_delta_rule: runs only on the CPU"); });
+}
+
 void causal_conv(Context& ctx, const CausalConvArgs& a) {
   const Operands operands("causal_conv", ctx, Checks::Scope::kShapesAndPointers, a.sequences, a.x);
   const int channels = operands.channels();
@@ -207,7 +292,7 @@ void causal_conv(Context& ctx, const CausalConvArgs& a) {
   require(width >= 1 && width <= CausalConvArgs::kMaxWidth, "causal_conv: weight is ", a.weight,
           ", and its width must be from 1 to ", CausalConvArgs::kMaxWidth);
   operands.checks().output("state", a.state, {DType::kF32}, {Checks::kAny, width - 1, channels});
-  const recurrence::CausalConv op{.batch = operands.batch(a.state),
+  const recurrence::CausalConv op{.batch = operands.batch(a.state, a.drafts),
                                   .dtype = a.x.dtype,
                                   .channels = channels,
                                   .width = static_cast<int>(width),
@@ -218,7 +303,8 @@ void causal_conv(Context& ctx, const CausalConvArgs& a) {
                                   .bias = operands.bias("bias", a.bias),
                                   .state = static_cast<float*>(a.state.data),
                                   .slot_stride = a.state.strides[0],
-                                  .state_token_stride = a.state.strides[1]};
+                                  .state_token_stride = a.state.strides[1],
+                                  .silu = a.silu};
   if (op.batch.size == 0 || channels == 0) return;
   operands.checks().apart({"out", a.out}, {{"x", a.x}, {"state", a.state}});
   dispatch(
@@ -227,7 +313,10 @@ void causal_conv(Context& ctx, const CausalConvArgs& a) {
         check_contents("causal_conv", op.batch);
         cpu::causal_conv(pool, op);
       },
-      [&](auto& gpu) { cuda::causal_conv(gpu, op); });
+      [&](auto& gpu) {
+        require(!a.silu && !a.drafts.present(), "causal_conv: silu and drafts run only on the CPU");
+        cuda::causal_conv(gpu, op);
+      });
 }
 
 }  // namespace qmill

@@ -11,7 +11,8 @@ namespace {
 
 class CausalConv : public DeviceTest {
  protected:
-  void check(const BatchShape& batch, int width, bool with_bias, Random random = Random(1)) {
+  void check(const BatchShape& batch, int width, bool with_bias, Random random = Random(1),
+             bool silu = false) {
     SCOPED_TRACE(testing::Message() << batch << "; width " << width);
     const int64_t channels = batch.channels, kept = width - 1;
     const auto x = batch.random_tokens(random, channels);
@@ -35,9 +36,12 @@ class CausalConv : public DeviceTest {
             sum += term;
             size += std::abs(term);
           }
-          outputs.set(at(t), sum, (width + 1) * 0x1p-24 * size, batch.dtype);
+          // SiLU has a slope of at most 1.1, and adds a few roundings of its own.
+          const int roundings = width + 1 + (silu ? 8 : 0);
+          if (silu) sum /= 1 + std::exp(-sum);
+          outputs.set(at(t), sum, roundings * 0x1p-24 * size, batch.dtype);
         }
-        for (int j = 0; j < kept; ++j) after.values[slot(j)] = input(batch.lengths[b] - kept + j);
+        for (int j = 0; j < kept; ++j) after.values[slot(j)] = input(batch.kept(b) - kept + j);
       }
     }
 
@@ -50,12 +54,23 @@ class CausalConv : public DeviceTest {
                         .weight = tensors.add({channels, width}, weight),
                         .bias = tensors.add({channels}, bias),
                         .state = state.view(),
-                        .out = out.view()});
+                        .out = out.view(),
+                        .silu = silu,
+                        .drafts = tensors.integers(batch.drafts)});
     EXPECT_EQ(outputs.first_miss(out.download()), -1);
     EXPECT_EQ(after.first_miss(state.download()), -1);
   }
 };
 QMILL_TEST_ON_EVERY_DEVICE(CausalConv);
+
+TEST_P(CausalConv, SiluAndDraftsMatchReference) {
+  if (device().is_cuda()) GTEST_SKIP();
+  for_random_cases(60, [&](Random& random, uint64_t seed) {
+    BatchShape batch = BatchShape::random(random);
+    if (random.coin()) batch.draw_drafts(random);
+    check(batch, random.pick({1, 4, 4, 8}), random.coin(), Random(seed), true);
+  });
+}
 
 TEST_P(CausalConv, RandomCallsMatchReference) {
   for_random_cases(160, [&](Random& random, uint64_t seed) {

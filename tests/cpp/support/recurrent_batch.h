@@ -26,12 +26,14 @@ struct BatchShape {
   std::vector<int> resumed{};  ///< Empty for none.
   DType dtype = DType::kF32;
   Placement placement{};
+  std::vector<int> drafts{};  ///< Empty for none.
 
   int size() const { return static_cast<int>(lengths.size()); }
   int slot_count() const { return size() + 2; }
   int slot(int b) const { return slots.empty() ? b : slots[b]; }
   bool skipped(int b) const { return slot(b) < 0 || slot(b) >= slot_count(); }
   bool resumes(int b) const { return !resumed.empty() && resumed[b] != 0; }
+  int kept(int b) const { return lengths[b] - (drafts.empty() ? 0 : drafts[b]); }
   int64_t longest() const { return std::ranges::max(lengths); }
 
   /// Of each sequence, and then the number of rows.
@@ -69,6 +71,13 @@ struct BatchShape {
     return values;
   }
 
+  void draw_drafts(Random& random) {
+    for (const int length : lengths) {
+      const auto some = static_cast<int>(random.integer(0, length));
+      drafts.push_back(random.pick({0, std::min(length, 3), some, length}));
+    }
+  }
+
   /// No tokens, and more tokens and more sequences than one axis of a GPU's grid holds.
   static std::vector<BatchShape> extremes() {
     return {{.lengths = {0, 0}},
@@ -102,7 +111,7 @@ inline std::ostream& operator<<(std::ostream& out, const BatchShape& batch) {
   constexpr int kMostShown = 20;
   for (int b = 0; b < std::min(batch.size(), kMostShown); ++b) {
     out << "; " << batch.lengths[b] << " tokens in slot " << batch.slot(b)
-        << (batch.resumes(b) ? ", resumed" : "");
+        << (batch.resumes(b) ? ", resumed" : "") << ", " << batch.kept(b) << " kept";
   }
   return out;
 }
