@@ -25,6 +25,16 @@ struct GateArgs {
   Activation activation = Activation::kSilu;
 };
 
+/// x *= sigmoid(gate).
+struct SigmoidGateArgs {
+  TensorView x{};  ///< f32, f16 or bf16 [tokens, cols].
+  /// Of any of those types: [tokens, cols], or [tokens, 1] for one gate a token. It lies apart from
+  /// x.
+  TensorView gate{};
+
+  constexpr int64_t gate_col(int64_t col) const { return gate.shape[1] == 1 ? 0 : col; }
+};
+
 /// x *= factor, and then x = soft_cap * tanh(x / soft_cap) unless that is 0.
 struct RescaleArgs {
   TensorView x{};  ///< f32 [rows, cols].

@@ -9,6 +9,7 @@
 #include <span>
 
 #include "base/rows.h"
+#include "cpu/activation.h"
 #include "cpu/float_rows.h"
 #include "cpu/matmul/matmul.h"
 
@@ -53,6 +54,15 @@ void route_token(const RouteArgs& args, int64_t token) {
                          [&](int32_t id) { return static_cast<float>(score(logits[id]) / total); });
 }
 
+void add_shared_expert(const RouteArgs& args, int64_t token) {
+  const int64_t experts = args.logits.shape[1];
+  const int64_t used = args.ids.shape[1];
+  float logit = 0;
+  load_floats(args.logits, token * args.logits.strides[0] + experts, {&logit, 1});
+  row_of<float>(args.weights, token)[used] = sigmoid(logit);
+  row_of<int32_t>(args.ids, token)[used] = static_cast<int32_t>(experts);
+}
+
 /// One expert's product on `rows` gathered rows of fp32.
 MatmulArgs batch_product(const ExpertMatmulArgs& args, const Weight& weight, int64_t rows,
                          float* x = nullptr, float* y = nullptr) {
@@ -80,8 +90,11 @@ struct Scratch {
 
 }  // namespace
 
-void route(ThreadPool& pool, const RouteArgs& args) {
-  pool.run(args.logits.shape[0], [&](int64_t token, int) { route_token(args, token); });
+void route(ThreadPool& pool, const RouteArgs& args, bool shared) {
+  pool.run(args.logits.shape[0], [&](int64_t token, int) {
+    route_token(args, token);
+    if (shared) add_shared_expert(args, token);
+  });
 }
 
 size_t expert_matmul_workspace_bytes(const ExpertMatmulArgs& args) { return Scratch(args).bytes; }

@@ -6,7 +6,8 @@
 
 namespace qmill::cpu {
 
-void route(ThreadPool& pool, const RouteArgs& args);
+/// With `shared`, each tensor has one more column than `args` says: see `route_with_shared`.
+void route(ThreadPool& pool, const RouteArgs& args, bool shared);
 
 size_t expert_matmul_workspace_bytes(const ExpertMatmulArgs& args);
 void expert_matmul(ThreadPool& pool, const ExpertMatmulArgs& args, Workspace workspace);

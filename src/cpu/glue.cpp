@@ -3,12 +3,25 @@
 #include <algorithm>
 #include <cmath>
 
-#include "base/float16.h"
 #include "base/integer.h"
 #include "base/rows.h"
 #include "cpu/activation.h"
+#include "cpu/float_rows.h"
 
 namespace qmill::cpu {
+namespace {
+
+float load_float(const TensorView& view, int64_t row, int64_t col) {
+  float value = 0;
+  load_floats(view, row * view.strides[0] + col, {&value, 1});
+  return value;
+}
+
+void store_float(const TensorView& view, int64_t row, int64_t col, float value) {
+  store_floats({&value, 1}, view, row * view.strides[0] + col);
+}
+
+}  // namespace
 
 void select_rows(const SelectRowsArgs& args) {
   const int64_t cols = args.out.shape[1];
@@ -27,12 +40,16 @@ void apply_gate(ThreadPool& pool, const GateArgs& args) {
     const float* gate = row_of<float>(args.gate, token);
     const float* up = row_of<float>(args.up, token);
     for (int64_t col = 0; col < args.out.shape[1]; ++col) {
-      const float value = activate(args.activation, gate[col]) * up[col];
-      if (args.out.dtype == DType::kF32) {
-        row_of<float>(args.out, token)[col] = value;
-      } else {
-        row_of<BFloat16>(args.out, token)[col] = BFloat16::from_float(value);
-      }
+      store_float(args.out, token, col, activate(args.activation, gate[col]) * up[col]);
+    }
+  });
+}
+
+void sigmoid_gate(ThreadPool& pool, const SigmoidGateArgs& args) {
+  pool.run(args.x.shape[0], [&](int64_t token, int) {
+    for (int64_t col = 0; col < args.x.shape[1]; ++col) {
+      const float gate = load_float(args.gate, token, args.gate_col(col));
+      store_float(args.x, token, col, load_float(args.x, token, col) * sigmoid(gate));
     }
   });
 }

@@ -8,6 +8,7 @@ namespace qmill::cpu {
 
 void select_rows(const SelectRowsArgs& args);
 void apply_gate(ThreadPool& pool, const GateArgs& args);
+void sigmoid_gate(ThreadPool& pool, const SigmoidGateArgs& args);
 void rescale(ThreadPool& pool, const RescaleArgs& args);
 void patch(const PatchArgs& args);
 void record_tokens(const RecordTokensArgs& args);

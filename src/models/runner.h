@@ -3,9 +3,9 @@
 #include <cstddef>
 
 #include "models/arena.h"
+#include "ops/experts.h"
 #include "ops/glue.h"
 #include "ops/sample.h"
-#include "qmill/experts.h"
 #include "qmill/matmul.h"
 #include "qmill/norm.h"
 #include "qmill/recurrence.h"
@@ -28,12 +28,16 @@ class Runner {
   }
   /// The type of a gated product, which can exceed the range of f16.
   DType gated_type() const { return on_gpu() ? DType::kBF16 : DType::kF32; }
+  /// The type of the delta rule's tokens. Its tensor cores need 16 bits, and the product after it
+  /// takes f16 as it is.
+  static DType delta_type(Device device) { return device.is_cuda() ? DType::kF16 : DType::kF32; }
 
   void matmul(const MatmulArgs& args) { run(qmill::matmul, matmul_workspace_bytes, args); }
   void self_attention(const SelfAttentionArgs& args) {
     run(qmill::self_attention, self_attention_workspace_bytes, args);
   }
   void route(const RouteArgs& args) { run(qmill::route, args); }
+  void route_with_shared(const RouteArgs& args) { run(qmill::route_with_shared, args); }
   void expert_feed_forward(const ExpertFeedForwardArgs& args) {
     run(qmill::expert_feed_forward, expert_feed_forward_workspace_bytes, args);
   }
@@ -42,9 +46,13 @@ class Runner {
   }
   void causal_conv(const CausalConvArgs& args) { run(qmill::causal_conv, args); }
   void rg_lru(const RgLruArgs& args) { run(qmill::rg_lru, rg_lru_workspace_bytes, args); }
+  void gated_delta_rule(const GatedDeltaRuleArgs& args) {
+    run(qmill::gated_delta_rule, gated_delta_rule_workspace_bytes, args);
+  }
   void sample(const SampleArgs& args) { run(qmill::sample, sample_workspace_bytes, args); }
   void select_rows(const SelectRowsArgs& args) { run(qmill::select_rows, args); }
   void apply_gate(const GateArgs& args) { run(qmill::apply_gate, args); }
+  void sigmoid_gate(const SigmoidGateArgs& args) { run(qmill::sigmoid_gate, args); }
   void rms_norm(const RmsNormArgs& args) { run(qmill::rms_norm, args); }
   void rescale(const RescaleArgs& args) { run(qmill::rescale, args); }
   void record_tokens(const RecordTokensArgs& args) { run(qmill::record_tokens, args); }

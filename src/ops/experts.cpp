@@ -1,4 +1,4 @@
-#include "qmill/experts.h"
+#include "ops/experts.h"
 
 #include <algorithm>
 
@@ -62,6 +62,27 @@ void launch(Context& ctx, ExpertMatmulArgs args, Workspace workspace, bool same_
   dispatch(
       ctx, [&](auto& pool) { cpu::expert_matmul(pool, args, workspace); },
       [&](auto& gpu) { cuda::expert_matmul(gpu, args, workspace, same_ids); });
+}
+
+void check_route(const Context& ctx, const RouteArgs& args) {
+  const Checks checks("route", ctx);
+  checks.tensor("logits", args.logits, kFloatTypes, {kAny, kAny});
+  check_count("route", args.logits.shape[1]);
+  checks.output("ids", args.ids, {DType::kI32}, {args.logits.shape[0], kAny});
+  checks.output("weights", args.weights, {DType::kF32}, {args.ids.shape[0], args.ids.shape[1]});
+  require(args.ids.shape[1] <= args.logits.shape[1], "route: cannot choose ", args.ids.shape[1],
+          " of ", args.logits.shape[1], " experts");
+  require(args.score <= RouteScore::kSigmoid, "route: score ", static_cast<int>(args.score),
+          " does not exist");
+  checks.apart({"weights", args.weights}, {{"logits", args.logits}, {"ids", args.ids}});
+  checks.apart({"ids", args.ids}, {{"logits", args.logits}});
+}
+
+void launch_route(Context& ctx, const RouteArgs& args, bool shared) {
+  if (args.ids.elements() == 0) return;
+  dispatch(
+      ctx, [&](auto& pool) { cpu::route(pool, args, shared); },
+      [&](auto& gpu) { cuda::route(gpu, args, shared); });
 }
 
 /// A feed-forward's two products. Their results lie at the start of its workspace, in fp32.
@@ -146,20 +167,17 @@ size_t packed_bytes(const ExpertWeights& experts) {
 }
 
 void route(Context& ctx, const RouteArgs& args) {
-  const Checks checks("route", ctx);
-  checks.tensor("logits", args.logits, kFloatTypes, {kAny, kAny});
-  check_count("route", args.logits.shape[1]);
-  checks.output("ids", args.ids, {DType::kI32}, {args.logits.shape[0], kAny});
-  checks.output("weights", args.weights, {DType::kF32}, {args.ids.shape[0], args.ids.shape[1]});
-  require(args.ids.shape[1] <= args.logits.shape[1], "route: cannot choose ", args.ids.shape[1],
-          " of ", args.logits.shape[1], " experts");
-  require(args.score <= RouteScore::kSigmoid, "route: score ", static_cast<int>(args.score),
-          " does not exist");
-  checks.apart({"weights", args.weights}, {{"logits", args.logits}, {"ids", args.ids}});
-  checks.apart({"ids", args.ids}, {{"logits", args.logits}});
-  if (args.ids.elements() == 0) return;
-  dispatch(
-      ctx, [&](auto& pool) { cpu::route(pool, args); }, [&](auto& gpu) { cuda::route(gpu, args); });
+  check_route(ctx, args);
+  launch_route(ctx, args, /*shared=*/false);
+}
+
+void route_with_shared(Context& ctx, const RouteArgs& args) {
+  check_route(ctx, args);
+  require(args.ids.shape[1] >= 2, "route: ids is ", args.ids,
+          ", and must hold a choice and the shared expert");
+  RouteArgs routed = args;
+  for (TensorView* view : {&routed.logits, &routed.weights, &routed.ids}) --view->shape[1];
+  launch_route(ctx, routed, /*shared=*/true);
 }
 
 size_t expert_matmul_workspace_bytes(const Context& ctx, const ExpertMatmulArgs& args) {

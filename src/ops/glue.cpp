@@ -32,6 +32,17 @@ void apply_gate(Context& ctx, const GateArgs& args) {
       [&](auto& gpu) { cuda::apply_gate(gpu, args); });
 }
 
+void sigmoid_gate(Context& ctx, const SigmoidGateArgs& args) {
+  const Checks checks("sigmoid_gate", ctx);
+  checks.output("x", args.x, kFloatTypes, {Checks::kAny, Checks::kAny});
+  checks.tensor("gate", args.gate, kFloatTypes,
+                {args.x.shape[0], args.gate.shape[1] == 1 ? 1 : args.x.shape[1]});
+  if (args.x.elements() == 0) return;
+  dispatch(
+      ctx, [&](auto& pool) { cpu::sigmoid_gate(pool, args); },
+      [&](auto& gpu) { cuda::sigmoid_gate(gpu, args); });
+}
+
 void rescale(Context& ctx, const RescaleArgs& args) {
   Checks("rescale", ctx).output("x", args.x, {DType::kF32}, {Checks::kAny, Checks::kAny});
   if (args.x.elements() == 0) return;

@@ -7,6 +7,7 @@ namespace qmill {
 
 void select_rows(Context& ctx, const SelectRowsArgs& args);
 void apply_gate(Context& ctx, const GateArgs& args);
+void sigmoid_gate(Context& ctx, const SigmoidGateArgs& args);
 void rescale(Context& ctx, const RescaleArgs& args);
 void patch(Context& ctx, const PatchArgs& args);
 void record_tokens(Context& ctx, const RecordTokensArgs& args);

@@ -6,7 +6,7 @@
 
 #include "support/device_tensor.h"
 #include "support/device_test.h"
-#include "support/random.h"
+#include "support/random_cases.h"
 
 namespace qmill::test {
 namespace {
@@ -58,6 +58,28 @@ TEST_P(Glue, GateMatchesReference) {
       }
     }
   }
+}
+
+TEST_P(Glue, SigmoidGateMatchesReference) {
+  for_random_cases(30, [&](Random& random, uint64_t) {
+    const int64_t tokens = random.pick({1, 3, 70});
+    const int64_t cols = random.pick({1, 255, 2049});
+    const int64_t gates = random.coin() ? cols : 1;
+    const DType type = random_float_type(random), gate_type = random_float_type(random);
+    const std::vector<double> x = rounded(type, random.normals(tokens * cols));
+    std::vector<double> gate = rounded(gate_type, random.normals(tokens * gates, 2));
+    gate[0] = random.pick({-1024, 1, 1024});
+    const auto tensor = DeviceTensor::of(ctx(), type, {tokens, cols}, x, {1, 2});
+    const auto gate_tensor = DeviceTensor::of(ctx(), gate_type, {tokens, gates}, gate, {3, 1});
+    sigmoid_gate(ctx(), {tensor.view(), gate_tensor.view()});
+    const std::vector<double> got = tensor.download();
+    for (int64_t i = 0; i < tokens * cols; ++i) {
+      const double wanted = x[i] / (1 + std::exp(-gate[gates == 1 ? i / cols : i]));
+      // The last term is the spacing of f16's subnormal numbers.
+      ASSERT_NEAR(got[i], wanted, (unit_roundoff(type) + 0x1p-21) * std::abs(wanted) + 0x1p-24)
+          << i;
+    }
+  });
 }
 
 TEST_P(Glue, NoRowsAndSeventyThousandMatch) {

@@ -2,7 +2,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "qmill/experts.h"
+#include "ops/experts.h"
 #include "support/device_tensor.h"
 #include "support/device_test.h"
 #include "support/random_cases.h"
@@ -20,12 +20,12 @@ class Route : public DeviceTest {
   };
 
   Result run(const std::vector<double>& logits, int64_t experts, int64_t used, RouteArgs args = {},
-             DType type = DType::kF32) {
+             DType type = DType::kF32, decltype(&route) op = route) {
     const int64_t tokens = std::ssize(logits) / experts;
     const auto x = DeviceTensor::of(ctx(), type, {tokens, experts}, logits, {1, 3});
     const DeviceTensor weights(ctx(), DType::kF32, {tokens, used}, {.row_gap = 1});
     const DeviceTensor ids(ctx(), DType::kI32, {tokens, used}, {.row_gap = 2});
-    route(ctx(), {x.view(), weights.view(), ids.view(), args.score, args.renormalize});
+    op(ctx(), {x.view(), weights.view(), ids.view(), args.score, args.renormalize});
     return {weights.download(), ids.download()};
   }
 
@@ -46,6 +46,28 @@ class Route : public DeviceTest {
   }
 };
 QMILL_TEST_ON_EVERY_DEVICE(Route);
+
+TEST_P(Route, ASharedExpertComesLastAndChangesNoOtherWeight) {
+  for_random_cases(20, [&](Random& random, uint64_t) {
+    const int64_t experts = random.pick({1, 8, 128, 256});
+    const int64_t used = std::min(experts, random.pick<int64_t>({1, 8, 32}));
+    const int64_t tokens = random.integer(1, 9);
+    const RouteArgs args{.renormalize = random.coin()};
+    const std::vector<double> logits =
+        rounded(DType::kF32, random.normals(tokens * (experts + 1), 3));
+    const Result got = run(logits, experts + 1, used + 1, args, DType::kF32, route_with_shared);
+    for (int64_t token = 0; token < tokens; ++token) {
+      const double* row = &logits[token * (experts + 1)];
+      Result wanted = reference(row, experts, used, args);
+      wanted.ids.push_back(static_cast<double>(experts));
+      wanted.weights.push_back(1 / (1 + std::exp(-row[experts])));
+      for (int64_t u = 0; u <= used; ++u) {
+        ASSERT_EQ(got.ids[token * (used + 1) + u], wanted.ids[u]);
+        ASSERT_NEAR(got.weights[token * (used + 1) + u], wanted.weights[u], 0x1p-20);
+      }
+    }
+  });
+}
 
 TEST_P(Route, RandomCasesMatchReference) {
   for_random_cases(100, [&](Random& random, uint64_t) {

@@ -22,6 +22,7 @@ SIZES = {
     "head_dim": 32,
 }
 RECURRENT_SIZES = {"num_hidden_layers": 2, "block_types": ["recurrent", "attention"]}
+DELTA_SIZES = {"num_hidden_layers": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
 PATTERNS = {"r": 2, "rank_pattern": {r"0\..*v_proj": 3}, "alpha_pattern": {"o_proj": 7}}
 ROPE = {"rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 64}
 OTHER_SETTINGS = [
@@ -36,7 +37,8 @@ OTHER_SETTINGS = [
 
 
 def small_model(family, **settings):
-    return family_model(family, **SIZES | settings)
+    delta = DELTA_SIZES if "linear_num_key_heads" in FAMILIES[family] else {}
+    return family_model(family, **SIZES | delta | settings)
 
 
 def write_seed(target, name, data):

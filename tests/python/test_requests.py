@@ -35,9 +35,9 @@ def test_a_family_matches_through_preemption_and_cache_hits(device, tmp_path, fa
     assert stats.cache_use == 0
 
 
-@pytest.fixture(scope="module", params=["gemma3_text", "recurrent_gemma"])
+@pytest.fixture(scope="module", params=["gemma3_text", "recurrent_gemma", "qwen3_5_text"])
 def stateful(request, tmp_path_factory):
-    """A model with windows, and one with recurrent state too."""
+    """A model with windows, one with recurrent state too, and one with that and full attention."""
     folder = tmp_path_factory.mktemp("stateful")
     return folder, saved(folder, request.param)
 

@@ -12,12 +12,12 @@ from qmill._text.stop_ids import read_stop_ids
 def config_of(
     path: Path, decoder: DecoderConfig, checkpoint: Checkpoint
 ) -> transformers.PretrainedConfig:
+    model_type, own_fields = _family(path, checkpoint.metadata["general.architecture"], decoder)
     rope = decoder.rope
     if "partial_rotary_factor" in rope:
         raise ValueError(f"{path} rotates only part of each head, which transformers does not do")
     if "attention_factor" in rope and rope["rope_type"] != "yarn":
         raise ValueError(f"{path} has an attn_factor, which transformers applies only with YaRN")
-    model_type, own_fields = _family(path, checkpoint.metadata["general.architecture"], decoder)
     fields = {
         "vocab_size": decoder.vocab,
         "hidden_size": decoder.hidden,

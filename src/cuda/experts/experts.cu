@@ -4,7 +4,7 @@
 #include "base/rows.h"
 #include "cuda/ptx/sync.cuh"
 #include "cuda/small_launch.cuh"
-#include "cuda/tile/floats.cuh"
+#include "cuda/tile/elements.cuh"
 #include "cuda/tile/warp.cuh"
 
 namespace qmill::cuda {
@@ -13,14 +13,12 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kWarps = kThreads / 32;
 
-__device__ float load_float(const TensorView& view, int64_t row, int64_t col) {
-  float value = 0;
-  visit_float(view.dtype, [&]<class T>(T) { value = row_of<T>(view, row)[col]; });
-  return value;
-}
+struct RouteParams : RouteArgs {
+  bool shared;
+};
 
 /// A warp takes a token. Each choice is the best expert that ranks below the one before.
-__global__ void __launch_bounds__(kThreads) route_tokens(const __grid_constant__ RouteArgs p) {
+__global__ void __launch_bounds__(kThreads) route_tokens(const __grid_constant__ RouteParams p) {
   constexpr int kHeld = 4;  // Ranks that a lane keeps in registers: enough for 128 experts.
   const int lane = threadIdx.x % 32;
   const int64_t token = int64_t{blockIdx.x} * kWarps + threadIdx.x / 32;
@@ -33,6 +31,10 @@ __global__ void __launch_bounds__(kThreads) route_tokens(const __grid_constant__
   ptx::griddep_launch_dependents();
   ptx::griddep_wait();
   if (token >= p.logits.shape[0]) return;
+  if (p.shared && lane == 0) {
+    row_of<float>(p.weights, token)[used] = 1 / (1 + expf(-logit(experts)));
+    row_of<int32_t>(p.ids, token)[used] = experts;
+  }
 
   uint64_t held[kHeld];
 #pragma unroll
@@ -112,9 +114,9 @@ __global__ void __launch_bounds__(kThreads) sum_outputs(const __grid_constant__ 
 
 }  // namespace
 
-void route(const DeviceContext& ctx, const RouteArgs& args) {
+void route(const DeviceContext& ctx, const RouteArgs& args, bool shared) {
   launch(ctx, route_tokens, between_products(ctx, ceil_div(args.logits.shape[0], kWarps), kThreads),
-         args);
+         RouteParams{args, shared});
 }
 
 void sum_experts(const DeviceContext& ctx, const ExpertSumArgs& args) {

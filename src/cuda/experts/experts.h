@@ -6,7 +6,8 @@
 
 namespace qmill::cuda {
 
-void route(const DeviceContext& ctx, const RouteArgs& args);
+/// With `shared`, each tensor has one more column than `args` says: see `route_with_shared`.
+void route(const DeviceContext& ctx, const RouteArgs& args, bool shared);
 void sum_experts(const DeviceContext& ctx, const ExpertSumArgs& args);
 
 }  // namespace qmill::cuda

@@ -2,12 +2,13 @@
 
 #include <algorithm>
 
-#include "base/float16.h"
 #include "base/integer.h"
 #include "base/rows.h"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/sync.cuh"
+#include "cuda/small_launch.cuh"
 #include "cuda/tile/activation.cuh"
+#include "cuda/tile/elements.cuh"
 
 namespace qmill::cuda {
 namespace {
@@ -44,14 +45,27 @@ __global__ void select_rows_kernel(const __grid_constant__ SelectRowsArgs p) {
 
 __global__ void apply_gate_kernel(const __grid_constant__ GateArgs p) {
   for_each_element(p.out, [&](int64_t token, int64_t col) {
-    const float value =
-        Gate(p.activation)(row_of<float>(p.gate, token)[col], row_of<float>(p.up, token)[col]);
-    if (p.out.dtype == DType::kF32) {
-      row_of<float>(p.out, token)[col] = value;
-    } else {
-      row_of<BFloat16>(p.out, token)[col] = BFloat16::from_float(value);
-    }
+    store_float(
+        p.out, token, col,
+        Gate(p.activation)(row_of<float>(p.gate, token)[col], row_of<float>(p.up, token)[col]));
   });
+}
+
+constexpr int kGatedPerThread = 4;
+
+/// Threads take the elements in row-major order, so narrow rows leave none idle.
+__global__ void sigmoid_gate_kernel(const __grid_constant__ SigmoidGateArgs p) {
+  const int64_t cols = p.x.shape[1];
+  const int64_t threads = int64_t{gridDim.x} * kThreads;
+  ptx::griddep_launch_dependents();
+  ptx::griddep_wait();
+  for (int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x; i < p.x.shape[0] * cols;
+       i += threads) {
+    const int64_t token = i / cols;
+    const int64_t col = i - token * cols;
+    const float gate = load_float(p.gate, token, p.gate_col(col));
+    store_float(p.x, token, col, load_float(p.x, token, col) / (1 + expf(-gate)));
+  }
 }
 
 __global__ void rescale_kernel(const __grid_constant__ RescaleArgs p) {
@@ -89,6 +103,11 @@ void select_rows(const DeviceContext& ctx, const SelectRowsArgs& args) {
 
 void apply_gate(const DeviceContext& ctx, const GateArgs& args) {
   launch(ctx, apply_gate_kernel, shape_for(args.out), args);
+}
+
+void sigmoid_gate(const DeviceContext& ctx, const SigmoidGateArgs& args) {
+  const int64_t blocks = ceil_div(args.x.elements(), kThreads * kGatedPerThread);
+  launch(ctx, sigmoid_gate_kernel, between_products(ctx, blocks, kThreads), args);
 }
 
 void rescale(const DeviceContext& ctx, const RescaleArgs& args) {

@@ -8,6 +8,7 @@ namespace qmill::cuda {
 
 void select_rows(const DeviceContext& ctx, const SelectRowsArgs& args);
 void apply_gate(const DeviceContext& ctx, const GateArgs& args);
+void sigmoid_gate(const DeviceContext& ctx, const SigmoidGateArgs& args);
 void rescale(const DeviceContext& ctx, const RescaleArgs& args);
 void patch(const DeviceContext& ctx, const PatchArgs& args);
 void record_tokens(const DeviceContext& ctx, const RecordTokensArgs& args);

@@ -12,10 +12,35 @@ namespace {
 /// first layer of Qwen2.5-7B has biases of some hundreds.
 constexpr float kLargestQuantizedKey = 16;
 
+constexpr int kQueryPart = 0;
 constexpr int kKeyPart = 1;
 
-int64_t reordered_head(const AttentionConfig& config) {
-  return config.pairing == RopePairing::kAdjacent ? config.head_dim : 0;
+/// All the gates, and then all the queries, so that Q, K and V stay neighbours.
+Order gates_first(const AttentionConfig& config) {
+  const Order queries_first = by_runs(config.heads, {config.head_dim, config.head_dim});
+  return [=, width = config.query_width()](int64_t row) {
+    return queries_first((row + width) % (2 * width));
+  };
+}
+
+Projection::Spec input_spec(const DecoderConfig& decoder, const Name& at, const Norm& norm) {
+  const AttentionConfig& config = decoder.attention;
+  Projection::Spec spec{.parts = {{at + Name{"attn_q", "q_proj"}, config.query_rows()},
+                                  {at + Name{"attn_k", "k_proj"}, config.kv_width()},
+                                  {at + Name{"attn_v", "v_proj"}, config.kv_width()}},
+                        .cols = decoder.hidden,
+                        .bias = config.input_bias,
+                        .norm = norm};
+  if (config.output_gate) spec.parts[kQueryPart].order = gates_first(config);
+  if (config.pairing == RopePairing::kAdjacent) {
+    // GGUF has interleaved the halves of each head, and an adapter has not.
+    const Order halves = [head = int64_t{config.head_dim}](int64_t row) {
+      return row - row % head + row % 2 * head / 2 + row % head / 2;
+    };
+    spec.adapted_parts = spec.parts;
+    spec.adapted_parts[kQueryPart].order = spec.adapted_parts[kKeyPart].order = halves;
+  }
+  return spec;
 }
 
 Rope load_rope(Loader& loader, RopeConfig config, RopePairing pairing) {
@@ -47,14 +72,7 @@ Attention::Attention(Loader& loader, const DecoderConfig& config, const LayerCon
       window_(layer.window),
       rope_(ropes.of(layer)),
       query_key_value_(loader,
-                       {.parts = {{names.prefix + Name{"attn_q", "q_proj"}, config_.query_width(),
-                                   reordered_head(config_)},
-                                  {names.prefix + Name{"attn_k", "k_proj"}, config_.kv_width(),
-                                   reordered_head(config_)},
-                                  {names.prefix + Name{"attn_v", "v_proj"}, config_.kv_width()}},
-                        .cols = config.hidden,
-                        .bias = config_.input_bias,
-                        .norm = names.load_input_norm(loader, config)}),
+                       input_spec(config, names.prefix, names.load_input_norm(loader, config))),
       output_(loader, {.parts = {{names.prefix + Name{"attn_output", "o_proj"}, config.hidden}},
                        .cols = config_.query_width(),
                        .bias = config_.output_bias}),
@@ -85,10 +103,11 @@ void Attention::enqueue(Runner& run, const BlockState& state, const TensorView& 
   const auto activations = [&](int64_t width) {
     return run.scratch().tensor(run.attention_type(kv_type), {residual.shape[0], width});
   };
-  const TensorView qkv = activations(config_.query_width() + 2 * config_.kv_width());
+  const int64_t gates = config_.output_gate ? config_.query_width() : 0;
+  const TensorView projected = activations(query_key_value_.rows());
   const TensorView attended = activations(config_.query_width());
-  query_key_value_(run, residual, qkv);
-  run.self_attention({.qkv = qkv,
+  query_key_value_(run, residual, projected);
+  run.self_attention({.qkv = projected.slice(1, gates, projected.shape[1] - gates),
                       .out = attended,
                       .heads = config_.heads,
                       .cache = state.cache,
@@ -97,6 +116,7 @@ void Attention::enqueue(Runner& run, const BlockState& state, const TensorView& 
                       .norm = {query_norm_.weight, key_norm_.weight, query_norm_.eps},
                       .mask = {.window = window_},
                       .scores = {.scale = config_.scale, .soft_cap = config_.soft_cap}});
+  if (gates > 0) run.sigmoid_gate({attended, projected.slice(1, 0, gates)});
   output_.add_to(run, attended, residual, output_norm_,
                  next != nullptr ? next->prefetch_target() : nullptr);
 }

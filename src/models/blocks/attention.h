@@ -16,7 +16,7 @@ class Ropes {
   Rope window_;
 };
 
-/// residual += attention(norm(residual)), in three ops.
+/// residual += attention(norm(residual)), in three ops. An output gate adds one.
 class Attention final : public Block {
  public:
   Attention(Loader& loader, const DecoderConfig& config, const LayerConfig& layer,

@@ -1,47 +1,100 @@
 #include "models/blocks/experts.h"
 
+#include "args/experts.h"
+
 namespace qmill::models {
+namespace {
+
+Projection load_router(Loader& loader, const DecoderConfig& config, const Name& at,
+                       const Norm& norm) {
+  constexpr Loader::Role kRole = Loader::Role::kSteering;
+  Projection::Spec spec{
+      .parts = {{at + Name{"ffn_gate_inp", "gate"}, config.experts.count, {}, kRole}},
+      .cols = config.hidden,
+      .norm = norm};
+  if (config.experts.shared_width > 0) {
+    const Name gate = at + Name{"ffn_gate_inp_shexp", "shared_expert_gate"};
+    loader.make_row(gate + ".weight");
+    spec.parts.push_back({gate, 1, {}, kRole});
+  }
+  spec.adapted_parts = spec.parts;
+  spec.adapted_parts[0].module = {};
+  return {loader, spec};
+}
+
+}  // namespace
 
 Experts::Experts(Loader& loader, const DecoderConfig& config, const BlockNames& names)
     : config_(config.experts),
       activation_(config.activation),
-      norm_(names.load_input_norm(loader, config)) {
-  router_ = loader.matrix(names.prefix + Name{"ffn_gate_inp", "gate"}, config_.count, config.hidden,
-                          Loader::Role::kRouter);
+      norm_(names.load_input_norm(loader, config)),
+      router_(load_router(loader, config, names.prefix, norm_)) {
+  const Name& at = names.prefix;
   const auto module = [&](const char* gguf, const char* hf, const char* numbered) {
     return Name{gguf, config_.numbered_names ? numbered : hf};
   };
-  gate_up_ = loader.experts(
-      names.prefix,
-      {module("ffn_gate_exps", "gate_proj", "w1"), module("ffn_up_exps", "up_proj", "w3")},
+  Loader::ExpertSources gate_up = loader.expert_sources(
+      at, {module("ffn_gate_exps", "gate_proj", "w1"), module("ffn_up_exps", "up_proj", "w3")},
       config_.count, config_.width, config.hidden);
-  down_ = loader.experts(names.prefix, {module("ffn_down_exps", "down_proj", "w2")}, config_.count,
-                         config.hidden, config_.width);
+  Loader::ExpertSources down =
+      loader.expert_sources(at, {module("ffn_down_exps", "down_proj", "w2")}, config_.count,
+                            config.hidden, config_.width);
+
+  const int64_t width = config_.shared_width;
+  const Name shared_gate = at + Name{"ffn_gate_shexp", "shared_expert.gate_proj"};
+  const Name shared_up = at + Name{"ffn_up_shexp", "shared_expert.up_proj"};
+  const Name shared_down = at + Name{"ffn_down_shexp", "shared_expert.down_proj"};
+  if (width == config_.width && config_.count < kMaxExperts &&
+      loader.can_append(gate_up, {shared_gate, shared_up}) &&
+      loader.can_append(down, {shared_down})) {
+    loader.append(gate_up, {shared_gate, shared_up});
+    loader.append(down, {shared_down});
+  } else if (width > 0) {
+    separate_ = {Projection(loader, {.parts = {{shared_gate, width}, {shared_up, width}},
+                                     .cols = config.hidden,
+                                     .norm = norm_,
+                                     .gate = activation_}),
+                 Projection(loader, {.parts = {{shared_down, config.hidden}}, .cols = width})};
+  }
+  gate_up_ = loader.experts(gate_up);
+  down_ = loader.experts(down);
 }
 
 void Experts::enqueue(Runner& run, const BlockState& /*state*/, const TensorView& residual,
                       const Block* /*next*/) const {
   const Arena::Scope scope(run.scratch());
-  const int64_t tokens = residual.shape[0];
-  const TensorView logits = run.scratch().tensor(DType::kF32, {tokens, config_.count});
-  const TensorView weights = run.scratch().tensor(DType::kF32, {tokens, config_.used});
-  const TensorView ids = run.scratch().tensor(DType::kI32, {tokens, config_.used});
-  run.matmul({.x = residual,
-              .weights = {&router_, 1},
-              .y = logits,
-              .norm_weight = norm_.weight,
-              .norm_eps = norm_.eps});
-  run.route({.logits = logits, .weights = weights, .ids = ids, .renormalize = config_.renormalize});
+  const auto rows = [&](DType dtype, int64_t width) {
+    return run.scratch().tensor(dtype, {residual.shape[0], width});
+  };
+  const bool appended = gate_up_.count > config_.count;
+  const TensorView logits = rows(DType::kF32, router_.rows());
+  const RouteArgs choice{.logits = logits.slice(1, 0, gate_up_.count),
+                         .weights = rows(DType::kF32, config_.used + appended),
+                         .ids = rows(DType::kI32, config_.used + appended),
+                         .renormalize = config_.renormalize};
+  router_(run, residual, logits);
+  TensorView shared;
+  if (separate_) {  // It reads the residual before the others add to that.
+    shared = rows(run.gated_type(), config_.shared_width);
+    separate_->gate_up(run, residual, shared);
+    run.sigmoid_gate({shared, logits.slice(1, config_.count, 1)});
+  }
+  if (appended) {
+    run.route_with_shared(choice);
+  } else {
+    run.route(choice);
+  }
   run.expert_feed_forward({.x = residual,
                            .gate_up = gate_up_,
                            .down = down_,
-                           .weights = weights,
-                           .ids = ids,
+                           .weights = choice.weights,
+                           .ids = choice.ids,
                            .y = residual,
                            .norm_weight = norm_.weight,
                            .norm_eps = norm_.eps,
                            .gate = activation_,
                            .accumulate = true});
+  if (separate_) separate_->down.add_to(run, shared, residual);
 }
 
 }  // namespace qmill::models

@@ -1,10 +1,15 @@
 #pragma once
 
+#include <optional>
+
 #include "models/blocks/block.h"
 
 namespace qmill::models {
 
 /// A gated feed-forward, summed over the experts that a router chooses for each token.
+///
+/// A shared expert that is stored as the others are becomes the last of them, and costs no op of
+/// its own. Any other takes three.
 class Experts final : public Block {
  public:
   Experts(Loader& loader, const DecoderConfig& config, const BlockNames& names);
@@ -13,12 +18,18 @@ class Experts final : public Block {
                const Block* next) const override;
 
  private:
+  struct SeparateExpert {
+    Projection gate_up;
+    Projection down;
+  };
+
   ExpertConfig config_;
   Activation activation_;
   Norm norm_;
-  Weight router_;
+  Projection router_;  ///< With a shared expert, its gate is the last row.
   ExpertWeights gate_up_;
   ExpertWeights down_;
+  std::optional<SeparateExpert> separate_;
 };
 
 }  // namespace qmill::models

@@ -6,11 +6,7 @@
 namespace qmill::models {
 namespace {
 
-int64_t rows_of(const Projection::Spec& spec) {
-  int64_t rows = 0;
-  for (const Projection::Part& part : spec.parts) rows += part.rows;
-  return rows;
-}
+int64_t stored(const Order& order, int64_t wanted) { return order ? order(wanted) : wanted; }
 
 float largest_magnitude(const std::vector<float>& values) {
   float largest = 0;
@@ -30,56 +26,66 @@ Norm::Norm(Loader& loader, const DecoderConfig& config, const Name& module, int6
 
 Projection::Projection(Loader& loader, const Spec& spec)
     : norm_(spec.norm), gate_(spec.gate), largest_biases_(spec.parts.size()) {
-  const std::vector<Part>& parts = spec.parts;
+  const std::span parts = spec.parts;
   if (gate_ != Activation::kNone) {
     weights_ = loader.gated(parts[0].module, parts[1].module, parts[0].rows, spec.cols);
   } else {
-    for (const Part& part : parts) {
-      weights_.push_back(loader.matrix(part.module, part.rows, spec.cols));
+    const bool stacks = parts.size() > MatmulArgs::kMaxWeights;
+    for (const Part& part : parts.first(parts.size() - (stacks ? 2 : 0))) {
+      weights_.push_back(loader.matrix(part.module, part.rows, spec.cols, part.role, part.order));
+    }
+    if (const Part& last = parts.back(); stacks) {
+      weights_.push_back(
+          loader.stacked(parts.rbegin()[1].module, last.module, last.rows, spec.cols, last.role));
     }
   }
+  for (const Weight& weight : weights_) rows_ += weight.rows;
   if (spec.bias) load_bias(loader, spec);
   load_adapter(loader, spec);
 }
 
-int64_t Projection::place_of(const Spec& spec, size_t part, int64_t row) const {
+int64_t Projection::place_of(std::span<const Part> parts, size_t part, int64_t row) const {
   if (interleaved()) return 2 * row + static_cast<int64_t>(part);
-  for (const Part& before : std::span(spec.parts).first(part)) row += before.rows;
+  for (const Part& before : parts.first(part)) row += before.rows;
   return row;
 }
 
 void Projection::load_bias(Loader& loader, const Spec& spec) {
-  std::vector<float> bias(rows_of(spec));
+  std::vector<float> bias(rows_);
   for (size_t i = 0; i < spec.parts.size(); ++i) {
     const Part& part = spec.parts[i];
     const std::vector<float> own = loader.floats(part.module + ".bias", {part.rows});
-    for (int64_t row = 0; row < part.rows; ++row) bias[place_of(spec, i, row)] = own[row];
+    for (int64_t row = 0; row < part.rows; ++row) {
+      bias[place_of(spec.parts, i, row)] = own[stored(part.order, row)];
+    }
     largest_biases_[i] = largest_magnitude(own);
   }
   bias_ = loader.constant(bias);
 }
 
 void Projection::load_adapter(Loader& loader, const Spec& spec) {
+  const std::span parts = spec.adapted_parts.empty() ? spec.parts : spec.adapted_parts;
   std::vector<LowRank> terms;
   std::vector<float> a;
-  for (const Part& part : spec.parts) {
+  for (const Part& part : parts) {
     const LowRank& term = terms.emplace_back(loader.low_rank(part.module, part.rows, spec.cols));
-    a.insert(a.end(), term.a.begin(), term.a.end());
+    for (int64_t row = 0; row < term.rank; ++row) {
+      for (int64_t col = 0; col < spec.cols; ++col) {
+        a.push_back(term.a[row * spec.cols + stored(spec.adapted_cols, col)]);
+      }
+    }
   }
   if (a.empty()) return;
   const int64_t rank = std::ssize(a) / spec.cols;
-  std::vector<float> b(rows_of(spec) * rank);
+  std::vector<float> b(rows_ * rank);
   int64_t first_column = 0;
   for (size_t i = 0; i < terms.size(); first_column += terms[i++].rank) {
-    const int64_t head = spec.parts[i].reordered_head;
-    for (int64_t row = 0; row < spec.parts[i].rows; ++row) {
-      const int64_t own = head == 0 ? row : row - row % head + row % 2 * head / 2 + row % head / 2;
-      std::copy_n(terms[i].b.begin() + own * terms[i].rank, terms[i].rank,
-                  b.begin() + place_of(spec, i, row) * rank + first_column);
+    for (int64_t row = 0; row < parts[i].rows; ++row) {
+      std::copy_n(terms[i].b.begin() + stored(parts[i].order, row) * terms[i].rank, terms[i].rank,
+                  b.begin() + place_of(parts, i, row) * rank + first_column);
     }
   }
-  lora_ = {loader.adapter_matrix(a, rank, spec.cols),
-           loader.adapter_matrix(b, rows_of(spec), rank)};
+  lora_ = {loader.adapter_matrix(a, rank, spec.cols), loader.adapter_matrix(b, rows_, rank)};
 }
 
 void Projection::multiply(Runner& run, const TensorView& x, const TensorView& y, bool accumulate,

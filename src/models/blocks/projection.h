@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "models/load/config.h"
@@ -26,21 +27,28 @@ class Projection {
   struct Part {
     Name module;
     int64_t rows;
-    /// If not 0, GGUF has interleaved the halves of each so many rows, and an adapter has not.
-    int64_t reordered_head = 0;
+    Order order{};  ///< Of its rows.
+    Loader::Role role = Loader::Role::kOther;
   };
 
   struct Spec {
-    std::vector<Part> parts;  ///< Modules with the same input, whose outputs lie side by side.
+    /// Modules with the same input, whose outputs lie side by side. There may be one more than
+    /// `matmul` takes, if the last two have the same shape and the loader can stack them.
+    std::vector<Part> parts;
     int64_t cols;
     bool bias = false;
     Norm norm{};  ///< Of the input.
     /// With an activation there are two parts, and the output is act(first) * second.
     Activation gate = Activation::kNone;
+    /// The same outputs as modules of an adapter, which follows transformers where GGUF does not.
+    /// By default these are `parts`. A part without a name takes no adapter.
+    std::vector<Part> adapted_parts{};
+    Order adapted_cols{};  ///< For each input, the adapter's.
   };
 
   Projection(Loader& loader, const Spec& spec);
 
+  int64_t rows() const { return rows_; }
   /// The greatest magnitude in a part's bias.
   float largest_bias(size_t part) const { return largest_biases_[part]; }
 
@@ -55,12 +63,13 @@ class Projection {
   void load_bias(Loader& loader, const Spec& spec);
   void load_adapter(Loader& loader, const Spec& spec);
   /// Where a part's row lies among the rows of `weights_`.
-  int64_t place_of(const Spec& spec, size_t part, int64_t row) const;
+  int64_t place_of(std::span<const Part> parts, size_t part, int64_t row) const;
   void multiply(Runner& run, const TensorView& x, const TensorView& y, bool accumulate,
                 const Projection* next) const;
   /// Whether the rows of a gate's two parts alternate in one weight.
   bool interleaved() const { return gate_ != Activation::kNone && weights_.size() == 1; }
 
+  int64_t rows_ = 0;
   Norm norm_;
   Activation gate_;
   std::vector<Weight> weights_;

@@ -3,19 +3,9 @@
 #include <numeric>
 #include <vector>
 
+#include "models/blocks/views.h"
+
 namespace qmill::models {
-namespace {
-
-/// [rows, cols] as [rows, blocks, cols / blocks].
-TensorView in_blocks(TensorView view, int64_t blocks) {
-  const int64_t block = view.shape[1] / blocks;
-  view.rank = 3;
-  view.shape = {view.shape[0], blocks, block};
-  view.strides = {view.strides[0], block, 1};
-  return view;
-}
-
-}  // namespace
 
 RgLru::RgLru(Loader& loader, const DecoderConfig& config, const BlockNames& names)
     : width_(config.recurrent_width),
@@ -77,35 +67,32 @@ void RgLru::enqueue(Runner& run, const BlockState& state, const TensorView& resi
   const TensorView xy = floats(2 * width_);
   const TensorView x = floats(width_);
   const TensorView gates = floats(2 * width_);
-  // A step of one token for each sequence is a padded batch.
-  const auto batched = [&](const TensorView& rows) {
-    return batch.ends.present() ? rows : in_blocks(rows, 1);
-  };
   const int64_t past_inputs = (taps_ - 1) * width_;
-  const TensorView conv_state = in_blocks(state.recurrent, taps_).slice(1, 0, taps_ - 1);
+  const TensorView conv_state = unflatten(state.recurrent, {taps_, width_}).slice(1, 0, taps_ - 1);
   TensorView ids = block_numbers_;
   ids.shape[0] = tokens;
   ids.strides[0] = 0;
 
   input_(run, residual, xy);
   run.causal_conv({.sequences = batch,
-                   .x = batched(xy.slice(1, 0, width_)),
+                   .x = batched(batch, xy.slice(1, 0, width_)),
                    .weight = conv_weight_,
                    .bias = conv_bias_,
                    .state = conv_state,
-                   .out = batched(x)});
+                   .out = batched(batch, x)});
   // A block-diagonal product is one in which every token chooses every expert.
-  run.expert_matmul({in_blocks(x, blocks_), gate_weights_, ids, in_blocks(gates, blocks_)});
+  run.expert_matmul(
+      {unflatten(x, {blocks_, block}), gate_weights_, ids, unflatten(gates, {blocks_, 2 * block})});
   run.rg_lru({.sequences = batch,
-              .x = batched(x),
+              .x = batched(batch, x),
               .decay_param = decay_,
-              .gates = batched(gates),
+              .gates = batched(batch, gates),
               .gates_bias = gate_bias_,
               .gate_block = block,
-              .y = batched(xy.slice(1, width_, width_)),
+              .y = batched(batch, xy.slice(1, width_, width_)),
               .y_bias = gelu_bias_,
               .state = state.recurrent.slice(1, past_inputs, width_),
-              .out = batched(x)});
+              .out = batched(batch, x)});
   output_.add_to(run, x, residual);
 }
 

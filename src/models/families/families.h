@@ -12,10 +12,11 @@ using BuildFamily = Decoder(Loader& loader, const DecoderConfig& config);
 
 ReadFamily read_llama, read_mistral, read_mixtral;
 ReadFamily read_qwen2, read_qwen3, read_qwen3_moe;
+ReadFamily read_qwen3_next, read_qwen3_5, read_qwen3_5_moe;
 ReadFamily read_gemma2, read_gemma3, read_recurrent_gemma;
 ReadFamily read_granite, read_granite_4;
 
-BuildFamily build_llama, build_gemma, build_recurrent_gemma, build_granite;
+BuildFamily build_llama, build_qwen3_next, build_gemma, build_recurrent_gemma, build_granite;
 
 /// GGUF's `general.architecture`, or the `model_type` of a config.json.
 std::string architecture_of(const io::Checkpoint& checkpoint);

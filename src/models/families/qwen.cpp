@@ -1,6 +1,4 @@
 // Qwen2 is Llama with biases on Q, K and V. Qwen3 has a norm on each head of Q and K instead.
-#include <algorithm>
-
 #include "models/families/families.h"
 
 namespace qmill::models {
@@ -50,12 +48,7 @@ DecoderConfig read_qwen3_moe(Loader& loader, Settings& settings) {
     return config;
   }
   read_experts(loader, settings, config, settings.size("moe_intermediate_size"));
-  config.experts.renormalize = settings.flag("norm_topk_prob", false);
-  const int period = settings.size("decoder_sparse_step", 1);
-  const std::vector<int64_t> dense = settings.integers("mlp_only_layers");
-  for (int layer = 0; layer < std::ssize(config.layers); ++layer) {
-    config.layers[layer].experts = (layer + 1) % period == 0 && !std::ranges::count(dense, layer);
-  }
+  read_sparse_layers(settings, config, /*renormalize=*/false);
   return config;
 }
 

@@ -12,6 +12,8 @@ namespace {
 
 /// How PEFT starts the name of each tensor.
 constexpr std::string_view kRoot = "base_model.model.";
+/// How it ends the name of the first matrix of a pair.
+constexpr std::string_view kEnd = ".lora_A.weight";
 
 /// Refuses the variants of LoRA that compute something else.
 io::Checkpoint open_plain_lora(const std::filesystem::path& folder) {
@@ -45,8 +47,11 @@ Adapter::Adapter(Context& ctx, const std::filesystem::path& folder)
                      " holds no tensors for a language model");
 }
 
+bool Adapter::covers(const Name& module) const {
+  return tensors_.find({{}, concat(kRoot, module.hf, kEnd)}) != nullptr;
+}
+
 LowRank Adapter::take(const Name& module, int64_t rows, int64_t cols) {
-  constexpr std::string_view kEnd = ".lora_A.weight";
   const Name stem{{}, concat(kRoot, module.hf)};
   const io::StoredTensor* a = tensors_.find({{}, concat(stem.hf, kEnd)});
   if (a == nullptr) return {};

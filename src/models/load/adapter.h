@@ -24,6 +24,7 @@ class Adapter {
   Adapter(const Adapter&) = delete;
   Adapter& operator=(const Adapter&) = delete;
 
+  bool covers(const Name& module) const;
   /// The rank is 0 for a module that the adapter leaves alone.
   LowRank take(const Name& module, int64_t rows, int64_t cols);
   /// Throws if a tensor was not taken.

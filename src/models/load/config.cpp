@@ -12,10 +12,12 @@ namespace {
 
 constexpr int64_t kMaxLayers = 4096;
 
-/// A size that GGUF may also state as a list, with an entry for each layer.
-int size_of_all_layers(Settings& settings, const char* name, int fallback) {
+/// A size that GGUF may also state as a list, with an entry for each layer. A hybrid model's list
+/// has 0 for its recurrent layers.
+int size_of_all_layers(Settings& settings, const char* name, int fallback, bool hybrid) {
   if (!settings.is_list(name)) return settings.size(name, fallback);
-  const std::vector<int64_t> sizes = settings.integers(name);
+  std::vector<int64_t> sizes = settings.integers(name);
+  if (hybrid) std::erase(sizes, 0);
   const auto is_usable = [&](int64_t size) {
     return size == sizes[0] && size >= 1 && size <= Settings::kMaxSize;
   };
@@ -25,11 +27,16 @@ int size_of_all_layers(Settings& settings, const char* name, int fallback) {
 }
 
 DecoderConfig read_gguf_config(Loader& loader, Settings& settings, const GgufDefaults& defaults) {
-  for (const auto& [name, tensor] : loader.unused()) loader.require_implemented(*tensor);
   DecoderConfig config;
   config.layers.resize(settings.size("block_count", {}, kMaxLayers));
+  skip_draft_layers(loader, settings, config);
+  for (const auto& [name, tensor] : loader.unused()) loader.require_implemented(*tensor);
   config.hidden = settings.size("embedding_length");
-  config.feed_forward = settings.size("feed_forward_length");
+  // A model whose experts state their own width has no use for this one.
+  const char* width = "feed_forward_length";
+  config.feed_forward = settings.has("expert_feed_forward_length") && settings.count(width) == 0
+                            ? settings.size("expert_feed_forward_length")
+                            : settings.size(width);
   // A file need not state its vocabulary's size.
   config.vocab =
       settings.size("vocab_size", loader.rows_of({"token_embd.weight", {}}, Settings::kMaxSize));
@@ -40,15 +47,12 @@ DecoderConfig read_gguf_config(Loader& loader, Settings& settings, const GgufDef
 
   AttentionConfig& attention = config.attention;
   attention.heads = settings.size("attention.head_count");
-  attention.kv_heads = size_of_all_layers(settings, "attention.head_count_kv", attention.heads);
+  attention.kv_heads =
+      size_of_all_layers(settings, "attention.head_count_kv", attention.heads, defaults.hybrid);
   attention.head_dim =
       settings.size(settings.spelling({"attention.key_length", "attention.head_dim"}),
                     config.hidden / attention.heads, kMaxHeadDim);
   attention.rope = read_gguf_rope(settings, config, defaults.rope_base);
-  split_fused_qkv(loader, config);
-  // No setting tells of biases.
-  attention.input_bias = loader.find({"blk.0.attn_q.bias", {}}) != nullptr;
-  attention.output_bias = loader.find({"blk.0.attn_output.bias", {}}) != nullptr;
   config.feed_forward_bias = loader.find({"blk.0.ffn_up.bias", {}}) != nullptr;
 
   settings.only("attention.value_length", static_cast<double>(attention.head_dim));
@@ -57,7 +61,6 @@ DecoderConfig read_gguf_config(Loader& loader, Settings& settings, const GgufDef
   settings.expect(pooling <= 0, "pooling_type", pooling,
                   "so the model embeds or ranks text, which qmill does not do");
   if (settings.count("expert_count") == 0) settings.only("expert_used_count", 0.0);
-  settings.only("nextn_predict_layers", 0.0);
   settings.ignore("attention.layer_norm_epsilon");  // These families have RMS norms alone.
   settings.ignore("tensor_data_layout");
   keep_text_settings(settings);
@@ -94,9 +97,6 @@ DecoderConfig read_hf_config(Loader& loader, Settings& settings, const HfDefault
   attention.head_dim =
       size_or("head_dim", defaults.head_dim, config.hidden / attention.heads, kMaxHeadDim);
   attention.input_bias = settings.flag("attention_bias", false);
-  // A Qwen2 that was renamed to Llama has no bias here, and transformers fills in zeros.
-  attention.output_bias =
-      attention.input_bias && loader.find({{}, "model.layers.0.self_attn.o_proj.bias"});
 
   attention.rope = read_hf_rope(settings, config, defaults);
   settings.only("is_causal", true);
@@ -112,6 +112,7 @@ DecoderConfig read_config(Loader& loader, Settings& settings, const HfDefaults& 
   DecoderConfig config = loader.is_gguf() ? read_gguf_config(loader, settings, gguf_defaults)
                                           : read_hf_config(loader, settings, defaults);
   config.activation = defaults.activation;
+  if (!gguf_defaults.hybrid) find_attention_tensors(loader, config);
   const AttentionConfig& attention = config.attention;
   require<FileError>(attention.heads % attention.kv_heads == 0, loader.checkpoint().name, ": its ",
                      attention.kv_heads, " KV heads do not divide its ", attention.heads, " heads");
@@ -121,6 +122,18 @@ DecoderConfig read_config(Loader& loader, Settings& settings, const HfDefaults& 
           "context is ", loader.context(), ", and qmill implements the dynamic RoPE scaling of ",
           loader.checkpoint().name, " only up to its trained context of ", config.context);
   return config;
+}
+
+void find_attention_tensors(Loader& loader, DecoderConfig& config) {
+  if (loader.is_gguf()) split_fused_qkv(loader, config);
+  const auto first = std::ranges::find(config.layers, false, &LayerConfig::recurrent);
+  const Name at = layer_prefix(first - config.layers.begin()) + Name{"", "self_attn."};
+  AttentionConfig& attention = config.attention;
+  // No setting in GGUF tells of biases.
+  if (loader.is_gguf()) attention.input_bias = loader.find(at + "attn_q.bias") != nullptr;
+  // A Qwen2 that was renamed to Llama has no bias here, and transformers fills in zeros.
+  attention.output_bias = (loader.is_gguf() || attention.input_bias) &&
+                          loader.find(at + Name{"attn_output.bias", "o_proj.bias"});
 }
 
 void set_windows(Settings& settings, DecoderConfig& config, int window,
@@ -149,6 +162,15 @@ void read_experts(const Loader& loader, Settings& settings, DecoderConfig& confi
   }
   config.experts.renormalize =
       settings.flag(settings.spelling({"expert_weights_norm", "norm_top_k_prob"}), true);
+}
+
+void read_sparse_layers(Settings& settings, DecoderConfig& config, bool renormalize) {
+  config.experts.renormalize = settings.flag("norm_topk_prob", renormalize);
+  const int period = settings.size("decoder_sparse_step", 1);
+  const std::vector<int64_t> dense = settings.integers("mlp_only_layers");
+  for (int layer = 0; layer < std::ssize(config.layers); ++layer) {
+    config.layers[layer].experts = (layer + 1) % period == 0 && !std::ranges::count(dense, layer);
+  }
 }
 
 }  // namespace qmill::models

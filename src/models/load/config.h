@@ -31,7 +31,10 @@ struct AttentionConfig {
   bool head_norms = false;
   bool input_bias = false;  ///< Of Q, K and V.
   bool output_bias = false;
+  /// Whether the output is multiplied by the sigmoid of a gate, whose rows follow each head's in Q.
+  bool output_gate = false;
 
+  int64_t query_rows() const { return (output_gate ? 2 : 1) * query_width(); }
   int64_t query_width() const { return int64_t{heads} * head_dim; }
   int64_t kv_width() const { return int64_t{kv_heads} * head_dim; }
 };
@@ -40,9 +43,28 @@ struct ExpertConfig {
   int count = 0;
   int used = 0;
   int width = 0;
+  int shared_width = 0;  ///< Of an expert that every token uses, behind a sigmoid gate. 0 is none.
   bool renormalize = true;
   /// Mixtral's names for the modules in a Hugging Face folder, and not the usual ones.
   bool numbered_names = false;
+};
+
+/// The layers that mix tokens with the gated delta rule.
+struct DeltaConfig {
+  int key_heads = 0;
+  int value_heads = 0;
+  int key_dim = 0;  ///< Of one head.
+  int value_dim = 0;
+  /// Whether the projections are two modules, each with its rows grouped by key head, and not four.
+  bool fused = false;
+  /// Whether value head h is stored as one of key head h % key_heads. transformers keeps the value
+  /// heads of a key head together.
+  bool tiled = false;
+
+  int64_t key_width() const { return int64_t{key_heads} * key_dim; }
+  int64_t value_width() const { return int64_t{value_heads} * value_dim; }
+  /// Of queries, keys and values together.
+  int64_t channels() const { return 2 * key_width() + value_width(); }
 };
 
 /// A decoder-only model. An architecture's file fills it in, and the blocks follow it.
@@ -52,8 +74,9 @@ struct DecoderConfig {
   int vocab = 0;
   int context = 0;
   AttentionConfig attention{};
-  int recurrent_width = 0;
-  int conv_width = 0;  ///< Of the convolution before a recurrence.
+  DeltaConfig delta{};
+  int recurrent_width = 0;  ///< Of an RG-LRU.
+  int conv_width = 0;       ///< Of the convolution before a recurrence.
 
   int feed_forward = 0;
   bool feed_forward_bias = false;
@@ -69,8 +92,6 @@ struct DecoderConfig {
   float logit_cap = 0;
   /// Whether the embedding stands in for an output head that the checkpoint lacks.
   bool tied_head = false;
-
-  bool recurrent() const { return recurrent_width > 0; }
 };
 
 /// What transformers assumes for an architecture where its config.json is silent. A size without a
@@ -96,12 +117,17 @@ struct HfDefaults {
 struct GgufDefaults {
   std::optional<double> norm_eps{};
   double rope_base = 10000;
+  /// Whether some layers may be recurrent. The family then calls `find_attention_tensors` itself.
+  bool hybrid = false;
 };
 
 /// Reads the common settings of either container, and leaves `loader` with the language model's
 /// tensors under their usual names.
 DecoderConfig read_config(Loader& loader, Settings& settings, const HfDefaults& defaults,
                           const GgufDefaults& gguf_defaults = {});
+
+/// Splits a GGUF file's fused Q, K and V, and finds whether attention has biases.
+void find_attention_tensors(Loader& loader, DecoderConfig& config);
 
 /// Gives `window` to the layers that `layer_types` calls sliding or, without that list, to those
 /// for which `slides` holds.
@@ -110,5 +136,9 @@ void set_windows(Settings& settings, DecoderConfig& config, int window,
 
 /// Makes every layer a mixture of experts of `width`.
 void read_experts(const Loader& loader, Settings& settings, DecoderConfig& config, int width);
+
+/// Follows the settings with which a Qwen folder keeps some layers dense, and says whether to
+/// renormalize the experts' weights. `renormalize` is the default.
+void read_sparse_layers(Settings& settings, DecoderConfig& config, bool renormalize);
 
 }  // namespace qmill::models

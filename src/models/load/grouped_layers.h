@@ -22,7 +22,7 @@ struct GroupedScheme {
 std::optional<GroupedScheme> read_grouped_scheme(const io::Checkpoint& checkpoint);
 
 struct GroupedLayer : GroupedTensors {
-  /// Aligned copies of the tensors that a header without padding has left misaligned.
+  /// The tensors that are not the file's own bytes, because those were misaligned or reordered.
   std::vector<std::shared_ptr<std::vector<std::byte>>> copies{};
 };
 

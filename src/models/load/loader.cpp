@@ -63,11 +63,10 @@ bool Loader::can_alternate(const Source& gate, const Source& up) {
 
 Weight Loader::describe(Sources sources, Role role) const {
   const auto& [tensor, grouped] = sources[0];
-  Weight weight = grouped
-                      ? describe_weight(*grouped, ctx().device())
-                      : Weight{*tensor.format, tensor.shape[0], tensor.shape[1], ctx().device()};
+  Weight weight = grouped ? describe_weight(*grouped, device())
+                          : Weight{*tensor.format, tensor.shape[0], tensor.shape[1], device()};
   weight.rows *= std::ssize(sources);
-  if (!quant_ || role == Role::kRouter) return weight;
+  if (!quant_ || role == Role::kSteering) return weight;
   require(is_dense(weight.format), "cannot quantize ", checkpoint().name, " to ", *quant_,
           ": tensor ", tensor.name, " is already ", weight.format);
   const Format wanted = role == Role::kHead && !is_dense(*quant_) ? Format::kQ8_0 : *quant_;
@@ -82,8 +81,7 @@ Weight Loader::place(Weight weight, Sources sources) {
   return weight;
 }
 
-ExpertWeights Loader::place_experts(const Weight& first,
-                                    const std::vector<std::vector<Source>>& sources) {
+ExpertWeights Loader::place_experts(const Weight& first, const ExpertSources& sources) {
   ExpertWeights experts{first, std::ssize(sources)};
   experts.first.data = arena_.take(packed_bytes(experts));
   for (int64_t e = 0; e < experts.count && !arena_.measuring(); ++e) pack(sources[e], experts[e]);
@@ -126,8 +124,38 @@ void Loader::report() const {
   if (progress_) progress_(bytes());
 }
 
-Weight Loader::matrix(const Name& module, int64_t rows, int64_t cols, Role role) {
-  return place(std::array{source(module, rows, cols)}, role);
+Weight Loader::matrix(const Name& module, int64_t rows, int64_t cols, Role role,
+                      const Order& order) {
+  Source own = source(module, rows, cols);
+  std::vector<std::byte> bytes;
+  if (order && !arena_.measuring()) {
+    if (own.grouped) {
+      own.grouped = reordered_rows(*own.grouped, order);
+    } else {
+      own.tensor.data = bytes = reordered_rows(own.tensor, order);
+    }
+  }
+  return place({&own, 1}, role);
+}
+
+bool Loader::can_stack(const Name& upper, const Name& lower) const {
+  const io::StoredTensor* a = find(upper + ".weight");
+  const io::StoredTensor* b = find(lower + ".weight");
+  return a != nullptr && b != nullptr && a->type == b->type;
+}
+
+Weight Loader::stacked(const Name& upper, const Name& lower, int64_t rows, int64_t cols,
+                       Role role) {
+  Source both{use(upper + ".weight", {rows, cols})};
+  const std::span rest = use(lower + ".weight", {rows, cols}).data;
+  std::vector<std::byte> bytes;
+  if (!arena_.measuring()) {
+    for (const auto part : {both.tensor.data, rest})
+      bytes.insert(bytes.end(), part.begin(), part.end());
+  }
+  both.tensor.shape[0] *= 2;
+  both.tensor.data = bytes;
+  return place({&both, 1}, role);
 }
 
 std::vector<Weight> Loader::gated(const Name& gate, const Name& up, int64_t rows, int64_t cols) {
@@ -136,15 +164,14 @@ std::vector<Weight> Loader::gated(const Name& gate, const Name& up, int64_t rows
   return {place({&both[0], 1}, Role::kOther), place({&both[1], 1}, Role::kOther)};
 }
 
-std::vector<std::vector<Loader::Source>> Loader::expert_sources(const Name& prefix,
-                                                                const std::vector<Name>& modules,
-                                                                int64_t count, int64_t rows,
-                                                                int64_t cols) {
-  std::vector<std::vector<Source>> sources(count);
-  // transformers 5 can save its experts as it holds them: stacked, with gate's rows above up's.
+Loader::ExpertSources Loader::expert_sources(const Name& prefix, const std::vector<Name>& modules,
+                                             int64_t count, int64_t rows, int64_t cols) {
+  ExpertSources sources(count);
+  // Either container may hold them as transformers 5 does: stacked, with gate's rows above up's.
   const int64_t parts = std::ssize(modules);
-  const Name fused{{}, prefix.hf + (parts == 2 ? "experts.gate_up_proj" : "experts.down_proj")};
-  if (!is_gguf() && find(fused)) {
+  const Name fused = prefix + (parts == 2 ? Name{"ffn_gate_up_exps.weight", "experts.gate_up_proj"}
+                                          : Name{"ffn_down_exps.weight", "experts.down_proj"});
+  if (find(fused)) {
     const io::StoredTensor& stack = use(fused, {count, parts * rows, cols});
     for (int64_t i = 0; i < count * parts; ++i) {
       sources[i / parts].push_back({entry_of(stack, i / parts).slice(i % parts * rows, rows)});
@@ -167,9 +194,21 @@ std::vector<std::vector<Loader::Source>> Loader::expert_sources(const Name& pref
   return sources;
 }
 
-ExpertWeights Loader::experts(const Name& prefix, const std::vector<Name>& modules, int64_t count,
-                              int64_t rows, int64_t cols) {
-  const auto sources = expert_sources(prefix, modules, count, rows, cols);
+bool Loader::can_append(const ExpertSources& sources, const std::vector<Name>& modules) const {
+  return std::ranges::equal(modules, sources[0], [&](const Name& module, const Source& expert) {
+    const io::StoredTensor* own = find(module + ".weight");
+    return own != nullptr && !expert.grouped && own->type == expert.tensor.type &&
+           !(adapter_ && adapter_->covers(module));
+  });
+}
+
+void Loader::append(ExpertSources& sources, const std::vector<Name>& modules) {
+  const std::vector<int64_t> shape = sources[0][0].tensor.shape;
+  std::vector<Source>& expert = sources.emplace_back();
+  for (const Name& module : modules) expert.push_back(source(module, shape[0], shape[1]));
+}
+
+ExpertWeights Loader::experts(const ExpertSources& sources) {
   const Weight first = describe(sources[0], Role::kOther);
   const auto require_alike = [&](bool alike, const io::StoredTensor& a, const io::StoredTensor& b) {
     require<FileError>(alike, checkpoint().name, ": tensor ", a.name, " is ", a.type, " and ",
@@ -189,14 +228,14 @@ ExpertWeights Loader::derived_experts(std::span<const float> values, Format form
                                       int64_t rows, int64_t cols) {
   const io::StoredTensor stack{
       "of gates", "F32", Format::kF32, {count, rows, cols}, std::as_bytes(values)};
-  std::vector<std::vector<Source>> sources;
+  ExpertSources sources;
   for (int64_t e = 0; e < count; ++e) sources.push_back({Source{entry_of(stack, e)}});
-  return place_experts({format, rows, cols, ctx().device()}, sources);
+  return place_experts({format, rows, cols, device()}, sources);
 }
 
 Weight Loader::adapter_matrix(std::span<const float> values, int64_t rows, int64_t cols) {
   const Source source{{"of the adapter", "F32", Format::kF32, {rows, cols}, std::as_bytes(values)}};
-  return place({Format::kF16, rows, cols, ctx().device()}, {&source, 1});
+  return place({Format::kF16, rows, cols, device()}, {&source, 1});
 }
 
 TensorView Loader::constant(const void* values, DType dtype, std::initializer_list<int64_t> shape) {

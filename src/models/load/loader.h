@@ -10,6 +10,7 @@
 #include "models/arena.h"
 #include "models/load/adapter.h"
 #include "models/load/grouped_layers.h"
+#include "models/load/order.h"
 #include "models/load/tensor_set.h"
 #include "qmill/experts.h"
 #include "qmill/model.h"
@@ -24,25 +25,44 @@ class Loader : public TensorSet {
   /// Called with the arena's bytes in use, after each tensor.
   using Progress = std::function<void(size_t)>;
 
-  /// Rounding costs most in the output head, which quantizing leaves 8 bits, and in a router, which
-  /// it leaves alone.
-  enum class Role : uint8_t { kOther, kHead, kRouter };
+  /// Rounding costs most in the output head, which quantizing leaves 8 bits, and in the few rows
+  /// that steer others, such as a router's, which it leaves alone.
+  enum class Role : uint8_t { kOther, kHead, kSteering };
+
+  /// A matrix as the checkpoint stores it.
+  struct Source {
+    io::StoredTensor tensor;  ///< With `grouped`, its codes.
+    std::optional<GroupedLayer> grouped{};
+  };
+  /// For each expert, one matrix or the two of a gated product.
+  using ExpertSources = std::vector<std::vector<Source>>;
 
   Loader(Context& ctx, const io::Checkpoint& checkpoint, const ModelOptions& options, Arena arena,
          Progress progress = {});
 
+  Device device() const { return ctx().device(); }
   size_t bytes() const { return arena_.peak(); }
   /// The context that the caller asked for, or 0.
   int context() const { return context_; }
 
   /// Whether the checkpoint holds a module's weight, in any form.
   bool has_matrix(const Name& module) const;
-  Weight matrix(const Name& module, int64_t rows, int64_t cols, Role role = Role::kOther);
+  Weight matrix(const Name& module, int64_t rows, int64_t cols, Role role = Role::kOther,
+                const Order& order = {});
+  /// Whether two modules are stored alike, so that `stacked` takes them.
+  bool can_stack(const Name& upper, const Name& lower) const;
+  /// Two modules of [rows, cols] as one weight of [2 * rows, cols].
+  Weight stacked(const Name& upper, const Name& lower, int64_t rows, int64_t cols, Role role);
   /// Two modules of [rows, cols]: as one weight for a gated product if they are stored alike.
   std::vector<Weight> gated(const Name& gate, const Name& up, int64_t rows, int64_t cols);
-  /// One module of each expert under `prefix`, or two as the weight of a gated product.
-  ExpertWeights experts(const Name& prefix, const std::vector<Name>& modules, int64_t count,
-                        int64_t rows, int64_t cols);
+  /// One or two modules of each expert under `prefix`.
+  ExpertSources expert_sources(const Name& prefix, const std::vector<Name>& modules, int64_t count,
+                               int64_t rows, int64_t cols);
+  /// Whether these modules are stored as the experts' are, and have no adapter.
+  bool can_append(const ExpertSources& sources, const std::vector<Name>& modules) const;
+  /// Makes them one more expert.
+  void append(ExpertSources& sources, const std::vector<Name>& modules);
+  ExpertWeights experts(const ExpertSources& sources);
   /// Matrices [count, rows, cols] that the model has rearranged, in the format that they had.
   ExpertWeights derived_experts(std::span<const float> values, Format format, int64_t count,
                                 int64_t rows, int64_t cols);
@@ -64,24 +84,15 @@ class Loader : public TensorSet {
   void finish();
 
  private:
-  /// A matrix as the checkpoint stores it.
-  struct Source {
-    io::StoredTensor tensor;  ///< With `grouped`, its codes.
-    std::optional<GroupedLayer> grouped{};
-  };
   /// One matrix, or two whose rows alternate.
   using Sources = std::span<const Source>;
 
   Source source(const Name& module, int64_t rows, int64_t cols);
-  /// For each expert, its matrix of each module.
-  std::vector<std::vector<Source>> expert_sources(const Name& prefix,
-                                                  const std::vector<Name>& modules, int64_t count,
-                                                  int64_t rows, int64_t cols);
   static bool can_alternate(const Source& gate, const Source& up);
   Weight describe(Sources sources, Role role) const;
   Weight place(Weight weight, Sources sources);
   Weight place(Sources sources, Role role) { return place(describe(sources, role), sources); }
-  ExpertWeights place_experts(const Weight& first, const std::vector<std::vector<Source>>& sources);
+  ExpertWeights place_experts(const Weight& first, const ExpertSources& sources);
   void pack(Sources sources, const Weight& weight);
   /// The tensor's rows in `format`. They are the file's bytes, or written to `storage`.
   std::span<const std::byte> blocks(const io::StoredTensor& tensor, Format format, Buffer& storage);

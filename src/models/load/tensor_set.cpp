@@ -84,6 +84,14 @@ void TensorSet::rename_all(std::string_view prefix, std::string_view replacement
   }
 }
 
+void TensorSet::make_row(const Name& name) {
+  const io::StoredTensor* vector = find(name);
+  if (vector == nullptr || vector->shape.size() != 1) return;
+  io::StoredTensor& row = parts_.emplace_back(*vector);
+  row.shape.insert(row.shape.begin(), 1);
+  unused_[spelling(name)] = &row;
+}
+
 void TensorSet::split(const Name& whole, std::initializer_list<int64_t> shape,
                       std::initializer_list<std::pair<Name, int64_t>> parts) {
   const io::StoredTensor& tensor = use(whole, shape);

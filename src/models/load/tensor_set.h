@@ -45,6 +45,8 @@ class TensorSet {
   void skip_if(const std::function<bool(const io::StoredTensor&)>& unwanted);
   /// Finds the tensors whose names start with `prefix` as if they started with `replacement`.
   void rename_all(std::string_view prefix, std::string_view replacement);
+  /// Finds a vector, if the checkpoint has it as one, as a matrix of one row.
+  void make_row(const Name& name);
   /// Finds runs of a tensor's rows, in order, as tensors of their own. The whole has this shape.
   void split(const Name& whole, std::initializer_list<int64_t> shape,
              std::initializer_list<std::pair<Name, int64_t>> parts);
@@ -63,7 +65,7 @@ class TensorSet {
   Context& ctx_;
   const io::Checkpoint& checkpoint_;
   std::map<std::string, const io::StoredTensor*> unused_;
-  std::deque<io::StoredTensor> parts_;  ///< What `split` has made.
+  std::deque<io::StoredTensor> parts_;  ///< What `make_row` and `split` have made.
   int64_t parameters_ = 0;
 };
 

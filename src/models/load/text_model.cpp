@@ -1,18 +1,21 @@
 #include "models/load/text_model.h"
 
 #include <algorithm>
+#include <set>
 #include <string>
 
 namespace qmill::models {
 namespace {
 
 /// How GGUF's names start for a vision tower, an audio tower, and the projectors after them.
-constexpr std::string_view kGgufTowers[] = {"v.", "a.", "mm."};
+/// Ollama's converter also keeps the draft layer apart.
+constexpr std::string_view kGgufTowers[] = {"v.", "a.", "mm.", "mtp."};
 
 /// Modules of a folder, at any depth.
 constexpr std::string_view kUnusedModules[] = {
     ".vision_tower.", ".vision_model.",          ".visual.",
     ".audio_tower.",  ".multi_modal_projector.", ".mm_projector.",
+    ".mtp.",         // The layer that drafts the token after the next.
     ".v_head.",      // The value head of reinforcement learning.
     ".rotary_emb.",  // Tables that old versions of transformers saved, and later ones derive.
 };
@@ -43,16 +46,34 @@ void keep_text_tensors(TensorSet& tensors, std::string_view root) {
 }
 
 void keep_text_settings(Settings& settings) {
-  for (const char* part : {"vision.", "audio.", "mm.", "mm_"}) settings.ignore_all(part);
+  for (const char* part : {"vision.", "vision_", "image_", "audio.", "mm.", "mm_"})
+    settings.ignore_all(part);
   // These give the positions of an image's patches. For text, the rotation is the plain one.
-  settings.ignore("rope.dimension_sections");
-  settings.ignore("rope.mrope_section");
+  for (const char* name : {"rope.dimension_sections", "rope.mrope_section", "mrope_sections",
+                           "rope.mrope_interleaved"}) {
+    settings.ignore(name);
+  }
+}
+
+void skip_draft_layers(TensorSet& tensors, Settings& settings, DecoderConfig& config) {
+  const size_t drafts = settings.count("nextn_predict_layers");
+  settings.expect(drafts < config.layers.size(), "nextn_predict_layers", drafts,
+                  "must be less than block_count");
+  std::set<std::string, std::less<>> prefixes;
+  for (; prefixes.size() < drafts; config.layers.pop_back()) {
+    prefixes.insert(layer_prefix(config.layers.size() - 1).gguf);
+  }
+  tensors.skip_if([&](const io::StoredTensor& tensor) {
+    const std::string_view name = tensor.name;
+    return prefixes.contains(name.substr(0, name.find('.', name.find('.') + 1) + 1));
+  });
 }
 
 void split_fused_qkv(TensorSet& tensors, const DecoderConfig& config) {
-  const int64_t query = config.attention.query_width();
+  const int64_t query = config.attention.query_rows();
   const int64_t kv = config.attention.kv_width();
   for (size_t layer = 0; layer < config.layers.size(); ++layer) {
+    if (config.layers[layer].recurrent) continue;  // There the name means the recurrence's inputs.
     const auto split = [&](const char* suffix, std::initializer_list<int64_t> shape) {
       const auto name = [&](const char* module) { return layer_prefix(layer) + module + suffix; };
       if (!tensors.find(name("attn_qkv"))) return;

@@ -17,6 +17,9 @@ void keep_text_tensors(TensorSet& tensors, std::string_view root = "");
 /// Ignores a GGUF file's settings for the parts that `keep_text_tensors` skips.
 void keep_text_settings(Settings& settings);
 
+/// Takes the draft (MTP) layers, which a GGUF file counts as its last, out of the model.
+void skip_draft_layers(TensorSet& tensors, Settings& settings, DecoderConfig& config);
+
 /// Splits the Q, K and V that a GGUF file stores as one tensor.
 void split_fused_qkv(TensorSet& tensors, const DecoderConfig& config);
 

@@ -44,6 +44,12 @@ def random_model(model_type, **settings):
     return model
 
 
+def norm_offset(config, name):
+    """What the model adds to a parameter before it uses it."""
+    centred = "gemma" in config.model_type or hasattr(config, "linear_num_key_heads")
+    return int(centred and "norm" in name and "linear_attn.norm" not in name)
+
+
 def save_random_llama(folder, dtype=torch.float32, **settings):
     random_model("llama", **settings).to(dtype).save_pretrained(folder)
 

@@ -8,7 +8,7 @@ import transformers
 
 from qmill._engine import Engine, LoadOptions
 from support.blocks import row_error
-from support.checkpoints import VOCAB, random_model, reference_logits
+from support.checkpoints import VOCAB, norm_offset, random_model, reference_logits
 from support.requests import forced, run
 
 WINDOW = 24
@@ -26,6 +26,18 @@ _GRANITE = {
     "logits_scaling": 4.0,
     "rms_norm_eps": 0.01,  # Large enough to show whether it follows the residual's multiplier.
 }
+_DELTA = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 256,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_SHARED_EXPERT = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 64,
+}
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True},
     "mistral": {"sliding_window": None},
@@ -33,6 +45,9 @@ FAMILIES = {
     "qwen2": {"tie_word_embeddings": True},
     "qwen3": {"head_dim": 128, "rope_parameters": _YARN},
     "qwen3_moe": _EXPERTS | {"num_experts": 6, "moe_intermediate_size": 64, "norm_topk_prob": True},
+    "qwen3_next": _DELTA | _SHARED_EXPERT | {"shared_expert_intermediate_size": 96},
+    "qwen3_5_text": _DELTA | {"linear_num_value_heads": 6},
+    "qwen3_5_moe_text": _DELTA | _SHARED_EXPERT,
     "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "gemma3_text": _GEMMA | {"sliding_window_pattern": 2},
     "granite": _GRANITE,
@@ -58,10 +73,13 @@ FAMILIES = {
 
 def family_model(family, **settings):
     model = random_model(family, **copy.deepcopy(FAMILIES[family] | settings))
-    if "gemma" in family:  # It adds 1 to the weights of its norms.
-        for name, parameter in model.named_parameters():
-            if "norm" in name:
-                parameter.data -= 1
+    for name, parameter in model.named_parameters():
+        parameter.data -= norm_offset(model.config, name)
+        if name.endswith("A_log"):  # Heads remember from one token to some hundreds.
+            torch.nn.init.uniform_(parameter, -5, 1)
+        elif "linear_attn.conv1d" in name:
+            # SiLU then leaves q . k well above 0. Near 0, a head's norm would magnify rounding.
+            torch.nn.init.normal_(parameter, std=2)
     if family == "recurrent_gemma":
         # It ignores `initializer_range`, and would draw these eight times as large.
         for name, parameter in model.named_parameters():

@@ -5,12 +5,16 @@ import json
 import gguf
 import numpy as np
 
-from support.checkpoints import load_reference
+from support.checkpoints import load_reference, norm_offset
+from support.delta_gguf import add_delta_settings, delta_tensors
 
 _ARCHITECTURES = {
     "mistral": "llama",
     "mixtral": "llama",
     "qwen3_moe": "qwen3moe",
+    "qwen3_next": "qwen3next",
+    "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
     "gemma3_text": "gemma3",
     "granitemoehybrid": "granite",
 }
@@ -26,7 +30,8 @@ def llama_writer(path, config, theta, architecture="llama", **options):
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
+    if hasattr(config, "intermediate_size"):
+        writer.add_feed_forward_length(config.intermediate_size)
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_key_length(_head_dim(config))
@@ -90,8 +95,12 @@ def _family_writer(path, config, **options):
     if hasattr(config, "num_experts"):
         writer.add_expert_count(config.num_experts)
         writer.add_expert_used_count(config.num_experts_per_tok)
-    if family == "qwen3_moe":
+    if hasattr(config, "moe_intermediate_size"):
         writer.add_expert_feed_forward_length(config.moe_intermediate_size)
+    if hasattr(config, "shared_expert_intermediate_size"):
+        writer.add_expert_shared_feed_forward_length(config.shared_expert_intermediate_size)
+    if hasattr(config, "linear_num_key_heads"):
+        add_delta_settings(writer, config)
     if "gemma" in family:
         writer.add_sliding_window(config.sliding_window)
         writer.add_sliding_window_pattern(config.layer_types.index("full_attention") + 1)
@@ -109,20 +118,31 @@ def _family_writer(path, config, **options):
     return writer
 
 
-def _add_tensors(writer, model, format="F32", head_format=None):
+def _stored_tensors(writer, model):
     config = model.config
     known = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
     names = gguf.get_tensor_name_map(known[writer.arch], config.num_hidden_layers)
     for name, tensor in _gguf_tensors(model):
-        values = tensor.numpy() + ("gemma" in writer.arch and "norm" in name)
+        values = tensor.numpy() + norm_offset(config, name)
         if writer.arch in {"llama", "granite"} and ("q_proj" in name or "k_proj" in name):
             # GGUF makes neighbours of the two rows that RoPE turns together.
             halves = np.arange(len(values)).reshape(-1, 2, _head_dim(config) // 2)
             values = values[halves.transpose(0, 2, 1).ravel()]
-        wanted = head_format if name == "lm_head.weight" and head_format else format
-        kind = gguf.GGMLQuantizationType[wanted if values.ndim == 2 else "F32"]
-        stored_name = names.get_name(name, try_suffixes=(".weight", ".bias"))
-        writer.add_tensor(stored_name, gguf.quantize(values, kind), raw_dtype=kind)
+        if "linear_attn" in name:
+            layer, parameter = name.removeprefix("model.layers.").split(".linear_attn.")
+            for own, part in delta_tensors(config, parameter, values).items():
+                yield f"blk.{layer}.{own}", part
+        else:
+            stored = values[0] if "shared_expert_gate" in name else values
+            yield names.get_name(name, try_suffixes=(".weight", ".bias")), stored
+
+
+def _add_tensors(writer, model, format="F32", head_format=None):
+    for name, values in _stored_tensors(writer, model):
+        wanted = head_format if name == "output.weight" and head_format else format
+        is_matrix = values.ndim == 2 and "conv1d" not in name
+        kind = gguf.GGMLQuantizationType[wanted if is_matrix else "F32"]
+        writer.add_tensor(name, gguf.quantize(values, kind), raw_dtype=kind)
 
 
 def save_gguf(model, path, format="F32", **writer_options):

@@ -42,7 +42,7 @@ def save_quantized(model, folder, layout, options=lambda name: {}, edit=lambda t
     model.save_pretrained(folder)
     tensors = {name: tensor.numpy().copy() for name, tensor in model.state_dict().items()}
     for name, module in model.named_modules():
-        if name.endswith("_proj") and options(name) is not None:
+        if "_proj" in name and options(name) is not None:
             del tensors[f"{name}.weight"]
             tensors.setdefault(f"{name}.bias", np.zeros(module.out_features, np.float16))
             for part, values in quantize(module, layout, **options(name)).items():
