@@ -28,6 +28,9 @@ json describe(const RopeConfig& rope, int head_dim) {
                    {"beta_fast", yarn->beta_fast},
                    {"beta_slow", yarn->beta_slow},
                    {"truncate", yarn->truncate}});
+    if (yarn->mscale_all_dim != 0) {
+      result.update({{"mscale", yarn->mscale}, {"mscale_all_dim", yarn->mscale_all_dim}});
+    }
   }
   return result;
 }

@@ -53,6 +53,11 @@ class Runner {
   void select_rows(const SelectRowsArgs& args) { run(qmill::select_rows, args); }
   void apply_gate(const GateArgs& args) { run(qmill::apply_gate, args); }
   void sigmoid_gate(const SigmoidGateArgs& args) { run(qmill::sigmoid_gate, args); }
+  void scale_queries(const ScaleQueriesArgs& args) { run(qmill::scale_queries, args); }
+  void clamped_swiglu(const ClampedSwigluArgs& args) { run(qmill::clamped_swiglu, args); }
+  void add_biased_experts(const AddBiasedExpertsArgs& args) {
+    run(qmill::add_biased_experts, args);
+  }
   void rms_norm(const RmsNormArgs& args) { run(qmill::rms_norm, args); }
   void rescale(const RescaleArgs& args) { run(qmill::rescale, args); }
   void record_tokens(const RecordTokensArgs& args) { run(qmill::record_tokens, args); }

@@ -5,11 +5,22 @@ import json
 import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import qmill
-from support.checkpoints import edit_json
-from support.families import FAMILIES, WINDOW, assert_matches, family_model, with_vision_tower
+from support.blocks import row_error
+from support.checkpoints import edit_json, reference_logits
+from support.families import (
+    FAMILIES,
+    TOLERANCE,
+    WINDOW,
+    assert_matches,
+    family_model,
+    random_ids,
+    with_vision_tower,
+)
 from support.gguf_files import save_gguf
 
 LINEAR_ROPE = {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6}
@@ -36,6 +47,7 @@ def test_a_gguf_file_matches_transformers(device, tmp_path, family):
         ("qwen3", {"attention_bias": True}),
         ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": [0]}),
         ("qwen3_moe", {"decoder_sparse_step": 2}),
+        ("gpt_oss", {"swiglu_limit": 1.0, "swiglu_alpha": 1.0, "attention_bias": False}),
         ("gemma2", {"query_pre_attn_scalar": 144, "final_logit_softcapping": None}),
         ("gemma3_text", {"head_dim": 256, "query_pre_attn_scalar": 200, "num_key_value_heads": 1}),
     ],
@@ -68,6 +80,44 @@ def test_gemma3_with_images_runs_its_text_model(tmp_path):
     old |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_local_base_freq": 500}
     edit_json(tmp_path / "config.json", text_config=old | {"sliding_window_pattern": 2})
     assert_matches(text, tmp_path, "cpu")
+
+
+@pytest.mark.parametrize("family", ["mistral", "ministral3"])
+def test_mistral3_runs_its_text_model(tmp_path, family):
+    text = family_model(family, tie_word_embeddings=True)
+    vision = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+    }
+    whole = transformers.Mistral3ForConditionalGeneration(
+        transformers.Mistral3Config(
+            text_config=text.config.to_dict() | {"tie_word_embeddings": False}, vision_config=vision
+        )
+    )
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.save_pretrained(tmp_path)
+    assert_matches(text, tmp_path, "cpu")
+
+
+def test_gpt_oss_with_experts_in_mxfp4_matches_transformers(device, tmp_path):
+    model = family_model("gpt_oss")
+    tensors = dict(model.state_dict())
+    for name in [name for name, tensor in tensors.items() if tensor.ndim == 3]:
+        count, cols, rows = tensors[name].shape
+        blocks = torch.randint(256, (count, rows, cols // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(120, 123, blocks.shape[:-1], dtype=torch.uint8)
+        tensors.pop(name).copy_(convert_moe_packed_tensors(blocks, scales))
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+    model.config.save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "mxfp4"})
+    save_file(tensors, tmp_path / "model.safetensors")
+    ids = random_ids(model, 0, margin=0.15)
+    # The CPU rounds the inputs of four products in a row to 8 bits, which costs up to 0.9% each.
+    eight_bit = 2 * 4**0.5 * 0.009 if device == "cpu" else 0
+    logits = qmill.Model(tmp_path, device).logits(ids)
+    assert row_error(logits, reference_logits(model, ids)) < TOLERANCE + eight_bit
 
 
 @pytest.mark.parametrize("family", ["qwen2", "qwen3_moe"])

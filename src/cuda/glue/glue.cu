@@ -14,24 +14,30 @@ namespace qmill::cuda {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int kBlocksPerMultiprocessor = 32;
 
-/// Rows along x, and a row's columns along y, as far as the grid's limits allow.
-LaunchShape shape_for(const TensorView& out) {
-  const auto blocks = [](int64_t wanted) { return std::min<int64_t>(wanted, 65535); };
-  return {.grid = dim3(blocks(out.shape[0]), blocks(ceil_div(out.shape[1], kThreads))),
-          .block = kThreads};
+/// A thread for each element of `out`, as far as that fills the GPU several times.
+LaunchShape shape_for(const DeviceContext& ctx, const TensorView& out) {
+  const int64_t most = int64_t{ctx.info().multiprocessors} * kBlocksPerMultiprocessor;
+  return between_products(ctx, std::min(ceil_div(out.elements(), kThreads), most), kThreads);
 }
 
 /// Calls `body(row, col)` for this thread's elements of `out`, once the kernel before has ended.
+/// Threads take the elements in row-major order, so narrow rows leave none idle.
 template <class Body>
 __device__ void for_each_element(const TensorView& out, Body body) {
+  const int64_t cols = out.shape[1];
+  const int64_t first = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const int64_t step = int64_t{gridDim.x} * kThreads;
+  const int64_t row_step = step / cols, col_step = step % cols;
+  int64_t row = first / cols, col = first % cols;
   ptx::griddep_launch_dependents();
   ptx::griddep_wait();
-  for (int64_t row = blockIdx.x; row < out.shape[0]; row += gridDim.x) {
-    for (int64_t col = blockIdx.y * kThreads + threadIdx.x; col < out.shape[1];
-         col += gridDim.y * kThreads) {
-      body(row, col);
-    }
+  while (row < out.shape[0]) {
+    body(row, col);
+    const bool wraps = col + col_step >= cols;
+    row += row_step + wraps;
+    col += col_step - (wraps ? cols : 0);
   }
 }
 
@@ -51,21 +57,23 @@ __global__ void apply_gate_kernel(const __grid_constant__ GateArgs p) {
   });
 }
 
-constexpr int kGatedPerThread = 4;
-
-/// Threads take the elements in row-major order, so narrow rows leave none idle.
 __global__ void sigmoid_gate_kernel(const __grid_constant__ SigmoidGateArgs p) {
-  const int64_t cols = p.x.shape[1];
-  const int64_t threads = int64_t{gridDim.x} * kThreads;
-  ptx::griddep_launch_dependents();
-  ptx::griddep_wait();
-  for (int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x; i < p.x.shape[0] * cols;
-       i += threads) {
-    const int64_t token = i / cols;
-    const int64_t col = i - token * cols;
+  for_each_element(p.x, [&](int64_t token, int64_t col) {
     const float gate = load_float(p.gate, token, p.gate_col(col));
     store_float(p.x, token, col, load_float(p.x, token, col) / (1 + expf(-gate)));
-  }
+  });
+}
+
+__global__ void scale_queries_kernel(const __grid_constant__ ScaleQueriesArgs p) {
+  for_each_element(p.queries, [&](int64_t token, int64_t col) {
+    const float factor = p.factor(token);
+    if (factor != 1) store_float(p.queries, token, col, factor * load_float(p.queries, token, col));
+  });
+}
+
+template <class Args>
+__global__ void apply_to_elements_kernel(const __grid_constant__ Args p) {
+  for_each_element(p.out, [&](int64_t row, int64_t col) { p.apply(row, col); });
 }
 
 __global__ void rescale_kernel(const __grid_constant__ RescaleArgs p) {
@@ -98,20 +106,31 @@ void apply_each(const DeviceContext& ctx, const Args& args, int64_t count) {
 }  // namespace
 
 void select_rows(const DeviceContext& ctx, const SelectRowsArgs& args) {
-  launch(ctx, select_rows_kernel, shape_for(args.out), args);
+  launch(ctx, select_rows_kernel, shape_for(ctx, args.out), args);
 }
 
 void apply_gate(const DeviceContext& ctx, const GateArgs& args) {
-  launch(ctx, apply_gate_kernel, shape_for(args.out), args);
+  launch(ctx, apply_gate_kernel, shape_for(ctx, args.out), args);
 }
 
 void sigmoid_gate(const DeviceContext& ctx, const SigmoidGateArgs& args) {
-  const int64_t blocks = ceil_div(args.x.elements(), kThreads * kGatedPerThread);
-  launch(ctx, sigmoid_gate_kernel, between_products(ctx, blocks, kThreads), args);
+  launch(ctx, sigmoid_gate_kernel, shape_for(ctx, args.x), args);
+}
+
+void scale_queries(const DeviceContext& ctx, const ScaleQueriesArgs& args) {
+  launch(ctx, scale_queries_kernel, shape_for(ctx, args.queries), args);
+}
+
+void clamped_swiglu(const DeviceContext& ctx, const ClampedSwigluArgs& args) {
+  launch(ctx, apply_to_elements_kernel<ClampedSwigluArgs>, shape_for(ctx, args.out), args);
+}
+
+void add_biased_experts(const DeviceContext& ctx, const AddBiasedExpertsArgs& args) {
+  launch(ctx, apply_to_elements_kernel<AddBiasedExpertsArgs>, shape_for(ctx, args.out), args);
 }
 
 void rescale(const DeviceContext& ctx, const RescaleArgs& args) {
-  launch(ctx, rescale_kernel, shape_for(args.x), args);
+  launch(ctx, rescale_kernel, shape_for(ctx, args.x), args);
 }
 
 void patch(const DeviceContext& ctx, const PatchArgs& args) {

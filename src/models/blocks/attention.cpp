@@ -81,6 +81,11 @@ Attention::Attention(Loader& loader, const DecoderConfig& config, const LayerCon
     query_norm_ = {loader, config, names.prefix + Name{"attn_q_norm", "q_norm"}, config_.head_dim};
     key_norm_ = {loader, config, names.prefix + Name{"attn_k_norm", "k_norm"}, config_.head_dim};
   }
+  if (config_.sinks) {
+    sink_logits_ = loader.constant(
+        loader.floats(names.prefix + Name{"attn_sinks.weight", "sinks"}, {config_.heads}));
+  }
+  if (loader.context() > 0 && loader.context() <= config_.query_interval) config_.query_beta = 0;
 }
 
 Rope Attention::rope(KvType type) const {
@@ -107,15 +112,22 @@ void Attention::enqueue(Runner& run, const BlockState& state, const TensorView& 
   const TensorView projected = activations(query_key_value_.rows());
   const TensorView attended = activations(config_.query_width());
   query_key_value_(run, residual, projected);
-  run.self_attention({.qkv = projected.slice(1, gates, projected.shape[1] - gates),
-                      .out = attended,
-                      .heads = config_.heads,
-                      .cache = state.cache,
-                      .batch = state.paged_batch,
-                      .rope = rope(kv_type),
-                      .norm = {query_norm_.weight, key_norm_.weight, query_norm_.eps},
-                      .mask = {.window = window_},
-                      .scores = {.scale = config_.scale, .soft_cap = config_.soft_cap}});
+  const TensorView qkv = projected.slice(1, gates, projected.shape[1] - gates);
+  if (config_.query_beta != 0) {
+    run.scale_queries({qkv.slice(1, 0, config_.query_width()), state.paged_batch.lengths,
+                       state.paged_batch.row_starts, config_.query_beta, config_.query_interval});
+  }
+  run.self_attention(
+      {.qkv = qkv,
+       .out = attended,
+       .heads = config_.heads,
+       .cache = state.cache,
+       .batch = state.paged_batch,
+       .rope = rope(kv_type),
+       .norm = {query_norm_.weight, key_norm_.weight, query_norm_.eps},
+       .mask = {.window = window_},
+       .scores = {
+           .scale = config_.scale, .soft_cap = config_.soft_cap, .sink_logits = sink_logits_}});
   if (gates > 0) run.sigmoid_gate({attended, projected.slice(1, 0, gates)});
   output_.add_to(run, attended, residual, output_norm_,
                  next != nullptr ? next->prefetch_target() : nullptr);

@@ -16,7 +16,8 @@ class Ropes {
   Rope window_;
 };
 
-/// residual += attention(norm(residual)), in three ops. An output gate adds one.
+/// residual += attention(norm(residual)), in three ops. An output gate adds one, and so
+/// does a scale of the queries that depends on their positions.
 class Attention final : public Block {
  public:
   Attention(Loader& loader, const DecoderConfig& config, const LayerConfig& layer,
@@ -36,6 +37,7 @@ class Attention final : public Block {
   Projection query_key_value_;
   Norm query_norm_;
   Norm key_norm_;
+  TensorView sink_logits_{};
   Projection output_;
   Norm output_norm_;
 };

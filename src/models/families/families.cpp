@@ -20,6 +20,8 @@ constexpr Family kFamilies[] = {
     {"llama", "llama", read_llama, build_llama},
     {{}, "mistral", read_mistral, build_llama},
     {{}, "ministral", read_mistral, build_llama},
+    {"mistral3", "mistral3", read_mistral_3, build_llama},
+    {{}, "ministral3", read_ministral_3, build_llama},
     {{}, "mixtral", read_mixtral, build_llama},
     {"qwen2", "qwen2", read_qwen2, build_llama},
     {"qwen3", "qwen3", read_qwen3, build_llama},
@@ -35,6 +37,7 @@ constexpr Family kFamilies[] = {
     {{}, "recurrent_gemma", read_recurrent_gemma, build_recurrent_gemma},
     {"granite", "granite", read_granite, build_granite},
     {{}, "granitemoehybrid", read_granite_4, build_granite},
+    {"gpt-oss", "gpt_oss", read_gpt_oss, build_gpt_oss},
 };
 
 const Family& family_of(const Loader& loader) {

@@ -1,8 +1,9 @@
-// Llama, Mistral and Mixtral. GGUF calls all three "llama".
+// Llama, Mistral and Mixtral. GGUF calls all three "llama", up to Mistral 3.
 #include "models/blocks/attention.h"
 #include "models/blocks/experts.h"
 #include "models/blocks/feed_forward.h"
 #include "models/families/families.h"
+#include "models/load/rope_settings.h"
 
 namespace qmill::models {
 namespace {
@@ -44,6 +45,35 @@ DecoderConfig read_llama(Loader& loader, Settings& settings) {
 
 DecoderConfig read_mistral(Loader& loader, Settings& settings) {
   return read_windowed(loader, settings, {}, 4096);
+}
+
+DecoderConfig read_ministral_3(Loader& loader, Settings& settings) {
+  DecoderConfig config = read_windowed(
+      loader, settings, {.head_dim = 128, .norm_eps = 1e-5, .scales_queries = true}, 0);
+  Settings rope = hf_rope_object(settings);
+  config.attention.query_beta = static_cast<float>(rope.number("llama_4_scaling_beta"));
+  config.attention.query_interval = rope.size("original_max_position_embeddings");
+  return config;
+}
+
+DecoderConfig read_mistral_3(Loader& loader, Settings& settings) {
+  if (!loader.is_gguf()) {
+    // It takes images too, and nests the settings of one of two text models.
+    Settings text = settings.within("text_config");
+    const bool tied_head = settings.flag("tie_word_embeddings", true);
+    DecoderConfig config =
+        text.choice("model_type", "mistral", {"mistral", "ministral3"}) == "mistral"
+            ? read_mistral(loader, text)
+            : read_ministral_3(loader, text);
+    config.tied_head |= tied_head;
+    return config;
+  }
+  DecoderConfig config = read_llama(loader, settings);
+  AttentionConfig& attention = config.attention;
+  attention.query_beta = static_cast<float>(settings.number("attention.temperature_scale", 0));
+  if (attention.query_beta != 0)
+    attention.query_interval = settings.size("rope.scaling.original_context_length");
+  return config;
 }
 
 DecoderConfig read_mixtral(Loader& loader, Settings& settings) {

@@ -96,7 +96,7 @@ DecoderConfig read_hf_config(Loader& loader, Settings& settings, const HfDefault
       size_or("num_key_value_heads", defaults.kv_heads, attention.heads, Settings::kMaxSize);
   attention.head_dim =
       size_or("head_dim", defaults.head_dim, config.hidden / attention.heads, kMaxHeadDim);
-  attention.input_bias = settings.flag("attention_bias", false);
+  attention.input_bias = settings.flag("attention_bias", defaults.attention_bias);
 
   attention.rope = read_hf_rope(settings, config, defaults);
   settings.only("is_causal", true);

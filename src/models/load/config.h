@@ -33,6 +33,10 @@ struct AttentionConfig {
   bool output_bias = false;
   /// Whether the output is multiplied by the sigmoid of a gate, whose rows follow each head's in Q.
   bool output_gate = false;
+  bool sinks = false;  ///< Whether each head has a learned score for a key whose value is zero.
+  /// Queries at position p are multiplied by 1 + query_beta * ln(1 + floor(p / query_interval)).
+  float query_beta = 0;
+  int query_interval = 1;
 
   int64_t query_rows() const { return (output_gate ? 2 : 1) * query_width(); }
   int64_t query_width() const { return int64_t{heads} * head_dim; }
@@ -45,6 +49,8 @@ struct ExpertConfig {
   int width = 0;
   int shared_width = 0;  ///< Of an expert that every token uses, behind a sigmoid gate. 0 is none.
   bool renormalize = true;
+  float swiglu_alpha = 0;  ///< These two are those of `ClampedSwigluArgs`, for `BiasedExperts`.
+  float swiglu_limit = 0;
   /// Mixtral's names for the modules in a Hugging Face folder, and not the usual ones.
   bool numbered_names = false;
 };
@@ -108,7 +114,9 @@ struct HfDefaults {
   double norm_eps = 1e-6;
   double rope_base = 10000;
   double rotated_share = 1;
-  bool several_ropes = false;  ///< Then no original context outside their settings counts.
+  bool several_ropes = false;   ///< Then no original context outside their settings counts.
+  bool scales_queries = false;  ///< Then the family reads that among the RoPE's settings.
+  bool attention_bias = false;
   bool tied_head = false;
   Activation activation = Activation::kSilu;
 };

@@ -42,12 +42,14 @@ std::optional<GroupedScheme> read_grouped_scheme(const io::Checkpoint& checkpoin
   Settings settings =
       all.within(outermost ? "quantization_config" : "text_config.quantization_config");
   if (!settings.unread()) return std::nullopt;
+  const std::string method = settings.choice("quant_method", "absent", {"gptq", "awq", "mxfp4"});
+  if (method == "mxfp4") return std::nullopt;  // The names of its tensors tell all.
   settings.nullable({"group_size", "version", "format", "checkpoint_format", "rotation"});
   GroupedScheme scheme{Format::kAwq, settings.integer("group_size", 128)};
   settings.expect(scheme.group_size >= -1 && scheme.group_size <= Settings::kMaxSize, "group_size",
                   scheme.group_size, concat("must be from -1 to ", Settings::kMaxSize));
   // Each tool has its own name for the layout.
-  if (settings.choice("quant_method", "absent", {"gptq", "awq"}) == "awq") {
+  if (method == "awq") {
     for (const char* name : {"version", "format", "checkpoint_format"}) {
       settings.choice(name, "gemm", {"gemm", "GEMM"});
     }

@@ -18,7 +18,7 @@ struct GroupedScheme {
   bool act_order = false;  ///< Whether a layer cannot do without its `g_idx`.
 };
 
-/// Nothing for a checkpoint without one. Throws `FileError` for another kind of quantization.
+/// Nothing for a checkpoint without one. Throws `FileError` for a quantization that qmill lacks.
 std::optional<GroupedScheme> read_grouped_scheme(const io::Checkpoint& checkpoint);
 
 struct GroupedLayer : GroupedTensors {

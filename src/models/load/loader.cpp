@@ -62,7 +62,7 @@ bool Loader::can_alternate(const Source& gate, const Source& up) {
 }
 
 Weight Loader::describe(Sources sources, Role role) const {
-  const auto& [tensor, grouped] = sources[0];
+  const auto& [tensor, grouped, make_data] = sources[0];
   Weight weight = grouped ? describe_weight(*grouped, device())
                           : Weight{*tensor.format, tensor.shape[0], tensor.shape[1], device()};
   weight.rows *= std::ssize(sources);
@@ -102,8 +102,13 @@ void Loader::pack(Sources sources, const Weight& weight) {
                       error.what());
     }
   }
+  std::array<std::vector<std::byte>, 2> made;
   std::array<Buffer, 2> storage;
-  pack_parts([&](int i) { return blocks(sources[i].tensor, weight.format, storage[i]); });
+  pack_parts([&](int i) {
+    io::StoredTensor tensor = sources[i].tensor;
+    if (sources[i].make_data) tensor.data = made[i] = sources[i].make_data();
+    return blocks(tensor, weight.format, storage[i]);
+  });
 }
 
 std::span<const std::byte> Loader::blocks(const io::StoredTensor& tensor, Format format,
@@ -127,14 +132,9 @@ void Loader::report() const {
 Weight Loader::matrix(const Name& module, int64_t rows, int64_t cols, Role role,
                       const Order& order) {
   Source own = source(module, rows, cols);
-  std::vector<std::byte> bytes;
-  if (order && !arena_.measuring()) {
-    if (own.grouped) {
-      own.grouped = reordered_rows(*own.grouped, order);
-    } else {
-      own.tensor.data = bytes = reordered_rows(own.tensor, order);
-    }
-  }
+  if (order && !own.grouped) own.make_data = [&] { return reordered_rows(own.tensor, order); };
+  if (order && own.grouped && !arena_.measuring())
+    own.grouped = reordered_rows(*own.grouped, order);
   return place({&own, 1}, role);
 }
 
@@ -148,13 +148,12 @@ Weight Loader::stacked(const Name& upper, const Name& lower, int64_t rows, int64
                        Role role) {
   Source both{use(upper + ".weight", {rows, cols})};
   const std::span rest = use(lower + ".weight", {rows, cols}).data;
-  std::vector<std::byte> bytes;
-  if (!arena_.measuring()) {
-    for (const auto part : {both.tensor.data, rest})
-      bytes.insert(bytes.end(), part.begin(), part.end());
-  }
   both.tensor.shape[0] *= 2;
-  both.tensor.data = bytes;
+  both.make_data = [&] {
+    std::vector<std::byte> bytes(both.tensor.data.begin(), both.tensor.data.end());
+    bytes.insert(bytes.end(), rest.begin(), rest.end());
+    return bytes;
+  };
   return place({&both, 1}, role);
 }
 

@@ -33,6 +33,8 @@ class Loader : public TensorSet {
   struct Source {
     io::StoredTensor tensor;  ///< With `grouped`, its codes.
     std::optional<GroupedLayer> grouped{};
+    /// For a matrix that the file lays out otherwise: makes its bytes, once they are needed.
+    std::function<std::vector<std::byte>()> make_data{};
   };
   /// For each expert, one matrix or the two of a gated product.
   using ExpertSources = std::vector<std::vector<Source>>;

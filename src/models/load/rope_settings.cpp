@@ -17,9 +17,14 @@ void read_gguf_yarn(Settings& settings, RopeConfig& rope, double factor, int ori
     const std::string own = concat("rope.scaling.", name), other = concat("rope.scaling.", shorter);
     return settings.positive(settings.spelling({own, other}), fallback);
   };
-  rope.scaling = YarnRopeScaling{
-      factor, original_context, number("yarn_beta_fast", "beta_fast", 32),
-      number("yarn_beta_slow", "beta_slow", 1), settings.flag("rope.scaling.yarn_truncate", true)};
+  rope.scaling =
+      YarnRopeScaling{factor,
+                      original_context,
+                      number("yarn_beta_fast", "beta_fast", 32),
+                      number("yarn_beta_slow", "beta_slow", 1),
+                      settings.flag("rope.scaling.yarn_truncate", true),
+                      /*mscale=*/1,
+                      /*mscale_all_dim=*/settings.number("rope.scaling.yarn_log_multiplier", 0)};
   settings.only(
       settings.spelling({"rope.scaling.yarn_ext_factor", "rope.scaling.extrapolation_factor"}),
       1.0);
@@ -61,6 +66,7 @@ struct Outer {
   double base;
   double rotated_share = 1;
   std::optional<int> original_context{};  ///< It wins over the object's own, as in transformers.
+  bool scales_queries = false;
 };
 
 RopeConfig read_object(Settings settings, const DecoderConfig& config, const Outer& outer) {
@@ -84,6 +90,10 @@ RopeConfig read_object(Settings settings, const DecoderConfig& config, const Out
   if (type == "yarn") read_hf_yarn(settings, rope, config.context, original_context);
   if (type == "default") settings.only("factor", 1.0);
   ignore_sections(settings, rope);
+  if (outer.scales_queries) {
+    settings.ignore("llama_4_scaling_beta");
+    settings.ignore("max_position_embeddings");
+  }
   settings.refuse_unread();
   return rope;
 }
@@ -136,6 +146,7 @@ RopeConfig read_hf_rope(Settings& settings, const DecoderConfig& config,
       !defaults.several_ropes && settings.has(name)) {
     outer.original_context = settings.size(name);
   }
+  outer.scales_queries = defaults.scales_queries;
   RopeConfig rope = read_object(object, config, outer);
 
   const double stated_base = newer.number("rope_theta", rope.base);

@@ -17,4 +17,10 @@ RopeConfig read_hf_rope(Settings& settings, const DecoderConfig& config,
 /// The RoPE of the layers with a window, in a config.json that has two.
 RopeConfig read_hf_window_rope(Settings& settings, const DecoderConfig& config, double base);
 
+/// The object with the settings of a folder's one RoPE, under either of its names.
+inline Settings hf_rope_object(const Settings& settings) {
+  return settings.within(settings.within("rope_scaling").unread() ? "rope_scaling"
+                                                                  : "rope_parameters");
+}
+
 }  // namespace qmill::models

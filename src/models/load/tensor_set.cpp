@@ -50,12 +50,26 @@ void TensorSet::require_implemented(const io::StoredTensor& tensor) const {
                   tensor.type, ", which qmill does not implement");
 }
 
-const io::StoredTensor& TensorSet::use(const Name& name, std::initializer_list<int64_t> shape) {
-  const io::StoredTensor& tensor = use_raw(name);
-  require_implemented(tensor);
+void TensorSet::require_shape(const io::StoredTensor& tensor,
+                              std::initializer_list<int64_t> shape) const {
   require<FileError>(std::ranges::equal(tensor.shape, shape), checkpoint_.name, ": tensor ",
                      tensor.name, " is ", printed(tensor.shape), ", and the settings call for ",
                      printed(shape));
+}
+
+const io::StoredTensor& TensorSet::use_bytes(const Name& name, std::initializer_list<int64_t> shape,
+                                             int64_t parameters) {
+  const io::StoredTensor& tensor = use_raw(name, parameters);
+  require<FileError>(tensor.type == "U8", checkpoint_.name, ": tensor ", tensor.name, " is ",
+                     tensor.type, ", and must be U8");
+  require_shape(tensor, shape);
+  return tensor;
+}
+
+const io::StoredTensor& TensorSet::use(const Name& name, std::initializer_list<int64_t> shape) {
+  const io::StoredTensor& tensor = use_raw(name);
+  require_implemented(tensor);
+  require_shape(tensor, shape);
   parameters_ += tensor.elements();
   return tensor;
 }

@@ -37,6 +37,9 @@ class TensorSet {
   const io::StoredTensor& use(const Name& name, std::initializer_list<int64_t> shape);
   /// Its values, on the host.
   std::vector<float> floats(const Name& name, std::initializer_list<int64_t> shape);
+  /// A tensor of U8 with this shape, which stands for `parameters` values.
+  const io::StoredTensor& use_bytes(const Name& name, std::initializer_list<int64_t> shape,
+                                    int64_t parameters = 0);
   /// A tensor of any shape and type, which stands for `parameters` values.
   const io::StoredTensor& use_raw(const Name& name, int64_t parameters = 0);
 
@@ -60,6 +63,7 @@ class TensorSet {
   Context& ctx() const { return ctx_; }
 
  private:
+  void require_shape(const io::StoredTensor& tensor, std::initializer_list<int64_t> shape) const;
   const std::string& spelling(const Name& name) const { return is_gguf() ? name.gguf : name.hf; }
 
   Context& ctx_;

@@ -8,7 +8,7 @@ import transformers
 
 from qmill._engine import Engine, LoadOptions
 from support.blocks import row_error
-from support.checkpoints import VOCAB, norm_offset, random_model, reference_logits
+from support.checkpoints import CONTEXT, VOCAB, norm_offset, random_model, reference_logits
 from support.requests import forced, run
 
 WINDOW = 24
@@ -41,6 +41,17 @@ _SHARED_EXPERT = {
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True},
     "mistral": {"sliding_window": None},
+    "ministral3": {
+        "head_dim": 64,
+        "rope_parameters": _YARN
+        | {
+            "original_max_position_embeddings": 25,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+            "llama_4_scaling_beta": 0.3,
+            "max_position_embeddings": CONTEXT,
+        },
+    },
     "mixtral": _EXPERTS | {"num_local_experts": 4},
     "qwen2": {"tie_word_embeddings": True},
     "qwen3": {"head_dim": 128, "rope_parameters": _YARN},
@@ -58,6 +69,12 @@ FAMILIES = {
         "num_experts_per_tok": 0,
         "shared_intermediate_size": 384,
         "position_embedding_type": "rope",
+    },
+    "gpt_oss": _EXPERTS
+    | {
+        "num_local_experts": 4,
+        "sliding_window": WINDOW,
+        "rope_parameters": _YARN | {"truncate": False},
     },
     "recurrent_gemma": {
         "num_hidden_layers": 4,
@@ -77,6 +94,8 @@ def family_model(family, **settings):
         parameter.data -= norm_offset(model.config, name)
         if name.endswith("A_log"):  # Heads remember from one token to some hundreds.
             torch.nn.init.uniform_(parameter, -5, 1)
+        elif name.endswith(("sinks", "gate_up_proj_bias")):  # Large enough to meet the clamp.
+            torch.nn.init.normal_(parameter, std=3)
         elif "linear_attn.conv1d" in name:
             # SiLU then leaves q . k well above 0. Near 0, a head's norm would magnify rounding.
             torch.nn.init.normal_(parameter, std=2)
@@ -104,7 +123,7 @@ def with_vision_tower(text):
     return whole
 
 
-def random_ids(model, seed, length=LENGTH):
+def random_ids(model, seed, length=LENGTH, margin=0.03):
     """Ids for which no router is so close to a tie that rounding could choose another expert."""
     rng = np.random.default_rng(seed)
     ids = rng.integers(VOCAB, size=length)
@@ -112,7 +131,7 @@ def random_ids(model, seed, length=LENGTH):
         with torch.no_grad():
             routers = model(torch.tensor(ids[None]), output_router_logits=True).router_logits
         ranked = torch.stack(routers).sort(descending=True).values
-        close = (ranked[..., used - 1] - ranked[..., used] < 0.03).any(0).numpy()
+        close = (ranked[..., used - 1] - ranked[..., used] < margin).any(0).numpy()
         if not close.any():
             break
         ids[close] = rng.integers(VOCAB, size=close.sum())

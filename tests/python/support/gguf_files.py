@@ -11,6 +11,8 @@ from support.delta_gguf import add_delta_settings, delta_tensors
 _ARCHITECTURES = {
     "mistral": "llama",
     "mixtral": "llama",
+    "ministral3": "mistral3",
+    "gpt_oss": "gpt-oss",
     "qwen3_moe": "qwen3moe",
     "qwen3_next": "qwen3next",
     "qwen3_5_text": "qwen35",
@@ -67,10 +69,23 @@ def add_vocabulary(writer, folder, pre):
     writer.add_chat_template(config["chat_template"])
 
 
+def _gpt_oss_tensors(name, tensor):
+    """Its experts are transposed, and the rows of gate and up alternate."""
+    name = name.replace("_bias", ".bias") if name.endswith("_bias") else f"{name}.weight"
+    tensor = tensor.mT if tensor.ndim == 3 else tensor
+    if "gate_up" in name:
+        yield name.replace("gate_up", "gate"), tensor[:, ::2].contiguous()
+        yield name.replace("gate_up", "up"), tensor[:, 1::2].contiguous()
+    else:
+        yield name, tensor.contiguous()
+
+
 def _gguf_tensors(model):
     """The model's tensors under the names of Hugging Face's files, with experts stacked."""
     for name, tensor in model.state_dict().items():
-        if name.endswith("gate_up_proj"):
+        if model.config.model_type == "gpt_oss" and ("experts" in name or "sinks" in name):
+            yield from _gpt_oss_tensors(name, tensor)
+        elif name.endswith("gate_up_proj"):
             gate, up = tensor.chunk(2, dim=1)
             yield name.replace("gate_up_proj", "gate_proj.weight"), gate
             yield name.replace("gate_up_proj", "up_proj.weight"), up
@@ -101,6 +116,12 @@ def _family_writer(path, config, **options):
         writer.add_expert_shared_feed_forward_length(config.shared_expert_intermediate_size)
     if hasattr(config, "linear_num_key_heads"):
         add_delta_settings(writer, config)
+    if family == "ministral3":
+        writer.add_rope_scaling_yarn_log_mul(rope["mscale_all_dim"])
+        writer.add_attn_temperature_scale(rope["llama_4_scaling_beta"])
+    if family == "gpt_oss":
+        writer.add_sliding_window(config.sliding_window)
+        writer.add_expert_feed_forward_length(config.intermediate_size)
     if "gemma" in family:
         writer.add_sliding_window(config.sliding_window)
         writer.add_sliding_window_pattern(config.layer_types.index("full_attention") + 1)
@@ -124,7 +145,9 @@ def _stored_tensors(writer, model):
     names = gguf.get_tensor_name_map(known[writer.arch], config.num_hidden_layers)
     for name, tensor in _gguf_tensors(model):
         values = tensor.numpy() + norm_offset(config, name)
-        if writer.arch in {"llama", "granite"} and ("q_proj" in name or "k_proj" in name):
+        if writer.arch in {"llama", "mistral3", "granite"} and (
+            "q_proj" in name or "k_proj" in name
+        ):
             # GGUF makes neighbours of the two rows that RoPE turns together.
             halves = np.arange(len(values)).reshape(-1, 2, _head_dim(config) // 2)
             values = values[halves.transpose(0, 2, 1).ravel()]
