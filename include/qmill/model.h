@@ -36,6 +36,8 @@ struct ModelOptions {
   int threads = 0;
   /// Told how many of the weights' bytes are loaded. What it throws cancels the load.
   std::function<void(size_t done, size_t total)> progress{};
+  /// For an `Engine` with the device to itself: in place of a modest pool, it takes what fits.
+  bool fill_memory = false;
 };
 
 struct ModelInfo {

@@ -89,6 +89,7 @@ void list_fields(Fields& field, ModelOptions& options) {
   field("sequences", options.sequences);
   field("cache_tokens", options.cache_tokens);
   field("threads", options.threads);
+  field("fill_memory", options.fill_memory);
   if (quant) options.quant = format_info(*quant).format;
   if (lora) options.lora = std::string(*lora);
   if (kv_type) options.kv_type = kv_type_of(*kv_type);

@@ -88,7 +88,7 @@ class Planner {
       const int64_t pages = std::min(ceil_div(options_.cache_tokens, kPageTokens), kMaxPages);
       sizes.pool_pages = scheduled_ ? pages : std::min(pages, sizes.pool_pages);
       if (pages < context_pages) sizes.context = static_cast<int>(pages) * kPageTokens;
-    } else if (options_.sequences == 0) {
+    } else if (options_.sequences == 0 && !options_.fill_memory) {
       sizes.pool_pages = std::min(sizes.pool_pages,
                                   std::max<int64_t>(context_pages, pages_for(kDefaultPoolTokens)));
     }

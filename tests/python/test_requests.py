@@ -124,3 +124,10 @@ def test_very_large_key_channels_survive_a_quantized_cache(device, tmp_path, kv_
     model.save_pretrained(tmp_path)
     logits = Engine(tmp_path, LoadOptions(device, kv_type=kv_type)).logits(IDS[:100])
     assert row_error(logits, reference_logits(model, IDS[:100])) < 0.1
+
+
+def test_filling_the_memory_gives_each_request_a_context(tiny):
+    options = {"device": "cpu", "context": 4096}
+    with pytest.warns(UserWarning, match="trained on"):
+        modest, full = (Engine(tiny, LoadOptions(**options, fill_memory=f)) for f in (False, True))
+    assert modest.cache_tokens < full.cache_tokens == full.sequences * 4096

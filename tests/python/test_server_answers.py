@@ -236,6 +236,7 @@ def test_each_prompt_gets_n_choices(server):
     assert {choice.index: choice.text for choice in result.choices} == expected
     assert (result.usage.prompt_tokens, result.usage.completion_tokens) == (5, 16)
     assert [r.sampling.seed for r in server.engine.requests[-4:]] == [5, 6, 5, 6]
+    assert len(server.fetch("/v1/completions", request | {"seed": 2**63 - 1}).json["choices"]) == 4
 
 
 def test_both_clients_list_the_model(server):

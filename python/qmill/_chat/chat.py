@@ -64,7 +64,7 @@ class Chat:
         for choice in range(query.n):
             sampling = query.sampling
             if choice and sampling.seed is not None:
-                sampling = dataclasses.replace(sampling, seed=(sampling.seed + choice) % 2**64)
+                sampling = dataclasses.replace(sampling, seed=(sampling.seed + choice) % 2**63)
             request = Request(
                 prompt.ids,
                 max_tokens=query.max_tokens,

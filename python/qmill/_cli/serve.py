@@ -1,6 +1,7 @@
 """`qmill serve`: answers HTTP requests."""
 
 import argparse
+import dataclasses
 import gc
 import logging
 import os
@@ -13,6 +14,7 @@ from qmill._cli.arguments import PENALTY_WINDOW
 from qmill._cli.flags import UsageError
 from qmill._cli.terminal import describe, find_model, load
 from qmill._engine import Sampling
+from qmill._native import resolve_device
 from qmill._printable import printable
 from qmill._server import Access, Served, Server, bind, resolve
 from qmill._server.defaults import default_sampling
@@ -77,7 +79,9 @@ def _load(args: argparse.Namespace) -> Served:
     path = find_model(args)
     tokenizer = load_tokenizer(path)
     sampling, sources = default_sampling(path, _sampling_flags(args))
-    engine = load(path, args.load)
+    # The host's memory is shared with the rest of the machine.
+    on_gpu = resolve_device(args.load.device) != "cpu"
+    engine = load(path, dataclasses.replace(args.load, fill_memory=on_gpu))
     name = args.alias or (_name_of(Path(args.model)) if Path(args.model).exists() else args.model)
     max_tokens = None if args.n_predict < 0 else args.n_predict
     served = Served(name, engine, tokenizer, sampling, _template_args(args), max_tokens)

@@ -73,6 +73,8 @@ class LoadOptions:
     threads: int | None = None
     cache_tokens: int | None = None
     """Sets the size of that pool."""
+    fill_memory: bool = False
+    """In place of a modest pool, takes what fits."""
 
     def __post_init__(self) -> None:
         if self.lora is not None and not os.fspath(self.lora):

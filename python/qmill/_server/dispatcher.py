@@ -2,12 +2,15 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+
 from qmill._chat import Event, Reply
-from qmill._engine import Engine, Update
+from qmill._engine import Engine, Request, Update
 from qmill._server.errors import ApiError
 from qmill._server.log import log_bug
 from qmill._server.metrics import Metrics
@@ -26,7 +29,8 @@ class Job:
         self.replies = replies
         self.arrived = arrived
         self.streamed = streamed
-        self.requests: list[int] = []
+        self.requests = _with_arrays([reply.request for reply in replies])
+        self.ids: list[int] = []
         self.unfinished = len(replies)
         self.error: ApiError | None = None
         self.changes: dict[int, list[Event]] = {}
@@ -41,6 +45,13 @@ class Job:
             raise self.error
         changes, self.changes = self.changes, {}
         return changes
+
+
+def _with_arrays(requests: Sequence[Request]) -> list[Request]:
+    """Converts each prompt once, where `submit` would do it for each choice, on the event loop."""
+    prompts = {id(request.prompt): request.prompt for request in requests}
+    arrays = {key: np.array(prompt, np.int32) for key, prompt in prompts.items()}
+    return [dataclasses.replace(request, prompt=arrays[id(request.prompt)]) for request in requests]
 
 
 class Dispatcher:
@@ -69,14 +80,14 @@ class Dispatcher:
     def start(self, job: Job) -> None:
         self._check_room(len(self._choices))
         try:
-            job.requests = list(self._client.submit([reply.request for reply in job.replies]))
+            job.ids = self._client.submit(job.requests)
         except ValueError as error:
             raise ApiError(400, str(error)) from None
-        self._choices |= {request: (job, choice) for choice, request in enumerate(job.requests)}
+        self._choices |= {request: (job, choice) for choice, request in enumerate(job.ids)}
 
     def abort(self, job: Job, error: ApiError) -> None:
         """Frees what the job holds in the engine. One that has finished is left as it is."""
-        for request in job.requests:
+        for request in job.ids:
             if self._choices.pop(request, None):
                 self._client.cancel(request)
                 job.error = error
