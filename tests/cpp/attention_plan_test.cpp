@@ -89,6 +89,19 @@ TEST(AttentionPlan, ARelayFinishesEachTileOnceAndFitsTheWorkspace) {
   EXPECT_GT(relays, 500);
 }
 
+TEST(AttentionPlan, EachGpuGetsKernelsThatItHas) {
+  for (const DeviceInfo& device : kGpus) {
+    const auto plan = [&](int queries) {
+      return plan_attention(attn::Problem::of(args_of({2, queries, 700, 6, 3, 128})),
+                            AttentionPath::kAuto, device);
+    };
+    EXPECT_EQ(plan(1500).tile_kernel,
+              device.hopper ? attn::TileKernel::kWgmma : attn::TileKernel::kMma);
+    EXPECT_TRUE(device.hopper || plan(1500).relay.steps == 0);
+    EXPECT_EQ(plan(1).tile_kernel, attn::TileKernel::kNone);
+  }
+}
+
 // These are the shapes of `TilesThatBlocksPassOnMatch`.
 TEST(AttentionPlan, AShortLastWaveGetsARelayUnlessTheMaskIsCausal) {
   for (const int head_dim : {64, 128, 256, 512}) {

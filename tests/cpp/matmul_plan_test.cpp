@@ -99,10 +99,14 @@ TEST(MatmulPlan, TilesCoverTheProductAndFitTheGpu) {
     ASSERT_LE(wgmma.used_tokens, wgmma.tile_tokens) << "seed " << seed;
     ASSERT_LE(wgmma.blocks(), kH100.multiprocessors) << "seed " << seed;
     ASSERT_GE(std::min(wgmma.weight_stages, wgmma.activation_stages), 2) << "seed " << seed;
-    const Int8Plan int8 = plan_int8(random.shape(), kRtx4090);
-    ASSERT_TRUE(covers_each_unit_once(int8, random.units(), TileSchedule::Order::kStaggered))
-        << "seed " << seed << ": " << int8;
-    ASSERT_LE(int8.shared_bytes, kRtx4090.shared_bytes) << "seed " << seed;
+    for (const DeviceInfo& device : kGpus) {
+      const Int8Plan int8 = plan_int8(random.shape(), device);
+      ASSERT_TRUE(covers_each_unit_once(int8, random.units(), TileSchedule::Order::kStaggered))
+          << "seed " << seed << ": " << int8;
+      ASSERT_LE(int8.shared_bytes, device.shared_bytes) << "seed " << seed;
+      ASSERT_LE(int8.blocks(), Int8Plan::kMaxBlocksPerMultiprocessor * device.multiprocessors)
+          << "seed " << seed;
+    }
   }
 }
 
@@ -110,7 +114,8 @@ TEST(MatmulPlan, FewTilesAreSplitOverTheGpu) {
   const Weight weight{Format::kQ4_K, 1024, 14336, Device::cuda()};
   const MatmulShape shape{16, weight.cols, {&weight, 1}};
   EXPECT_GT(plan_wgmma(shape, kH100).blocks(), kH100.multiprocessors / 2);
-  EXPECT_GT(plan_int8(shape, kRtx4090).blocks(), kRtx4090.multiprocessors / 2);
+  for (const DeviceInfo& device : kGpus)
+    EXPECT_GT(plan_int8(shape, device).blocks(), device.multiprocessors / 2);
 }
 
 TEST(MatmulPlan, ShortTilesThatNearlyFillTheGpuStayWhole) {
@@ -161,7 +166,8 @@ testing::AssertionResult promises_hold(MatmulShape shape, int most_tokens,
 }
 
 TEST(MatmulPlan, WhatAlwaysStreamsDoesSoWithFewerTokens) {
-  for (const DeviceInfo& device : {kH100, kH100Pcie, kH100Slice, kRtx4090, kRtx3050}) {
+  for (const DeviceInfo& device :
+       {kH100, kH100Pcie, kH100Slice, kA100, kRtx4090, kRtx3050, kRtx5090, kB200, kB200FromPtx}) {
     for (uint64_t seed = 0; seed < 20000; ++seed) {
       const RandomShape random(seed, 1);
       const int most_tokens = seed % 20 == 0 ? 1100 : StreamPlan::kMaxTokens + 1;
@@ -174,7 +180,7 @@ TEST(MatmulPlan, WhatAlwaysStreamsDoesSoWithFewerTokens) {
 
 TEST(MatmulPlan, ExpertsThatAlwaysStreamDoSoWithFewerSlots) {
   constexpr int kExperts = 128;
-  for (const DeviceInfo& device : {kH100, kRtx4090}) {
+  for (const DeviceInfo& device : kGpus) {
     for (const int rows : {768, 2000, 14336, 50000}) {
       Weight weight{Format::kQ4_K, rows, 0, Device::cuda()};
       const auto shape = [&] { return MatmulShape{kExperts, weight.cols, {&weight, 1}, kExperts}; };
@@ -187,7 +193,7 @@ TEST(MatmulPlan, ExpertsThatAlwaysStreamDoSoWithFewerSlots) {
 }
 
 TEST(MatmulPlan, AnAdapterTakesOneBlockForEachSlabOfItsFirstMatrix) {
-  for (const DeviceInfo& device : {kH100, kH100Pcie, kRtx4090}) {
+  for (const DeviceInfo& device : kGpus) {
     int fused = 0;
     for (uint64_t seed = 0; seed < 2000; ++seed) {
       const RandomShape random(seed, StreamPlan::kMmaTokens);
@@ -253,7 +259,7 @@ TEST(MatmulPlan, SmallProductsStreamInGroupsOfTokens) {
 }
 
 TEST(MatmulPlan, StreamingCoversTheProductAndFitsTheGpu) {
-  for (const DeviceInfo& device : {kH100, kRtx4090}) {
+  for (const DeviceInfo& device : kGpus) {
     for (uint64_t seed = 0; seed < 1000; ++seed) {
       RandomShape random(seed, 20);
       if (!device.hopper) random.weight.cols = std::min<int64_t>(random.weight.cols, 14336);
@@ -265,6 +271,7 @@ TEST(MatmulPlan, StreamingCoversTheProductAndFitsTheGpu) {
       ASSERT_EQ(plan.slab_tiles.value() << plan.pair_bits, random.units());
       ASSERT_GE(plan.token_groups * plan.group_tokens, random.tokens);
       ASSERT_TRUE(plan.alone ? device.hopper : plan.width == StreamPlan::kMmaTokens);
+      ASSERT_TRUE(plan.pair_bits == 0 || device.hopper);
       ASSERT_GE(plan.slots, 1);
       ASSERT_LE(used_shared_bytes(plan), plan.shared_bytes);
       ASSERT_LE(plan.shared_bytes, device.shared_bytes);

@@ -53,7 +53,7 @@ struct Block {
     slabs = p.plan.block_slabs - (first_slab < p.plan.full_blocks ? 0 : 1);
   }
 
-  __device__ bool paired() const { return ptx::kSm90 && p.plan.pair_bits != 0; }
+  __device__ bool paired() const { return ptx::kHopper && p.plan.pair_bits != 0; }
 
   /// Which tiles of each of its slabs the block multiplies.
   __device__ int tiles() const { return p.plan.slab_tiles.value(); }

@@ -5,6 +5,15 @@
 
 #include "cuda/ptx/sync.cuh"
 
+// The state space of a bulk copy's destination in this block. For `shared::cluster`, ptxas gives
+// sm_120 a call to a driver routine that handles other blocks' memory. CUDA 12.8 brought that
+// architecture and `shared::cta` together.
+#if CUDA_VERSION >= 12080
+#define QMILL_OWN_SHARED ".shared::cta"
+#else
+#define QMILL_OWN_SHARED ".shared::cluster"
+#endif
+
 namespace qmill::ptx {
 
 /// Copies 16 bytes, or writes 16 zeros without reading `source` if not `valid`.
@@ -52,11 +61,11 @@ __device__ inline CachePolicy createpolicy_evict_normal() {
 __device__ inline void cp_async_bulk(void* destination, const void* source, uint32_t bytes,
                                      Mbarrier* barrier, CachePolicy policy) {
   if constexpr (kSm90) {
-    asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(destination)),
-        "l"(source), "r"(bytes), "r"(shared_address(barrier)), "l"(policy.bits)
-        : "memory");
+    asm volatile("cp.async.bulk" QMILL_OWN_SHARED
+                 ".global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(destination)),
+                 "l"(source), "r"(bytes), "r"(shared_address(barrier)), "l"(policy.bits)
+                 : "memory");
   }
 }
 
@@ -64,11 +73,11 @@ __device__ inline void cp_async_bulk(void* destination, const void* source, uint
 __device__ inline void cp_async_bulk_tensor(void* destination, const CUtensorMap* map, int column,
                                             int row, Mbarrier* barrier) {
   if constexpr (kSm90) {
-    asm volatile(
-        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(destination)),
-        "l"(map), "r"(column), "r"(row), "r"(shared_address(barrier))
-        : "memory");
+    asm volatile("cp.async.bulk.tensor.2d" QMILL_OWN_SHARED
+                 ".global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3}], [%4];" ::"r"(shared_address(destination)),
+                 "l"(map), "r"(column), "r"(row), "r"(shared_address(barrier))
+                 : "memory");
   }
 }
 
@@ -89,12 +98,12 @@ __device__ inline void cp_async_bulk_tensor_multicast(void* destination, const C
 __device__ inline void cp_async_bulk_tensor(void* destination, const CUtensorMap* map, int4 corner,
                                             Mbarrier* barrier) {
   if constexpr (kSm90) {
-    asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(destination)),
-        "l"(map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w),
-        "r"(shared_address(barrier))
-        : "memory");
+    asm volatile("cp.async.bulk.tensor.4d" QMILL_OWN_SHARED
+                 ".global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(destination)),
+                 "l"(map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w),
+                 "r"(shared_address(barrier))
+                 : "memory");
   }
 }
 
@@ -142,3 +151,5 @@ __device__ inline void cp_async_bulk_prefetch_l2(const void* source, uint32_t by
 }
 
 }  // namespace qmill::ptx
+
+#undef QMILL_OWN_SHARED
