@@ -18,6 +18,8 @@ int main(int argc, char** argv) try {
   for (int i = 2; i < argc; ++i) ids.push_back(std::stoi(argv[i]));
 
   constexpr int kTokens = 16;
+  if (const std::string problem = qmill::cuda_driver_problem(); !problem.empty())
+    std::cerr << "running on the CPU: " << problem << '\n';
   const auto device = qmill::cuda_device_count() > 0 ? qmill::Device::cuda() : qmill::Device::cpu();
   qmill::Model model(argv[1], {.device = device});
 

@@ -36,9 +36,6 @@ struct Lora {
 ///
 /// x and y are f32, f16 or bf16, with a contiguous last axis and any row stride and alignment.
 /// y overlaps no input. Sums are fp32, and the same call gives the same bits.
-///
-/// A GPU kernel reads the weights while the kernel before it on the stream still runs, so that
-/// kernel must not be the one that writes them.
 struct MatmulArgs {
   static constexpr size_t kMaxWeights = 3;
 

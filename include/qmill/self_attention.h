@@ -54,8 +54,8 @@ struct HeadNorm {
 ///
 /// A GPU also rounds the queries to the cache's type, or to bf16 if that is quantized.
 ///
-/// A GPU kernel reads `norm` and `rope` while the kernel before it on the stream still runs, so
-/// that kernel must not be the one that writes them.
+/// `norm` and `rope` count as weights, which a graph's ops read while the ops before them still
+/// run. Within one graph, your own kernels and copies may write them, but qmill's ops may not.
 struct SelfAttentionArgs {
   TensorView qkv{};  ///< [tokens, (heads + 2 * kv_heads) * head_dim].
   TensorView out{};  ///< [tokens, heads * head_dim].

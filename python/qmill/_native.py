@@ -4,6 +4,7 @@ import contextlib
 import functools
 import re
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
@@ -77,7 +78,11 @@ def resolve_device(device: object) -> str:
     """Turns "auto", "cpu", "cuda", "cuda:N" or a `torch.device` into "cpu" or "cuda:N"."""
     name = str(device)
     if name == "auto":
-        return "cuda:0" if library().cuda_device_count() else "cpu"
+        if library().cuda_device_count():
+            return "cuda:0"
+        if problem := library().cuda_driver_problem():
+            warnings.warn(f"running on the CPU: {problem}", RuntimeWarning, stacklevel=1)
+        return "cpu"
     if name == "cuda":
         return "cuda:0"
     if not re.fullmatch(r"cpu|cuda:[0-9]{1,4}", name):

@@ -16,8 +16,8 @@ namespace {
 
 using GpuAndStream = std::pair<int, uintptr_t>;
 
-/// GPU contexts whose thread has ended. A graph that it captured refers to its context's counters
-/// and may be replayed at any time, so they are never freed: the next thread takes them over.
+/// GPU contexts whose thread has ended. Freeing one would wait for the whole GPU, so the next
+/// thread takes it over.
 struct RetiredContexts {
   std::mutex mutex;
   std::multimap<GpuAndStream, Context> contexts;

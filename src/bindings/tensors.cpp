@@ -101,5 +101,6 @@ ffi::Tensor allocate(const ffi::Shape& shape, DLDataType dtype, DLDevice device)
 
 QMILL_EXPORT(allocate, allocate);
 QMILL_EXPORT(cuda_device_count, cuda_device_count);
+QMILL_EXPORT(cuda_driver_problem, cuda_driver_problem);
 
 }  // namespace qmill::bindings

@@ -2,7 +2,10 @@
 
 #include <algorithm>
 
+#include "cuda/capture.h"
 #include "cuda/check.h"
+#include "cuda/counters.h"
+#include "cuda/overlap.h"
 
 namespace qmill::cuda {
 namespace {
@@ -12,16 +15,6 @@ constexpr int kPortableSharedBytes = 99 * 1024;
 
 /// Never launched: its attributes tell which of the built architectures the driver picks.
 __global__ void probe() {}
-
-/// Lets this thread allocate and synchronize without breaking a capture in progress.
-class RelaxedCapture {
- public:
-  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-
- private:
-  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
-};
 
 int attribute(cudaDeviceAttr name, int index) {
   int value = 0;
@@ -51,13 +44,6 @@ DeviceInfo describe(int index) {
 
 }  // namespace
 
-int device_count() {
-  int count = 0;
-  if (cudaGetDeviceCount(&count) == cudaSuccess) return count;
-  cudaGetLastError();
-  return 0;
-}
-
 DeviceGuard::DeviceGuard(int index) : index_(index) {
   check(cudaGetDevice(&previous_), "find the current GPU");
   if (previous_ != index_) check(cudaSetDevice(index_), "select the GPU");
@@ -67,27 +53,22 @@ DeviceGuard::~DeviceGuard() {
   if (previous_ != index_) cudaSetDevice(previous_);
 }
 
-DeviceContext::DeviceContext(int index) : index_(index) {
+DeviceContext::DeviceContext(int index)
+    : index_(index), counters_(std::make_unique<Counters>(index)) {
   const DeviceGuard guard(index);
   const RelaxedCapture relaxed;
   info_ = describe(index);
-  constexpr size_t kBytes = kCounters * sizeof(uint32_t);
-  check(cudaMalloc(&counters_, kBytes), "allocate a context on the GPU");
-  // The default stream may not be touched during a capture, so clear on a stream of our own.
-  cudaStream_t side = nullptr;
-  cudaError_t status = cudaStreamCreateWithFlags(&side, cudaStreamNonBlocking);
-  if (status == cudaSuccess) {
-    status = cudaMemsetAsync(counters_, 0, kBytes, side);
-    if (status == cudaSuccess) status = cudaStreamSynchronize(side);
-    cudaStreamDestroy(side);
-  }
-  if (status != cudaSuccess) cudaFree(counters_);
-  check(status, "set up a context on the GPU");
+  overlap_ = std::make_unique<Overlap>(info_);
+  set_stream(nullptr);
 }
 
-DeviceContext::~DeviceContext() {
-  const RelaxedCapture relaxed;
-  cudaFree(counters_);
+DeviceContext::~DeviceContext() = default;
+
+void DeviceContext::set_stream(void* stream) {
+  counters_->add_stream(stream);
+  stream_ = stream;
 }
+
+uint32_t* DeviceContext::counters() const { return counters_->of(stream_); }
 
 }  // namespace qmill::cuda

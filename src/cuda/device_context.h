@@ -2,15 +2,22 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
+#include <string>
 #include <unordered_set>
-#include <utility>
 
 #include "plan/device_info.h"
 
 namespace qmill::cuda {
 
-/// 0 when there is no driver.
+class Counters;
+class Overlap;
+
+/// 0 when there is no usable driver.
 int device_count();
+
+/// Why there is none, and which would do. Empty if there is one.
+std::string driver_problem();
 
 /// Makes a GPU current, and restores the one that was current before.
 class DeviceGuard {
@@ -38,14 +45,17 @@ class DeviceContext {
   int index() const { return index_; }
   const DeviceInfo& info() const { return info_; }
   void* stream() const { return stream_; }
-  void set_stream(void* stream) { stream_ = stream; }
+  void set_stream(void* stream);
 
   /// `kCounters` words of device memory through which the blocks of a kernel signal each other.
   /// A kernel finds them zero once its predecessor has ended, and leaves them zero.
-  uint32_t* counters() const { return counters_; }
+  /// Each stream has its own, and so has each graph that is captured on it, so ask at each launch.
+  uint32_t* counters() const;
 
-  /// Notes whether a kernel takes half of each multiprocessor, and returns whether the last did.
-  bool exchange_takes_halves(bool halves) const { return std::exchange(last_took_halves_, halves); }
+  /// One more such word, with the rules of cuda/tile/ticket.cuh.
+  uint32_t* ticket_counter() const { return counters() + kCounters; }
+
+  Overlap& overlap() const { return *overlap_; }
 
   /// The kernels that have been given their shared memory.
   std::unordered_set<const void*>& ready_kernels() const { return ready_kernels_; }
@@ -54,8 +64,8 @@ class DeviceContext {
   int index_;
   DeviceInfo info_;
   void* stream_ = nullptr;
-  uint32_t* counters_ = nullptr;
-  mutable bool last_took_halves_ = true;
+  std::unique_ptr<Counters> counters_;
+  std::unique_ptr<Overlap> overlap_;
   mutable std::unordered_set<const void*> ready_kernels_;
 };
 

@@ -1,5 +1,7 @@
 #include "cuda/launch.cuh"
 
+#include "cuda/overlap.h"
+
 namespace qmill::cuda {
 
 void launch_kernel(const DeviceContext& ctx, const void* kernel, const LaunchShape& shape,
@@ -24,14 +26,7 @@ void launch_kernel(const DeviceContext& ctx, const void* kernel, const LaunchSha
     attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
     attributes[count++].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
   }
-  // A kernel with one block in half of each multiprocessor starts evenly beside another such, or on
-  // an empty GPU. Behind any other it would put two blocks on the first multiprocessors to come
-  // free and none on the last, and take twice as long, as would each such kernel after it.
-  const bool halves = shape.shared_bytes == ctx.info().half_shared_bytes() &&
-                      shape.grid.x * shape.grid.y * shape.grid.z ==
-                          static_cast<unsigned>(ctx.info().multiprocessors);
-  if (const bool after_halves = ctx.exchange_takes_halves(halves);
-      ctx.info().dependent_launch && (after_halves || !halves)) {
+  if (ctx.overlap().allows(ctx.stream(), shape)) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
@@ -47,6 +42,7 @@ void launch_kernel(const DeviceContext& ctx, const void* kernel, const LaunchSha
                                   .numAttrs = count};
   void* arguments[] = {const_cast<void*>(params)};
   check(cudaLaunchKernelExC(&config, kernel, arguments), "launch a kernel");
+  ctx.overlap().note_launch(ctx.stream());
 }
 
 }  // namespace qmill::cuda

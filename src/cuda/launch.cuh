@@ -24,7 +24,8 @@ void launch_kernel(const DeviceContext& ctx, const void* kernel, const LaunchSha
 /// Enqueues `kernel(params)` on the context's stream.
 ///
 /// The kernel may start while its predecessor runs. Every block must call `ptx::griddep_wait()`,
-/// and before that may neither write global memory nor read what an earlier kernel writes.
+/// and before that may neither write global memory nor read what an earlier kernel writes. It may
+/// read weights (see `Overlap`) and draw a ticket.
 template <class Params>
 void launch(const DeviceContext& ctx, void (*kernel)(Params), const LaunchShape& shape,
             const std::type_identity_t<Params>& params) {

@@ -2,27 +2,19 @@
 
 #include <algorithm>
 
-#include "cuda/check.h"
+#include "base/require.h"
+#include "cuda/driver.h"
 
 namespace qmill::cuda {
 namespace {
-
-/// Looked up at run time, so that the library loads where there is no driver.
-decltype(&cuTensorMapEncodeTiled) find_encoder() {
-  void* function = nullptr;
-  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                         cudaEnableDefault),
-        "find the driver's tensor map encoder");
-  require<DeviceError>(function != nullptr, "the GPU driver is too old for tensor maps");
-  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-}
 
 /// `extents` run from the contiguous axis outwards, and `stride_bytes` are those of the other axes.
 template <size_t Rank>
 CUtensorMap encode_map(const void* data, const std::array<int64_t, Rank>& extents,
                        const std::array<int64_t, Rank - 1>& stride_bytes,
                        const std::array<int, Rank - 1>& outer_box) {
-  static const auto encode = find_encoder();
+  static const auto encode =
+      driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   std::array<cuuint32_t, Rank> box = {64};
   std::ranges::copy(outer_box, box.begin() + 1);
   std::array<cuuint32_t, Rank> steps;

@@ -12,6 +12,7 @@ LoadedModel::LoadedModel(const io::Checkpoint& checkpoint, const ModelOptions& o
       plan_(plan_memory(ctx_, checkpoint, options, free_memory(options.device), driver)),
       weights_(options.device, plan_.weight_bytes) {
   ctx_.set_stream(stream_.handle());
+  ctx_.promise_constant_weights();
   models::Loader loader(ctx_, checkpoint, options, models::Arena(weights_), [&](size_t done) {
     if (options.progress) options.progress(done, plan_.weight_bytes);
   });

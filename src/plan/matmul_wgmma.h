@@ -11,8 +11,8 @@ struct WgmmaPlan : TilePlan {
   static constexpr int kMaxStages = 16;
   /// Up to this width, a block leaves room for one of the kernel that prepares activations.
   static constexpr int kMaxNarrowTokens = 64;
-  /// The barriers and the queue of pieces.
-  static constexpr int kControlBytes = kMaxStages * (7 * 8 + 32);
+  /// The barriers, the queue of pieces and the worker's number.
+  static constexpr int kControlBytes = kMaxStages * (7 * 8 + 32) + 8;
 
   /// How many steps of each slab a stage of weights holds: a tile, unless that is very large.
   static constexpr int weight_steps(tiled::Shape shape) {

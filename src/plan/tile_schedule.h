@@ -25,7 +25,7 @@ class TileSchedule {
   };
 
   /// A worker always ends with the piece that needs the sums of others, so nobody waits long for
-  /// those, and only ever for workers that started earlier. This is what it starts with.
+  /// those, and only ever for workers before it. This is what it starts with.
   enum class Order {
     /// The piece whose sums it passes on. As those differ in length, the workers then finish their
     /// whole tiles at different times, and do not all store at once.

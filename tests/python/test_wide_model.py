@@ -158,6 +158,17 @@ def test_requests(wide, lengths):
         assert_logprobs_match(result, expected, TOLERANCE)
 
 
+def test_two_models_at_once_give_the_bits_that_each_gives_alone(wide):
+    def work(model):
+        """These lengths stream, split tiles between blocks, and split them between clusters."""
+        return [model.logits(random_ids(n)).tobytes() for _ in range(10) for n in (1, 48, 300)]
+
+    models = [qmill.Model(wide.path, "cuda", context=512) for _ in range(2)]
+    alone = work(models[0])
+    with ThreadPoolExecutor(2) as pool:
+        assert all(together == alone for together in pool.map(work, models))
+
+
 @pytest.fixture(scope="module")
 def deep(tmp_path_factory):
     return WideModel(tmp_path_factory.mktemp("deep") / "deep.gguf", ALL_LAYERS_OF_1B)

@@ -1,5 +1,5 @@
 // How the wgmma kernel's blocks pass a tile on. The next block goes on from the very same state, so
-// the result has the bits that one block would have given.
+// the result has the bits that one block would have given. Blocks are numbered by their tickets.
 #pragma once
 
 #include "cuda/attention/softmax.cuh"
@@ -10,6 +10,7 @@ namespace qmill::attn {
 struct Relay : RelayPlan {
   float4* states;
   uint32_t* flags;  ///< One for each warp of each block.
+  uint32_t* ticket_counter;
 };
 
 /// One thread's part of what a block passes on: its two rows' softmax, and `N` sums.

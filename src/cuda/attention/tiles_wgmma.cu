@@ -13,6 +13,7 @@
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/tensor_map.h"
 #include "cuda/tile/swizzled_tile.cuh"
+#include "cuda/tile/ticket.cuh"
 
 // Code for other GPUs leaves the kernel's body out, and its constants then look unused.
 #pragma nv_diag_suppress declared_but_not_referenced
@@ -129,11 +130,12 @@ struct Shared {
   Ring<C::kValueStages> value_ring;
   ptx::Mbarrier tile_known[C::kQueryStages];  ///< Spares the streams the wait for the queries.
   ptx::Mbarrier keys_requested;               ///< All those of a tile.
+  int place;                                  ///< The block's number in a relay.
 };
 
 template <int Dim>
-__device__ Piece relayed_piece(const WgmmaParams& p, int index) {
-  const TileSchedule::Piece part = p.relay.schedule.piece(blockIdx.x, index);
+__device__ Piece relayed_piece(const WgmmaParams& p, int place, int index) {
+  const TileSchedule::Piece part = p.relay.schedule.piece(place, index);
   Piece piece{p.tiling.tile(p, part.row_tile)};
   const float share = __fdividef(piece.sequence.keys.tokens, p.batch.keys.limit);
   const auto chunk = [&](int step) { return __float2int_rn(step * share) * Config<Dim>::kChunks; };
@@ -157,7 +159,7 @@ __device__ void schedule_tiles(const WgmmaParams& p, Shared<Dim>& shared) {
     return stage;
   };
   const bool relays = p.relay.applies(p.batch);
-  const uint32_t slots = relays ? p.relay.schedule.pieces(blockIdx.x) : p.tiling.slots();
+  const uint32_t slots = relays ? p.relay.schedule.pieces(shared.place) : p.tiling.slots();
   const bool draws = !relays && !p.tiling.uniform && slots > gridDim.x;
   // Each slot leads to one ticket, so the last of them returns the counter to 0.
   const auto after = [&](uint32_t slot) {
@@ -165,7 +167,8 @@ __device__ void schedule_tiles(const WgmmaParams& p, Shared<Dim>& shared) {
   };
   uint32_t parity = 1;
   for (uint32_t slot = relays ? 0 : blockIdx.x; slot < slots; slot = after(slot)) {
-    const Piece tile = relays ? relayed_piece<Dim>(p, slot) : Piece{p.tiling.tile(p, slot)};
+    const Piece tile =
+        relays ? relayed_piece<Dim>(p, shared.place, slot) : Piece{p.tiling.tile(p, slot)};
     if (tile.tokens == 0) continue;
     const int stage = publish(tile);
     ptx::griddep_wait();
@@ -263,7 +266,7 @@ class Consumer {
   /// Up to the next one that resumes. Waiting for that with a baton still to pass would chain the
   /// blocks together.
   __device__ void run_tiles() {
-    if (tile().resumes) Baton(p_.relay, blockIdx.x - 1).take(softmax_, out_);
+    if (tile().resumes) Baton(p_.relay, shared_.place - 1).take(softmax_, out_);
     const int first_keys = issue_scores();
     pass_turn();
     weigh<0>(first_keys);
@@ -278,7 +281,7 @@ class Consumer {
       if (closes) {
         passes_on = tile().passes_on;
         if (passes_on) {
-          Baton(p_.relay, blockIdx.x).write(softmax_);
+          Baton(p_.relay, shared_.place).write(softmax_);
         } else {
           rows = OutputRows(p_, tile(), first_row(), softmax_);
         }
@@ -300,7 +303,7 @@ class Consumer {
       }
       if (closes) {
         if (passes_on) {
-          Baton(p_.relay, blockIdx.x).pass(out_);
+          Baton(p_.relay, shared_.place).pass(out_);
         } else {
           rows.store<T>(p_.out, out_);
         }
@@ -494,7 +497,8 @@ __global__ void __launch_bounds__(Config<Dim>::kThreads, 1)
     constexpr int kConsumerWarps = Config<Dim>::kConsumerWarps;
     extern __shared__ __align__(1024) uint4 memory[];
     auto& shared = *reinterpret_cast<Shared<Dim>*>(memory);
-    ptx::griddep_launch_dependents();
+    if (threadIdx.x == 32 && p.relay.steps > 0)
+      shared.place = cuda::draw_ticket(p.relay.ticket_counter, gridDim.x);
     if (threadIdx.x == 0) {
       shared.query_ring.init(kConsumerWarps + 2);
       for (ptx::Mbarrier& known : shared.tile_known) ptx::mbarrier_init(&known, 1);
@@ -507,6 +511,7 @@ __global__ void __launch_bounds__(Config<Dim>::kThreads, 1)
       ptx::prefetch_tensormap(&p.value_map);
     }
     __syncthreads();
+    ptx::griddep_launch_dependents();
     // Uniform tiles follow from the shapes alone, so then only the copies wait.
     if (!p.tiling.uniform) ptx::griddep_wait();
 
@@ -537,7 +542,8 @@ void launch_wgmma(const cuda::DeviceContext& ctx, const Plan& plan, const TilePa
                   Workspace workspace) {
   const cuda::DeviceGuard guard(ctx.index());
   const Scoring& scoring = params.scoring;
-  const Relay relay{plan.relay, static_cast<float4*>(workspace.data), ctx.counters() + 1};
+  const Relay relay{plan.relay, static_cast<float4*>(workspace.data), ctx.counters() + 1,
+                    ctx.ticket_counter()};
   const bool only_caps =
       scoring.cap_scale > 0 && scoring.alibi_slopes == nullptr && scoring.table_count == 0;
   with_type_and_dim<kMaxWgmmaDim>(plan, [&]<class T, int Dim>() {

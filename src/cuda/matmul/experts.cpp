@@ -5,6 +5,7 @@
 #include "base/require.h"
 #include "cuda/matmul/stream.h"
 #include "cuda/matmul/tiled_product.h"
+#include "cuda/overlap.h"
 
 namespace qmill::cuda {
 namespace {
@@ -42,8 +43,10 @@ void sorted_matmul(const DeviceContext& ctx, const ExpertMatmulArgs& args, Works
   const int step = product.plan().width_step();
   launch_group_slots(ctx, {routing, static_cast<int>(shape.tokens), Divisor(step),
                            Divisor(product.plan().tile_tokens / step), scratch.groups});
+  ctx.overlap().continue_op();
   launch_prepare_activations(ctx, {Input(args), rows, routing, scratch.groups, out.y, out.stride,
                                    args.experts.first.rows * out.row_bytes});
+  ctx.overlap().continue_op();
   product.launch(ctx, rows,
                  {.token_scales = rows.scales,
                   .tokens = static_cast<int>(rows.count),

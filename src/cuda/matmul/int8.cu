@@ -214,13 +214,15 @@ __global__ void __launch_bounds__(kThreads, 2) int8_matmul(const __grid_constant
   const SharedTable codebook{shared + p.plan.codebook_offset};
   visit_encoding(format,
                  [&]<class Encoding>(Encoding) { stage_codebook<Encoding, kThreads>(codebook); });
+  __shared__ int worker;  // Not in registers, which the main loop needs.
+  __shared__ Piece queue[2];
+  if (threadIdx.x == 0) worker = claim_worker(p, p.plan);
   ptx::griddep_wait();
-  __shared__ Piece queue[2];  // Not in registers, which the main loop needs.
 #pragma unroll 1
   for (int i = 0;; ++i) {
     Piece& piece = queue[i % 2];
     if (threadIdx.x == 0) {
-      const Pieces pieces(p, p.plan);
+      const Pieces pieces(p, p.plan, worker);
       piece.end = 0;
       if (i < pieces.size()) piece = pieces[i];
     }

@@ -5,6 +5,7 @@
 #include "base/require.h"
 #include "cuda/matmul/stream.h"
 #include "cuda/matmul/tiled_product.h"
+#include "cuda/overlap.h"
 #include "formats/tiled/layout.h"
 
 namespace qmill::cuda {
@@ -58,6 +59,7 @@ void adapted_matmul(const DeviceContext& ctx, const MatmulArgs& args, const Adap
                      .slabs = static_cast<const std::byte*>(b.data),
                      .slab_bytes = tiled::shape_of(b.format).slab_bytes(b.cols),
                      .counter = ctx.counters(),
+                     .ticket_counter = ctx.ticket_counter(),
                      .producers = plan.reduction.grid};
   launch_stream_matmul(ctx, product, &reduction);
 }
@@ -136,7 +138,10 @@ void tiled_matmul(const DeviceContext& ctx, const MatmulArgs& args, Workspace wo
     if (!rows || !launch.product.reads(rows->form)) {
       rows = launch.product.in_own_form(scratch.prepared);
       launch_prepare_activations(ctx, {in, *rows});
+      ctx.overlap().continue_op();
     }
+    if (launch.first_block > 0) ctx.overlap().continue_op();
+    const bool splits = launch.product.plan().schedule.split_tiles() > 0;
     launch.product.launch(
         ctx, *rows,
         {.token_scales = rows->scales,
@@ -144,7 +149,8 @@ void tiled_matmul(const DeviceContext& ctx, const MatmulArgs& args, Workspace wo
          .weights = WeightList(launch.weights, TilePlan::kPanelRows, launch.first_row),
          .out = Output(args),
          .partial_sums = scratch.partial_sums + launch.first_block * scratch.block_sums,
-         .flags = ctx.counters() + int64_t{launch.first_block} * TilePlan::kPanelSlabs},
+         .flags = ctx.counters() + int64_t{launch.first_block} * TilePlan::kPanelSlabs,
+         .ticket_counter = splits ? ctx.ticket_counter() : nullptr},
         launch.first_block > 0);
   });
 }

@@ -184,9 +184,10 @@ __global__ void __maxnreg__((kRegisters<Width, Alone>))
   prefetch_params(p.product, warp);
   if constexpr (!Alone) {
     const AdapterTerm& adapter = p.product.adapter;
-    if (blockIdx.x >= adapter.producers)
-      return run_block<Width, false, false>(p.product, blockIdx.x - adapter.producers, warp);
-    run_block<Width, false, true>(p.reduction, blockIdx.x, warp);
+    const int place = claim_place(adapter);
+    if (place >= adapter.producers)
+      return run_block<Width, false, false>(p.product, place - adapter.producers, warp);
+    run_block<Width, false, true>(p.reduction, place, warp);
     __syncthreads();
     if (threadIdx.x == 0) count_producer(adapter);
   } else if constexpr (ptx::kHopper) {

@@ -21,7 +21,8 @@ struct AdapterTerm {
   const std::byte* slabs = nullptr;
   int64_t slab_bytes = 0;
   uint32_t* counter = nullptr;
-  int producers = 0;  ///< The launch's first blocks, which compute `reduced`.
+  uint32_t* ticket_counter = nullptr;
+  int producers = 0;  ///< The blocks with the first tickets, which compute `reduced`.
 };
 
 struct StreamProduct {

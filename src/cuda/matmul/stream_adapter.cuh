@@ -1,6 +1,6 @@
-// A low-rank adapter within the streaming kernel. The launch's first blocks multiply by its first
-// matrix, and wait for nobody. The others take their results through the second matrix, once they
-// have streamed their own weights.
+// A low-rank adapter within the streaming kernel. The blocks that draw the first tickets multiply
+// by its first matrix, and wait for nobody. The others take their results through the second
+// matrix, once they have streamed their own weights.
 //
 // Every block counts itself when it is done with those results. No reader does so before the last
 // producer, so the count tells when they are complete, and the last block returns it to zero.
@@ -10,6 +10,7 @@
 #include "cuda/matmul/stream_block.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/tile/peak.cuh"
+#include "cuda/tile/ticket.cuh"
 #include "formats/tiled/layout.h"
 
 namespace qmill::cuda::stream {
@@ -19,6 +20,14 @@ constexpr int kOperandCols = 16;
 constexpr int kOperandBytes = kSlabRows * kOperandCols * sizeof(half);
 static_assert(tiled::Layout<Dense<Half>>::kShape.tile_bytes(1) ==
               tiled::kStepFragments * kOperandBytes);
+
+/// The block's place in the launch. Every thread calls this before it uses shared memory.
+__device__ inline int claim_place(const AdapterTerm& adapter) {
+  extern __shared__ __align__(128) std::byte shared[];
+  if (adapter.producers == 0) return blockIdx.x;
+  const int ticket = threadIdx.x == 0 ? draw_ticket(adapter.ticket_counter, gridDim.x) : 0;
+  return share_ticket(ticket, *reinterpret_cast<int*>(shared));
+}
 
 /// The second matrix's part for one of the block's slabs.
 __device__ inline const std::byte* adapter_slab(const Block& block, int slab) {

@@ -6,6 +6,7 @@
 #include "cuda/matmul/output.cuh"
 #include "cuda/matmul/tiles.h"
 #include "cuda/ptx/copy.cuh"
+#include "cuda/tile/ticket.cuh"
 #include "cuda/tile/warp.cuh"
 
 namespace qmill::cuda {
@@ -14,23 +15,26 @@ namespace qmill::cuda {
 struct Piece {
   int begin;  ///< In tiles of the weights.
   int end;
-  int contributors;
+  int16_t contributors;
+  int16_t block;  ///< This block's place in the schedule, which names its slots for partial sums.
   int part;
   int first_row;  ///< Within the part.
   TokenTile tokens;
 };
 
+/// Which worker of the schedule a cluster is. One of its threads calls this, once.
+__device__ inline int claim_worker(const TileParams& p, const TilePlan& plan) {
+  if (p.ticket_counter == nullptr) return blockIdx.x >> (plan.cluster - 1);
+  return draw_ticket(p.ticket_counter, plan.schedule.workers());
+}
+
 /// This block's pieces. The blocks of a cluster, of one or two, take neighbouring panels.
 class Pieces {
  public:
   /// With experts, the list of tiles must be complete.
-  __device__ Pieces(const TileParams& p, const TilePlan& plan,
+  __device__ Pieces(const TileParams& p, const TilePlan& plan, int worker,
                     TileSchedule::Order order = TileSchedule::Order::kStaggered)
-      : p_(p),
-        plan_(plan),
-        schedule_(plan.schedule),
-        order_(order),
-        worker_(blockIdx.x >> (plan.cluster - 1)) {
+      : p_(p), plan_(plan), schedule_(plan.schedule), order_(order), worker_(worker) {
     if (p.groups.tiles != nullptr) schedule_.set_token_tiles(*p.groups.tile_count);
   }
 
@@ -38,12 +42,14 @@ class Pieces {
 
   __device__ Piece operator[](int index) const {
     const TileSchedule::Piece planned = schedule_.piece(worker_, index, order_);
-    const int panel = planned.row_tile * plan_.cluster + (blockIdx.x & (plan_.cluster - 1));
+    const int rank = blockIdx.x & (plan_.cluster - 1);
+    const int panel = planned.row_tile * plan_.cluster + rank;
     const int part = p_.weights.part_index(panel);
     const int first_token = planned.token_tile * plan_.used_tokens;
     Piece piece{planned.begin,
                 planned.end,
-                planned.contributors,
+                static_cast<int16_t>(planned.contributors),
+                static_cast<int16_t>(worker_ * plan_.cluster + rank),
                 part,
                 (panel - p_.weights.parts[part].first_group) * TilePlan::kPanelRows,
                 {first_token, min(p_.tokens - first_token, plan_.used_tokens), 0}};
@@ -114,7 +120,7 @@ class TileSums {
 
   /// The slot in which the same warp of the worker `distance` before this one leaves its sums.
   __device__ int slot(int distance) const {
-    return (blockIdx.x - distance * plan_.cluster) * TilePlan::kPanelSlabs + warp_;
+    return (piece_.block - distance * plan_.cluster) * TilePlan::kPanelSlabs + warp_;
   }
 
   __device__ float4* partial_sums(int distance) const {

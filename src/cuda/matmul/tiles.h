@@ -12,9 +12,10 @@ struct TileParams {
   int tokens;
   WeightList weights;  ///< In panels, all of one format.
   Output out;
-  float* partial_sums = nullptr;  ///< A tile for each block.
-  uint32_t* flags = nullptr;      ///< One for each slab of those tiles: whether it is ready.
-  Groups groups{};                ///< With experts. They replace the schedule's token tiles.
+  float* partial_sums = nullptr;       ///< A tile for each block.
+  uint32_t* flags = nullptr;           ///< One for each slab of those tiles: whether it is ready.
+  uint32_t* ticket_counter = nullptr;  ///< If the schedule splits tiles.
+  Groups groups{};                     ///< With experts. They replace the schedule's token tiles.
   int64_t expert_bytes = 0;
 };
 

@@ -31,6 +31,7 @@ struct Control {
   Barriers pieces;
   ptx::Mbarrier results[WgmmaPlan::kMaxStages];  ///< For each piece: its consumers are done.
   Piece queue[WgmmaPlan::kMaxStages];            ///< An empty one ends the list.
+  int worker;                                    ///< In the first block of a cluster.
 };
 static_assert(sizeof(Control) <= WgmmaPlan::kControlBytes);
 
@@ -84,6 +85,8 @@ struct Block {
       // These read what an earlier kernel wrote without a wait, which would have emptied L1.
       if (p.joins_previous || p.groups.tiles != nullptr) __threadfence();
     }
+    // Another warp claims the work meanwhile. No thread lets the next kernel start before that.
+    if (threadIdx.x == kLanes && rank == 0) control.worker = claim_worker(p, p.plan);
     if (p.plan.cluster > 1) {
       ptx::cluster_sync();
     } else {
@@ -101,7 +104,10 @@ struct Block {
 
 /// Works the schedule out ahead of the others, which its divisions would hold up.
 __device__ inline void produce_pieces(const Block& block) {
-  const Pieces pieces(block.p, block.p.plan, TileSchedule::Order::kInStep);
+  // The first block outlives this read, since it waits for this block's consumers.
+  const int worker =
+      block.rank == 0 ? block.control.worker : ptx::ld_cluster(&block.control.worker, 0);
+  const Pieces pieces(block.p, block.p.plan, worker, TileSchedule::Order::kInStep);
   const int count = pieces.size();
   RingPosition ring;
 #pragma unroll 1

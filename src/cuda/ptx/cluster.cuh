@@ -29,6 +29,17 @@ __device__ inline uint32_t mapa(const void* place, uint32_t rank) {
   return address;
 }
 
+/// What block `rank` has at the same place.
+__device__ inline int ld_cluster(const int* place, uint32_t rank) {
+  int value = 0;
+  if constexpr (kSm90)
+    asm volatile("ld.shared::cluster.s32 %0, [%1];"
+                 : "=r"(value)
+                 : "r"(mapa(place, rank))
+                 : "memory");
+  return value;
+}
+
 /// Arrives at the same barrier in block `rank`.
 __device__ inline void mbarrier_arrive_cluster(Mbarrier* barrier, uint32_t rank) {
   if constexpr (kSm90) {

@@ -6,11 +6,13 @@
 //
 // Every eighth chunk is an anchor: it publishes the state after it instead, as a constant map. So a
 // block looks back at most eight chunks, and always the same ones, which makes the bits repeat. It
-// waits only for blocks of lower index, which the GPU starts first.
+// takes its chunk and strip from a ticket, and waits only for lower ones.
 #include "cuda/launch.cuh"
+#include "cuda/overlap.h"
 #include "cuda/ptx/sync.cuh"
 #include "cuda/recurrence/recurrence.h"
 #include "cuda/recurrence/rg_lru_token.cuh"
+#include "cuda/tile/ticket.cuh"
 
 namespace qmill::cuda {
 namespace {
@@ -40,6 +42,7 @@ struct Params {
   int strips;
   Record* records;  ///< [chunk places, channels]. Null if no sequence can have two chunks.
   int64_t record_count;
+  uint32_t* ticket_counter;  ///< With records.
 };
 
 __global__ void clear_records(const __grid_constant__ Params p) {
@@ -113,10 +116,17 @@ __global__ __launch_bounds__(kThreads,
   __shared__ Parameters strip_parameters[kStripChannels];
   __shared__ alignas(16) Affine segment_maps[kSegments][kStripChannels];
   __shared__ alignas(16) float segment_states[kSegments][kStripChannels];
+  __shared__ int shared_ticket;
+
+  unsigned ticket = blockIdx.x;
+  if (p.ticket_counter != nullptr) {
+    const int drawn = threadIdx.x == 0 ? draw_ticket(p.ticket_counter, gridDim.x) : 0;
+    ticket = share_ticket(drawn, shared_ticket);
+  }
 
   const RgLru& op = p.op;
-  const int place = blockIdx.x / p.strips;
-  const int strip_start = blockIdx.x % p.strips * kStripChannels;
+  const int place = ticket / p.strips;
+  const int strip_start = ticket % p.strips * kStripChannels;
   // The first threads also look after one channel each, for the whole chunk.
   const int chain_channel = strip_start + threadIdx.x;
   const bool has_chain = threadIdx.x < kStripChannels && chain_channel < op.channels;
@@ -242,11 +252,13 @@ void rg_lru(const DeviceContext& ctx, const RgLru& op, void* workspace) {
     }
     const auto records = static_cast<int64_t>(rg_lru_workspace_bytes(op) / sizeof(Record));
     const Params p{op, ceil_div(op.channels, kLanes * C::kCount),
-                   records > 0 ? static_cast<Record*>(workspace) : nullptr, records};
+                   records > 0 ? static_cast<Record*>(workspace) : nullptr, records,
+                   records > 0 ? ctx.ticket_counter() : nullptr};
     const unsigned grid = grid_of("rg_lru", op.batch.chunk_places(kChunkTokens), p.strips);
     if (records > 0) {
       launch(ctx, clear_records,
              {.grid = ctx.info().multiprocessors * 2U, .block = 256, .prefer_l1 = true}, p);
+      ctx.overlap().continue_op();
     }
     launch(ctx, scan<C>, {.grid = grid, .block = kThreads, .prefer_l1 = true}, p);
   });

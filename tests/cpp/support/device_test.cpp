@@ -29,6 +29,11 @@ Context& shared_context(Device device) {
 
 std::string device_name(Device device) { return device.is_cuda() ? "cuda" : "cpu"; }
 
+uint32_t* counters_of(const Context& ctx) {
+  if constexpr (kHasCuda) return ctx.state().cuda->counters();
+  return nullptr;
+}
+
 void ContextTest::use(Device device) {
   if (device.is_cuda() && cuda_device_count() == 0) {
     const char* required = std::getenv("QMILL_REQUIRE_GPU");
@@ -46,10 +51,10 @@ bool ContextTest::on_hopper() const {
 
 void ContextTest::TearDown() {
   if (ctx_ == nullptr || !device().is_cuda()) return;
-  std::vector<uint32_t> counters(cuda::DeviceContext::kCounters);
+  std::vector<uint32_t> counters(cuda::DeviceContext::kCounters + 1);  // The last counts tickets.
   const size_t bytes = counters.size() * sizeof(uint32_t);
-  copy_bytes(ctx(), counters.data(), ctx().state().cuda->counters(), bytes);
-  fill_bytes(ctx(), ctx().state().cuda->counters(), 0, bytes);  // Spares the tests that follow.
+  copy_bytes(ctx(), counters.data(), counters_of(ctx()), bytes);
+  fill_bytes(ctx(), counters_of(ctx()), 0, bytes);  // Spares the tests that follow.
   synchronize(ctx());
   EXPECT_EQ(std::ranges::count(counters, 0U), std::ssize(counters)) << "counters left set";
 }

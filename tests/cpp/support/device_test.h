@@ -10,6 +10,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <cstdint>
 #include <string>
 
 #include "qmill/context.h"
@@ -19,6 +20,9 @@ namespace qmill::test {
 
 /// "cpu" or "cuda", for the names of tests.
 std::string device_name(Device device);
+
+/// The counters that a GPU context's next kernel gets.
+uint32_t* counters_of(const Context& ctx);
 
 /// The base of a fixture with a parameter of its own, whose `SetUp` calls `use`.
 class ContextTest : public testing::Test {

@@ -1,0 +1,51 @@
+// What CUDA tells of a stream that is being captured into a graph.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <optional>
+
+#include "cuda/check.h"
+
+namespace qmill::cuda {
+
+struct Capture {
+  unsigned long long id;  ///< Unique in the process.
+  cudaGraph_t graph;
+  /// What the stream's next node will follow. Null unless that is exactly one node.
+  cudaGraphNode_t predecessor;
+};
+
+inline std::optional<Capture> capture_of(void* handle) {
+  if (handle == nullptr) return {};  // The default stream cannot be captured.
+  const auto stream = static_cast<cudaStream_t>(handle);
+  cudaStreamCaptureStatus status{};
+  Capture capture{};
+  const cudaGraphNode_t* nodes = nullptr;
+  const cudaGraphEdgeData* edges = nullptr;
+  size_t count = 0;
+#if CUDART_VERSION >= 13000
+  const auto query = cudaStreamGetCaptureInfo;
+#else
+  const auto query = cudaStreamGetCaptureInfo_v3;
+#endif
+  check(query(stream, &status, &capture.id, &capture.graph, &nodes, &edges, &count),
+        "query the stream");
+  if (status != cudaStreamCaptureStatusActive) return {};
+  if (count == 1) capture.predecessor = nodes[0];
+  return capture;
+}
+
+/// Lets this thread allocate and synchronize without breaking a capture in progress.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+}  // namespace qmill::cuda
