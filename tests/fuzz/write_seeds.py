@@ -20,9 +20,10 @@ SIZES = {
     "num_attention_heads": 2,
     "num_key_value_heads": 1,
     "head_dim": 32,
+    "pad_token_id": 0,
 }
 RECURRENT_SIZES = {"num_hidden_layers": 2, "block_types": ["recurrent", "attention"]}
-DELTA_SIZES = {"num_hidden_layers": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+DELTA_SIZES = {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
 PATTERNS = {"r": 2, "rank_pattern": {r"0\..*v_proj": 3}, "alpha_pattern": {"o_proj": 7}}
 ROPE = {"rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 64}
 OTHER_SETTINGS = [
@@ -38,7 +39,8 @@ OTHER_SETTINGS = [
 
 def small_model(family, **settings):
     delta = DELTA_SIZES if "linear_num_key_heads" in FAMILIES[family] else {}
-    return family_model(family, **SIZES | delta | settings)
+    layers = len(FAMILIES[family].get("layer_types", [None]))
+    return family_model(family, **SIZES | delta | {"num_hidden_layers": layers} | settings)
 
 
 def write_seed(target, name, data):

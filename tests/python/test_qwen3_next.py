@@ -2,6 +2,7 @@
 
 import json
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -75,6 +76,28 @@ def test_options_match_transformers(device, tmp_path, family, settings):
     model = family_model(family, **settings)
     model.save_pretrained(tmp_path)
     assert_matches(model, tmp_path, device)
+
+
+@pytest.mark.gpu
+def test_two_layers_with_the_heads_of_27b_match_on_the_tuned_kernels(tmp_path):
+    heads = {
+        "num_attention_heads": 24,
+        "num_key_value_heads": 4,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 48,
+    }
+    model = family_model(
+        DENSE, hidden_size=5120, intermediate_size=1024, initializer_range=5120**-0.5, **heads
+    )
+    file = save_gguf(model, tmp_path / "model.gguf", "Q4_0")
+    kind = gguf.GGMLQuantizationType.Q4_0
+    for weight in (p.detach().numpy() for p in model.parameters() if p.ndim == 2):
+        weight[:] = gguf.dequantize(gguf.quantize(weight, kind), kind)
+    ids = random_ids(model, 0, 300)
+    expected = reference_logits(model, ids)
+    for chunk, tokens in ((300, 300), (70, 300), (1, 20)):
+        logits = Engine(file, LoadOptions("cuda", chunk=chunk)).logits(ids[:tokens])
+        assert row_error(logits, expected[:tokens]) < TOLERANCE, chunk
 
 
 def test_attention_keeps_all_of_5000_tokens(device, tmp_path):

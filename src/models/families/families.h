@@ -19,6 +19,10 @@ ReadFamily read_granite, read_granite_4, read_gpt_oss;
 BuildFamily build_llama, build_qwen3_next, build_gemma, build_recurrent_gemma, build_granite,
     build_gpt_oss;
 
+/// Adds a layer's feed-forward, which is dense or a mixture of experts.
+void add_feed_forward(Decoder& decoder, Loader& loader, const LayerConfig& layer,
+                      const BlockNames& names);
+
 /// GGUF's `general.architecture`, or the `model_type` of a config.json.
 std::string architecture_of(const io::Checkpoint& checkpoint);
 

@@ -84,6 +84,15 @@ DecoderConfig read_mixtral(Loader& loader, Settings& settings) {
   return config;
 }
 
+void add_feed_forward(Decoder& decoder, Loader& loader, const LayerConfig& layer,
+                      const BlockNames& names) {
+  if (layer.experts) {
+    decoder.add(Experts(loader, decoder.config(), names));
+  } else {
+    decoder.add(FeedForward(loader, decoder.config(), names));
+  }
+}
+
 Decoder build_llama(Loader& loader, const DecoderConfig& config) {
   Decoder decoder(loader, config);
   const Ropes ropes(loader, config.attention);
@@ -94,11 +103,7 @@ Decoder build_llama(Loader& loader, const DecoderConfig& config) {
         Attention(loader, config, config.layers[i], ropes,
                   {at + Name{"", "self_attn."}, at + Name{"attn_norm", "input_layernorm"}}));
     const BlockNames names{at + mlp, at + Name{"ffn_norm", "post_attention_layernorm"}};
-    if (config.layers[i].experts) {
-      decoder.add(Experts(loader, config, names));
-    } else {
-      decoder.add(FeedForward(loader, config, names));
-    }
+    add_feed_forward(decoder, loader, config.layers[i], names);
   }
   return decoder;
 }

@@ -4,8 +4,6 @@
 
 #include "models/blocks/attention.h"
 #include "models/blocks/delta_net.h"
-#include "models/blocks/experts.h"
-#include "models/blocks/feed_forward.h"
 #include "models/families/families.h"
 
 namespace qmill::models {
@@ -141,11 +139,7 @@ Decoder build_qwen3_next(Loader& loader, const DecoderConfig& config) {
     }
     const BlockNames names{at + Name{"", "mlp."},
                            at + Name{"post_attention_norm", "post_attention_layernorm"}};
-    if (config.layers[i].experts) {
-      decoder.add(Experts(loader, config, names));
-    } else {
-      decoder.add(FeedForward(loader, config, names));
-    }
+    add_feed_forward(decoder, loader, config.layers[i], names);
   }
   return decoder;
 }
