@@ -144,6 +144,8 @@ def test_sampling_fields_reach_the_engine(server, path):
     post(server, path, top_k=-1, seed=-1, temperature=None, repeat_penalty=1.2, repeat_last_n=64)
     expected = Sampling(top_k=0, repetition_penalty=1.2, penalty_window=64)
     assert server.engine.requests[-1].sampling == expected
+    post(server, path, top_p=0)
+    assert server.engine.requests[-1].sampling == Sampling(top_p=1, top_k=1)
 
 
 def test_the_servers_settings_fill_in_what_a_request_leaves_out():
@@ -237,6 +239,8 @@ def user_parts(*parts):
         (CHAT, {"tool_choice": {"type": "function", "function": {"name": "gone"}}}, "gone"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "schema"),
         (CHAT, {"json_schema": {"type": "string", "pattern": "("}}, "schema"),
+        (RESPONSES, {"stop": ["."]}, "stop"),
+        (MESSAGES, {"n": 2}, "n is not"),
         (TEXT, {"suffix": "}"}, "suffix"),
         (TEXT, {"best_of": 2}, "best_of"),
         (TEXT, {"prompt": [1, "2"]}, "prompt"),
@@ -269,6 +273,12 @@ def test_a_prompt_past_the_context_gives_both_numbers_in_each_apis_words(server)
             model="any", max_tokens=1, messages=[{"role": "user", "content": "a" * 5000}]
         )
     assert anthropic.types.ErrorResponse.model_validate(refused.value.body).type == "error"
+
+
+def test_a_huge_prompt_is_refused_without_counting_it_all(server):
+    text = "a b " * 2_000_000
+    for path, fields in [(TEXT, {"prompt": text}), (RESPONSES, {"input": text})]:
+        assert "over 65536 tokens > 4096" in post(server, path, **fields).json["error"]["message"]
 
 
 def test_tokenize_takes_the_fields_of_both_peers(server):

@@ -41,10 +41,12 @@ def default_sampling(path: Path, flags: Mapping[str, Any]) -> tuple[Sampling, st
 
 
 def overridden(sampling: Sampling, values: Mapping[str, Any]) -> Sampling:
-    """Reads the values that turn a setting off as llama.cpp and vLLM do."""
+    """Reads a setting's special values as llama.cpp does."""
     values = dict(values)
     if values.get("top_k") == -1:
         values["top_k"] = 0
+    if values.get("top_p") == 0:  # It leaves the likeliest token.
+        values |= {"top_p": 1.0, "top_k": 1}
     if values.get("penalty_window") == 0:
         values |= {name: getattr(Sampling(), name) for name in _PENALTIES}
     elif values.get("penalty_window") == -1:

@@ -1,15 +1,20 @@
 """The model that a server offers."""
 
 import dataclasses
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from qmill._chat import Chat, Query, Reply
 from qmill._engine import Engine, Sampling
 from qmill._server.errors import ApiError
 from qmill._text import Tokenizer
+from qmill._text.messages import Messages
+
+_ALWAYS_COUNTED = 1 << 16
+_RARE_CHARACTERS_PER_TOKEN = 8
 
 
 @dataclass(frozen=True)
@@ -32,13 +37,24 @@ class Served:
         return self.chat.encode(self._with_settings(query))
 
     def prepare(self, query: Query) -> list[Reply]:
+        self._refuse_if_huge(_texts(query))
         replies = self.chat.prepare(self._with_settings(query))
-        tokens, context = replies[0].prompt_tokens, self.engine.context
-        if tokens > context:
-            # Agents know this code, or this wording, and then shorten their conversation.
-            message = f"prompt is too long: {tokens} tokens > {context} maximum context length"
-            raise ApiError(400, message, code="context_length_exceeded")
+        if (tokens := replies[0].prompt_tokens) > self.engine.context:
+            raise self._too_long(str(tokens))
         return replies
+
+    def _refuse_if_huge(self, texts: list[str]) -> None:
+        """Counts only as far as it must: all of a large body's text takes many seconds."""
+        most = max(self.engine.context, _ALWAYS_COUNTED)
+        if sum(map(len, texts)) > most * _RARE_CHARACTERS_PER_TOKEN:
+            ids = self.tokenizer.encode_blocks(texts)
+            if next(itertools.islice(ids, most, None), None) is not None:
+                raise self._too_long(f"over {most}")
+
+    def _too_long(self, tokens: str) -> ApiError:
+        # Agents know this code, or this wording, and then shorten their conversation.
+        sizes = f"{tokens} tokens > {self.engine.context} maximum context length"
+        return ApiError(400, f"prompt is too long: {sizes}", code="context_length_exceeded")
 
     def _with_settings(self, query: Query) -> Query:
         limits = [limit for limit in (query.max_tokens, self.max_tokens) if limit is not None]
@@ -47,3 +63,11 @@ class Served:
             template_args={**self.template_args, **query.template_args},
             max_tokens=min(*limits, self.engine.context) if limits else None,
         )
+
+
+def _texts(query: Query) -> list[str]:
+    """Those that the prompt is sure to hold. A template may drop parts of earlier answers."""
+    if isinstance(query.prompt, str):
+        return [query.prompt]
+    messages = cast(Messages, query.prompt) if query.is_conversation else ()
+    return [message["content"] for message in messages if message["role"] != "assistant"]

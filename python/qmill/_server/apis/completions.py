@@ -33,6 +33,7 @@ class CompletionBody(ChoicesBody):
         **ChoicesBody.UNSUPPORTED,
         "add_special_tokens": (True,),
         "suffix": ("",),
+        "tools": ([],),
     }
 
     prompt: Annotated[_Prompts, BeforeValidator(_batch, json_schema_input_type=_Prompt | _Prompts)]

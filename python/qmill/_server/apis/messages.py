@@ -20,7 +20,7 @@ from qmill._server.apis.base import (
 )
 from qmill._server.apis.chat import Effort, function_call
 from qmill._server.apis.messages_writer import MessagesWriter
-from qmill._server.apis.options import Options, Stops
+from qmill._server.apis.options import CHAT_ONLY, Options, Stops
 from qmill._server.errors import ApiError, Json, unsupported
 from qmill._server.served import Served
 
@@ -125,6 +125,7 @@ class OutputOptions(Part):
 class MessagesBody(Options):
     UNSUPPORTED: ClassVar[Mapping[str, Sequence[Any]]] = {
         **Options.UNSUPPORTED,
+        **CHAT_ONLY,
         "compaction": (),
         "container": (),
         "mcp_servers": ([],),

@@ -21,6 +21,17 @@ TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 
 _RANDOM_SEED = -1
 
+CHAT_ONLY: Mapping[str, Sequence[Any]] = {
+    "json_schema": (),
+    "logprobs": (False,),
+    "max_completion_tokens": (),
+    "n": (1,),
+    "reasoning_effort": (),
+    "response_format": (),
+    "stop": ([],),
+}
+"""Fields of chat completions that the responses and messages APIs lack, or name otherwise."""
+
 
 class Options(Generation):
     # fmt: off

@@ -10,7 +10,7 @@ from qmill._chat import Query, Reply
 from qmill._server.apis.base import Conversation, Many, Part, Tools, joined, or_string
 from qmill._server.apis.chat import Mode, ReasoningOptions, Refusal, function_call
 from qmill._server.apis.choices import ResponseFormat
-from qmill._server.apis.options import Options, TopLogprobs
+from qmill._server.apis.options import CHAT_ONLY, Options, TopLogprobs
 from qmill._server.apis.responses_tools import (
     CUSTOM_PARAMETER,
     AnyTool,
@@ -112,9 +112,11 @@ _ToolChoice = Annotated[Mode | NamedChoice | AllowedChoice, Field(discriminator=
 class ResponsesBody(Options):
     UNSUPPORTED: ClassVar[Mapping[str, Sequence[Any]]] = {
         **Options.UNSUPPORTED,
+        **CHAT_ONLY,
         "background": (False,),
         "context_management": ([],),
         "conversation": (),
+        "max_tokens": (),
         "previous_response_id": (),
         "prompt": (),
         "truncation": ("disabled",),
