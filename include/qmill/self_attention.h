@@ -30,6 +30,7 @@ struct SequenceBatch {
   /// is still making `qkv`.
   bool settled = false;
   /// With `row_starts`, promises that no sequence brings more tokens than this. 0 promises nothing.
+  /// With up to 16, a GPU can leave out the kernels for prefill.
   int max_new_tokens = 0;
 };
 
@@ -66,7 +67,7 @@ struct SelfAttentionArgs {
   HeadNorm norm{};
   AttentionMask mask{};  ///< A sequence's queries are the tokens that it brings.
   AttentionScores scores{};
-  AttentionPath path = AttentionPath::kAuto;  ///< For sequences that bring several tokens.
+  AttentionPath path = AttentionPath::kAuto;  ///< A forced one takes all but single tokens.
 
   int64_t tokens() const { return qkv.shape[0]; }
   int64_t sequences() const { return batch.lengths.shape[0]; }

@@ -149,7 +149,8 @@ class DecodeStep {
       const auto both = plan.decode_shape().wide ? split.pieces<kWide>(problem, block)
                                                  : split.pieces<kNarrow>(problem, block);
       for (const attn::DecodePiece& piece : {both.whole, both.split}) {
-        if (piece.exists() && piece.part < split.parts_for(tokens(piece.sequence_index)))
+        if (piece.exists() &&
+            piece.part < split.parts_for(plan.decode_shape(), tokens(piece.sequence_index)))
           found[block].push_back(piece);
       }
     }
@@ -158,13 +159,15 @@ class DecodeStep {
 
   int tokens(int sequence) const { return starts_[sequence + 1] - starts_[sequence]; }
 
-  /// The most keys that any block has to read.
+  /// The most work that any block has, in keys for all heads of a group.
   int most_keys(const attn::Plan& plan) const {
     int most = 0;
     for (const auto& block : pieces(plan)) {
       int keys = 0;
-      for (const attn::DecodePiece& piece : block)
-        keys += lengths_[piece.sequence_index] / piece.splits;
+      for (const attn::DecodePiece& piece : block) {
+        const int parts = plan.decode.parts_for(plan.decode_shape(), tokens(piece.sequence_index));
+        keys += lengths_[piece.sequence_index] / piece.splits / parts;
+      }
       most = std::max(most, keys);
     }
     return most;
@@ -193,7 +196,10 @@ TEST(AttentionPlan, DecodeBlocksTakeEachSplitOnceAndShareNoSlot) {
     const DecodeStep step(lengths, tokens, kv_heads * group, kv_heads);
     const attn::Plan plan = plan_attention(step.problem, AttentionPath::kAuto, device);
     const attn::DecodeSplit& split = plan.decode;
-    ASSERT_EQ(plan.tile_kernel != attn::TileKernel::kNone, most > attn::kMaxDecodeTokens);
+    ASSERT_EQ(plan.tile_kernel != attn::TileKernel::kNone, most > split.max_tokens);
+    if (plan.tile_kernel != attn::TileKernel::kNone) {
+      ASSERT_EQ(plan.tiling.min_tokens, split.max_tokens + 1);
+    }
 
     std::map<std::tuple<int, int, int>, std::vector<attn::DecodePiece>> units;
     for (const auto& block : step.pieces(plan)) {
@@ -202,8 +208,9 @@ TEST(AttentionPlan, DecodeBlocksTakeEachSplitOnceAndShareNoSlot) {
     }
     int expected = 0;
     for (const int count : tokens) {
-      if (count == 0 || count > split.max_tokens) continue;
-      const int parts = split.parts_for(count), heads = split.part_heads[count - 1];
+      if (count < 1 || count > split.max_tokens) continue;
+      const int parts = split.parts_for(plan.decode_shape(), count),
+                heads = split.part_heads[count - 1];
       ASSERT_LE(count * heads, plan.decode_shape().rows());
       ASSERT_EQ(ceil_div(group, heads), parts);
       expected += kv_heads * parts;
@@ -223,7 +230,7 @@ TEST(AttentionPlan, DecodeBlocksTakeEachSplitOnceAndShareNoSlot) {
         ASSERT_EQ(piece.first_slot, pieces[0].first_slot);
         if (piece.splits == 1) continue;
         ASSERT_LT(piece.split * shape.warps() * shape.tile_keys(), lengths[piece.sequence_index]);
-        const int slot = piece.first_slot + piece.split * kv_heads;
+        const int slot = piece.first_slot + piece.split;
         ASSERT_TRUE(slots.insert(slot).second && slot >= 0 && std::cmp_less(slot, room)) << slot;
       }
     }

@@ -110,6 +110,15 @@ TEST_P(SelfAttention, LongSequencesThatStayWholeMatch) {
   }
 }
 
+TEST_P(SelfAttention, LargeBatchesOfAFewTokensMatch) {
+  for (const int tokens : {3, 12}) {
+    SelfAttentionSpec spec{
+        .heads = 32, .kv_heads = 4, .head_dim = 8, .max_new_tokens = tokens, .check_every = 5};
+    for (int s = 0; s < 40; ++s) spec.sequences.push_back({12 + 9 * s, s % 9 == 0 ? 1 : tokens});
+    EXPECT_TRUE(matches(spec));
+  }
+}
+
 TEST_P(SelfAttention, RandomStepsOfAFewTokensMatch) {
   for_random_cases(30, [&](Random& random, uint64_t seed) {
     const int most = random.pick({2, 4, 16, random.count(1, 16), 40});

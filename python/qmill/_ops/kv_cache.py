@@ -116,8 +116,8 @@ class KvCache:
         `key_norm` are float32 [head_dim] weights of an RMS norm over each head. Entry t of float32
         `query_factors` multiplies the queries of token t. `settled` promises that no kernel which
         may still be running writes the cache or the indices, which makes decoding faster. A
-        positive `max_new_tokens` promises that no sequence brings more, and up to 16 then take a
-        single kernel. `rules` are the options of `qmill.attention`.
+        positive `max_new_tokens` promises that no sequence brings more, which spares a GPU
+        two kernels if it is at most 16. `rules` are the options of `qmill.attention`.
         """
         framework = framework_of("self_attention: qkv", qkv)
         kv_heads, head_dim = self._head_shape

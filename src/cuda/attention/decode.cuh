@@ -12,6 +12,8 @@
 // addresses, angles, masks and the first tiles.
 #pragma once
 
+#include <utility>
+
 #include "cuda/attention/decode_merge.cuh"
 #include "cuda/attention/decode_walk.cuh"
 #include "cuda/launch.cuh"
@@ -61,9 +63,8 @@ __global__ void __launch_bounds__(32 * C::kWarps, 2)
   if (!piece.exists()) return ptx::griddep_wait();
   if (threadIdx.x == 0) shared.next = next;
 
-    // In a loop without a count, ptxas no longer knows that a warp's lanes move together.
 #pragma unroll 1
-  for (int pass = 0; pass < 2; ++pass) {
+  for (int pass = 0; pass < 2; ++pass) {  // Without a count, ptxas assumes that warps diverge.
     const DecodeShare<C> share(p, piece);
     if (C::kWide && threadIdx.x == 0) shared.share = share;
     const DecodeShare<C>& kept = C::kWide ? shared.share : share;

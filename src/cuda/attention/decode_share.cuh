@@ -1,6 +1,8 @@
 // What a decode block works on, and its shared memory.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/attention/decode_warp.cuh"
 #include "plan/attention/decode.h"
 
@@ -49,7 +51,7 @@ struct DecodeShare : DecodePiece {
 
   __device__ DecodeShare(const DecodeParams& p, const DecodePiece& piece)
       : DecodePiece(piece), sequence(p, piece.sequence_index) {
-    const bool exists = part < p.split.parts_for(sequence.tokens);
+    const bool exists = part < p.split.parts_for(C::kShape, sequence.tokens);
     const int part_heads = p.split.part_heads[exists ? tokens() - 1 : 0];
     first_query = part * part_heads;
     heads = exists ? min(part_heads, p.group - first_query) : 0;

@@ -21,6 +21,7 @@ __device__ inline void copy_head(const HeadRows& cache, const std::byte* from, i
 template <class C>
 class NewHeads {
  public:
+  /// Few enough to stay in registers. The narrow kernel takes all its heads in one go.
   static constexpr int kCount =
       C::kWide ? (C::kQuantized ? 2 : 3) : ceil_div(C::kRows + kFirstQueryMember, C::kWarps);
 
@@ -43,9 +44,9 @@ class NewHeads {
     for (int i = 0; i < kCount; ++i) {
       auto& [member, row, source, slot, weights] = heads_[i];
       const int index = first + i * step;
+      if (index >= per_token(p, share)) break;
       const bool query = index < share.heads;
       member = query ? kFirstQueryMember + share.first_query + index : index - share.heads;
-      if (index >= per_token(p, share)) member = -1;
       row = token * share.heads + index;
       source = p.queries.row(outer, token, qkv_head(p, share.kv_head, member));
       weights = preparer_.read_floats(preparer_.norm_weights(member));
@@ -92,8 +93,8 @@ class NewHeads {
   using Values = Preparer::Head;
 
   struct Head {
-    int member;  ///< Negative for none.
-    int row;     ///< Of a query.
+    int member = -1;  ///< Negative for none.
+    int row;          ///< Of a query.
     const std::byte* source;
     void* slot;      ///< In the cache, or null. In a quantized one, its group.
     Values weights;  ///< Of its norm.
@@ -139,7 +140,7 @@ class NewHeads {
   Preparer preparer_;
   int token_;
   int position_;
-  Head heads_[kCount];
+  Head heads_[kCount] = {};
 };
 
 /// The warp's share of the new tokens. Waits for the kernel before once its first addresses and

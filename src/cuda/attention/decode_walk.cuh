@@ -5,6 +5,28 @@
 
 namespace qmill::attn {
 
+/// `SwizzledTile::copy_async` by one warp, in half the instructions. A lane's chunks differ in the
+/// low bits of their row alone, so one offset and some constants give all their places.
+template <int Rows, int Cols>
+__device__ void copy_async(cuda::SwizzledTile<Rows, Cols>& tile, const std::byte* source,
+                           int64_t stride_bytes, int rows, int cols) {
+  constexpr int kChunks = Cols / 8;
+  constexpr int kStep = 32 / kChunks;
+  const unsigned first = threadIdx.x % 32 / kChunks;
+  const unsigned index = threadIdx.x % kChunks;
+  constexpr unsigned kChunkBytes = sizeof(uint4), kRowBytes = sizeof(tile.panels[0][0]);
+  auto* bytes = reinterpret_cast<std::byte*>(&tile);
+  const unsigned offset =
+      (index / 8 * Rows + first) * kRowBytes + (index % 8 ^ first) * kChunkBytes;
+  const bool inside = static_cast<int>(index * 8) < cols;
+  source += first * stride_bytes + index * kChunkBytes;
+#pragma unroll
+  for (int row = 0; row < Rows; row += kStep, source += kStep * stride_bytes) {
+    ptx::cp_async(bytes + (offset ^ row % 8 * kChunkBytes) + row * kRowBytes, source,
+                  inside && row + static_cast<int>(first) < rows);
+  }
+}
+
 /// Each warp fetches one tile a round into its own buffers. The members of a team multiply each
 /// other's tiles in turn, one a step, so the loop needs no barrier wider than a team.
 ///
@@ -148,7 +170,7 @@ class TileWalk {
       if constexpr (C::kQuantized) {
         tile.copy_async(heads.encoding, source, heads.token_stride, rows, heads.dim);
       } else {
-        tile.template copy_async<32>(source, heads.token_stride, rows, heads.dim, threadIdx.x % 32);
+        copy_async(tile, source, heads.token_stride, rows, heads.dim);
       }
     }
     ptx::cp_async_commit();

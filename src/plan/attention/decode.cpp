@@ -12,6 +12,20 @@ constexpr int kMergeRounds = 2;
 constexpr int kSequencesPerRound = 8;
 constexpr int kMaxWholeRounds = 1 << 20;  ///< Keeps their keys within 32 bits.
 
+/// The most rows of a unit. Preparing and merging them is one block's work, so while
+/// multiprocessors are free, smaller units are faster. They read the same keys at the same time,
+/// and so from L2.
+int unit_rows(const Problem& problem, DecodeShape shape, int max_tokens, const DeviceInfo& device) {
+  const int64_t all_rows = int64_t{max_tokens} * problem.group;
+  const auto fits = [&](int rows) {
+    const int64_t units = ceil_div(all_rows, rows) * problem.batch.sequences * problem.keys.heads;
+    return units <= device.multiprocessors;
+  };
+  int rows = shape.rows();
+  while (rows > shape.warp_rows() && fits(rows / 2)) rows /= 2;
+  return rows;
+}
+
 }  // namespace
 
 DecodeSplit DecodeSplit::of(const Problem& problem, DecodeShape shape, int max_tokens,
@@ -19,8 +33,9 @@ DecodeSplit DecodeSplit::of(const Problem& problem, DecodeShape shape, int max_t
   const int sequences = problem.batch.sequences;
   DecodeSplit split;
   split.max_tokens = max_tokens;
+  const int rows = unit_rows(problem, shape, max_tokens, device);
   for (int i = 0; i < max_tokens; ++i) {
-    split.parts[i] = ceil_div(problem.group, shape.rows() / (i + 1));
+    split.parts[i] = ceil_div(problem.group, rows / (i + 1));
     split.part_heads[i] = static_cast<uint8_t>(ceil_div(problem.group, split.parts[i]));
   }
   split.kv_heads = Divisor(problem.keys.heads);

@@ -43,9 +43,8 @@ struct DecodePiece {
   int part = 0;
   int split = 0;
   int splits = 1;
-  /// With several splits: where split 0 leaves its partial results. Split s has the slot
-  /// `s * kv_heads` further on.
-  int first_slot = 0;
+  int first_slot =
+      0;  ///< With several splits, split s leaves its results in slot `first_slot + s`.
 
   constexpr bool exists() const { return sequence_index >= 0; }
 };
@@ -108,23 +107,55 @@ struct DecodeSplit {
   constexpr int slots() const { return head_slots * kv_heads.value(); }
 
   /// The parts of a KV head for a sequence of `tokens`. 0 if the kernel leaves that alone.
-  constexpr int parts_for(int tokens) const {
-    return tokens > 0 && tokens <= max_tokens ? parts[tokens - 1] : 0;
+  constexpr int parts_for(DecodeShape shape, int tokens) const {
+    return tokens > 0 && tokens <= max_tokens ? parts[shape.wide ? tokens - 1 : 0] : 0;
   }
 
   /// All of `Lanes` make this call, and get the same result. The whole unit may be of a part that
   /// its sequence does not have, which is no work.
   template <DecodeShape Shape, class Lanes = OneLane>
   constexpr Pieces pieces(const Problem& problem, int block) const {
-    const Batch& batch = problem.batch;
-    Pieces found;
+    DecodePiece whole;
     if (const int head = block / max_parts; block < units)
-      found.whole = {head / kv_heads, head % kv_heads, block % max_parts};
-    const int own = found.whole.sequence_index;
+      whole = {head / kv_heads, head % kv_heads, block % max_parts};
     const int slot = slots() - 1 - block;
-    const int whole_keys = whole_rounds * Shape.warps() * Shape.tile_keys();
-    if (slot < 0 && (own < 0 || batch.keys.span(own).tokens <= whole_keys)) return found;
+    if (problem.batch.sequences == 1) return alone<Shape>(problem, whole, slot);
+    if (!may_split<Shape, Lanes>(problem.batch, whole, slot)) return {whole, {}};
+    return among_others<Shape, Lanes>(problem, whole, slot);
+  }
 
+ private:
+  struct Load {
+    int parts;
+    int weight;  ///< The rounds of a unit, or 0 if it is too short to split.
+  };
+
+  /// As `among_others`, with less latency.
+  template <DecodeShape Shape>
+  constexpr Pieces alone(const Problem& problem, const DecodePiece& whole, int slot) const {
+    const Load only = load<Shape>(problem, 0);
+    const int count = only.weight > 0 ? splits(only, only.parts * only.weight) : 1;
+    if (count == 1) return {whole, {}};
+    if (slot < 0 || slot / kv_heads >= count * only.parts) return {};
+    return {{}, piece_in(slot, 0, slot / kv_heads, count)};
+  }
+
+  /// A quick look at the lengths. A block without a slot need only know that its own is short.
+  template <DecodeShape Shape, class Lanes>
+  constexpr bool may_split(const Batch& batch, const DecodePiece& whole, int slot) const {
+    const int whole_keys = whole_rounds * Shape.warps() * Shape.tile_keys();
+    const int last = slot < 0 ? whole.sequence_index : batch.sequences - 1;
+    bool any_long = false;
+    for (int first = slot < 0 ? std::max(last, 0) : 0; first <= last; first += Lanes::kCount)
+      any_long |= batch.keys.span(std::min(first + Lanes::index(), last)).tokens > whole_keys;
+    return Lanes::sum(any_long) > 0;
+  }
+
+  template <DecodeShape Shape, class Lanes>
+  constexpr Pieces among_others(const Problem& problem, const DecodePiece& whole, int slot) const {
+    const Batch& batch = problem.batch;
+    const int own = whole.sequence_index;
+    Pieces found{whole, {}};
     // Going down leaves the first sequences' loads at hand, and most batches have no others.
     Load mine{};
     int total = 0;
@@ -158,18 +189,12 @@ struct DecodeSplit {
     }
   }
 
- private:
-  struct Load {
-    int parts;
-    int weight;  ///< The rounds of a unit, or 0 if it is too short to split.
-  };
-
   template <DecodeShape Shape>
   constexpr Load load(const Problem& problem, int index) const {
     const int last = problem.batch.sequences - 1;
     const DecodeSequence<Shape.tile_keys()> sequence(problem, std::min(index, last));
     const int rounds = ceil_div<unsigned>(sequence.tiles.count(), Shape.warps());
-    const int count = parts_for(index <= last ? sequence.tokens : 0);
+    const int count = parts_for(Shape, index <= last ? sequence.tokens : 0);
     return {count, count > 0 && rounds > whole_rounds ? std::min(rounds, max_weight) : 0};
   }
 
@@ -177,18 +202,22 @@ struct DecodeSplit {
   constexpr int splits(const Load& unit, unsigned total) const {
     const unsigned rounds = unit.weight;
     const unsigned share = rounds * head_slots / total;
-    return share < 2 ? 1 : static_cast<int>(ceil_div(rounds, ceil_div(rounds, share)));
+    if (share < 2) return 1;
+    return static_cast<int>(share >= rounds ? rounds : ceil_div(rounds, ceil_div(rounds, share)));
   }
 
   /// `slot` lies `offset` into those of a sequence whose units have `count` splits.
   constexpr DecodePiece piece_in(int slot, int sequence, unsigned offset, unsigned count) const {
-    const auto split = static_cast<int>(offset % count);
+    const unsigned part = offset < count ? 0 : offset / count;  // Most units have one part.
+    const auto split = static_cast<int>(offset - part * count);
+    const int kv_head = slot % kv_heads;
+    const auto splits = static_cast<int>(count);
     return {.sequence_index = sequence,
-            .kv_head = slot % kv_heads,
-            .part = static_cast<int>(offset / count),
+            .kv_head = kv_head,
+            .part = static_cast<int>(part),
             .split = split,
-            .splits = static_cast<int>(count),
-            .first_slot = slot - split * kv_heads.value()};
+            .splits = splits,
+            .first_slot = (slot / kv_heads - split) * kv_heads.value() + kv_head * splits};
   }
 };
 

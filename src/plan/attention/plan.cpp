@@ -51,14 +51,26 @@ bool may_decode(const Problem& problem) {
   return batch.queries.limit <= int64_t{kMaxDecodeTokens} * (batch.ragged ? batch.sequences : 1);
 }
 
-/// The decode kernel takes the sequences with up to so many queries, and a tile kernel the others.
-int decode_tokens(const Problem& problem, AttentionPath path) {
+/// Whether the wgmma kernel is the faster one for a batch of a few queries a sequence. It is where
+/// it has a tile for each multiprocessor, and the decode kernel would read the keys more than once.
+bool fills_tiles(const Problem& problem, TileKernel kernel, const DeviceInfo& device) {
   const Batch& batch = problem.batch;
+  const int tokens = batch.queries.limit / (batch.ragged ? batch.sequences : 1);
+  const DecodeShape shape{padded_dim(problem, kMaxHeadDim), true};
+  return kernel == TileKernel::kWgmma && batch.max_queries <= kMaxDecodeTokens &&
+         batch.sequences * problem.keys.heads >= device.multiprocessors &&
+         int64_t{std::min(tokens, batch.max_queries)} * problem.group > shape.rows();
+}
+
+/// The decode kernel takes the sequences with up to so many queries, and a tile kernel the others.
+int decode_tokens(const Problem& problem, AttentionPath path, TileKernel kernel,
+                  const DeviceInfo& device) {
+  const Batch& batch = problem.batch;
+  const bool several = path == AttentionPath::kAuto && !fills_tiles(problem, kernel, device);
+  const int most = std::min(batch.max_queries, several ? kMaxDecodeTokens : 1);
   // Only the device knows whether a ragged batch has such sequences, unless it has just one.
-  if (problem.appends) {
-    const int most = path == AttentionPath::kAuto ? kMaxDecodeTokens : 1;
-    return batch.sequences > 1 || batch.max_queries <= most ? std::min(batch.max_queries, most) : 0;
-  }
+  if (batch.max_queries > most && (!batch.ragged || batch.sequences == 1)) return 0;
+  if (problem.appends) return most;
   const bool readable =
       problem.keys.quantized() || (problem.keys.aligned && problem.values.aligned);
   if (path != AttentionPath::kAuto || !may_decode(problem) || !readable ||
@@ -67,7 +79,7 @@ int decode_tokens(const Problem& problem, AttentionPath path) {
   }
   const int keys = batch.keys.limit / (batch.keys.starts != nullptr ? batch.sequences : 1);
   if (batch.max_queries > 1 && !batch.paged && keys <= kMaxUnsplitKeys) return 0;
-  return std::min(batch.max_queries, kMaxDecodeTokens);
+  return most;
 }
 
 /// A relay must spare the blocks at least so many steps, which is about what it costs on an H100.
@@ -112,7 +124,7 @@ Plan plan_attention(const Problem& problem, AttentionPath path, const DeviceInfo
   // Tiles of a quantized cache become bf16, which has the range for any scale.
   plan.operand_type = problem.keys.quantized() ? DType::kBF16 : problem.keys.type;
 
-  if (const int tokens = decode_tokens(problem, path); tokens > 0) {
+  if (const int tokens = decode_tokens(problem, path, kernel, device); tokens > 0) {
     plan.decode = DecodeSplit::of(problem, {plan.padded_dim, tokens > 1}, tokens, device);
     if (batch.max_queries <= tokens) return plan;
   }
