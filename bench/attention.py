@@ -1,6 +1,10 @@
-"""Times attention in bf16, beside the kernels of PyTorch's `scaled_dot_product_attention`."""
+"""Times attention in bf16, beside the kernels of PyTorch's `scaled_dot_product_attention`.
+
+The steps time `self_attention` in one layer of Llama 3 8B, on the batches that a server brings.
+"""
 
 import contextlib
+import itertools
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -68,6 +72,27 @@ CASES = {
     "decode-1x1k": Case(1, 32, 8, 1, 1024, 128),
     "decode-1x32k": Case(1, 32, 8, 1, 32768, 128),
     "decode-64x4k": Case(64, 32, 8, 1, 4096, 128),
+    "draft-4x32k": Case(1, 32, 8, 4, 32768, 128),
+    "draft-16x32k": Case(1, 32, 8, 16, 32768, 128),
+}
+
+Step = list[tuple[int, int]]
+"""Each sequence's new tokens, and its length with them."""
+
+LAYERS, HEADS, KV_HEADS, HEAD_DIM = 32, 32, 8, 128
+PAGE = qmill.KvCache.PAGE_TOKENS
+STEPS: dict[str, Step] = {
+    "1-at-100": [(1, 100)],
+    "4-at-100": [(4, 100)],
+    "16-at-100": [(16, 100)],
+    "1-at-32k": [(1, 32768)],
+    "4-at-32k": [(4, 32768)],
+    "16-at-32k": [(16, 32768)],
+    "long-and-8-short": [(1, 32768)] + [(1, 100)] * 8,
+    "long-and-63-short": [(1, 32768)] + [(1, 100)] * 63,
+    "chunk-long-and-8-short": [(512, 512), (1, 32768)] + [(1, 100)] * 8,
+    "33-short": [(1, 100)] * 33,
+    "33-short-padded-to-64": [(1, 100)] * 33 + [(1, 0)] * 31,
 }
 
 
@@ -93,12 +118,11 @@ def packed_call(case: Case, inputs: Inputs) -> Call:
 def paged_call(case: Case, inputs: Inputs, kv_type: str = "bf16") -> Call:
     """Over a cache whose pages are shuffled."""
     q, k, v = inputs
-    page = qmill.KvCache.PAGE_TOKENS
-    pages = case.batch * -(-case.keys // page)
+    pages = case.batch * -(-case.keys // PAGE)
     table = torch.randperm(pages, dtype=torch.int32, device="cuda").view(case.batch, -1)
     tokens = torch.arange(case.keys, dtype=torch.int32, device="cuda")
     cache = qmill.KvCache(pages, case.kv_heads, case.head_dim, kv_type, device="cuda")
-    slots = table[:, tokens // page] * page + tokens % page
+    slots = table[:, tokens // PAGE] * PAGE + tokens % PAGE
     cache.write(slots.flatten(), k.flatten(0, 1), v.flatten(0, 1))
     lengths = torch.full_like(table[:, 0], case.keys).contiguous()
     return partial(cache.attention, q, table, lengths, case.causal)
@@ -106,7 +130,7 @@ def paged_call(case: Case, inputs: Inputs, kv_type: str = "bf16") -> Call:
 
 def variants(name: str, case: Case) -> dict[str, Callable[[Case, Inputs], Call]]:
     """Other ways to the same result."""
-    if case.queries == 1:
+    if case.queries <= 16:
         types = ("bf16", *TOLERANCES)
         return {kind: partial(paged_call, kv_type=kind) for kind in types}
     if name not in ("llm-2k", "llm-8k", "flux", "sdxl"):
@@ -162,9 +186,66 @@ def score_options(case: Case) -> dict[str, dict[str, Any]]:
     }
 
 
+class Layer:
+    """One layer's part of a step, over a cache of shuffled pages."""
+
+    def __init__(self, step: Step, kv_type: str) -> None:
+        tokens, lengths = zip(*step, strict=True)
+        counts = [-(-length // PAGE) for length in lengths]
+        pages = torch.randperm(sum(counts), dtype=torch.int32, device="cuda").split(counts)
+        draw = partial(torch.randn, dtype=torch.bfloat16, device="cuda")
+        indices = partial(torch.tensor, dtype=torch.int32, device="cuda")
+        self._step = step
+        self._starts = [0, *itertools.accumulate(tokens)]
+        self._table = torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True)
+        self._slots = torch.arange(sum(counts) * PAGE, dtype=torch.int32, device="cuda")
+        self._cache = qmill.KvCache(sum(counts), KV_HEADS, HEAD_DIM, kv_type, device="cuda")
+        self._cache.write(self._slots, *draw(2, len(self._slots), KV_HEADS, HEAD_DIM))
+        self._qkv = draw(sum(tokens), HEADS + 2 * KV_HEADS, HEAD_DIM)
+        self._rope = qmill.Rope(HEAD_DIM, device="cuda")
+        self.call = partial(
+            self._cache.self_attention,
+            self._qkv.flatten(1),
+            self._table,
+            indices(lengths),
+            indices(self._starts) if max(tokens) > 1 else None,
+            rope=self._rope,
+            settled=True,
+            max_new_tokens=max(tokens),
+        )
+
+    def check(self, name: str) -> None:
+        """Against Torch's attention over what the cache then holds."""
+        out = self.call().unflatten(1, (HEADS, HEAD_DIM))
+        for pages, start, (new, length) in zip(self._table, self._starts, self._step, strict=False):
+            if length == 0:
+                continue
+            positions = self._slots[:length]
+            k, v = self._cache.read(pages[positions // PAGE] * PAGE + positions % PAGE, "bfloat16")
+            q = self._rope(self._qkv[start : start + new, :HEADS], positions[-new:])
+            reference = torch.nn.functional.scaled_dot_product_attention(
+                *(x.transpose(0, 1)[None] for x in (q, k, v)),
+                attn_mask=positions <= positions[-new:, None],
+                enable_gqa=True,
+            )
+            check(name, out[start : start + new], reference[0].transpose(0, 1), 0.02)
+
+
+def measure_step(name: str, step: Step) -> Row:
+    """Microseconds for each type of cache."""
+    cached = 2 * KV_HEADS * HEAD_DIM * sum(length for _, length in step)
+    calls = {}
+    for kv_type in ("bf16", *TOLERANCES):
+        layers = [Layer(step, kv_type) for _ in range(min(copies_to_rotate(cached // 2), LAYERS))]
+        layers[0].check(f"{name} {kv_type}")
+        calls[kv_type] = [layer.call for layer in layers]
+    return {"step": name, **{kind: timing.median for kind, timing in time_in_turn(calls).items()}}
+
+
 def main() -> None:
     parser = argument_parser(__doc__)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--cases", nargs="*", choices=CASES, default=list(CASES))
+    parser.add_argument("--steps", nargs="*", choices=STEPS, default=list(STEPS))
     args = parser.parse_args()
     report = Report(args.json)
     others = []
@@ -174,6 +255,8 @@ def main() -> None:
         others += more
     for row in others:
         report.add(row)
+    for name in args.steps:
+        report.add(measure_step(name, STEPS[name]))
 
 
 if __name__ == "__main__":
