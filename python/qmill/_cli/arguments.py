@@ -213,7 +213,7 @@ COMMANDS = {
     ),
     "chat": Command("hold a conversation", {"prompt": _PROMPT, **_GENERATING}),
     "serve": Command(
-        "answer requests over HTTP",
+        "answer other programs, as a web server",
         {
             "server": _SERVER,
             "access": _ACCESS,
