@@ -202,6 +202,12 @@ def test_a_template_that_writes_calls_only_for_null_content_gets_it(with_templat
     assert ours.decode(ours.encode_chat([message])) == "<turn>{}<end>"
 
 
+def test_a_call_that_was_cut_does_not_end_the_conversation(with_template):
+    ours = with_template(CALLS % ("''", "{{ c.function.arguments | tojson }}"))
+    message = say("assistant", None, tool_calls=[{"function": {"name": "f", "arguments": "{1"}}])
+    assert ours.decode(ours.encode_chat([message])) == '<turn>{"arguments": "{1"}<end>'
+
+
 @pytest.mark.parametrize("field", ["reasoning", "reasoning_content", "thinking"])
 def test_reasoning_reaches_the_template_by_either_name(with_template, field):
     ours = with_template("{{ messages[0].reasoning_content }} {{ messages[0].thinking }}")

@@ -97,7 +97,7 @@ def _call(call: object, dialect: Dialect) -> dict[str, Any]:
     elif isinstance(arguments, str):
         try:
             arguments = json.loads(arguments)
-        except ValueError as error:
-            name = call.get("name")
-            raise ValueError(f"the arguments of a call to {name!r} are not JSON: {error}") from None
+        except ValueError:
+            # The model's own call may have been cut or malformed, and the conversation must go on.
+            arguments = {"arguments": arguments}
     return {**call, "arguments": arguments}
