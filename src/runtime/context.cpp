@@ -3,20 +3,17 @@
 #include "base/require.h"
 #include "cuda/driver.h"
 #include "cuda/overlap.h"
-#include "runtime/context_state.h"
+#include "runtime/dispatch.h"
 
 namespace qmill {
 
 int cuda_device_count() {
-  if constexpr (kHasCuda) return cuda::device_count();
-  return 0;
+  return if_built_with_cuda<int>([](auto) { return cuda::device_count(); });
 }
 
 std::string cuda_driver_problem() {
-  if constexpr (kHasCuda) {
-    if (cuda::has_gpu_or_driver()) return cuda::driver_problem();
-  }
-  return {};
+  return if_built_with_cuda<std::string>(
+      [](auto) { return cuda::has_gpu_or_driver() ? cuda::driver_problem() : std::string(); });
 }
 
 cpu::ThreadPool& Context::State::host_pool() {
@@ -27,19 +24,16 @@ cpu::ThreadPool& Context::State::host_pool() {
 Context::Context(Device device, int threads) : state_(std::make_unique<State>()) {
   require(threads >= 0, "Context: threads is ", threads, ", and must not be negative");
   state_->device = device;
-  if (!device.is_cuda()) {
-    state_->pool = std::make_unique<cpu::ThreadPool>(threads);
-    return;
-  }
-  require<DeviceError>(kHasCuda, "cannot use ", device, ": qmill was built for the CPU alone");
-  if constexpr (kHasCuda) {
-    const std::string problem = cuda::driver_problem();
-    require<DeviceError>(problem.empty(), "cannot use ", device, ": ", problem);
-  }
-  const int count = cuda_device_count();
-  require<DeviceError>(device.index >= 0 && device.index < count, "cannot use ", device, ": found ",
-                       count, count == 1 ? " GPU" : " GPUs");
-  if constexpr (kHasCuda) state_->cuda = std::make_shared<cuda::DeviceContext>(device.index);
+  dispatch(
+      device, [&] { state_->pool = std::make_unique<cpu::ThreadPool>(threads); },
+      [&](auto index) {
+        const std::string problem = cuda::driver_problem();
+        require<DeviceError>(problem.empty(), "cannot use ", device, ": ", problem);
+        const int count = cuda_device_count();
+        require<DeviceError>(index >= 0 && index < count, "cannot use ", device, ": found ", count,
+                             count == 1 ? " GPU" : " GPUs");
+        state_->cuda = std::make_shared<cuda::DeviceContext>(index);
+      });
 }
 
 Context::Context(Context&&) noexcept = default;
@@ -49,10 +43,9 @@ Context::~Context() = default;
 Device Context::device() const { return state_->device; }
 
 void Context::set_stream(void* stream) {
-  require(state_->cuda || stream == nullptr, "set_stream: a CPU context has no stream");
-  if constexpr (kHasCuda) {
-    if (state_->cuda) state_->cuda->set_stream(stream);
-  }
+  dispatch(
+      *this, [&](auto&) { require(stream == nullptr, "set_stream: a CPU context has no stream"); },
+      [&](auto& gpu) { gpu.set_stream(stream); });
 }
 
 void* Context::stream() const { return state_->cuda ? state_->cuda->stream() : nullptr; }

@@ -8,10 +8,6 @@
 
 namespace qmill {
 
-/// Whether this build has the CUDA back end. Calls into it stand under `if constexpr (kHasCuda)`,
-/// which spares a build without it their definitions.
-inline constexpr bool kHasCuda = QMILL_HAS_CUDA;
-
 struct Context::State {
   Device device;
   /// On a GPU this serves packing alone, and `host_pool` starts it on first use.

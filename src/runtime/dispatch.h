@@ -9,6 +9,13 @@
 
 namespace qmill {
 
+/// Returns `with_cuda(0)`, or an empty `Result` in a build without CUDA.
+template <class Result, class WithCuda>
+Result if_built_with_cuda([[maybe_unused]] const WithCuda& with_cuda) {
+  if constexpr (QMILL_HAS_CUDA) return with_cuda(0);
+  return {};
+}
+
 /// Returns `on_cpu()` or `on_gpu(index)`. Throws `DeviceError` for a GPU in a build without CUDA.
 template <class OnCpu, class OnGpu>
 auto dispatch(Device device, const OnCpu& on_cpu, [[maybe_unused]] const OnGpu& on_gpu) {

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "runtime/context_state.h"
+#include "runtime/dispatch.h"
 #include "runtime/runtime.h"
 
 namespace qmill::test {
@@ -30,8 +30,8 @@ Context& shared_context(Device device) {
 std::string device_name(Device device) { return device.is_cuda() ? "cuda" : "cpu"; }
 
 uint32_t* counters_of(const Context& ctx) {
-  if constexpr (kHasCuda) return ctx.state().cuda->counters();
-  return nullptr;
+  return dispatch(
+      ctx, [](auto&) -> uint32_t* { return nullptr; }, [](auto& gpu) { return gpu.counters(); });
 }
 
 void ContextTest::use(Device device) {
