@@ -139,23 +139,31 @@ struct PatchArgs {
   }
 };
 
-/// Ends a step by handing its tokens to the next step and to the host. For each row whose slot
-/// exists:
+/// Ends a step. It hands the tokens to the host, and readies a step in which the same rows each
+/// bring theirs, which then needs no patch. For each row whose slot and turn exist:
 ///
-///     latest[slots[row]] = history[turn[0], row] = tokens[row]
+///     history[turns[row], row] = latest[slots[row]] = ids[row] = tokens[row]
+///     lengths[row] += 1;  draws[row] += 1;  turns[row] = (turns[row] + 1) % depth
 struct RecordTokensArgs {
-  TensorView tokens{};   ///< i32 [rows].
-  TensorView slots{};    ///< i32 [rows].
+  TensorView tokens{};  ///< i32 [rows], as are the next five.
+  TensorView slots{};
+  TensorView ids{};
+  TensorView lengths{};
+  TensorView draws{};
+  TensorView turns{};
   TensorView latest{};   ///< i32 [any].
-  TensorView turn{};     ///< i32 [1]. Nothing is written if `history` lacks that row.
-  TensorView history{};  ///< i32 [any, rows]. Pinned host memory counts as the device's.
+  TensorView history{};  ///< i32 [depth, rows]. Pinned host memory counts as the device's.
 
   constexpr void apply(int64_t row) const {
     const int32_t slot = *row_of<int32_t>(slots, row);
-    const int32_t line = *row_of<int32_t>(turn);
-    if (!has_index(latest, 0, slot) || !has_index(history, 0, line)) return;
-    *row_of<int32_t>(latest, slot) = row_of<int32_t>(history, line)[row] =
-        *row_of<int32_t>(tokens, row);
+    int32_t& turn = *row_of<int32_t>(turns, row);
+    if (!has_index(latest, 0, slot) || !has_index(history, 0, turn)) return;
+    const int32_t token = *row_of<int32_t>(tokens, row);
+    row_of<int32_t>(history, turn)[row] = token;
+    *row_of<int32_t>(latest, slot) = *row_of<int32_t>(ids, row) = token;
+    ++*row_of<uint32_t>(lengths, row);
+    ++*row_of<uint32_t>(draws, row);
+    turn = turn + 1 < history.shape[0] ? turn + 1 : 0;
   }
 };
 

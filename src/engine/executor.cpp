@@ -68,12 +68,12 @@ Executor::Executor(Context& ctx, const models::Decoder& decoder, const Limits& l
                         decoder.config().vocab})),
       drawn_(run_.scratch().tensor(DType::kI32, {limits.sequences})),
       history_memory_(ctx.device()),
-      history_(TensorView::contiguous(nullptr, DType::kI32, ctx.device(),
-                                      {kMaxInFlight, limits.sequences})),
+      history_(
+          TensorView::contiguous(nullptr, DType::kI32, ctx.device(), {kTurns, limits.sequences})),
       scored_tokens_(ctx.device()) {
   if (step_memory.measuring()) return;
-  history_ = history_memory_.words(kMaxInFlight, limits.sequences);
-  while (flights_.size() < kMaxInFlight) flights_.emplace_back(ctx.device());
+  history_ = history_memory_.words(kTurns, limits.sequences);
+  while (flights_.size() < kTurns) flights_.emplace_back(ctx.device());
 }
 
 size_t Executor::measure() {
@@ -111,8 +111,14 @@ void Executor::draw(const TensorView& logits) {
   const int64_t rows = logits.shape[0];
   const TensorView drawn = first(drawn_, rows);
   run_.sample({logits, first(tables_.settings, rows), first(tables_.draw_numbers, rows), drawn});
-  run_.record_tokens({drawn, first(tables_.drawing_slots, rows), tables_.latest, tables_.turn,
-                      history_.slice(1, 0, rows)});
+  run_.record_tokens({.tokens = drawn,
+                      .slots = first(tables_.drawing_slots, rows),
+                      .ids = first(tables_.ids, rows),
+                      .lengths = first(tables_.lengths, rows),
+                      .draws = first(tables_.draw_numbers, rows),
+                      .turns = first(tables_.turns, rows),
+                      .latest = tables_.latest,
+                      .history = history_.slice(1, 0, rows)});
 }
 
 std::optional<StepShape> Executor::graph_shape(const StepShape& shape) const {
@@ -252,7 +258,7 @@ std::vector<Sample> Executor::collect() {
     if (const std::optional<int> wanted = flight.alternatives[row])
       samples[row].logprobs = flight.logprobs.read(row, *wanted);
   }
-  oldest_turn_ = (oldest_turn_ + 1) % kMaxInFlight;
+  oldest_turn_ = (oldest_turn_ + 1) % kTurns;
   --in_flight_;
   return samples;
 }

@@ -18,9 +18,6 @@ namespace qmill::engine {
 /// short is padded to one of a few shapes, and replays that shape's graph.
 class Executor {
  public:
-  /// The most steps that may await `collect`.
-  static constexpr int kMaxInFlight = 4;
-
   /// If the arenas only measure, `measure` is all that may be called.
   Executor(Context& ctx, const models::Decoder& decoder, const Limits& limits, KvType kv_type,
            models::Arena step_memory, models::Arena& cache);
@@ -31,7 +28,8 @@ class Executor {
   size_t measure();
 
   const DeviceState& state() const { return state_; }
-  /// The steps whose draws have been enqueued, and not collected.
+  /// The steps whose draws have been enqueued, and not collected. `start` needs fewer than
+  /// `kTurns`.
   int in_flight() const { return in_flight_; }
 
   /// Enqueues a step. An adjusted one stops short of its draws, and `finish` must follow. If either
@@ -54,7 +52,7 @@ class Executor {
     bool wants_logprobs() const;
   };
 
-  int next_turn() const { return (oldest_turn_ + in_flight_) % kMaxInFlight; }
+  int next_turn() const { return (oldest_turn_ + in_flight_) % kTurns; }
   /// The padded shape of a step that a graph can run.
   std::optional<StepShape> graph_shape(const StepShape& shape) const;
   void enqueue_step(const Step& step);
@@ -81,7 +79,7 @@ class Executor {
   TensorView drawn_;     ///< i32 [sequences].
 
   Staging history_memory_;
-  TensorView history_;  ///< i32 [kMaxInFlight, sequences]: the samples of each turn.
+  TensorView history_;  ///< i32 [kTurns, sequences]: the samples of each turn.
   std::vector<Flight> flights_;
   int oldest_turn_ = 0;
   int in_flight_ = 0;

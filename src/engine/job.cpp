@@ -116,11 +116,19 @@ Row Job::plan_row(int count) {
 
 Finish Job::commit_row(const Row& row) {
   if (row.draw) ++samples_in_flight_;
-  scored_ += row.scores.count;
-  if (std::ranges::any_of(update.prompt_logits, is_damaged) ||
-      std::ranges::any_of(update.prompt_logprobs, is_damaged, &Logprobs::logprob)) {
+  const std::span logits =
+      std::span(update.prompt_logits)
+          .last(row.scores.logits != nullptr ? static_cast<size_t>(row.scores.count) * vocab_size_
+                                             : 0);
+  const std::span logprobs =
+      std::span(update.prompt_logprobs).last(row.scores.logprobs != nullptr ? row.scores.count : 0);
+  if (std::ranges::any_of(logits, is_damaged) ||
+      std::ranges::any_of(logprobs, is_damaged, &Logprobs::logprob)) {
+    update.prompt_logits.resize(update.prompt_logits.size() - logits.size());
+    update.prompt_logprobs.resize(update.prompt_logprobs.size() - logprobs.size());
     return fail(concat("the logits ", kNotFinite));
   }
+  scored_ += row.scores.count;
   const bool only_scores = request_.max_tokens == 0;
   return only_scores && sequence.length == prompt_tokens_ ? Finish::kLength : Finish::kNone;
 }
@@ -128,28 +136,34 @@ Finish Job::commit_row(const Row& row) {
 Finish Job::adjust(int32_t row, Adjustments& adjustments) {
   penalizer_.append_edits(row, adjustments.edits);
   if (!request_.mask) return Finish::kNone;
-  const size_t words = mask_words(vocab_size_);
-  adjustments.masks.push_back(row);
-  adjustments.masks.insert(adjustments.masks.end(), words, ~0U);
-  const std::span allowed = std::span(adjustments.masks).last(words);
-  try {
-    request_.mask(generated_ > 0 ? std::optional(tokens_.back()) : std::nullopt, allowed);
-  } catch (const std::exception& error) {
-    return fail(error.what());
+  if (allowed_.empty()) {
+    allowed_.assign(mask_words(vocab_size_), ~0U);
+    try {
+      request_.mask(generated_ > 0 ? std::optional(tokens_.back()) : std::nullopt, allowed_);
+    } catch (const std::exception& error) {
+      return fail(error.what());
+    }
+    allowed_.back() &= ~0U >> (32 * allowed_.size() - vocab_size_);
+    if (std::ranges::count(allowed_, 0U) == std::ssize(allowed_))
+      return fail("the mask allows no token");
   }
-  allowed.back() &= ~0U >> (32 * words - vocab_size_);
-  if (std::ranges::count(allowed, 0U) == std::ssize(allowed))
-    return fail("the mask allows no token");
+  adjustments.masks.push_back(row);
+  adjustments.masks.insert(adjustments.masks.end(), allowed_.begin(), allowed_.end());
   return Finish::kNone;
 }
 
 Finish Job::accept(Sample sample) {
   --samples_in_flight_;
+  if (discards_samples_) {
+    discards_samples_ = awaits_sample();
+    return Finish::kNone;
+  }
   if (sample.token == kNoToken) {
     return fail(concat(request_.logit_bias.empty() ? "" : "the logit bias forbids every token, or ",
                        "the logits ", kNotFinite));
   }
   ++generated_;
+  allowed_.clear();
   tokens_.push_back(sample.token);
   penalizer_.add_to_answer(sample.token);
   update.tokens.push_back(sample.token);
@@ -157,6 +171,12 @@ Finish Job::accept(Sample sample) {
   if (std::ranges::binary_search(stop_ids_, sample.token)) return Finish::kStop;
   if (generated_ == request_.max_tokens) return Finish::kLength;
   return overflows() && !request_.keep ? Finish::kContext : Finish::kNone;
+}
+
+void Job::retry_alone() {
+  update.error.clear();
+  request_.use_cache = took_from_cache = false;
+  discards_samples_ = awaits_sample();
 }
 
 void Job::shift() {

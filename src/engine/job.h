@@ -38,10 +38,14 @@ class Job {
 
   /// Its part in a step that computes `count` of the ready tokens.
   Row plan_row(int count);
-  /// Each of these returns how the request ends, if it does.
+  /// Each of these returns how the request ends, if it does. With `kError` from `commit_row` or
+  /// `accept`, its logits were not finite, and it has kept nothing of them.
   Finish commit_row(const Row& row);
   Finish adjust(int32_t row, Adjustments& adjustments);
   Finish accept(Sample sample);
+
+  /// Takes back that error, to compute everything again without the prefix cache.
+  void retry_alone();
 
   bool overflows() const { return std::ssize(tokens_) > context_; }
   /// Drops the older half of the tokens that it need not keep.
@@ -51,6 +55,7 @@ class Job {
   Update update;  ///< What its client has not been told.
   bool paused = false;
   bool started = false;
+  bool took_from_cache = false;
   bool has_news = false;
   bool ended = false;
 
@@ -70,6 +75,8 @@ class Job {
   int scored_;  ///< The next position to score.
   int64_t generated_ = 0;
   int samples_in_flight_ = 0;
+  bool discards_samples_ = false;  ///< Those in flight were enqueued before a retry.
+  std::vector<uint32_t> allowed_;  ///< The next draw's mask, once it is known.
 };
 
 }  // namespace qmill::engine

@@ -25,6 +25,7 @@ constexpr size_t kGpuReserve = size_t{256} << 20;
 constexpr int kDefaultGpuSequences = 64;
 constexpr int kDefaultCpuSequences = 16;
 constexpr int kDefaultPoolTokens = 32768;
+constexpr int64_t kDefaultStateFloats = int64_t{2} << 30;
 
 /// Requests join and leave only between steps, and a whole chunk can take a CPU minutes.
 constexpr int kCpuSchedulerChunk = 256;
@@ -32,6 +33,9 @@ constexpr int kCpuSchedulerChunk = 256;
 /// A group with a window has at least this fraction of the pages of one without. Those serve short
 /// requests, which a window does not spare any pages, and the prefix cache.
 constexpr int kWindowPoolDivisor = 6;
+
+/// Each running request holds one, and leaves up to three behind.
+constexpr int snapshots_for(int sequences) { return 2 * sequences + 4; }
 
 /// What can be traded for memory.
 struct Sizes {
@@ -81,6 +85,11 @@ class Planner {
                 options_.sequences};
     if (sizes.sequences == 0)
       sizes.sequences = ctx_.device().is_cuda() ? kDefaultGpuSequences : kDefaultCpuSequences;
+    while (options_.sequences == 0 && !options_.fill_memory && sizes.sequences > 1 &&
+           (sizes.sequences + snapshots_for(sizes.sequences)) * state_floats_ >
+               kDefaultStateFloats) {
+      sizes.sequences /= 2;
+    }
     const int64_t context_pages = pages_for(sizes.context);
     sizes.pool_pages = std::min(context_pages * sizes.sequences, kMaxPages);
     // A recurrent model's cache has a fixed size, however long its sequences.
@@ -138,8 +147,7 @@ class Planner {
                   .state_floats = state_floats_};
     if (scheduled_ && !ctx_.device().is_cuda())
       limits.chunk = std::min(limits.chunk, kCpuSchedulerChunk);
-    // Each running request holds one, and leaves up to three behind.
-    if (scheduled_ && limits.recurrent()) limits.snapshots = 2 * sizes.sequences + 4;
+    if (scheduled_ && limits.recurrent()) limits.snapshots = snapshots_for(sizes.sequences);
 
     // A caller may rewind any sequence but a recurrent one, and so needs the pages behind windows.
     const bool frees = scheduled_ || limits.recurrent();

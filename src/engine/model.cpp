@@ -205,7 +205,7 @@ class Model::Steps {
   }
 
   void start(const engine::Step& step, const std::shared_ptr<Call>& call) {
-    if (model_.executor().in_flight() == engine::Executor::kMaxInFlight) receive();
+    if (model_.executor().in_flight() == engine::kTurns) receive();
     in_flight_.push_back(call);
     try {
       model_.executor().start(step);

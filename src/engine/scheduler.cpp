@@ -127,6 +127,7 @@ bool Scheduler::admit(const JobPtr& job, int cached_pages) {
     cache_.release(sequence);
     return false;
   }
+  job->took_from_cache |= cached_pages > 0;
   if (restore) step_.restores.push_back(*restore);
   if (!std::exchange(job->started, true)) {
     job->update.cached_tokens = sequence.length;
@@ -157,9 +158,13 @@ bool Scheduler::preempt_paused() {
   return true;
 }
 
-void Scheduler::preempt(JobPtr job) {
+void Scheduler::requeue(const JobPtr& job) {
+  if (is_running(*job)) waiting_.push_front(job);
   cache_.release(job->sequence);
-  waiting_.push_front(std::move(job));
+}
+
+void Scheduler::preempt(const JobPtr& job) {
+  requeue(job);
   preempted_ = true;
   ++totals_.preemptions;
 }
@@ -173,8 +178,12 @@ void Scheduler::commit() {
     const Row& row = step_.rows[i];
     if (row.draw) drawing.push_back(job);
     cache_.advance(job->sequence, job->sequence.length + row.count);
-    if (const Finish finish = job->commit_row(row); finish != Finish::kNone || row.scores.count > 0)
+    const Finish finish = job->commit_row(row);
+    if (finish == Finish::kError) {
+      contain_fault(job);
+    } else if (finish != Finish::kNone || row.scores.count > 0) {
       settle(job, finish);
+    }
   }
 }
 
@@ -196,17 +205,29 @@ void Scheduler::accept(std::vector<Sample> samples) {
   for (size_t i = 0; i < drawing.size(); ++i) {
     const JobPtr& job = drawing[i];
     if (job->ended) continue;
+    const int64_t before = std::ssize(job->tokens());
     const Finish finish = job->accept(std::move(samples[i]));
-    if (finish != Finish::kError) ++totals_.generated_tokens;
+    if (finish == Finish::kError) contain_fault(job);
+    if (std::ssize(job->tokens()) == before) continue;
+    ++totals_.generated_tokens;
     if (job->uses_cache()) cache_.extend(job->sequence, job->tokens());
     settle(job, finish);
     if (job->ended || !job->overflows()) continue;
-    if (is_running(*job)) waiting_.push_front(job);
-    cache_.release(job->sequence);
+    requeue(job);
     cache_.leave(job->sequence);
     job->shift();
     if (job->uses_cache()) cache_.extend(job->sequence, job->tokens());
   }
+}
+
+void Scheduler::contain_fault(const JobPtr& job) {
+  // Attention multiplies a later token's value by a weight of 0, which does not hide a NaN. So a
+  // fault can spoil the pages before it, and with them a request that shares only those.
+  requeue(job);
+  cache_.withdraw(job->sequence);
+  if (!job->took_from_cache) return settle(job, Finish::kError);
+  cache_.leave(job->sequence);
+  job->retry_alone();
 }
 
 void Scheduler::abort(const std::string& error) {

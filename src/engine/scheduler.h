@@ -62,9 +62,13 @@ class Scheduler {
   void add_row(const JobPtr& job, int count);
   /// Preempts a paused request, if one is running.
   bool preempt_paused();
-  void preempt(JobPtr job);
+  void preempt(const JobPtr& job);
   /// Reports `job`'s news, and ends it unless `finish` is `kNone`.
   void settle(const JobPtr& job, Finish finish);
+  /// For a request whose logits are not finite.
+  void contain_fault(const JobPtr& job);
+  /// Takes away all that a request holds, and makes it the next to start.
+  void requeue(const JobPtr& job);
   /// Removes from the queues what has ended or has lost its slot.
   void sweep();
 

@@ -15,11 +15,10 @@ StepTables::StepTables(models::Arena& arena, const Limits& limits) {
   ids = arena.tensor(DType::kI32, {limits.step_tokens()});
   row_starts = arena.tensor(DType::kI32, {rows + 1});
   for (TensorView* table : {&lengths, &slots, &resumed, &drawing_tokens, &drawing_slots,
-                            &draw_numbers, &alternatives}) {
+                            &draw_numbers, &alternatives, &turns}) {
     *table = arena.tensor(DType::kI32, {rows});
   }
   settings = arena.tensor(DType::kI32, {rows, kSamplingWords});
-  turn = arena.tensor(DType::kI32, {1});
   while (page_tables.size() < limits.groups.size()) {
     page_tables.push_back(arena.tensor(DType::kI32, {rows, limits.pages_per_sequence()}));
   }
@@ -45,7 +44,7 @@ void StepTables::set(const TensorView& table, int64_t row, std::span<const int32
   }
 }
 
-void StepTables::write(Context& ctx, const Step& step, const StepShape& shape, int step_turn,
+void StepTables::write(Context& ctx, const Step& step, const StepShape& shape, int turn,
                        Staging& staging) {
   if (known_.empty()) {
     known_.resize(index_of(latest, 0));
@@ -53,9 +52,21 @@ void StepTables::write(Context& ctx, const Step& step, const StepShape& shape, i
   }
   patches_.clear();
   write_rows(step, shape);
-  write_draws(step, shape);
-  set(turn, 0, step_turn);
+  write_draws(step, shape, turn);
   patch(ctx, {words_, staging.put(patches_, 2)});
+  note_recording(step, turn);
+}
+
+void StepTables::note_recording(const Step& step, int turn) {
+  slots_in_ids_.clear();
+  for (const Row& own : step.rows) {
+    if (!own.draw) continue;
+    const int64_t row = std::ssize(slots_in_ids_);
+    ++known_[index_of(lengths, row)];
+    known_[index_of(draw_numbers, row)] = static_cast<int32_t>(int64_t{own.draw->number} + 1);
+    known_[index_of(turns, row)] = (turn + 1) % kTurns;
+    slots_in_ids_.push_back(own.sequence->slot);
+  }
 }
 
 void StepTables::write_rows(const Step& step, const StepShape& shape) {
@@ -63,9 +74,12 @@ void StepTables::write_rows(const Step& step, const StepShape& shape) {
   int token = 0;
   for (const Row& own : step.rows) {
     const Sequence& sequence = *own.sequence;
-    // Ids are always written, since the host does not know those that came from `latest`.
+    // The host does not remember ids, since it does not know those that were drawn.
     if (own.tokens == nullptr) {
-      patches_.push_back({~index_of(ids, token++), index_of(latest, sequence.slot)});
+      if (token >= std::ssize(slots_in_ids_) || slots_in_ids_[token] != sequence.slot) {
+        patches_.push_back({~index_of(ids, token), index_of(latest, sequence.slot)});
+      }
+      ++token;
     } else {
       for (const int32_t id : std::span(own.tokens, own.count))
         patches_.push_back({index_of(ids, token++), id});
@@ -85,14 +99,17 @@ void StepTables::write_rows(const Step& step, const StepShape& shape) {
     set(lengths, row, 0);
     set(slots, row, Sequence::kNoSlot);
   }
-  while (token < shape.tokens) patches_.push_back({index_of(ids, token++), 0});
+  // Padding that is all one token chooses the fewest experts.
+  for (int end = std::exchange(used_ids_, token); token < end; ++token)
+    patches_.push_back({index_of(ids, token), 0});
 }
 
-void StepTables::write_draws(const Step& step, const StepShape& shape) {
+void StepTables::write_draws(const Step& step, const StepShape& shape, int turn) {
   int row = 0;
   const auto write = [&](int token, int slot, const Draw& draw, int wanted) {
     set(drawing_tokens, row, token);
     set(drawing_slots, row, slot);
+    if (slot != Sequence::kNoSlot) set(turns, row, turn);
     set(draw_numbers, row, draw.number);
     set(settings, row, std::bit_cast<std::array<int32_t, kSamplingWords>>(draw.sampling));
     set(alternatives, row++, wanted);

@@ -12,6 +12,9 @@
 
 namespace qmill::engine {
 
+/// The most steps whose samples may await the host. Each takes a turn.
+inline constexpr int kTurns = 4;
+
 /// The sizes that a step's kernels are launched for. A graph has more of each than its step needs.
 struct StepShape {
   int rows = 0;
@@ -25,15 +28,19 @@ struct StepShape {
 };
 
 /// The device's description of a step: i32 tensors in one buffer. The host remembers what they
-/// hold, and one small kernel writes the words that differ.
+/// hold, and one small kernel writes the words that differ. In a run of decoding steps, mostly none
+/// do.
 class StepTables {
  public:
   StepTables(models::Arena& arena, const Limits& limits);
 
   /// Enqueues the changes for `step`, padded to `shape`. Padding has no length and no slot.
   void write(Context& ctx, const Step& step, const StepShape& shape, int turn, Staging& staging);
-  /// For when a `write` may not have reached the device.
-  void forget() { known_.clear(); }
+  /// For when a `write` or its step's draws may not have reached the device.
+  void forget() {
+    known_.clear();
+    slots_in_ids_.clear();
+  }
 
   TensorView ids;  ///< [step_tokens].
 
@@ -51,7 +58,8 @@ class StepTables {
   TensorView settings;      ///< [sequences, kSamplingWords].
   TensorView alternatives;  ///< -1 without log-probabilities.
 
-  TensorView turn;    ///< [1]: where the host looks for this step's samples.
+  TensorView turns;  ///< Where the host looks for the sample.
+
   TensorView latest;  ///< For each slot, its last sample. Only the device knows these.
 
  private:
@@ -65,10 +73,14 @@ class StepTables {
   void set(const TensorView& table, int64_t row, std::span<const int32_t> values, int first = 0);
   void set(const TensorView& table, int64_t row, int32_t value) { set(table, row, {&value, 1}); }
   void write_rows(const Step& step, const StepShape& shape);
-  void write_draws(const Step& step, const StepShape& shape);
+  void write_draws(const Step& step, const StepShape& shape, int turn);
+  /// Takes note of what `record_tokens` does at the end of the step.
+  void note_recording(const Step& step, int turn);
 
   TensorView words_;
-  std::vector<int32_t> known_;  ///< The words before `latest`.
+  std::vector<int32_t> known_;     ///< The words before `latest`.
+  std::vector<int> slots_in_ids_;  ///< Whose latest samples the first of `ids` are.
+  int used_ids_ = 0;               ///< The later ones are 0.
   std::vector<Patch> patches_;
 };
 

@@ -108,7 +108,10 @@ void record_tokens(Context& ctx, const RecordTokensArgs& args) {
   const int64_t rows = args.tokens.shape[0];
   checks.tensor("slots", args.slots, {DType::kI32}, {rows});
   checks.output("latest", args.latest, {DType::kI32}, {Checks::kAny});
-  checks.tensor("turn", args.turn, {DType::kI32}, {1});
+  checks.output("ids", args.ids, {DType::kI32}, {rows});
+  checks.output("lengths", args.lengths, {DType::kI32}, {rows});
+  checks.output("draws", args.draws, {DType::kI32}, {rows});
+  checks.output("turns", args.turns, {DType::kI32}, {rows});
   checks.output("history", args.history, {DType::kI32}, {Checks::kAny, rows});
   if (rows == 0) return;
   dispatch(

@@ -169,13 +169,19 @@ TEST_P(Glue, PatchSetsAndCopiesWordsWithinTheTable) {
   EXPECT_THAT(table.download(), ElementsAre(13, 11, -7, 13));
 }
 
-TEST_P(Glue, RecordTokensSkipsPadding) {
+TEST_P(Glue, RecordTokensReadiesTheNextStepAndSkipsPadding) {
+  const DeviceTensor ids = integers({1, 1, 1}), lengths = integers({10, 0, 30});
+  const DeviceTensor draws = integers({-1, 0, 5}), turns = integers({1, 0, 0});
   const DeviceTensor latest = integers({0, 0, 0});
   const auto history = DeviceTensor::of(ctx(), DType::kI32, {2, 3}, std::vector<double>(6), {0, 1});
-  record_tokens(ctx(), {integers({7, 8, 9}).view(), integers({2, -1, 0}).view(), latest.view(),
-                        integers({1}).view(), history.view()});
-  EXPECT_THAT(history.download(), ElementsAre(0, 0, 0, 7, 0, 9));
+  record_tokens(ctx(), {integers({7, 8, 9}).view(), integers({2, -1, 0}).view(), ids.view(),
+                        lengths.view(), draws.view(), turns.view(), latest.view(), history.view()});
+  EXPECT_THAT(history.download(), ElementsAre(0, 0, 9, 7, 0, 0));
   EXPECT_THAT(latest.download(), ElementsAre(9, 0, 7));
+  EXPECT_THAT(ids.download(), ElementsAre(7, 1, 9));
+  EXPECT_THAT(lengths.download(), ElementsAre(11, 0, 31));
+  EXPECT_THAT(draws.download(), ElementsAre(0, 0, 6));
+  EXPECT_THAT(turns.download(), ElementsAre(0, 0, 1));
 }
 
 }  // namespace

@@ -45,6 +45,7 @@ class Simulation {
     Ids tokens{};
     int cached_tokens = 0;
     Finish finish = Finish::kNone;
+    std::string error{};
   };
 
   /// With `ahead`, each step is planned before the samples of the one before it arrive.
@@ -82,6 +83,7 @@ class Simulation {
       result.tokens.insert(result.tokens.end(), update.tokens.begin(), update.tokens.end());
       result.cached_tokens = update.cached_tokens;
       result.finish = update.finish;
+      result.error = update.error;
     }
     expect_no_leak();
   }
@@ -94,7 +96,10 @@ class Simulation {
     } while (scheduler.has_work() && ++steps < 100000 && !testing::Test::HasFailure());
     for (const Result& result : results) {
       auto [tokens, finish] = alone(result.request, limits_.context);
-      if (result.finish == Finish::kCancelled || result.finish == Finish::kError) {
+      if (std::ranges::count(result.request.prompt, SimulatedDevice::kPoison) > 0) {
+        tokens.clear();
+        EXPECT_NE(result.finish, Finish::kNone);
+      } else if (result.finish == Finish::kCancelled || result.error == "refused") {
         tokens.resize(std::min(tokens.size(), result.tokens.size()));
       } else {
         EXPECT_EQ(result.finish, finish);
@@ -174,6 +179,8 @@ Request random_request(Random& random, const Simulation& simulation, int context
   }
   prompt = random_ids(random, random.pick({prompt.empty() ? 1 : 0, 1, 63, 64, 200}), prompt);
   prompt.resize(std::min<size_t>(prompt.size(), context));
+  std::ranges::replace(prompt, SimulatedDevice::kPoison, 1);
+  if (random.count(0, 9) == 0) prompt.back() = SimulatedDevice::kPoison;
   return {.prompt = prompt,
           .max_tokens = random.pick({0, 1, 2, 70, 200}),
           .sampling = {.seed = static_cast<uint64_t>(random.count(0, 1))},

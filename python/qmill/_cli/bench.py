@@ -58,10 +58,12 @@ def _tests(args: argparse.Namespace) -> list[_Test]:
 
 
 def _run(engine: Engine, prompts: npt.NDArray[np.int64], tokens: int) -> list[Update]:
-    """Answers the prompts at once, with `run`'s sampling. Returns each one's last update."""
+    """Answers the prompts at once, and returns each one's last update."""
+    # Greedy sequences of a random model fall into step, and would then share their experts.
+    temperature = Sampling.temperature if len(prompts) > 1 else 0
     client = engine.client()
     requests = (
-        Request(prompt, tokens, Sampling(seed=seed), ignore_eos=True)
+        Request(prompt, tokens, Sampling(temperature, seed=seed), ignore_eos=True)
         for seed, prompt in enumerate(prompts)
     )
     ends = [update for update in client.updates(client.submit(requests)) if update.finish]

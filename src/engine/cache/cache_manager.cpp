@@ -49,6 +49,12 @@ void CacheManager::extend(Sequence& sequence, std::span<const int32_t> tokens) {
   }
 }
 
+void CacheManager::withdraw(const Sequence& sequence) {
+  for (Prefix* prefix : sequence.prefixes) {
+    for (Pool& pool : pools_) pool.withdraw(*prefix);
+  }
+}
+
 void CacheManager::leave(Sequence& sequence) {
   for (Prefix* prefix : std::exchange(sequence.prefixes, {})) tree_.release(prefix);
 }

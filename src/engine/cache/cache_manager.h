@@ -34,6 +34,8 @@ class CacheManager {
   void enter(Sequence& sequence, std::span<const int32_t> prompt, int usable_pages);
   /// Tells of all of an entered sequence's tokens, when more have become known.
   void extend(Sequence& sequence, std::span<const int32_t> tokens);
+  /// Removes all that the cache has of a released sequence's text.
+  void withdraw(const Sequence& sequence);
   /// Undoes `enter`, after `release`.
   void leave(Sequence& sequence);
 

@@ -48,17 +48,20 @@ void Pool::release(int32_t unit, bool expendable) {
 }
 
 void Pool::publish(int32_t unit, Prefix& prefix) {
-  if (const int32_t twin = find(prefix); twin == kNoUnit) {
-    ++prefix.references;
-  } else if (holders(twin) == 0) {
-    share(twin);
-    units_[twin].prefix = nullptr;
-    release(twin);
-  } else {
-    return;
-  }
+  if (const int32_t twin = find(prefix); twin != kNoUnit && holders(twin) > 0) return;
+  ++prefix.references;
+  withdraw(prefix);
   prefix.units[index_] = unit;
   units_[unit].prefix = &prefix;
+}
+
+void Pool::withdraw(Prefix& prefix) {
+  const int32_t unit = std::exchange(prefix.units[index_], kNoUnit);
+  if (unit == kNoUnit) return;
+  share(unit);
+  units_[unit].prefix = nullptr;
+  release(unit);
+  tree_.release(&prefix);
 }
 
 }  // namespace qmill::engine

@@ -33,6 +33,8 @@ class Pool {
   /// Offers a held unit, which is never written again, to all who reach `prefix`. It replaces
   /// an idle unit there, and stays private if that one is held.
   void publish(int32_t unit, Prefix& prefix);
+  /// Takes back the unit that is published under `prefix`, if any. Its holders keep it.
+  void withdraw(Prefix& prefix);
 
  private:
   struct Unit {

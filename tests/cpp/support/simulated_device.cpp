@@ -2,19 +2,25 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <numeric>
 #include <optional>
 
+#include "args/sample.h"
 #include "support/random.h"
 
 namespace qmill::test {
 namespace {
 
 constexpr uint64_t kEmptyText = 1;
+constexpr uint64_t kSpoiled = 2;
 
-uint64_t extended(uint64_t hash, int32_t token) { return Random(hash ^ token).bits(); }
+uint64_t extended(uint64_t hash, int32_t token) {
+  return hash == kSpoiled ? hash : Random(hash ^ token).bits();
+}
 
 int32_t token_after(uint64_t hash, const engine::Draw& draw) {
+  if (hash == kSpoiled) return kNoToken;
   return static_cast<int32_t>(extended(hash + draw.sampling.seed, draw.number) %
                               SimulatedDevice::kVocab);
 }
@@ -50,6 +56,7 @@ uint64_t SimulatedDevice::read_past(const engine::Sequence& sequence) {
     const int first = window == 0 ? 0 : std::max(0, sequence.length - window + 1);
     for (int position = sequence.length - 1; position >= first; --position) {
       const Entry& seen = entry(sequence, g, position);
+      if (seen.through == kSpoiled || hash == kSpoiled) return kSpoiled;
       if (seen.through != hash)
         ADD_FAILURE() << "another text lies at " << position << " in group " << g;
       hash = seen.before;
@@ -72,6 +79,8 @@ std::vector<engine::Sample> SimulatedDevice::run(const engine::Step& step,
     const engine::Row& row = step.rows[r];
     const engine::Sequence& sequence = *row.sequence;
     uint64_t hash = hashes[r];
+    if (row.tokens != nullptr && std::count(row.tokens, row.tokens + row.count, kPoison) > 0)
+      hash = kSpoiled;
     for (int i = 0; i < row.count; ++i) {
       const int position = sequence.length + i;
       const Entry written{

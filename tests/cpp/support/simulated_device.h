@@ -16,6 +16,8 @@ namespace qmill::test {
 class SimulatedDevice {
  public:
   static constexpr int kVocab = 50;
+  /// It is never drawn. It spoils all tokens of its row, and whatever reads one of those.
+  static constexpr int32_t kPoison = kVocab;
 
   explicit SimulatedDevice(const engine::Limits& limits);
 
