@@ -23,7 +23,7 @@ from qmill._ops.kv_cache import KvCache
 from qmill._ops.matmul import describe_matmul, matmul, quantize_activations
 from qmill._ops.norm import rms_norm
 from qmill._ops.prepare_qkv import prepare_qkv
-from qmill._ops.recurrence import causal_conv, rg_lru
+from qmill._ops.recurrence import causal_conv, gated_delta_rule, rg_lru
 from qmill._ops.rope import Rope
 from qmill._ops.unfused import convert, softmax
 from qmill._weight import Weight
@@ -46,6 +46,7 @@ __all__ = [
     "describe_matmul",
     "expert_feed_forward",
     "expert_matmul",
+    "gated_delta_rule",
     "gather_heads",
     "gather_rows",
     "join_sequences",

@@ -63,20 +63,23 @@ struct Batch {
                   : int64_t{size} * padded_chunks(chunk_tokens);
   }
 
-  /// A sequence's chunks have consecutive places.
+  /// A sequence's chunks have consecutive places, from this one on. In a packed batch, one spare
+  /// place for each sequence makes up for the rounding down.
+  constexpr int first_place(int index, int chunk_tokens) const {
+    return packed ? first_row(index) / chunk_tokens + index : index * padded_chunks(chunk_tokens);
+  }
+
   constexpr Chunk chunk(int place, int chunk_tokens) const {
     if (!packed) {
       const int each = padded_chunks(chunk_tokens);
       return {(*this)[place / each], place % each};
     }
-    // One spare place for each sequence makes up for the rounding down.
-    const auto first_place = [&](int index) { return first_row(index) / chunk_tokens + index; };
     int low = 0;
     for (int high = size; high - low > 1;) {
       const int middle = low + (high - low) / 2;
-      (first_place(middle) <= place ? low : high) = middle;
+      (first_place(middle, chunk_tokens) <= place ? low : high) = middle;
     }
-    return {(*this)[low], place - first_place(low)};
+    return {(*this)[low], place - first_place(low, chunk_tokens)};
   }
 
  private:

@@ -35,12 +35,34 @@ void list_fields(Fields& field, RgLruArgs& args) {
 }
 
 template <>
+void list_fields(Fields& field, GatedDeltaRuleArgs& args) {
+  field.belong_to("gated_delta_rule");
+  field("sequences", args.sequences);
+  field("q", args.q);
+  field("k", args.k);
+  field("v", args.v);
+  field("a", args.a);
+  field("b", args.b);
+  field("a_log", args.a_log);
+  field("dt_bias", args.dt_bias);
+  field("head_order", args.head_order);
+  field("z", args.z);
+  field("norm_weight", args.norm_weight);
+  field("norm_eps", args.norm_eps);
+  field("drafts", args.drafts);
+  field("state", args.state);
+  field("out", args.out);
+}
+
+template <>
 void list_fields(Fields& field, CausalConvArgs& args) {
   field.belong_to("causal_conv");
   field("sequences", args.sequences);
   field("x", args.x);
   field("weight", args.weight);
   field("bias", args.bias);
+  field("silu", args.silu);
+  field("drafts", args.drafts);
   field("state", args.state);
   field("out", args.out);
 }
@@ -61,6 +83,13 @@ void scan(const RgLruArgs& args) {
          [&](Workspace workspace) { rg_lru(ctx, args, workspace); });
 }
 
+void apply_delta_rule(const GatedDeltaRuleArgs& args) {
+  Context& ctx = current_context(args.v.device);
+  clear_padding(ctx, args.sequences, args.out);
+  run_op(ctx, gated_delta_rule_workspace_bytes(ctx, args),
+         [&](Workspace workspace) { gated_delta_rule(ctx, args, workspace); });
+}
+
 void convolve(const CausalConvArgs& args) {
   Context& ctx = current_context(args.x.device);
   clear_padding(ctx, args.sequences, args.out);
@@ -71,8 +100,10 @@ void convolve(const CausalConvArgs& args) {
 
 QMILL_EXPORT_RECORD(RecurrentBatch);
 QMILL_EXPORT_RECORD(RgLruArgs);
+QMILL_EXPORT_RECORD(GatedDeltaRuleArgs);
 QMILL_EXPORT_RECORD(CausalConvArgs);
 QMILL_EXPORT(rg_lru, scan);
+QMILL_EXPORT(gated_delta_rule, apply_delta_rule);
 QMILL_EXPORT(causal_conv, convolve);
 
 }  // namespace qmill::bindings

@@ -244,8 +244,10 @@ recurrence::GatedDeltaRule checked(const Context& ctx, const GatedDeltaRuleArgs&
   return op;
 }
 
-size_t workspace_bytes(const Context& /*ctx*/, const recurrence::GatedDeltaRule& /*op*/) {
-  return 0;
+size_t workspace_bytes(const Context& ctx, const recurrence::GatedDeltaRule& op) {
+  return dispatch(
+      ctx, [&](auto&) { return size_t{0}; },
+      [&](auto&) { return cuda::gated_delta_rule_workspace_bytes(op); });
 }
 
 }  // namespace
@@ -281,7 +283,7 @@ void gated_delta_rule(Context& ctx, const GatedDeltaRuleArgs& args, Workspace wo
         check_contents("gated_delta_rule", op.batch);
         cpu::gated_delta_rule(pool, op);
       },
-      [&](auto&) { fail("gated_delta_rule: runs only on the CPU"); });
+      [&](auto& gpu) { cuda::gated_delta_rule(gpu, op, workspace.data); });
 }
 
 void causal_conv(Context& ctx, const CausalConvArgs& a) {
@@ -313,10 +315,7 @@ void causal_conv(Context& ctx, const CausalConvArgs& a) {
         check_contents("causal_conv", op.batch);
         cpu::causal_conv(pool, op);
       },
-      [&](auto& gpu) {
-        require(!a.silu && !a.drafts.present(), "causal_conv: silu and drafts run only on the CPU");
-        cuda::causal_conv(gpu, op);
-      });
+      [&](auto& gpu) { cuda::causal_conv(gpu, op); });
 }
 
 }  // namespace qmill

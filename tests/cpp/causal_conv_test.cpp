@@ -64,7 +64,6 @@ class CausalConv : public DeviceTest {
 QMILL_TEST_ON_EVERY_DEVICE(CausalConv);
 
 TEST_P(CausalConv, SiluAndDraftsMatchReference) {
-  if (device().is_cuda()) GTEST_SKIP();
   for_random_cases(60, [&](Random& random, uint64_t seed) {
     BatchShape batch = BatchShape::random(random);
     if (random.coin()) batch.draw_drafts(random);

@@ -90,16 +90,22 @@ struct Trajectory {
       const double decay =
           std::exp(-std::exp(p.a_log[head]) * (dt > 40 ? dt : std::log1p(std::exp(dt))));
       const double beta = 1 / (1 + std::exp(-p.b[gate]));
-      for (int64_t j = 0; j < h.value_dim; ++j) {
-        const auto entry = [&](int64_t i) -> double& { return s[i * h.value_dim + j]; };
-        double residual = p.v[gate * h.value_dim + j], out = 0;
-        for (int64_t i = 0; i < h.key_dim; ++i) residual -= k[i] * (entry(i) *= decay);
+      const auto recall = [&](const Values& with) {  // S^T with.
+        Values sums(h.value_dim);
         for (int64_t i = 0; i < h.key_dim; ++i) {
-          out += q[i] * (entry(i) += k[i] * beta * residual);
-          peak = std::max(peak, std::abs(entry(i)));
+          for (int64_t j = 0; j < h.value_dim; ++j) sums[j] += with[i] * s[i * h.value_dim + j];
         }
-        outputs.push_back(out / std::sqrt(h.key_dim));
+        return sums;
+      };
+      for (double& entry : s) entry *= decay;
+      const Values known = recall(k);
+      for (int64_t i = 0; i < h.key_dim; ++i) {
+        for (int64_t j = 0; j < h.value_dim; ++j) {
+          s[i * h.value_dim + j] += k[i] * beta * (p.v[gate * h.value_dim + j] - known[j]);
+        }
       }
+      for (const double sum : recall(q)) outputs.push_back(sum / std::sqrt(h.key_dim));
+      peak = std::max(peak, largest(s));
       if (t + 1 == p.batch.kept(b)) stored = s;
     }
   }
@@ -220,10 +226,6 @@ class Call {
 
 class GatedDeltaRule : public DeviceTest {
  protected:
-  void SetUp() override {
-    DeviceTest::SetUp();
-    if (device().is_cuda()) GTEST_SKIP();
-  }
   void check(const Problem& p) {
     SCOPED_TRACE(testing::Message()
                  << p.batch << "; " << p.heads.keys << " key heads of " << p.heads.key_dim << ", "

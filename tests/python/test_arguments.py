@@ -43,6 +43,11 @@ def calls(kind):
         (qmill.t5_buckets, [32, 128], {}),
         (qmill.rg_lru, [x(1, 3, 8), x(8), x(1, 3, 8), x(1, 3, 8), x(1, 8)], {"gate_block": 0}),
         (qmill.causal_conv, [x(1, 3, 8), x(8, 3), x(1, 2, 8)], {"bias": x(8)}),
+        (
+            qmill.gated_delta_rule,
+            [x(1, 3, 4), x(1, 3, 4), x(1, 3, 8), x(1, 3, 2), x(1, 3, 2), x(2), x(2), x(1, 2, 4, 4)],
+            {"norm_eps": 0.1, "head_order": "tiled", "drafts": ids(1)},
+        ),
         (qmill.KvCache, [1, 1, 16], {"kv_type": "int8", "fixed_scales": (1, 1), "device": "cpu"}),
         (qmill.Rope, [8], {"base": 9.0, "scaling": {}, "sections": (1, 1, 2), "device": "cpu"}),
         (rope, [x(2, 1, 8), ids(0, 1)], {}),

@@ -50,6 +50,12 @@ def calls(device):
         x = x[None]
         return qmill.rg_lru(x, vector, x, -x, state, x, vector, resume=True), state
 
+    def gated_delta_rule(x):
+        state, x, two = x.new_ones(1, 2, 8, 16), x[None], vector[:2]
+        q, k, v, a, b = x[..., :52].split([8, 8, 32, 2, 2], -1)
+        norm = {"z": v, "norm_weight": vector[:16], "norm_eps": 0.1, "head_order": "tiled"}
+        return qmill.gated_delta_rule(q, k, v, a, b, two, two, state, True, **norm), state
+
     def causal_conv(x):
         state, one = x[None, :2].clone(), x.new_ones(1, dtype=torch.int32)
         return qmill.causal_conv(x, taps, state, vector, one, ends=one * x.shape[0]), state
@@ -157,6 +163,7 @@ def calls(device):
             x, gate_up, down, x[:, :2], ids(x)
         ),
         "rg_lru": rg_lru,
+        "gated_delta_rule": gated_delta_rule,
         "causal_conv": causal_conv,
     }
 

@@ -5,8 +5,10 @@ import numpy as np
 from qmill._frameworks import Tensor, export_named, export_output, export_required, framework_of
 from qmill._native import kernels
 from qmill._ops.tracing import traceable
-from qmill._options import integer
+from qmill._options import choice, integer, real
 from qmill._records import records
+
+_HEAD_ORDERS = {"grouped": 0, "tiled": 1}
 
 
 @traceable(writes=("state",))
@@ -63,6 +65,56 @@ def rg_lru(
 
 
 @traceable(writes=("state",))
+def gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    state: Tensor,
+    resume: bool | Tensor = False,
+    *,
+    z: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-6,
+    head_order: str = "grouped",
+    lengths: Tensor | None = None,
+    ends: Tensor | None = None,
+    slots: Tensor | None = None,
+    drafts: Tensor | None = None,
+) -> Tensor:
+    """The linear attention of Qwen3.5 and Qwen3-Next, with its l2 norms and gates.
+
+    `state` is float32 [slots, value_heads, key_dim, value_dim]. q and k are
+    [batch, tokens, key_heads * key_dim], and v, z and the result
+    [batch, tokens, value_heads * value_dim]. a and b are [batch, tokens, value_heads]: a token
+    decays the state by `exp(-exp(a_log) * softplus(a + dt_bias))`, and writes with the strength
+    `sigmoid(b)`. With `z`, each head of the result is `rms_norm(out) * norm_weight * silu(z)`.
+
+    The value heads that share a key head are consecutive if `head_order` is "grouped", and
+    `key_heads` apart if it is "tiled". `drafts` is int32 [batch], and counts each sequence's last
+    tokens that get outputs but stay out of `state`. The rest is as for `rg_lru`.
+    """
+    op = "gated_delta_rule"
+    order = choice(f"{op}: head_order", head_order, _HEAD_ORDERS)
+    eps = real(f"{op}: norm_eps", norm_eps)
+    inputs = export_required(op, q=q, k=k, v=v, a=a, b=b, a_log=a_log, dt_bias=dt_bias)
+    inputs |= export_named(op, z=z, norm_weight=norm_weight, drafts=drafts)
+    batch = _batch(op, ends, lengths, slots, resume)
+    framework = framework_of(f"{op}: v", v)
+    out = framework.empty(v, v.shape, None)
+    held = export_output(f"{op}: state", state)
+    kernels().gated_delta_rule(
+        records.GatedDeltaRuleArgs(
+            **inputs, head_order=order, norm_eps=eps, sequences=batch, state=held, out=out
+        )
+    )
+    return framework.result(v, out)
+
+
+@traceable(writes=("state",))
 def causal_conv(
     x: Tensor,
     weight: Tensor,
@@ -70,23 +122,28 @@ def causal_conv(
     bias: Tensor | None = None,
     resume: bool | Tensor = False,
     *,
+    silu: bool = False,
     lengths: Tensor | None = None,
     ends: Tensor | None = None,
     slots: Tensor | None = None,
+    drafts: Tensor | None = None,
 ) -> Tensor:
     """A depthwise convolution over each token and those before it.
 
     `weight` is [channels, width], with the current token's last. `state` is float32
-    [slots, width - 1, channels], and holds the last inputs. The rest is as for `rg_lru`.
+    [slots, width - 1, channels], and holds the last inputs. `silu` applies SiLU to the result. The
+    rest is as for `gated_delta_rule`.
     """
     inputs = export_required("causal_conv", x=x, weight=weight) | export_named(
-        "causal_conv", bias=bias
+        "causal_conv", bias=bias, drafts=drafts
     )
     batch = _batch("causal_conv", ends, lengths, slots, resume)
     framework = framework_of("causal_conv: x", x)
     out = framework.empty(x, x.shape, None)
     held = export_output("causal_conv: state", state)
-    kernels().causal_conv(records.CausalConvArgs(**inputs, sequences=batch, state=held, out=out))
+    kernels().causal_conv(
+        records.CausalConvArgs(**inputs, silu=bool(silu), sequences=batch, state=held, out=out)
+    )
     return framework.result(x, out)
 
 

@@ -6,6 +6,7 @@
 #include "cuda/ptx/sync.cuh"
 #include "cuda/recurrence/channels.cuh"
 #include "cuda/recurrence/recurrence.h"
+#include "cuda/tile/activation.cuh"
 #include "qmill/recurrence.h"
 
 namespace qmill::cuda {
@@ -64,6 +65,26 @@ __global__ __launch_bounds__(kThreads) void convolve(const __grid_constant__ Par
     }
   }
 
+  // The new state holds the last kept tokens, after what remains of the old one.
+  const int kept = op.batch.kept(sequence);
+  const bool stores = first == 0;
+  float next_state[kTaps][N];
+#pragma unroll
+  for (int j = 1; j < kTaps; ++j) {
+    if (!stores || j >= op.width) break;
+    const C given = kept >= j ? x.load(kept - j) : C{};
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      next_state[j][i] = kept < j && sequence.resumes ? state(kept - j)[i] : given[i];
+    }
+  }
+#pragma unroll
+  for (int j = 1; j < kTaps; ++j) {
+    if (!stores || j >= op.width) break;
+#pragma unroll
+    for (int i = 0; i < N; ++i) state(-j)[i] = next_state[j][i];
+  }
+
   const Column<C> out(op.out, sequence, first, channel);
 #pragma unroll
   for (int t = 0; t < kRunTokens; ++t) {
@@ -78,18 +99,9 @@ __global__ __launch_bounds__(kThreads) void convolve(const __grid_constant__ Par
         if (j < op.width) values[i] = fmaf(weights[j][i], window[j][i], values[i]);
         if (j > 0) window[j][i] = window[j - 1][i];
       }
+      if (op.silu) values[i] = Gate(Activation::kSilu)(values[i], 1);
     }
     out.store(t, values);
-  }
-
-  if (first > 0) return;
-#pragma unroll
-  for (int j = 1; j < kTaps; ++j) {
-    if (j >= op.width) break;
-    const bool in_window = sequence.length <= kRunTokens;
-    const C last = in_window ? C{} : x.load(sequence.length - j);
-#pragma unroll
-    for (int i = 0; i < N; ++i) state(-j)[i] = in_window ? window[j][i] : last[i];
   }
 }
 
