@@ -11,6 +11,19 @@
 #include "engine/pipeline.h"
 
 namespace qmill {
+namespace {
+
+/// Ending a paused request takes a thread, which the system may refuse. The request then stays
+/// until the model is freed.
+template <class End>
+void while_destroying(const End& end) {
+  try {
+    end();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+  }
+}
+
+}  // namespace
 
 /// Passes orders from the clients to the pipeline, and updates back.
 ///
@@ -223,7 +236,7 @@ Engine::Engine(const std::filesystem::path& path, const ModelOptions& options)
     : loop_(std::make_shared<Loop>(io::open_checkpoint(path), options)) {}
 
 Engine::~Engine() {
-  if (loop_) close();
+  if (loop_) while_destroying([&] { close(); });
 }
 
 const ModelInfo& Engine::info() const { return loop_->info(); }
@@ -237,7 +250,7 @@ Engine::Client::Client(std::shared_ptr<Loop> loop, int64_t max_unread)
 }
 
 Engine::Client::~Client() {
-  if (loop_) cancel_all();
+  if (loop_) while_destroying([&] { cancel_all(); });
 }
 
 std::vector<RequestId> Engine::Client::submit_all(std::vector<Request> requests) {

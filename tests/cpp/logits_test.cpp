@@ -79,7 +79,7 @@ TEST_P(Logits, RandomLogProbabilitiesMatchReference) {
       const std::span own = std::span(x).subspan(row * vocab, vocab);
       std::vector<int> order(vocab);
       std::iota(order.begin(), order.end(), 0);
-      std::ranges::stable_sort(order, std::greater<>(), [&](int token) { return own[token]; });
+      std::ranges::sort(order, {}, [&](int token) { return std::pair(-own[token], token); });
       const double best = own[order[0]];
       double total = 0;
       for (const double logit : own) total += std::exp(logit - best);
