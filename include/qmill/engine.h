@@ -90,8 +90,9 @@ struct Update {
   int cached_tokens = 0;               ///< Of the prompt, those that the prefix cache held.
   Finish finish = Finish::kNone;       ///< Any other value marks the last update.
   std::string error{};
-  double prompt_seconds = 0;  ///< From the submission to the first token.
-  double answer_seconds = 0;  ///< From the first token to the latest.
+  bool out_of_memory = false;  ///< Whether that is the error's cause.
+  double prompt_seconds = 0;   ///< From the submission to the first token.
+  double answer_seconds = 0;   ///< From the first token to the latest.
 };
 
 struct EngineStats {
@@ -164,9 +165,13 @@ class Engine {
   const ModelInfo& info() const;
   EngineStats stats() const;
 
-  /// If `max_unread` is positive, the client's requests pause while so many tokens wait to be
-  /// received, and give way to others.
+  /// If `max_unread` is positive, the client's requests pause while so many tokens or logits wait
+  /// to be received, and give way to others.
   Client connect(int64_t max_unread = 0);
+
+  /// Waits until the engine's thread has ended, or `timeout`. A process that is forked then can use
+  /// a model on the CPU.
+  void wait_until_idle(std::chrono::duration<double> timeout);
 
   /// Cancels every request, waits for the device and frees the model. The destructor does that too.
   void close();

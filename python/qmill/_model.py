@@ -38,13 +38,15 @@ class Completion:
     token_ids: list[int]
     """They include the token that ended the answer."""
     finish_reason: str
-    """"stop", "tool_calls", or "length" for `max_tokens` or a full context."""
+    """"stop", "tool_calls", "length" for `max_tokens` or a full context, or "error"."""
     prompt_tokens: int
     cached_tokens: int
     """Of the prompt's tokens, those that were not computed again."""
     logprobs: list[Logprobs] | None = None
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    error: str | None = None
+    """Why this prompt failed, if it did. The others of its batch go on."""
 
     @property
     def message(self) -> dict[str, Any]:
@@ -177,6 +179,7 @@ class Model:
             "logprobs": logprobs,
         }
         replies = [self._prepare(prompt, temperature, fields, **options) for prompt in prompts]
+        errors: dict[Reply, str] = {}
         with (
             self._engine.client() as client,
             delayed_progress("Answering", len(replies), progress) as advance,
@@ -185,21 +188,28 @@ class Model:
             by_id = dict(zip(ids, replies, strict=True))
             for update in client.updates(ids):
                 reply = by_id[update.request]
-                reply.add(update)
+                if update.finish == "error" and not reply.finish_reason:
+                    errors[reply] = update.error
+                else:
+                    reply.add(update)
                 if update.finish:
                     advance()
                 elif reply.finish_reason:
                     client.cancel(update.request)
+        if errors:
+            first = next(iter(errors.values()))
+            warnings.warn(f"{len(errors)} of {len(replies)} prompts failed: {first}", stacklevel=2)
         return [
             Completion(
                 reply.text,
                 reply.token_ids,
-                str(reply.finish_reason),
+                reply.finish_reason or "error",
                 reply.prompt_tokens,
                 reply.cached_tokens,
                 None if logprobs is None else reply.logprobs,
                 reply.reasoning,
                 reply.tool_calls,
+                errors.get(reply),
             )
             for reply in replies
         ]

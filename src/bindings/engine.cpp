@@ -153,6 +153,9 @@ ffi::ObjectRef load(const ffi::Bytes& path, DLDevice device, const ModelOptions&
 
 std::string info(EngineObject* self) { return json(self->engine.info()).dump(); }
 std::string stats(EngineObject* self) { return json(self->engine.stats()).dump(); }
+void wait_until_idle(EngineObject* self, double timeout) {
+  self->engine.wait_until_idle(std::chrono::duration<double>(timeout));
+}
 void close(EngineObject* self) { self->engine.close(); }
 
 ffi::ObjectRef connect(EngineObject* self, int64_t max_unread) {
@@ -181,7 +184,7 @@ std::string receive(ClientObject* self, double timeout, const OptionalTensor& lo
     updates.push_back({update.request, update.tokens, json_of(update.logprobs),
                        json_of(update.prompt_logprobs), update.cached_tokens, update.finish,
                        update.error, update.prompt_seconds, update.answer_seconds,
-                       update.prompt_logits.size()});
+                       update.prompt_logits.size(), update.out_of_memory});
   }
   return updates.dump(-1, ' ', false, json::error_handler_t::replace);
 }
@@ -198,6 +201,7 @@ QMILL_EXPORT_RECORD(Request);
 QMILL_EXPORT(engine_load, load);
 QMILL_EXPORT(engine_info, info);
 QMILL_EXPORT(engine_stats, stats);
+QMILL_EXPORT(engine_wait_until_idle, wait_until_idle);
 QMILL_EXPORT(engine_close, close);
 QMILL_EXPORT(engine_connect, connect);
 QMILL_EXPORT(client_submit, submit);

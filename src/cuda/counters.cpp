@@ -36,12 +36,12 @@ struct IdleSets {
     return entry ? entry.mapped() : nullptr;
   }
 
-  /// Takes over a `List::value_type`. CUDA calls this on a thread of its own, which may not call
-  /// CUDA.
+  /// Takes over a `List::node_type`. CUDA calls this, and it may neither call CUDA nor throw, so it
+  /// allocates nothing.
   static void put(void* pointer) {
-    const std::unique_ptr<List::value_type> entry(static_cast<List::value_type*>(pointer));
+    const std::unique_ptr<List::node_type> entry(static_cast<List::node_type*>(pointer));
     const std::lock_guard lock(get().mutex);
-    get().sets.insert(*entry);
+    get().sets.insert(std::move(*entry));
   }
 
   std::mutex mutex;
@@ -85,7 +85,8 @@ uint32_t* Counters::give_to(void* graph) const {
   const uint64_t context = current_context_id();
   Set set(IdleSets::get().take(context));
   if (!set) set = allocate();
-  auto entry = std::make_unique<IdleSets::List::value_type>(context, set.get());
+  auto entry = std::make_unique<IdleSets::List::node_type>(
+      IdleSets::List{{context, set.get()}}.extract(context));
   cudaUserObject_t owner = nullptr;
   check(cudaUserObjectCreate(&owner, entry.get(), IdleSets::put, 1, cudaUserObjectNoDestructorSync),
         "give a graph its counters");

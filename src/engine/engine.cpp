@@ -13,6 +13,10 @@
 namespace qmill {
 namespace {
 
+/// A new thread's first calls to CUDA are slow, and a GPU does not survive a fork anyway. So there
+/// the engine's thread waits this long for more work.
+constexpr std::chrono::seconds kGpuLinger{5};
+
 /// Ending a paused request takes a thread, which the system may refuse. The request then stays
 /// until the model is freed.
 template <class End>
@@ -93,12 +97,19 @@ class Engine::Loop : public std::enable_shared_from_this<Loop> {
     return mailbox.take();
   }
 
+  void wait_until_idle(std::chrono::duration<double> timeout) {
+    if (is_orphaned()) return;
+    auto held = lock();
+    idle_.wait_for(held, timeout, [&] { return thread_process_ == 0; });
+  }
+
   void close() {
     std::unique_ptr<engine::Pipeline> unloaded;  // It is freed after the mutex is released.
     if (is_orphaned()) return;
     auto held = lock();
     closed_ = true;
     if (!open_.empty()) wake();
+    ordered_.notify_one();
     if (thread_ == std::this_thread::get_id()) return;  // A mask has dropped the last reference.
     idle_.wait(held, [&] { return thread_process_ == 0; });
     unloaded = std::move(pipeline_);
@@ -149,6 +160,7 @@ class Engine::Loop : public std::enable_shared_from_this<Loop> {
 
   /// These three need the mutex.
   void wake() {
+    ordered_.notify_one();
     if (thread_process_ != 0 || stats_.failed) return;
     std::thread thread([self = shared_from_this()] { self->run(); });
     thread_ = thread.get_id();
@@ -193,9 +205,12 @@ class Engine::Loop : public std::enable_shared_from_this<Loop> {
     Orders orders;
     bool closed = false;
     {
-      const std::lock_guard held(mutex_);
+      std::unique_lock held(mutex_);
       for (Update& update : updates) deliver(std::move(update));
       stats_ = pipeline_->stats();
+      if (info_.device.is_cuda() && !scheduler.has_work()) {
+        ordered_.wait_for(held, kGpuLinger, [&] { return closed_ || !orders_.empty(); });
+      }
       closed = closed_;
       if (orders_.empty() && !scheduler.has_work() && (!closed || open_.empty())) {
         end_thread();
@@ -224,6 +239,7 @@ class Engine::Loop : public std::enable_shared_from_this<Loop> {
   std::thread::id thread_;
   std::atomic<pid_t> thread_process_ = 0;  ///< 0 while there is no thread.
   std::condition_variable idle_;
+  std::condition_variable ordered_;
   Orders orders_;
   std::unordered_map<RequestId, Open> open_;
   RequestId next_id_ = 0;
@@ -242,6 +258,9 @@ Engine::~Engine() {
 const ModelInfo& Engine::info() const { return loop_->info(); }
 EngineStats Engine::stats() const { return loop_->stats(); }
 Engine::Client Engine::connect(int64_t max_unread) { return {loop_, max_unread}; }
+void Engine::wait_until_idle(std::chrono::duration<double> timeout) {
+  loop_->wait_until_idle(timeout);
+}
 void Engine::close() { loop_->close(); }
 
 Engine::Client::Client(std::shared_ptr<Loop> loop, int64_t max_unread)

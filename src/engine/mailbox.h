@@ -22,7 +22,7 @@ struct Engine::Mailbox {
 
   /// Adds to the request's unread update, if it has one.
   void deliver(Update update) {
-    unread_ += std::ssize(update.tokens);
+    unread_ += std::ssize(update.tokens) + std::ssize(update.prompt_logits);
     if (update.finish != Finish::kNone) open.erase(update.request);
     const auto [place, is_first] = places_.try_emplace(update.request, updates_.size());
     if (is_first) {
@@ -36,6 +36,7 @@ struct Engine::Mailbox {
     append(unread.prompt_logits, update.prompt_logits);
     unread.prompt_seconds = update.prompt_seconds;
     unread.answer_seconds = update.answer_seconds;
+    unread.out_of_memory = update.out_of_memory;
     unread.finish = update.finish;
     unread.error = std::move(update.error);
   }

@@ -85,7 +85,7 @@ class Planner {
                 options_.sequences};
     if (sizes.sequences == 0)
       sizes.sequences = ctx_.device().is_cuda() ? kDefaultGpuSequences : kDefaultCpuSequences;
-    while (options_.sequences == 0 && !options_.fill_memory && sizes.sequences > 1 &&
+    while (options_.sequences == 0 && sizes.sequences > 1 &&
            (sizes.sequences + snapshots_for(sizes.sequences)) * state_floats_ >
                kDefaultStateFloats) {
       sizes.sequences /= 2;

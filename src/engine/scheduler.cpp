@@ -1,6 +1,7 @@
 #include "engine/scheduler.h"
 
 #include <algorithm>
+#include <new>
 #include <utility>
 
 namespace qmill::engine {
@@ -141,7 +142,12 @@ bool Scheduler::admit(const JobPtr& job, int cached_pages) {
 }
 
 void Scheduler::add_row(const JobPtr& job, int count) {
-  const Row& row = step_.rows.emplace_back(job->plan_row(count));
+  try {
+    step_.rows.push_back(job->plan_row(count));
+  } catch (const std::bad_alloc&) {  // A chunk's logits can take gigabytes.
+    return fail_for_memory(job, "out of host memory");
+  }
+  const Row& row = step_.rows.back();
   step_jobs_.push_back(job);
   step_.adjusted |= row.draw && job->is_adjusted();
   if (!job->uses_cache()) return;
@@ -233,10 +239,14 @@ void Scheduler::contain_fault(const JobPtr& job) {
 void Scheduler::abort(const std::string& error) {
   if (step_committed_) drawing_.pop_back();
   for (const JobPtr& job : step_jobs_) {
-    if (job->ended) continue;
-    job->update.error = error;
-    settle(job, Finish::kError);
+    if (!job->ended) fail_for_memory(job, error);
   }
+}
+
+void Scheduler::fail_for_memory(const JobPtr& job, const std::string& error) {
+  job->update.error = error;
+  job->update.out_of_memory = true;
+  settle(job, Finish::kError);
 }
 
 void Scheduler::settle(const JobPtr& job, Finish finish) {

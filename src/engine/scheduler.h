@@ -39,7 +39,8 @@ class Scheduler {
   const Adjustments& adjustments();
   /// The samples of the oldest step.
   void accept(std::vector<Sample> samples);
-  /// Fails the requests of the newest step, which was planned or committed and gives no samples.
+  /// Fails the requests of the newest step, which was planned or committed, and lacked the memory
+  /// to give samples.
   void abort(const std::string& error);
 
   /// Hands over what has happened since the last call.
@@ -65,6 +66,7 @@ class Scheduler {
   void preempt(const JobPtr& job);
   /// Reports `job`'s news, and ends it unless `finish` is `kNone`.
   void settle(const JobPtr& job, Finish finish);
+  void fail_for_memory(const JobPtr& job, const std::string& error);
   /// For a request whose logits are not finite.
   void contain_fault(const JobPtr& job);
   /// Takes away all that a request holds, and makes it the next to start.

@@ -2,6 +2,9 @@
 
 import itertools
 import math
+import subprocess
+import sys
+import textwrap
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +12,13 @@ import numpy as np
 import pytest
 
 import qmill
-from support.checkpoints import TRAINING_TEXT, VOCAB, load_reference, reference_logits
+from support.checkpoints import (
+    TRAINING_TEXT,
+    VOCAB,
+    load_reference,
+    reference_logits,
+    save_random_llama,
+)
 
 # So high a temperature leaves a draw to its noise, and none to the rounding of a batch.
 NOISE = {"temperature": 1e9, "top_k": 0, "top_p": 1, "min_p": 0, "ignore_eos": True}
@@ -119,3 +128,48 @@ def test_tokenize_and_detokenize_are_inverses(tiny):
     model = qmill.Model(tiny, "cpu")
     assert model.detokenize(model.tokenize(text := "Sacks of café, 12.")) == text
     assert qmill.__version__.count(".") == 2
+
+
+def test_a_prompt_that_fails_leaves_its_batch_whole(device, folder):
+    reference = load_reference(folder)
+    reference.model.embed_tokens.weight.data[7] = math.nan
+    reference.save_pretrained(folder)
+    model = qmill.Model(folder, device)
+    with pytest.warns(UserWarning, match="1 of 2 prompts failed.*not finite"):
+        bad, good = model.complete([[5, 7], [5, 6]], 4, logit_bias={7: -math.inf}, ignore_eos=True)
+    assert (bad.finish_reason, "not finite" in bad.error) == ("error", True)
+    assert (good.finish_reason, good.error, len(good.token_ids)) == ("length", None, 4)
+
+
+def run_script(source, *arguments):
+    prelude = "import os, resource, sys, qmill, qmill._native as n; n.keep_torch_out()\n"
+    script = prelude + textwrap.dedent(source)
+    subprocess.run([sys.executable, "-c", script, *arguments], check=True, timeout=120)
+
+
+def test_a_child_can_use_the_model_right_after_an_answer_was_cut_short(tiny):
+    source = """
+        model = qmill.Model(sys.argv[1], "cpu", threads=1)
+        for _ in range(10):
+            next(model.generate([5, 6], ignore_eos=True))
+            if not (child := os.fork()):
+                os._exit(len(model.logits([5, 6])))
+            assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 2
+    """
+    run_script(source, tiny)
+
+
+def test_logits_that_do_not_fit_in_memory_leave_the_model_usable(tmp_path):
+    save_random_llama(tmp_path, vocab_size=250_000, hidden_size=16, head_dim=16)
+    source = """
+        model = qmill.Model(sys.argv[1], "cpu", threads=1)
+        expected = model.logits([1, 2])
+        in_use = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (in_use + 400_000_000, -1))  # Room for one copy.
+        try:
+            model.logits([1] * 256)
+        except (qmill.OutOfMemoryError, MemoryError):
+            sys.exit(not (model.logits([1, 2]) == expected).all())
+        sys.exit(1)
+    """
+    run_script(source, tmp_path)

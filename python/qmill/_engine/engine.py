@@ -21,6 +21,19 @@ _WAIT_SECONDS = 0.1
 _TOKENS_AHEAD = 32
 """How far a request runs ahead of the caller who iterates over it."""
 
+_FORK_WAIT_SECONDS = 5
+
+_on_cpu: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+
+
+def _before_fork() -> None:
+    """Lets cancelled requests end, and abandoned ones pause, so that the child can use a model."""
+    for engine in list(_on_cpu):
+        library().engine_wait_until_idle(engine._handle, _FORK_WAIT_SECONDS)
+
+
+os.register_at_fork(before=_before_fork)
+
 
 @dataclass(frozen=True)
 class Stats:
@@ -51,6 +64,8 @@ class Engine:
         )
         # Unlike the handle's destructor, this call releases the GIL, which a mask may be awaiting.
         self.close = weakref.finalize(self, library().engine_close, self._handle)
+        if self.device == "cpu":
+            _on_cpu.add(self)
 
         info = json.loads(library().engine_info(self._handle))
         self.vocab_size: int = info["vocab_size"]
@@ -84,7 +99,7 @@ class Engine:
         tokens = token_array(ids, self.vocab_size)
         if not tokens.size:
             return np.empty((0, self.vocab_size), np.float32)
-        with self.client() as client:
+        with self.client(max_unread=1) as client:  # No chunk's logits wait behind another's.
             client.submit([Request(tokens, max_tokens=0, prompt_output="logits", use_cache=False)])
             out = np.empty((len(tokens), self.vocab_size), np.float32)
             rest = out.reshape(-1)

@@ -9,6 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from qmill._engine.options import Sampling, whole_number
+from qmill._native import OutOfMemoryError
 from qmill._records import records
 
 Mask = Callable[[int | None, npt.NDArray[np.int32]], None]
@@ -94,6 +95,7 @@ class Update:
     prompt_seconds: float = 0
     answer_seconds: float = 0
     logit_count: int = 0
+    out_of_memory: bool = False
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> "Update":
@@ -103,5 +105,7 @@ class Update:
         return update
 
     def raise_if_failed(self) -> None:
+        if self.out_of_memory:
+            raise OutOfMemoryError(self.error)
         if self.finish in ("error", "cancelled"):
             raise RuntimeError(self.error or "the request was cancelled, or its model was closed")

@@ -158,7 +158,8 @@ def assert_matches(model, path, device, tolerance=TOLERANCE, **options):
     expected = np.stack([reference_logits(model, sequence) for sequence in ids])
     for chunk in (2048, 19, 1):
         engine = Engine(path, LoadOptions(device, chunk=chunk, **options))
-        assert row_error(engine.logits(ids[0]), expected[0]) < tolerance, chunk
+        error = row_error(engine.logits(ids[0]), expected[0])
+        assert error < tolerance, (chunk, error)
 
     engine = Engine(path, LoadOptions(device, chunk=32, sequences=3, **options))
     starts = [1, WINDOW - 4, LENGTH - 20]
