@@ -2,12 +2,14 @@
 
 from qmill._chat.chat import Chat
 from qmill._chat.events import Arguments, CallStart, Content, Event, Reasoning, ToolCall
+from qmill._chat.masks import BusyError
 from qmill._chat.query import Query, ToolChoice
 from qmill._chat.reply import FinishReason, Reply
 from qmill._chat.tools import Tool
 
 __all__ = [
     "Arguments",
+    "BusyError",
     "CallStart",
     "Chat",
     "Content",

@@ -1,6 +1,7 @@
 """Prepares queries for one model."""
 
 import dataclasses
+import sys
 import threading
 from collections.abc import Sequence, Set
 from typing import Literal, cast
@@ -17,9 +18,16 @@ from qmill._text.tokenizer import Prompt
 
 
 class Chat:
-    """Threads may share one."""
+    """Threads may share one. If more than `max_compiling` have a new grammar, it is a `BusyError`."""
 
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, stop_ids: Set[int]) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        vocab_size: int,
+        stop_ids: Set[int],
+        max_compiling: int = sys.maxsize,
+    ) -> None:
+        self._max_compiling = max_compiling
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._template = tokenizer.tool_template or tokenizer.chat_template or ""
@@ -83,7 +91,9 @@ class Chat:
     def _indexed(self) -> Masks:
         with self._lock:
             if self._masks is None:
-                self._masks = Masks(self._tokenizer, self._vocab_size, self._stop_ids)
+                self._masks = Masks(
+                    self._tokenizer, self._vocab_size, self._stop_ids, self._max_compiling
+                )
             return self._masks
 
     def _prompt(self, query: Query) -> Prompt:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import re
+import threading
 import time
 from collections.abc import Mapping, Set
 from pathlib import Path
@@ -32,6 +33,10 @@ _CITATION = re.compile(r"^at \d+\(\d+\): |\n +\d+ \| .*", re.DOTALL)
 _trials = Sandbox(Path(__file__).with_name("trial.py"), max_seconds=2, max_bytes=1 << 29)
 
 
+class BusyError(RuntimeError):
+    """Too many grammars wait to be compiled."""
+
+
 class Mask:
     """The `mask` of one request: a token is allowed if any of the matchers allows it.
 
@@ -41,8 +46,15 @@ class Mask:
     def __init__(self, matchers: list[llguidance.LLMatcher]) -> None:
         self._matchers = matchers
         self._seconds_left = _SECONDS_AHEAD
+        self.has_refused = False
 
     def __call__(self, token: int | None, bits: npt.NDArray[np.int32]) -> None:
+        if reason := self._fill(token, bits):
+            self.has_refused = True
+            raise _refusal(reason)
+
+    def _fill(self, token: int | None, bits: npt.NDArray[np.int32]) -> str | None:
+        """Returns the reason if the grammar cannot go on."""
         start = time.thread_time()
         if token is None:
             self._matchers = [matcher.deep_copy() for matcher in self._matchers]
@@ -56,11 +68,12 @@ class Mask:
         for matcher in self._matchers:
             bits |= np.frombuffer(matcher.compute_bitmask(), np.int32, len(bits))
             if matcher.is_error():
-                raise _refusal(matcher.get_error())
+                return matcher.get_error()
         spent = time.thread_time() - start
         self._seconds_left = min(self._seconds_left + _SECONDS_A_TOKEN - spent, _SECONDS_AHEAD)
         if self._seconds_left < 0:
-            raise _refusal(f"it takes over {_SECONDS_A_TOKEN * 1000:g} ms for each token")
+            return f"it takes over {_SECONDS_A_TOKEN * 1000:g} ms for each token"
+        return None if bits.any() else "it allows no token"
 
 
 class _Vocabulary:
@@ -82,13 +95,16 @@ class _Vocabulary:
 class Masks:
     """Compiles grammars for one model. Threads may share it."""
 
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, stop_ids: Set[int]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, vocab_size: int, stop_ids: Set[int], max_compiling: int
+    ) -> None:
         if not stop_ids:
             raise ValueError("a schema or a forced tool needs a model that has a stop token")
         vocabulary = llguidance.TokenizerWrapper(_Vocabulary(tokenizer, vocab_size, stop_ids))
         self._vocabulary = llguidance.LLTokenizer(vocabulary, eos_token=sorted(stop_ids))
         # An agent sends the same tools with each turn, and a batch has one schema.
-        self._matcher = functools.lru_cache(maxsize=16)(self._compile)
+        self._matcher = functools.lru_cache(maxsize=16)(self._compile_in_turn)
+        self._places = threading.Semaphore(max_compiling)
 
     def compile(
         self, outline: Outline, tokens: Mapping[str, int], special: Set[str]
@@ -117,6 +133,14 @@ class Masks:
     ) -> list[llguidance.LLMatcher]:
         in_bytes = grammars_of(outline, {}, set())
         return list(map(self._matcher, grammars_of(outline, tokens, special), in_bytes))
+
+    def _compile_in_turn(self, grammar: str, in_bytes: str) -> llguidance.LLMatcher:
+        if not self._places.acquire(blocking=False):
+            raise BusyError("too many schemas wait to be compiled: try again")
+        try:
+            return self._compile(grammar, in_bytes)
+        finally:
+            self._places.release()
 
     def _compile(self, grammar: str, in_bytes: str) -> llguidance.LLMatcher:
         """`in_bytes` is the same grammar without token ids, for the trial's vocabulary."""

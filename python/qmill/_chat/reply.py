@@ -6,6 +6,7 @@ from typing import Literal, cast
 
 from qmill._chat.events import Arguments, CallStart, Content, Event, Reasoning, ToolCall
 from qmill._chat.finder import Finder
+from qmill._chat.masks import Mask
 from qmill._chat.outline import Outline
 from qmill._chat.parser import Parser
 from qmill._engine import Logprobs, Request, Update
@@ -54,6 +55,11 @@ class Reply:
     @property
     def prompt_tokens(self) -> int:
         return len(self.request.prompt)
+
+    @property
+    def is_refused(self) -> bool:
+        """Whether the request has failed because its own grammar could not be enforced."""
+        return isinstance(self.request.mask, Mask) and self.request.mask.has_refused
 
     @property
     def text(self) -> str:

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import time
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 
 import numpy as np
 
@@ -35,6 +35,10 @@ class Job:
         self.error: ApiError | None = None
         self.changes: dict[int, list[Event]] = {}
         """By choice. A choice with no events has moved on all the same, or has finished."""
+        self.backlog = 0
+        """The tokens that `changes` stand for."""
+        self.held: list[Update] | None = None
+        """While the job is paused, the updates that its replies have yet to get."""
         self.wake = asyncio.Event()
 
     async def next_changes(self) -> dict[int, list[Event]]:
@@ -48,7 +52,7 @@ class Job:
 
 
 def _with_arrays(requests: Sequence[Request]) -> list[Request]:
-    """Converts each prompt once, where `submit` would do it for each choice, on the event loop."""
+    """Converts each prompt once, where `submit` would do it for each choice."""
     prompts = {id(request.prompt): request.prompt for request in requests}
     arrays = {key: np.array(prompt, np.int32) for key, prompt in prompts.items()}
     return [dataclasses.replace(request, prompt=arrays[id(request.prompt)]) for request in requests]
@@ -66,6 +70,8 @@ class Dispatcher:
         self._capacity = engine.sequences + max_queue
         self._admitted = 0
         self._choices: dict[int, tuple[Job, int]] = {}
+        self._submitting = 0
+        self._early: list[Update] = []  # They may have overtaken the ids that `submit` returns.
 
     @contextlib.contextmanager
     def admission(self) -> Iterator[None]:
@@ -77,13 +83,34 @@ class Dispatcher:
         finally:
             self._admitted -= 1
 
-    def start(self, job: Job) -> None:
-        self._check_room(len(self._choices))
+    async def start(self, job: Job, workers: Executor) -> None:
+        """A worker submits the job, since that copies each choice's prompt and biases."""
+        self._check_room(len(self._choices) + self._submitting)
+        loop = asyncio.get_running_loop()
+        self._submitting += len(job.requests)
         try:
-            job.ids = self._client.submit(job.requests)
+            job.ids = await loop.run_in_executor(workers, self._client.submit, job.requests)
         except ValueError as error:
             raise ApiError(400, str(error)) from None
+        finally:
+            self._submitting -= len(job.requests)
         self._choices |= {request: (job, choice) for choice, request in enumerate(job.ids)}
+        early, self._early = self._early, []
+        for update in early:
+            self._deliver(update)
+        if self.refusal:
+            self.abort(job, self.refusal)
+
+    @contextlib.contextmanager
+    def paused(self, job: Job) -> Iterator[None]:
+        """Keeps the job's replies as they are, so that another thread may read them."""
+        job.held = []
+        try:
+            yield
+        finally:
+            held, job.held = job.held, None
+            for update in held:
+                self._deliver(update)
 
     def abort(self, job: Job, error: ApiError) -> None:
         """Frees what the job holds in the engine. One that has finished is left as it is."""
@@ -132,12 +159,17 @@ class Dispatcher:
                 job.wake.set()
 
     def _deliver(self, update: Update) -> None:
-        if update.request not in self._choices:  # It was cancelled.
+        if update.request not in self._choices:  # It was cancelled, or is being submitted.
+            if self._submitting:
+                self._early.append(update)
             return
         job, choice = self._choices[update.request]
+        if job.held is not None:
+            job.held.append(update)
+            return
         reply = job.replies[choice]
         if update.finish == "error":
-            self.abort(job, ApiError(500, update.error))
+            self.abort(job, ApiError(400 if reply.is_refused else 500, update.error))
             return
         if update.tokens and not reply.token_ids:
             self._metrics.first_token.observe(time.monotonic() - job.arrived)
@@ -147,6 +179,7 @@ class Dispatcher:
             log_bug(error)
             self.abort(job, ApiError(500, "the server failed to read the model's answer"))
             return
+        job.backlog += len(update.tokens)
         if reply.finish_reason:
             del self._choices[update.request]
             job.unfinished -= 1

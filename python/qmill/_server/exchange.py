@@ -1,8 +1,9 @@
 """One POST, from its body to the last byte of its answer."""
 
 import asyncio
+import functools
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import TypeVar
@@ -12,7 +13,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from qmill._chat import Reply
+from qmill._chat import BusyError, Event, Reply
 from qmill._server import limits
 from qmill._server.apis.base import Frame, Generation, Inquiry, Writer
 from qmill._server.dispatcher import Dispatcher, Job
@@ -24,6 +25,8 @@ from qmill._server.served import Served
 Result = TypeVar("Result")
 
 _CLIENT_LEFT = 499  # As nginx logs it.
+_TOKENS_ON_THE_LOOP = 256
+"""A worker writes a stream's larger backlog, and its echo."""
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -104,6 +107,11 @@ class _Exchange:
             raise ApiError(400, str(error)) from None
         except RecursionError:
             raise ApiError(400, "a value in the request is nested too deeply") from None
+        except BusyError as error:
+            raise ApiError(503, str(error)) from None
+        if (tokens := sum(reply.prompt_tokens for reply in replies)) > limits.CHOICE_TOKENS:
+            product = "the prompts' tokens times n"
+            raise ApiError(400, f"{product} are {tokens}, and at most {limits.CHOICE_TOKENS}")
         return Job(replies, self._arrived, body.stream), body.writer(served, replies)
 
     async def _generate(self, job: Job, writer: Writer) -> None:
@@ -114,7 +122,7 @@ class _Exchange:
                 pass
             dispatcher.abort(job, ApiError(_CLIENT_LEFT, "the client has left"))
 
-        dispatcher.start(job)
+        await dispatcher.start(job, self._endpoint.workers)
         self._replies = job.replies
         watcher = asyncio.create_task(watch())
         try:
@@ -133,14 +141,18 @@ class _Exchange:
         await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         self._streaming = writer
         await self._write(_encoded(writer.begin()))
-        while True:
+        last = False
+        while not last:
             changes = await job.next_changes()
-            # A reply moves on at any `await`, so all of its changes are written before the next.
-            data = b"".join([_encoded(writer.add(*change)) for change in changes.items()])
-            if not job.unfinished:
-                await self._write(data + _encoded(writer.end()), last=True)
-                return
-            await self._write(data if changes else b": ping\n\n")
+            # A reply moves on at any `await`, unless its job is paused.
+            backlog, job.backlog, last = job.backlog, 0, not job.unfinished
+            news = functools.partial(_news, writer, changes, last)
+            if backlog > _TOKENS_ON_THE_LOOP or any(map(writer.owes_echo, changes)):
+                with self._endpoint.dispatcher.paused(job):
+                    data = await self._in_worker(news)
+            else:
+                data = news()
+            await self._write(data, last)
 
     async def _fail(self, error: ApiError) -> int:
         if self._streaming:
@@ -171,6 +183,13 @@ class _Exchange:
                 f" {sum(len(reply.token_ids) for reply in replies)} generated"
             )
         log.info("%s", line)
+
+
+def _news(writer: Writer, changes: Mapping[int, Sequence[Event]], last: bool) -> bytes:
+    data = b"".join([_encoded(writer.add(*change)) for change in changes.items()])
+    if last:
+        return data + _encoded(writer.end())
+    return data if changes else b": ping\n\n"
 
 
 def _encoded(frames: Iterable[Frame]) -> bytes:

@@ -13,6 +13,16 @@ TOP_LOGPROBS = 20
 N = 128
 CHOICES = 1024
 """A batch of prompts times `n`."""
+CHOICE_TOKENS = 1 << 24
+"""The prompts' tokens times `n`: the engine keeps a copy for each choice."""
+ECHOED_VALUES = 1 << 20
+"""Echoed tokens times `n` times one more than `logprobs`. Each takes hundreds of bytes."""
+BIASES = 1024
+LEAST_BIAS = -1e6
+"""Minus infinity could leave no token to draw."""
+
+COMPILING = 64
+"""Requests that compile a new grammar, or wait for their turn to. Each holds a thread."""
 
 UNREAD_SECONDS = 300
 """How long a client may leave its connection full before it is dropped."""

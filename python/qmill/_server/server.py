@@ -20,8 +20,8 @@ from qmill._server.log import log
 from qmill._server.metrics import Metrics
 from qmill._server.served import Served
 
-_WORKERS = 32
-"""Threads that template, tokenize and compile grammars. Slow requests must leave some free."""
+_WORKERS = 32 + limits.COMPILING
+"""Threads that template, tokenize and compile grammars. Slow grammars cannot take them all."""
 _KEEP_ALIVE_SECONDS = 130
 """Longer than clients and proxies keep an idle connection, so none sends on one that is closing."""
 _LAST_WRITE_SECONDS = 2

@@ -141,6 +141,10 @@ class Writer(abc.ABC):
     def begin(self) -> Iterable[Frame]:
         return ()
 
+    def owes_echo(self, choice: int) -> bool:
+        """Whether `add` has yet to write the choice's whole prompt."""
+        return False
+
     @abc.abstractmethod
     def add(self, choice: int, events: Sequence[Event]) -> Iterable[Frame]:
         """`events` are all that the choice's reply has had since the last call."""

@@ -12,7 +12,7 @@ from qmill._server.apis.base import Many
 from qmill._server.apis.choices import ChoicesBody, ChoicesWriter
 from qmill._server.apis.logprobs import by_column
 from qmill._server.apis.options import TopLogprobs
-from qmill._server.apis.vocabulary import TokenIds, check_ids
+from qmill._server.apis.vocabulary import TokenIds
 from qmill._server.errors import ApiError, Json
 from qmill._server.served import Served
 
@@ -45,7 +45,7 @@ class CompletionBody(ChoicesBody):
             raise ApiError(400, f"the prompts times n are {choices}, and at most {limits.CHOICES}")
         for prompt in self.prompt:
             if not isinstance(prompt, str):
-                check_ids(served, prompt, "prompt")
+                served.check_ids(prompt, "prompt")
         fields: Json = self.shared_fields(served) | {"logprobs": self.logprobs}
         if self.max_tokens is None:
             fields["max_tokens"] = _DEFAULT_MAX_TOKENS
@@ -54,6 +54,12 @@ class CompletionBody(ChoicesBody):
         return [Query(prompt, **fields) for prompt in self.prompt]
 
     def writer(self, served: Served, replies: Sequence[Reply]) -> "CompletionWriter":
+        values = sum(reply.prompt_tokens for reply in replies) * ((self.logprobs or 0) + 1)
+        if self.echo and values > limits.ECHOED_VALUES:
+            product = "the echoed tokens times n times (logprobs + 1)"
+            raise ApiError(
+                400, f"{product} are {values}, and at most {limits.ECHOED_VALUES}", "echo"
+            )
         return CompletionWriter(served, replies, self)
 
 
@@ -67,6 +73,10 @@ class _Choice:
         self._decoder = served.tokenizer.decoder(mid_text=True)
         self._scored = 0
         self._offset = 0
+
+    @property
+    def owes_echo(self) -> bool:
+        return self._echoed is not None
 
     def advance(self, events: Sequence[Event]) -> tuple[str, Json | None]:
         """The new text, and the scores of the new tokens if they are asked for."""
@@ -112,6 +122,9 @@ class CompletionWriter(ChoicesWriter):
             _Choice(served, reply, body.prompt[index // body.n] if body.echo else None)
             for index, reply in enumerate(replies)
         ]
+
+    def owes_echo(self, choice: int) -> bool:
+        return self._choices[choice].owes_echo
 
     def choice_chunks(self, choice: int, events: Sequence[Event]) -> Iterator[Json]:
         # Until the first token, the prompt's scores may not all be there.

@@ -18,6 +18,7 @@ _Stops = Annotated[
 ]
 Stops = Annotated[_Stops, or_string(lambda text: [text], _Stops)]
 TopLogprobs = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
+_Biases = Annotated[dict[int, StrictFloat], Field(fail_fast=True, max_length=limits.BIASES)]
 
 _RANDOM_SEED = -1
 
@@ -71,7 +72,7 @@ class Options(Generation):
         None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
     )
     penalty_window: int | None = Field(None, ge=-1, validation_alias="repeat_last_n")
-    logit_bias: Annotated[dict[int, StrictFloat], Field(fail_fast=True)] | None = None
+    logit_bias: _Biases | None = None
     ignore_eos: bool = False
     chat_template_kwargs: Json = Field(default_factory=dict)
 
@@ -80,6 +81,9 @@ class Options(Generation):
         values = {name: getattr(self, name) for name in names}
         if self.seed is not None:
             values["seed"] = None if self.seed == _RANDOM_SEED else self.seed % 2**63
+        biases = values.get("logit_bias", served.sampling.logit_bias)
+        served.check_ids(biases, "logit_bias")
+        values["logit_bias"] = {id: max(bias, limits.LEAST_BIAS) for id, bias in biases.items()}
         return overridden(served.sampling, values)
 
     def template_args(self, effort: str | None) -> Json:

@@ -14,11 +14,6 @@ from qmill._server.served import Served
 TokenIds = Many[Annotated[int, Field(strict=True, ge=0)]]
 
 
-def check_ids(served: Served, ids: Sequence[int], field: str) -> None:
-    if (largest := max(ids, default=0)) >= (size := served.engine.vocab_size):
-        raise ApiError(400, f"{field} has the token {largest}, and the model has {size}", field)
-
-
 class TokenizeBody(Inquiry):
     content: str | None = None
     """llama-server's name for the text, which by default gets no BOS."""
@@ -36,7 +31,7 @@ class TokenizeBody(Inquiry):
 
     def answer(self, served: Served) -> Json:
         ids = self._chat_ids(served, self.messages) if self.messages else self._text_ids(served)
-        tokens = [_piece(served, token) for token in ids] if self.with_pieces else ids
+        tokens = _pieces(served, ids) if self.with_pieces else ids
         return {"tokens": tokens, "count": len(ids), "max_model_len": served.engine.context}
 
     def _chat_ids(self, served: Served, messages: Sequence[Message]) -> list[int]:
@@ -53,12 +48,17 @@ class TokenizeBody(Inquiry):
         if text is None:
             raise ApiError(400, "the body needs content, prompt or messages")
         tokenizer = served.tokenizer
-        ids = tokenizer.encode(text, self.parse_special)
+        ids = served.counted(tokenizer.encode_blocks([text], self.parse_special))
         wants_bos = self.prompt is not None if self.add_special is None else self.add_special
         if wants_bos or tokenizer.bos_id is None:
             return ids
         typed = self.parse_special and text.startswith(tokenizer.decode(ids[:1], special=True))
         return ids if typed else ids[1:]
+
+
+def _pieces(served: Served, ids: Sequence[int]) -> list[Json]:
+    distinct = {token: _piece(served, token) for token in set(ids)}
+    return [distinct[token] for token in ids]
 
 
 def _piece(served: Served, token: int) -> Json:
@@ -73,6 +73,6 @@ class DetokenizeBody(Inquiry):
     tokens: TokenIds
 
     def answer(self, served: Served) -> Json:
-        check_ids(served, self.tokens, "tokens")
-        text = served.tokenizer.decode(self.tokens, special=True)
+        served.check_ids(self.tokens, "tokens")
+        text = served.tokenizer.decode(served.counted(self.tokens), special=True)
         return {"content": text, "prompt": text}
