@@ -31,7 +31,7 @@ struct Problem {
   Heads heads;
   Values q{}, k{}, v{}, a{}, b{}, a_log{}, dt_bias{}, z{}, norm_weight{}, state{};
   DType parameter_type = DType::kF32;
-  /// On tensor cores, the error in bf16 roundings of a head's largest value. Four operands are
+  /// On tensor cores, the error in roundings of a head's largest value. Four operands are
   /// rounded on the way to a result: the state, the residuals, the inverse and the updates.
   double roundings = 4;
 
@@ -123,7 +123,9 @@ struct Reference {
     for (int b = 0; b < batch.size(); ++b) {
       const bool tensor_cores =
           device.is_cuda() && batch.dtype != DType::kF32 && batch.lengths[b] > 16;
-      const double coarse = tensor_cores ? p.roundings * unit_roundoff(DType::kBF16) : 0;
+      // The steps that invert a chunk's system are in fp16 for either type, and add as much again.
+      const double rounding = std::max(unit_roundoff(batch.dtype), 2 * unit_roundoff(DType::kF16));
+      const double coarse = tensor_cores ? p.roundings * rounding : 0;
       for (int64_t head = 0; head < p.heads.values && !batch.skipped(b); ++head) {
         const int64_t slot = (batch.slot(b) * p.heads.values + head) * size;
         const auto start = p.state.begin() + slot;
@@ -342,6 +344,20 @@ TEST_P(GatedDeltaRule, ZeroKeysAndLargeValuesStayInRange) {
     for (double& v : p.v) v *= dtype == DType::kF16 ? 0x1p12 : 0x1p40;
     std::fill_n(p.k.begin() + 1280, 1280, 0);
     std::fill_n(p.q.begin() + 1920, 1280, 0);
+    check(p);
+  }
+}
+
+TEST_P(GatedDeltaRule, StatesAndKeysOfAnySizeKeepThePrecisionOfFp16) {
+  for (const double size : {0x1p-40, 1.0, 0x1p40}) {
+    Problem p = problem({.lengths = {200}, .resumed = {1}, .dtype = DType::kF16});
+    for (double& entry : p.state) entry *= size;
+    for (auto key = p.k.begin(); key != p.k.end(); key += 128) {
+      const double gain = random_.pick({0x1p-14, 1.0, 0x1p12});
+      std::for_each_n(key, 128, [&](double& entry) { entry *= gain; });
+    }
+    p.k = rounded(DType::kF16, p.k);
+    std::fill_n(p.v.begin() + 16384, 16384, 0);  // All of the second chunk.
     check(p);
   }
 }

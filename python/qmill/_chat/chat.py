@@ -18,7 +18,7 @@ from qmill._text.tokenizer import Prompt
 
 
 class Chat:
-    """Threads may share one. If more than `max_compiling` have a new grammar, it is a `BusyError`."""
+    """Threads may share one. `BusyError` refuses a new grammar while `max_compiling` compile."""
 
     def __init__(
         self,

@@ -35,15 +35,18 @@ constexpr int block_number(int row, int col) { return row * (row + 1) / 2 + col;
 inline constexpr int kBlockRows = kChunkTokens / 16;
 inline constexpr int kTriangleBlocks = block_number(kBlockRows, 0);
 
-/// The factors of a chunk's tokens. They include the l2 norms, so q and k are multiplied as given.
+/// The factors of a chunk's tokens. They include the l2 norms, so q and k need no rounding.
 struct alignas(16) ChunkScales {
+  /// For fp16, the power of two that gives k a norm near 1. Below, k is the product with it.
+  float key_gain[kChunkTokens];
   float key_read[kChunkTokens];    ///< G / |k|.
   float query_read[kChunkTokens];  ///< G / (|q| sqrt(key_dim)).
   float key_write[kChunkTokens];   ///< G[63] / (G |k|).
   float decay;                     ///< G[63].
 };
 
-/// One chunk of one value head. A block of bf16 is stored as [register of an mma's A][lane].
+/// One chunk of one value head. A block, of the inputs' type, is stored as [register of an mma's
+/// A][lane].
 struct alignas(128) ChunkRecord {
   using Triangle = uint32_t[kTriangleBlocks][4][32];
 

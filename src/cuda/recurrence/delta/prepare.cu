@@ -10,6 +10,7 @@
 #include "cuda/launch.cuh"
 #include "cuda/ptx/math.cuh"
 #include "cuda/recurrence/delta/inputs.cuh"
+#include "cuda/recurrence/delta/warp_range.cuh"
 #include "cuda/tile/warp.cuh"
 
 namespace qmill::cuda::delta {
@@ -155,6 +156,7 @@ __device__ void multiply_keys(Shared& shared, int warp, int key_dim) {
 }
 
 /// Stores block (`row`, `col`) of P, and returns that of A.
+template <class T>
 __device__ Block weigh_block(const Shared& shared, const ChunkGates& gates, int row, int col,
                              ChunkRecord& record) {
   const int block = block_number(row, col), lane = threadIdx.x % 32;
@@ -171,8 +173,8 @@ __device__ Block weigh_block(const Shared& shared, const ChunkGates& gates, int 
     };
     a.pairs[pair] = narrow_pair<half>(
         weighed(shared.key_key[block][pair][lane], gates.beta[i] * shared.key_scale[i], i - 1));
-    record.scores[block][pair][lane] = narrow_pair<nv_bfloat16>(
-        weighed(shared.query_key[block][pair][lane], shared.query_scale[i], i));
+    record.scores[block][pair][lane] =
+        narrow_pair<T>(weighed(shared.query_key[block][pair][lane], shared.query_scale[i], i));
   }
   return a;
 }
@@ -218,20 +220,21 @@ __device__ Inverse invert(const Block& a) {
   return d;
 }
 
-/// With T = (I + A)^-1, block (i, j) is -T[i, i] times the sum over j <= m < i of A[i, m] T[m, j].
+/// With X = (I + A)^-1, block (i, j) is -X[i, i] times the sum over j <= m < i of A[i, m] X[m, j].
+template <class T>
 __device__ void write_matrices(const Shared& shared, const ChunkGates& gates, ChunkRecord& record) {
   const auto store = [&](int row, int col, int pair, float2 values) {
     const float2 beta = pair_at(gates.beta, 16 * col + pair_col(pair));
     record.inverse[block_number(row, col)][pair][threadIdx.x % 32] =
-        narrow_pair<nv_bfloat16>({values.x * beta.x, values.y * beta.y});
+        narrow_pair<T>({values.x * beta.x, values.y * beta.y});
   };
-  Block transposed[kTriangleBlocks];  // Of T.
+  Block transposed[kTriangleBlocks];  // Of X.
 #pragma unroll
   for (int i = 0; i < kBlockRows; ++i) {
     __syncwarp();  // Keeps later rows from being loaded early, which would spill registers.
     Block a[kBlockRows];
 #pragma unroll
-    for (int j = 0; j <= i; ++j) a[j] = weigh_block(shared, gates, i, j, record);
+    for (int j = 0; j <= i; ++j) a[j] = weigh_block<T>(shared, gates, i, j, record);
     const Inverse diagonal = invert(a[i]);
     transposed[block_number(i, i)] = diagonal.transposed;
 #pragma unroll
@@ -252,13 +255,20 @@ __device__ void write_matrices(const Shared& shared, const ChunkGates& gates, Ch
   }
 }
 
+template <class T>
 __device__ void write_scales(const Shared& shared, const ChunkGates& gates, ChunkScales& scales) {
   const float whole = gates.log2_decay[kChunkTokens - 1];
   for (int t = threadIdx.x % 32; t < kChunkTokens; t += 32) {
     const float decay = ptx::ex2_approx(gates.log2_decay[t]);
-    scales.key_read[t] = decay * shared.key_scale[t];
+    constexpr uint32_t kExponentBits = 0x7F800000;
+    const float given = shared.key_scale[t];
+    const float gain =
+        kScalesOperands<T> ? __uint_as_float(__float_as_uint(given) & kExponentBits) : 1;
+    const float key_scale = given / gain;
+    scales.key_gain[t] = gain;
+    scales.key_read[t] = decay * key_scale;
     scales.query_read[t] = decay * shared.query_scale[t];
-    scales.key_write[t] = ptx::ex2_approx(whole - gates.log2_decay[t]) * shared.key_scale[t];
+    scales.key_write[t] = ptx::ex2_approx(whole - gates.log2_decay[t]) * key_scale;
     if (t == kChunkTokens - 1) scales.decay = decay;
   }
 }
@@ -293,8 +303,8 @@ __global__ __launch_bounds__(kThreads, kBlocksPerMultiprocessor) void prepare(
   __syncthreads();
 
   if (!has_head) return;
-  write_scales(shared, gates, p.record(place, head).scales);
-  write_matrices(shared, gates, p.record(place, head));
+  write_scales<T>(shared, gates, p.record(place, head).scales);
+  write_matrices<T>(shared, gates, p.record(place, head));
 }
 
 }  // namespace

@@ -11,6 +11,7 @@
 #include "cuda/ptx/transpose.cuh"
 #include "cuda/ptx/wgmma.cuh"
 #include "cuda/recurrence/delta/inputs.cuh"
+#include "cuda/recurrence/delta/warp_range.cuh"
 #include "cuda/tile/activation.cuh"
 #include "cuda/tile/warp.cuh"
 
@@ -24,18 +25,19 @@ using TriangleTile = SwizzledTile<kChunkTokens, kChunkTokens>;
 
 struct alignas(1024) Stage {
   HeadTile q, k, v;
-  HeadTile out;  ///< bf16, before the norm.
+  HeadTile out;  ///< Before the norm.
   TriangleTile inverse, scores;
   ChunkScales scales;
-  int next_item;  ///< Only the first stage's is used.
+  float out_unit[kWarps];  ///< Of each warp's channels in `out`.
+  int next_item;           ///< Only the first stage's is used.
 };
 
 /// Some other GPUs have the shared memory for only one.
 constexpr int stage_count(bool hopper) { return hopper ? 2 : 1; }
 constexpr int kStages = stage_count(ptx::kHopper);
 
-/// A warp's 16 rows of a matrix, in fp32 as an mma's D and in bf16 as its A. In either, pair i of
-/// a lane is in the row and the columns that these functions give.
+/// A warp's 16 rows of a matrix, in fp32 as an mma's D and in 16 bits as its A. In either, pair i
+/// of a lane is in the row and the columns that these functions give.
 template <int Cols>
 using Sums = float[Cols / 2];
 template <int Cols>
@@ -45,10 +47,10 @@ __device__ int pair_row(int i) { return threadIdx.x % 32 / 4 + 8 * (i % 2); }
 __device__ int pair_col(int i) { return threadIdx.x % 4 * 2 + 8 * (i / 2); }
 
 /// Rounds `pair(i)` into each pair of `to`.
-template <int Blocks, class Pair>
+template <class T, int Blocks, class Pair>
 __device__ void fill(uint32_t (&to)[Blocks][4], const Pair& pair) {
 #pragma unroll
-  for (int i = 0; i < 4 * Blocks; ++i) to[i / 4][i % 4] = narrow_pair<nv_bfloat16>(pair(i));
+  for (int i = 0; i < 4 * Blocks; ++i) to[i / 4][i % 4] = narrow_pair<T>(pair(i));
 #pragma unroll
   for (auto& block : to) ptx::pin(block);
 }
@@ -67,7 +69,7 @@ __device__ float2 scaled_pair(const Sums<kChunkTokens>& sums, const float* scale
 enum class Right { kTransposed, kPlain };
 
 /// Starts d = a b^T or d = a b, plus d if `accumulate`. `await` ends it.
-template <Right Form, int N, int Blocks, int Rows, int Cols>
+template <class T, Right Form, int N, int Blocks, int Rows, int Cols>
 __device__ void multiply(float (&d)[N], const uint32_t (&a)[Blocks][4], SwizzledTile<Rows, Cols>& b,
                          bool accumulate) {
   constexpr bool kPlain = Form == Right::kPlain;
@@ -77,7 +79,7 @@ __device__ void multiply(float (&d)[N], const uint32_t (&a)[Blocks][4], Swizzled
 #pragma unroll
     for (int k = 0; k < Blocks; ++k) {
       const int offset = kPlain ? 16 * k * kRowBytes : k / 4 * kPanelBytes + k % 4 * 32;
-      ptx::wgmma<nv_bfloat16, 2 * N, kPlain>(d, a[k], tile.advanced(offset), accumulate || k > 0);
+      ptx::wgmma<T, 2 * N, kPlain>(d, a[k], tile.advanced(offset), accumulate || k > 0);
     }
   } else {
 #pragma unroll
@@ -93,9 +95,8 @@ __device__ void multiply(float (&d)[N], const uint32_t (&a)[Blocks][4], Swizzled
           b.template load<Quarters::kAcrossFirst>(right, 16 * n, 16 * k);
         }
         using Tile = float[4];
-        ptx::mma_m16n8k16<nv_bfloat16>(reinterpret_cast<Tile&>(d[8 * n]), a[k], right[0], right[1]);
-        ptx::mma_m16n8k16<nv_bfloat16>(reinterpret_cast<Tile&>(d[8 * n + 4]), a[k], right[2],
-                                       right[3]);
+        ptx::mma_m16n8k16<T>(reinterpret_cast<Tile&>(d[8 * n]), a[k], right[0], right[1]);
+        ptx::mma_m16n8k16<T>(reinterpret_cast<Tile&>(d[8 * n + 4]), a[k], right[2], right[3]);
       }
     }
   }
@@ -166,21 +167,16 @@ __device__ void copy_chunk(const Params& p, const Item& item, int chunk, Stage& 
   }
 }
 
-/// Turns the part of `tile` that this thread has copied from T into bf16. The products take bf16
-/// whatever T is, because a state or the update of a tiny key can exceed the range of f16.
-template <class T>
-__device__ void convert_to_bf16(HeadTile& tile) {
-  if constexpr (std::is_same_v<T, half>) {
-    const auto convert = [](uint32_t pair) {
-      return narrow_pair<nv_bfloat16>(widen_pair<half>(pair));
-    };
+/// Multiplies each key by its `key_gain`, so that fp16 holds an update divided by the key's norm.
+__device__ void scale_keys(Stage& stage) {
 #pragma unroll
-    for (int row = 0; row < kChunkTokens; row += kThreads / HeadTile::kRowChunks) {
-      uint4& piece =
-          tile.chunk(row + threadIdx.x / HeadTile::kRowChunks, threadIdx.x % HeadTile::kRowChunks);
-      const uint4 given = piece;
-      piece = {convert(given.x), convert(given.y), convert(given.z), convert(given.w)};
-    }
+  for (int first = 0; first < kChunkTokens; first += kThreads / HeadTile::kRowChunks) {
+    const int token = first + threadIdx.x / HeadTile::kRowChunks;
+    const half2 gain = __float2half2_rn(stage.scales.key_gain[token]);
+    const auto scaled = [&](uint32_t pair) { return as_word(__hmul2(as_half2(pair), gain)); };
+    uint4& piece = stage.k.chunk(token, threadIdx.x % HeadTile::kRowChunks);
+    const uint4 given = piece;
+    piece = {scaled(given.x), scaled(given.y), scaled(given.z), scaled(given.w)};
   }
 }
 
@@ -202,13 +198,17 @@ class Epilogue {
     }
   }
 
-  __device__ void write(const Item& item, int chunk, HeadTile& tile) const {
+  __device__ void write(const Item& item, int chunk, Stage& stage) const {
+    const float unit = kScalesOperands<T> ? stage.out_unit[channel() / 16] : 1;
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
-      Piece out = reinterpret_cast<const Piece&>(tile.chunk(token(round), channel() / 8));
+      Piece out = reinterpret_cast<const Piece&>(stage.out.chunk(token(round), channel() / 8));
       float2 values[4];
 #pragma unroll
-      for (int j = 0; j < 4; ++j) values[j] = widen_pair<nv_bfloat16>(out.pairs[j]);
+      for (int j = 0; j < 4; ++j) {
+        const float2 pair = widen_pair<T>(out.pairs[j]);
+        values[j] = {pair.x * unit, pair.y * unit};
+      }
       if (op_.z.data != nullptr) normalize(values, z_[round]);
 #pragma unroll
       for (int j = 0; j < 4; ++j) out.pairs[j] = narrow_pair<T>(values[j]);
@@ -261,34 +261,45 @@ class Epilogue {
 /// Takes `state` through the chunk in `stage`, and leaves the output there. `meanwhile` runs during
 /// the first products.
 template <class T, class Meanwhile>
-__device__ void advance(Sums<kHeadDim>& state, Stage& stage, const Meanwhile& meanwhile) {
+__device__ void advance(Sums<kHeadDim>& state, WarpRange<T>& range, Stage& stage,
+                        const Meanwhile& meanwhile) {
   const ChunkScales& scales = stage.scales;
   const int first_channel = threadIdx.x / 32 * 16;
 
+  Operand<kChunkTokens> values;
+  const auto load_values = [&] {
+#pragma unroll
+    for (int block = 0; block < kBlockRows; ++block) {
+      stage.v.load<Quarters::kAcrossFirst, true>(values[block], 16 * block, first_channel);
+    }
+  };
+  if constexpr (kScalesOperands<T>) {
+    load_values();
+    range.fit(state, values);
+    if (threadIdx.x % 32 == 0) stage.out_unit[threadIdx.x / 32] = range.unit();
+  }
+
   Operand<kHeadDim> rounded_state;
   Sums<kChunkTokens> recalled, out;
-  fill(rounded_state, [&](int i) { return pair_of(state, i); });
+  fill<T>(rounded_state, [&](int i) { return pair_of(state, i); });
   ptx::wgmma_fence();
-  multiply<Right::kTransposed>(recalled, rounded_state, stage.k, false);
-  multiply<Right::kTransposed>(out, rounded_state, stage.q, false);
+  multiply<T, Right::kTransposed>(recalled, rounded_state, stage.k, false);
+  multiply<T, Right::kTransposed>(out, rounded_state, stage.q, false);
   ptx::wgmma_commit();
   meanwhile();
   await(recalled);
   ptx::pin(out);
 
-  Operand<kChunkTokens> values, residuals;
-#pragma unroll
-  for (int block = 0; block < kBlockRows; ++block) {
-    stage.v.load<Quarters::kAcrossFirst, true>(values[block], 16 * block, first_channel);
-  }
-  fill(residuals, [&](int i) {
+  Operand<kChunkTokens> residuals;
+  load_values();  // Keeping them through `meanwhile` would take too many registers.
+  fill<T>(residuals, [&](int i) {
     const float2 v = widen_pair<T>(values[i / 4][i % 4]),
                  known = scaled_pair(recalled, scales.key_read, i);
-    return float2{v.x - known.x, v.y - known.y};
+    return float2{v.x * range.gain() - known.x, v.y * range.gain() - known.y};
   });
   Sums<kChunkTokens> updates;
   ptx::wgmma_fence();
-  multiply<Right::kTransposed>(updates, residuals, stage.inverse, false);
+  multiply<T, Right::kTransposed>(updates, residuals, stage.inverse, false);
   ptx::wgmma_commit();
 #pragma unroll
   for (float& entry : state) entry *= scales.decay;
@@ -303,18 +314,18 @@ __device__ void advance(Sums<kHeadDim>& state, Stage& stage, const Meanwhile& me
   await(updates);
 
   Operand<kChunkTokens> rounded_updates, writes;
-  fill(rounded_updates, [&](int i) { return pair_of(updates, i); });
-  fill(writes, [&](int i) { return scaled_pair(updates, scales.key_write, i); });
+  fill<T>(rounded_updates, [&](int i) { return pair_of(updates, i); });
+  fill<T>(writes, [&](int i) { return scaled_pair(updates, scales.key_write, i); });
   ptx::wgmma_fence();
-  multiply<Right::kTransposed>(out, rounded_updates, stage.scores, true);
+  multiply<T, Right::kTransposed>(out, rounded_updates, stage.scores, true);
   ptx::wgmma_commit();
-  multiply<Right::kPlain>(state, writes, stage.k, true);
+  multiply<T, Right::kPlain>(state, writes, stage.k, true);
   ptx::wgmma_commit();
   await<1>(out);
 #pragma unroll
   for (int i = 0; i < kChunkTokens / 4; ++i) {
     stage.out.at<uint32_t>(i / 2 * 8 + pair_row(0), first_channel + i % 2 * 8 + pair_col(0)) =
-        ptx::movmatrix_trans(narrow_pair<nv_bfloat16>(pair_of(out, i)));
+        ptx::movmatrix_trans(narrow_pair<T>(pair_of(out, i)));
   }
   await(state);
 }
@@ -327,12 +338,13 @@ __device__ void scan_item(const Params& p, const Item& item, Stage* stages, Epil
     if (chunk < chunks) copy_chunk(p, item, chunk, stage_of(chunk));
   };
   const auto write_last_output = [&](int chunk) {
-    if (chunk > 0) epilogue.write(item, chunk - 1, stage_of(chunk - 1).out);
+    if (chunk > 0) epilogue.write(item, chunk - 1, stage_of(chunk - 1));
     epilogue.load_gate(item, chunk);
   };
 
   if constexpr (kStages > 1) copy(0);
   Sums<kHeadDim> state = {};
+  WarpRange<T> range;
   if (item.sequence.resumes)
     transfer_state(p.op, item, state, [](float& own, float& stored) { own = stored; });
   for (int chunk = 0; chunk < chunks; ++chunk) {
@@ -343,20 +355,23 @@ __device__ void scan_item(const Params& p, const Item& item, Stage* stages, Epil
       write_last_output(chunk);
     }
     ptx::cp_async_wait_all();
-    convert_to_bf16<T>(stage.q);
-    convert_to_bf16<T>(stage.k);
+    if constexpr (kScalesOperands<T>) {
+      __syncthreads();  // The keys' gains have arrived.
+      scale_keys(stage);
+    }
     ptx::fence_proxy_async();
     __syncthreads();  // This chunk has arrived, and every warp has finished the last.
-    advance<T>(state, stage, [&] {
+    advance(state, range, stage, [&] {
       if constexpr (kStages > 1) {
         copy(chunk + 1);
         write_last_output(chunk);
       }
     });
   }
-  transfer_state(p.op, item, state, [](float& own, float& stored) { stored = own; });
+  transfer_state(p.op, item, state,
+                 [&](float& own, float& stored) { stored = own * range.unit(); });
   __syncthreads();
-  epilogue.write(item, chunks - 1, stage_of(chunks - 1).out);
+  epilogue.write(item, chunks - 1, stage_of(chunks - 1));
 }
 
 /// A block starts with the item of its own number, and takes further ones from the queue.
