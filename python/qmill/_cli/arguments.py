@@ -258,11 +258,6 @@ def reconcile(given: dict[str, Any]) -> None:
 
     if "sampling.logit_bias" in given:
         given["sampling.logit_bias"] = dict(given["sampling.logit_bias"])
-    if given.get("sampling.penalty_window") == 0:  # It turns the penalties off.
-        for name in ("repetition", "presence", "frequency"):
-            given.pop(f"sampling.{name}_penalty", None)
-    if given.get("sampling.penalty_window") == -1:
-        given["sampling.penalty_window"] = 0
 
     if given.get("n_predict") == -2:  # "Until the context is full."
         given["context_shift"] = False

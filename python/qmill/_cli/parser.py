@@ -42,10 +42,14 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     except UsageError as error:
         raise UsageError(f"{error} (see `qmill {name} --help`)") from None
     values = {flag.dest: _default(flag) for flag in COMMANDS[name].flags} | given
-    for group, options in _GROUPS.items():
-        dests = [dest for dest in values if dest.startswith(f"{group}.")]
-        values[group] = options(**{dest.partition(".")[2]: values.pop(dest) for dest in dests})
-    return argparse.Namespace(command=name, **values)
+    load = LoadOptions(**_take_group(values, "load"))
+    sampling = Sampling().overridden(_take_group(values, "sampling"))
+    return argparse.Namespace(command=name, load=load, sampling=sampling, **values)
+
+
+def _take_group(values: dict[str, Any], group: str) -> dict[str, Any]:
+    dests = [dest for dest in values if dest.startswith(f"{group}.")]
+    return {dest.partition(".")[2]: values.pop(dest) for dest in dests}
 
 
 def _given_values(name: str, words: Sequence[str]) -> dict[str, Any]:

@@ -1,13 +1,21 @@
 """The C++ engine, which runs requests on token ids."""
 
 from qmill._engine.engine import Client, Engine, Stats
-from qmill._engine.options import DEFAULT_CHUNK, DEFAULT_KEEP, KV_TYPES, LoadOptions, Sampling
+from qmill._engine.options import (
+    DEFAULT_CHUNK,
+    DEFAULT_KEEP,
+    KV_TYPES,
+    PENALTIES,
+    LoadOptions,
+    Sampling,
+)
 from qmill._engine.request import Logprobs, Request, Update
 
 __all__ = [
     "DEFAULT_CHUNK",
     "DEFAULT_KEEP",
     "KV_TYPES",
+    "PENALTIES",
     "Client",
     "Engine",
     "LoadOptions",

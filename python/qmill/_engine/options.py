@@ -4,12 +4,14 @@ import math
 import numbers
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 DEFAULT_KEEP = 4
 """The tokens that a context shift keeps: models park their spare attention on the first few."""
 KV_TYPES = ("f16", "bf16", "int8", "fp8", "nvfp4")
 DEFAULT_CHUNK = 2048
+PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 
 _MOST_PENALTY = 1e6
 
@@ -57,6 +59,19 @@ class Sampling:
         for token, bias in self.logit_bias.items():
             whole_number("a token of logit_bias", token, 0)
             _number(f"logit_bias[{token}]", bias, -math.inf, _MOST_PENALTY)
+
+    def overridden(self, values: Mapping[str, Any]) -> "Sampling":
+        """Reads each setting's special values as llama.cpp does."""
+        values = dict(values)
+        if values.get("top_k") == -1:
+            values["top_k"] = 0
+        if values.get("top_p") == 0:  # It leaves the likeliest token.
+            values |= {"top_p": 1.0, "top_k": 1}
+        if values.get("penalty_window") == 0:
+            values |= {name: getattr(Sampling, name) for name in PENALTIES}
+        elif values.get("penalty_window") == -1:
+            values["penalty_window"] = 0
+        return replace(self, **values)
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,11 @@
 """The sampling that a request gets where it sets none."""
 
-import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from qmill._checkpoint import read_checkpoint
-from qmill._engine import Sampling
+from qmill._engine import PENALTIES, Sampling
 from qmill._text.files import read_settings
 
 _GGUF_KEYS = {
@@ -17,7 +16,6 @@ _GGUF_KEYS = {
     "repetition_penalty": "penalty_repeat",
     "penalty_window": "penalty_last_n",
 }
-_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 _SHOWN = ("temperature", "top_k", "top_p", "min_p")
 
 
@@ -26,10 +24,10 @@ def default_sampling(path: Path, flags: Mapping[str, Any]) -> tuple[Sampling, st
     recommended = _of_folder(path) if path.is_dir() else _of_gguf(path)
     recommended = {name: value for name, value in recommended.items() if name not in flags}
     try:
-        sampling = overridden(Sampling(), recommended)
+        sampling = Sampling().overridden(recommended)
     except (ValueError, TypeError) as error:
         raise OSError(f"{path} recommends impossible sampling: {error}") from None
-    sampling = overridden(sampling, flags)
+    sampling = sampling.overridden(flags)
 
     rest = {name: getattr(sampling, name) for name in _SHOWN if name not in {*flags, *recommended}}
     sources = {"from flags": flags, "from the checkpoint": recommended, "by default": rest}
@@ -40,27 +38,13 @@ def default_sampling(path: Path, flags: Mapping[str, Any]) -> tuple[Sampling, st
     )
 
 
-def overridden(sampling: Sampling, values: Mapping[str, Any]) -> Sampling:
-    """Reads a setting's special values as llama.cpp does."""
-    values = dict(values)
-    if values.get("top_k") == -1:
-        values["top_k"] = 0
-    if values.get("top_p") == 0:  # It leaves the likeliest token.
-        values |= {"top_p": 1.0, "top_k": 1}
-    if values.get("penalty_window") == 0:
-        values |= {name: getattr(Sampling(), name) for name in _PENALTIES}
-    elif values.get("penalty_window") == -1:
-        values["penalty_window"] = 0
-    return dataclasses.replace(sampling, **values)
-
-
 def _shown(value: object) -> object:
     return round(value, 6) if isinstance(value, float) else value  # GGUF holds 32-bit floats.
 
 
 def _of_folder(folder: Path) -> dict[str, Any]:
     config = read_settings(folder / "generation_config.json")
-    values = {name: config[name] for name in (*_SHOWN, *_PENALTIES) if config.get(name) is not None}
+    values = {name: config[name] for name in (*_SHOWN, *PENALTIES) if config.get(name) is not None}
     return values | ({"temperature": 0.0} if config.get("do_sample") is False else {})
 
 

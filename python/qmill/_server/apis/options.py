@@ -8,7 +8,6 @@ from pydantic import AliasChoices, Field, StrictFloat, StringConstraints
 from qmill._engine import Sampling
 from qmill._server import limits
 from qmill._server.apis.base import Generation, Many, or_string
-from qmill._server.defaults import overridden
 from qmill._server.errors import Json, unsupported
 from qmill._server.served import Served
 
@@ -84,7 +83,7 @@ class Options(Generation):
         biases = values.get("logit_bias", served.sampling.logit_bias)
         served.check_ids(biases, "logit_bias")
         values["logit_bias"] = {id: max(bias, limits.LEAST_BIAS) for id, bias in biases.items()}
-        return overridden(served.sampling, values)
+        return served.sampling.overridden(values)
 
     def template_args(self, effort: str | None) -> Json:
         """`effort` is how hard to reason: "none", "low" and so on, or None for the default."""
