@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <string>
 
 #include "qmill/context.h"
@@ -37,6 +38,11 @@ struct RouteArgs {
   TensorView ids{};      ///< i32 [tokens, used].
   RouteScore score = RouteScore::kSoftmax;
   bool renormalize = true;  ///< Divides a token's weights by their sum.
+  TensorView bias{};        ///< Optional f32 [experts], added to the logits first.
+  TensorView scales{};      ///< Optional f32 [experts], which multiply the weights last.
+  /// Whether the last expert is shared by all tokens. It takes no part in the choice or in the sum
+  /// of the weights. It is each token's last entry, and its score is the sigmoid of its logit.
+  bool shared = false;
 };
 
 void route(Context& ctx, const RouteArgs& args);
@@ -66,11 +72,28 @@ std::string describe_expert_matmul(const Context& ctx, const ExpertMatmulArgs& a
 
 void expert_matmul(Context& ctx, const ExpertMatmulArgs& args, Workspace workspace);
 
-/// The feed-forward of each token's chosen experts, summed in order and in fp32:
+/// The variants of SiLU's gated product. The defaults give the plain one, and gpt-oss has
+/// {1.702, 1, 7}.
 ///
-///     h[u] = expert_matmul(x[t], gate_up[ids[t, u]])    with the norm and the gate
-///     z    = sum over u of weights[t, u] * (h[u] * down[ids[t, u]]^T)
+///     g = min(gate, limit)
+///     result = g * sigmoid(alpha * g) * (clamp(up, -limit, limit) + beta)
+struct Swiglu {
+  float alpha = 1;  ///< Positive.
+  float beta = 0;
+  float limit = std::numeric_limits<float>::infinity();  ///< Positive.
+
+  bool operator==(const Swiglu&) const = default;
+};
+
+/// The feed-forward of each token's chosen experts, summed in order and in fp32. With e = ids[t,
+/// u]:
+///
+///     a    = norm(x[t]) * gate_up[e]^T + gate_up_bias[e]
+///     h[u] = gate(a[2i]) * a[2i + 1] for each i
+///     z    = sum over u of weights[t, u] * (h[u] * down[e]^T + down_bias[e])
 ///     y[t] = z, or y[t] + z with `accumulate`
+///
+/// On a GPU, `gate_up_bias` and `swiglu` together add one kernel, and `down_bias` adds none.
 ///
 /// x and y are f32, f16 or bf16. y may be x, which updates a residual stream in place.
 struct ExpertFeedForwardArgs {
@@ -84,6 +107,9 @@ struct ExpertFeedForwardArgs {
   float norm_eps = 1e-5F;
   Activation gate = Activation::kSilu;
   bool accumulate = false;
+  TensorView gate_up_bias{};  ///< Optional f32 [count, gate_up's rows], in the order of those rows.
+  TensorView down_bias{};     ///< Optional f32 [count, down's rows].
+  Swiglu swiglu{};            ///< For `Activation::kSilu` alone.
 };
 
 /// As `expert_matmul_workspace_bytes`.

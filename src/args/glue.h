@@ -1,7 +1,6 @@
 // The small ops that join the large ones into a step.
 #pragma once
 
-#include <algorithm>
 #include <cmath>
 #include <cstdint>
 
@@ -66,52 +65,6 @@ struct ScaleQueriesArgs {
     if (sequence >= lengths.shape[0]) return 1;
     const int64_t intervals = (*row_of<int32_t>(lengths, sequence) - (end - row)) / interval;
     return intervals > 0 ? 1 + beta * log1pf(static_cast<float>(intervals)) : 1;
-  }
-};
-
-/// gpt-oss's activation, between the two products of its experts. With z = gate_up + bias[id]:
-///
-///     gate = min(z[2i], limit),  up = clamp(z[2i + 1], -limit, limit)
-///     out[i] = gate * sigmoid(alpha * gate) * (up + 1)
-struct ClampedSwigluArgs {
-  TensorView gate_up{};  ///< f32 [slots, 2 * cols].
-  TensorView bias{};     ///< f32 [experts, 2 * cols].
-  TensorView ids{};      ///< i32 [slots]. An id outside `bias` gives zeros.
-  TensorView out{};      ///< f32 [slots, cols]. It overlaps no input.
-  float alpha = 1;
-  float limit = 0;
-
-  QMILL_HOST_DEVICE void apply(int64_t slot, int64_t col) const {
-    float& result = row_of<float>(out, slot)[col] = 0;
-    const int32_t id = *row_of<int32_t>(ids, slot);
-    if (!has_index(bias, 0, id)) return;
-    const auto z = [&](int64_t i) {
-      return row_of<float>(gate_up, slot)[i] + row_of<float>(bias, id)[i];
-    };
-    const float gate = std::min(z(2 * col), limit);
-    const float up = std::max(std::min(z(2 * col + 1), limit), -limit);
-    result = gate / (1 + expf(-alpha * gate)) * (up + 1);
-  }
-};
-
-/// out[t] += the sum over u of weights[t, u] * (outputs[t * used + u] + bias[ids[t, u]]).
-struct AddBiasedExpertsArgs {
-  TensorView outputs{};  ///< f32 [tokens * used, cols].
-  TensorView bias{};     ///< f32 [experts, cols].
-  TensorView weights{};  ///< f32 [tokens, used].
-  TensorView ids{};      ///< i32 [tokens, used]. An id outside `bias` adds nothing.
-  TensorView out{};      ///< f32 [tokens, cols]. It overlaps no input.
-
-  constexpr void apply(int64_t token, int64_t col) const {
-    const int64_t used = ids.shape[1];
-    float sum = 0;
-    for (int64_t u = 0; u < used; ++u) {
-      const int32_t id = row_of<int32_t>(ids, token)[u];
-      if (!has_index(bias, 0, id)) continue;
-      sum += row_of<float>(weights, token)[u] *
-             (row_of<float>(outputs, token * used + u)[col] + row_of<float>(bias, id)[col]);
-    }
-    row_of<float>(out, token)[col] += sum;
   }
 };
 

@@ -20,6 +20,19 @@ void list_fields(Fields& field, ExpertWeights& experts) {
 }
 
 template <>
+void list_fields(Fields& field, RouteArgs& args) {
+  field.belong_to("route");
+  field("logits", args.logits);
+  field("weights", args.weights);
+  field("ids", args.ids);
+  field("score", args.score);
+  field("renormalize", args.renormalize);
+  field("bias", args.bias);
+  field("scales", args.scales);
+  field("shared", args.shared);
+}
+
+template <>
 void list_fields(Fields& field, ExpertMatmulArgs& args) {
   field.belong_to("expert_matmul");
   field("x", args.x);
@@ -47,6 +60,11 @@ void list_fields(Fields& field, ExpertFeedForwardArgs& args) {
   field("weights", args.weights);
   field("ids", args.ids);
   field("activation", args.gate);
+  field("gate_up_bias", args.gate_up_bias);
+  field("down_bias", args.down_bias);
+  field("swiglu_alpha", args.swiglu.alpha);
+  field("swiglu_beta", args.swiglu.beta);
+  field("swiglu_limit", args.swiglu.limit);
   field("out", args.y);
 }
 
@@ -76,10 +94,7 @@ void unpack(const ExpertWeights& experts, const ffi::Tensor& blocks) {
   for_each_expert(experts, blocks, unpack_weight);
 }
 
-void choose(const ffi::Tensor& logits, int score, bool renormalize, const ffi::Tensor& weights,
-            const ffi::Tensor& ids) {
-  const RouteArgs args{view_of("route: logits", logits), view_of("route: weights", weights),
-                       view_of("route: ids", ids), static_cast<RouteScore>(score), renormalize};
+void choose(const RouteArgs& args) {
   Context& ctx = current_context(args.logits.device);
   run_op(ctx, 0, [&](Workspace) { route(ctx, args); });
 }
@@ -109,6 +124,7 @@ void feed_forward(const ExpertFeedForwardArgs& args) {
 }  // namespace
 
 QMILL_EXPORT_RECORD(ExpertWeights);
+QMILL_EXPORT_RECORD(RouteArgs);
 QMILL_EXPORT_RECORD(ExpertMatmulArgs);
 QMILL_EXPORT_RECORD(BatchedMatmulArgs);
 QMILL_EXPORT_RECORD(ExpertFeedForwardArgs);

@@ -21,13 +21,16 @@ constexpr int64_t kBatchRows = 256;
 
 void route_token(const RouteArgs& args, int64_t token) {
   std::array<float, kMaxExperts> storage;
-  const auto logits = std::span(storage).first(args.logits.shape[1]);
-  load_floats(args.logits, token * args.logits.strides[0], logits);
-  const std::span ids(row_of<int32_t>(args.ids, token), args.ids.shape[1]);
+  const auto row = std::span(storage).first(args.logits.shape[1]);
+  load_floats(args.logits, token * args.logits.strides[0], row);
+  for (int expert = 0; expert < std::ssize(row); ++expert) row[expert] += route_bias(args, expert);
+  const int experts = routed_experts(args);
+  const auto logits = row.first(experts);
+  const std::span ids(row_of<int32_t>(args.ids, token), routed_choices(args));
   uint64_t taken = 0;  // The rank of the last choice.
   for (int32_t& id : ids) {
     uint64_t best = 0;
-    for (int expert = 0; expert < std::ssize(logits); ++expert) {
+    for (int expert = 0; expert < experts; ++expert) {
       const uint64_t rank = route_rank(logits[expert], expert);
       if (taken == 0 || rank < taken) best = std::max(best, rank);
     }
@@ -50,17 +53,14 @@ void route_token(const RouteArgs& args, int64_t token) {
   } else {
     total = 1;
   }
-  std::ranges::transform(ids, row_of<float>(args.weights, token),
-                         [&](int32_t id) { return static_cast<float>(score(logits[id]) / total); });
-}
-
-void add_shared_expert(const RouteArgs& args, int64_t token) {
-  const int64_t experts = args.logits.shape[1];
-  const int64_t used = args.ids.shape[1];
-  float logit = 0;
-  load_floats(args.logits, token * args.logits.strides[0] + experts, {&logit, 1});
-  row_of<float>(args.weights, token)[used] = sigmoid(logit);
-  row_of<int32_t>(args.ids, token)[used] = static_cast<int32_t>(experts);
+  float* weights = row_of<float>(args.weights, token);
+  std::ranges::transform(ids, weights, [&](int32_t id) {
+    return static_cast<float>(score(logits[id]) / total * route_scale(args, id));
+  });
+  if (args.shared) {
+    weights[ids.size()] = sigmoid(row.back()) * route_scale(args, experts);
+    row_of<int32_t>(args.ids, token)[ids.size()] = experts;
+  }
 }
 
 /// One expert's product on `rows` gathered rows of fp32.
@@ -90,11 +90,8 @@ struct Scratch {
 
 }  // namespace
 
-void route(ThreadPool& pool, const RouteArgs& args, bool shared) {
-  pool.run(args.logits.shape[0], [&](int64_t token, int) {
-    route_token(args, token);
-    if (shared) add_shared_expert(args, token);
-  });
+void route(ThreadPool& pool, const RouteArgs& args) {
+  pool.run(args.logits.shape[0], [&](int64_t token, int) { route_token(args, token); });
 }
 
 size_t expert_matmul_workspace_bytes(const ExpertMatmulArgs& args) { return Scratch(args).bytes; }
@@ -137,6 +134,17 @@ void expert_matmul(ThreadPool& pool, const ExpertMatmulArgs& args, Workspace wor
   }
 }
 
+void gate_experts(ThreadPool& pool, const ExpertGateArgs& args) {
+  pool.run(args.slots(), [&](int64_t slot, int) {
+    const int32_t id = args.id_of(slot);
+    const float* products = args.products + slot * 2 * args.cols;
+    for (int64_t col = 0; col < args.cols; ++col) {
+      const auto [gate, up] = args.operands(id, col, products[2 * col], products[2 * col + 1]);
+      args.out[slot * args.cols + col] = activate(args.activation, gate) * up;
+    }
+  });
+}
+
 void sum_experts(ThreadPool& pool, const ExpertSumArgs& args) {
   const int64_t used = args.weights.shape[1];
   const int64_t cols = args.y.shape[1];
@@ -149,7 +157,10 @@ void sum_experts(ThreadPool& pool, const ExpertSumArgs& args) {
       for (int64_t u = 0; u < used; ++u) {
         const float weight = args.weight(token, u);
         const float* output = args.outputs + (token * used + u) * cols + first;
-        for (int64_t i = 0; i < count; ++i) sums[i] += weight * output[i];
+        const int32_t id = args.id_of(token, u);
+        for (int64_t i = 0; i < count; ++i) {
+          sums[i] += weight * (output[i] + expert_bias(args.bias, id, first + i));
+        }
       }
       if (args.accumulate) {
         std::array<float, kPiece> old{};

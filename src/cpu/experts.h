@@ -6,12 +6,12 @@
 
 namespace qmill::cpu {
 
-/// With `shared`, each tensor has one more column than `args` says: see `route_with_shared`.
-void route(ThreadPool& pool, const RouteArgs& args, bool shared);
+void route(ThreadPool& pool, const RouteArgs& args);
 
 size_t expert_matmul_workspace_bytes(const ExpertMatmulArgs& args);
 void expert_matmul(ThreadPool& pool, const ExpertMatmulArgs& args, Workspace workspace);
 
+void gate_experts(ThreadPool& pool, const ExpertGateArgs& args);
 void sum_experts(ThreadPool& pool, const ExpertSumArgs& args);
 
 }  // namespace qmill::cpu

@@ -21,13 +21,6 @@ void store_float(const TensorView& view, int64_t row, int64_t col, float value) 
   store_floats({&value, 1}, view, row * view.strides[0] + col);
 }
 
-template <class Args>
-void apply_to_elements(ThreadPool& pool, const Args& args) {
-  pool.run(args.out.shape[0], [&](int64_t row, int) {
-    for (int64_t col = 0; col < args.out.shape[1]; ++col) args.apply(row, col);
-  });
-}
-
 }  // namespace
 
 void select_rows(const SelectRowsArgs& args) {
@@ -68,14 +61,6 @@ void scale_queries(ThreadPool& pool, const ScaleQueriesArgs& args) {
       store_float(args.queries, token, col, factor * load_float(args.queries, token, col));
     }
   });
-}
-
-void clamped_swiglu(ThreadPool& pool, const ClampedSwigluArgs& args) {
-  apply_to_elements(pool, args);
-}
-
-void add_biased_experts(ThreadPool& pool, const AddBiasedExpertsArgs& args) {
-  apply_to_elements(pool, args);
 }
 
 void rescale(ThreadPool& pool, const RescaleArgs& args) {

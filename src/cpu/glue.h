@@ -10,8 +10,6 @@ void select_rows(const SelectRowsArgs& args);
 void apply_gate(ThreadPool& pool, const GateArgs& args);
 void sigmoid_gate(ThreadPool& pool, const SigmoidGateArgs& args);
 void scale_queries(ThreadPool& pool, const ScaleQueriesArgs& args);
-void clamped_swiglu(ThreadPool& pool, const ClampedSwigluArgs& args);
-void add_biased_experts(ThreadPool& pool, const AddBiasedExpertsArgs& args);
 void rescale(ThreadPool& pool, const RescaleArgs& args);
 void patch(const PatchArgs& args);
 void record_tokens(const RecordTokensArgs& args);

@@ -3,9 +3,9 @@
 #include <cstddef>
 
 #include "models/arena.h"
-#include "ops/experts.h"
 #include "ops/glue.h"
 #include "ops/sample.h"
+#include "qmill/experts.h"
 #include "qmill/matmul.h"
 #include "qmill/norm.h"
 #include "qmill/recurrence.h"
@@ -37,7 +37,6 @@ class Runner {
     run(qmill::self_attention, self_attention_workspace_bytes, args);
   }
   void route(const RouteArgs& args) { run(qmill::route, args); }
-  void route_with_shared(const RouteArgs& args) { run(qmill::route_with_shared, args); }
   void expert_feed_forward(const ExpertFeedForwardArgs& args) {
     run(qmill::expert_feed_forward, expert_feed_forward_workspace_bytes, args);
   }
@@ -54,10 +53,6 @@ class Runner {
   void apply_gate(const GateArgs& args) { run(qmill::apply_gate, args); }
   void sigmoid_gate(const SigmoidGateArgs& args) { run(qmill::sigmoid_gate, args); }
   void scale_queries(const ScaleQueriesArgs& args) { run(qmill::scale_queries, args); }
-  void clamped_swiglu(const ClampedSwigluArgs& args) { run(qmill::clamped_swiglu, args); }
-  void add_biased_experts(const AddBiasedExpertsArgs& args) {
-    run(qmill::add_biased_experts, args);
-  }
   void rms_norm(const RmsNormArgs& args) { run(qmill::rms_norm, args); }
   void rescale(const RescaleArgs& args) { run(qmill::rescale, args); }
   void record_tokens(const RecordTokensArgs& args) { run(qmill::record_tokens, args); }

@@ -1,6 +1,7 @@
-#include "ops/experts.h"
+#include "qmill/experts.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "args/experts.h"
 #include "base/require.h"
@@ -64,28 +65,46 @@ void launch(Context& ctx, ExpertMatmulArgs args, Workspace workspace, bool same_
       [&](auto& gpu) { cuda::expert_matmul(gpu, args, workspace, same_ids); });
 }
 
+void check_optional(const Checks& checks, std::string_view name, const TensorView& view,
+                    std::initializer_list<int64_t> shape) {
+  if (view.present()) checks.tensor(name, view, {DType::kF32}, shape);
+}
+
 void check_route(const Context& ctx, const RouteArgs& args) {
   const Checks checks("route", ctx);
   checks.tensor("logits", args.logits, kFloatTypes, {kAny, kAny});
-  check_count("route", args.logits.shape[1]);
+  const int64_t experts = args.logits.shape[1];
+  check_count("route", experts);
   checks.output("ids", args.ids, {DType::kI32}, {args.logits.shape[0], kAny});
-  checks.output("weights", args.weights, {DType::kF32}, {args.ids.shape[0], args.ids.shape[1]});
-  require(args.ids.shape[1] <= args.logits.shape[1], "route: cannot choose ", args.ids.shape[1],
-          " of ", args.logits.shape[1], " experts");
+  const int64_t used = args.ids.shape[1];
+  checks.output("weights", args.weights, {DType::kF32}, {args.ids.shape[0], used});
+  require(used <= experts, "route: cannot choose ", used, " of ", experts, " experts");
+  require(!args.shared || used >= 2, "route: ids is ", args.ids,
+          ", and must hold a choice and the shared expert");
   require(args.score <= RouteScore::kSigmoid, "route: score ", static_cast<int>(args.score),
           " does not exist");
-  checks.apart({"weights", args.weights}, {{"logits", args.logits}, {"ids", args.ids}});
-  checks.apart({"ids", args.ids}, {{"logits", args.logits}});
+  check_optional(checks, "bias", args.bias, {experts});
+  check_optional(checks, "scales", args.scales, {experts});
+  checks.apart({"weights", args.weights}, {{"ids", args.ids}});
+  for (const Checks::Named output : {Checks::Named{"weights", args.weights}, {"ids", args.ids}}) {
+    checks.apart(output, {{"logits", args.logits}, {"bias", args.bias}, {"scales", args.scales}});
+  }
 }
 
-void launch_route(Context& ctx, const RouteArgs& args, bool shared) {
-  if (args.ids.elements() == 0) return;
-  dispatch(
-      ctx, [&](auto& pool) { cpu::route(pool, args, shared); },
-      [&](auto& gpu) { cuda::route(gpu, args, shared); });
+void check_swiglu(const Swiglu& swiglu, Activation gate) {
+  require(gate == Activation::kSilu || swiglu == Swiglu{}, kFeedForward,
+          ": swiglu's alpha, beta and limit need the SiLU activation");
+  require(std::isnormal(swiglu.alpha) && swiglu.alpha > 0, kFeedForward, ": swiglu's alpha is ",
+          swiglu.alpha, ", and must be finite and positive");
+  require(std::isfinite(swiglu.beta), kFeedForward, ": swiglu's beta is ", swiglu.beta,
+          ", and must be finite");
+  require(swiglu.limit > 0, kFeedForward, ": swiglu's limit is ", swiglu.limit,
+          ", and must be positive");
 }
 
-/// A feed-forward's two products. Their results lie at the start of its workspace, in fp32.
+/// A feed-forward's two products. Its workspace holds the input of the second, then the output of
+/// the second, both in fp32, and then what the products need themselves. If the activation is a
+/// step of its own, the first product borrows the place of that output.
 struct Products {
   /// Checks `args`.
   Products(const Context& ctx, const ExpertFeedForwardArgs& args) {
@@ -109,8 +128,11 @@ struct Products {
     down = {up.y, args.down, args.ids, result(args.down.first.rows)};
     check(kFeedForward, checks, up);
     check(kFeedForward, checks, down);
-    bytes = bytes_of(up.y) + bytes_of(down.y) +
-            std::max(workspace_bytes(ctx, up), workspace_bytes(ctx, down));
+    if (args.gate_up_bias.present() || args.swiglu != Swiglu{}) {
+      up.gate = Activation::kNone;
+      up.y = result(args.gate_up.first.rows);
+    }
+    bytes = results_bytes() + std::max(workspace_bytes(ctx, up), workspace_bytes(ctx, down));
   }
 
   static void check_tensors(const Checks& checks, const ExpertFeedForwardArgs& args) {
@@ -127,24 +149,30 @@ struct Products {
     checks.tensor("ids", args.ids, {DType::kI32}, {tokens, kAny});
     checks.tensor("weights", args.weights, {DType::kF32}, {tokens, args.ids.shape[1]});
     checks.output("y", args.y, kFloatTypes, {tokens, args.down.first.rows});
-    if (args.norm_weight.present()) {
-      checks.tensor("norm_weight", args.norm_weight, {DType::kF32}, {args.x.shape[1]});
-    }
+    check_optional(checks, "norm_weight", args.norm_weight, {args.x.shape[1]});
+    const int64_t count = args.down.count;
+    check_optional(checks, "gate_up_bias", args.gate_up_bias, {count, args.gate_up.first.rows});
+    check_optional(checks, "down_bias", args.down_bias, {count, args.down.first.rows});
+    check_swiglu(args.swiglu, args.gate);
   }
 
   static size_t bytes_of(const TensorView& result) {
     return round_up(result.elements() * sizeof(float), 256);
   }
 
+  bool gates_apart() const { return up.gate == Activation::kNone; }
+
+  size_t results_bytes() const {
+    return bytes_of(down.x) + std::max(bytes_of(down.y), gates_apart() ? bytes_of(up.y) : 0);
+  }
+
   /// Gives the results their memory, and returns what is left for the products.
   Workspace place(Workspace workspace) {
-    for (TensorView* result : {&up.y, &down.y}) {
-      result->data = workspace.data;
-      workspace = {static_cast<std::byte*>(workspace.data) + bytes_of(*result),
-                   workspace.bytes - bytes_of(*result)};
-    }
-    down.x = up.y;
-    return workspace;
+    auto* memory = static_cast<std::byte*>(workspace.data);
+    down.x.data = memory;
+    down.y.data = memory + bytes_of(down.x);
+    up.y.data = gates_apart() ? down.y.data : down.x.data;
+    return {memory + results_bytes(), workspace.bytes - results_bytes()};
   }
 
   ExpertMatmulArgs up;
@@ -168,16 +196,9 @@ size_t packed_bytes(const ExpertWeights& experts) {
 
 void route(Context& ctx, const RouteArgs& args) {
   check_route(ctx, args);
-  launch_route(ctx, args, /*shared=*/false);
-}
-
-void route_with_shared(Context& ctx, const RouteArgs& args) {
-  check_route(ctx, args);
-  require(args.ids.shape[1] >= 2, "route: ids is ", args.ids,
-          ", and must hold a choice and the shared expert");
-  RouteArgs routed = args;
-  for (TensorView* view : {&routed.logits, &routed.weights, &routed.ids}) --view->shape[1];
-  launch_route(ctx, routed, /*shared=*/true);
+  if (args.ids.elements() == 0) return;
+  dispatch(
+      ctx, [&](auto& pool) { cpu::route(pool, args); }, [&](auto& gpu) { cuda::route(gpu, args); });
 }
 
 size_t expert_matmul_workspace_bytes(const Context& ctx, const ExpertMatmulArgs& args) {
@@ -215,17 +236,31 @@ void expert_feed_forward(Context& ctx, const ExpertFeedForwardArgs& args, Worksp
   Products::check_tensors(checks, args);
   Products products(ctx, args);
   if (args.y.elements() == 0) return;
-  checks.apart({"y", args.y}, {{"weights", args.weights}, {"ids", args.ids}});
+  checks.apart({"y", args.y},
+               {{"weights", args.weights}, {"ids", args.ids}, {"down_bias", args.down_bias}});
   checks.workspace(workspace, products.bytes);
   workspace = products.place(workspace);
   launch(ctx, products.up, workspace);
+  if (products.gates_apart() && args.ids.elements() > 0) {
+    const ExpertGateArgs gate{static_cast<const float*>(products.up.y.data),
+                              static_cast<float*>(products.down.x.data),
+                              args.down.first.cols,
+                              args.ids,
+                              args.gate_up_bias,
+                              args.gate,
+                              args.swiglu};
+    dispatch(
+        ctx, [&](auto& pool) { cpu::gate_experts(pool, gate); },
+        [&](auto& gpu) { cuda::gate_experts(gpu, gate); });
+  }
   launch(ctx, products.down, workspace, /*same_ids=*/true);
   const ExpertSumArgs sum{static_cast<const float*>(products.down.y.data),
                           args.weights,
                           args.ids,
                           static_cast<int>(args.down.count),
                           args.y,
-                          args.accumulate};
+                          args.accumulate,
+                          args.down_bias};
   dispatch(
       ctx, [&](auto& pool) { cpu::sum_experts(pool, sum); },
       [&](auto& gpu) { cuda::sum_experts(gpu, sum); });

@@ -58,33 +58,6 @@ void scale_queries(Context& ctx, const ScaleQueriesArgs& args) {
       [&](auto& gpu) { cuda::scale_queries(gpu, args); });
 }
 
-void clamped_swiglu(Context& ctx, const ClampedSwigluArgs& args) {
-  const Checks checks("clamped_swiglu", ctx);
-  checks.output("out", args.out, {DType::kF32}, {Checks::kAny, Checks::kAny});
-  const int64_t slots = args.out.shape[0], cols = args.out.shape[1];
-  checks.tensor("gate_up", args.gate_up, {DType::kF32}, {slots, 2 * cols});
-  checks.tensor("bias", args.bias, {DType::kF32}, {Checks::kAny, 2 * cols});
-  checks.tensor("ids", args.ids, {DType::kI32}, {slots});
-  if (args.out.elements() == 0) return;
-  dispatch(
-      ctx, [&](auto& pool) { cpu::clamped_swiglu(pool, args); },
-      [&](auto& gpu) { cuda::clamped_swiglu(gpu, args); });
-}
-
-void add_biased_experts(Context& ctx, const AddBiasedExpertsArgs& args) {
-  const Checks checks("add_biased_experts", ctx);
-  checks.output("out", args.out, {DType::kF32}, {Checks::kAny, Checks::kAny});
-  const int64_t tokens = args.out.shape[0], cols = args.out.shape[1];
-  checks.tensor("ids", args.ids, {DType::kI32}, {tokens, Checks::kAny});
-  checks.tensor("weights", args.weights, {DType::kF32}, {tokens, args.ids.shape[1]});
-  checks.tensor("outputs", args.outputs, {DType::kF32}, {args.ids.elements(), cols});
-  checks.tensor("bias", args.bias, {DType::kF32}, {Checks::kAny, cols});
-  if (args.out.elements() == 0) return;
-  dispatch(
-      ctx, [&](auto& pool) { cpu::add_biased_experts(pool, args); },
-      [&](auto& gpu) { cuda::add_biased_experts(gpu, args); });
-}
-
 void rescale(Context& ctx, const RescaleArgs& args) {
   Checks("rescale", ctx).output("x", args.x, {DType::kF32}, {Checks::kAny, Checks::kAny});
   if (args.x.elements() == 0) return;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <numbers>
 #include <optional>
 
 #include "base/integer.h"
@@ -210,10 +211,21 @@ TEST_P(Experts, LargeActivationsStayFinite) {
 
 class ExpertFeedForward : public DeviceTest {
  protected:
-  static constexpr int64_t kExperts = 5, kUsed = 3, kWidth = 96;
+  static constexpr int64_t kExperts = 5, kUsed = 3;
+
+  TensorView upload(const char* name, DType type, const std::vector<int64_t>& shape,
+                    const std::vector<double>& values) {
+    auto tensor = DeviceTensor::of(ctx(), type, shape, values, {.row_gap = 1});
+    return tensors_.emplace(name, std::move(tensor)).first->second.view();
+  }
+
+  TensorView random_bias(const char* name, const ExpertWeights& experts) {
+    const int64_t rows = experts.first.rows;
+    return upload(name, DType::kF32, {kExperts, rows}, random_.normals(kExperts * rows));
+  }
 
   /// Makes the operands, and `args_` for updating x in place.
-  void prepare(int64_t tokens, int64_t hidden) {
+  void prepare(int64_t tokens, int64_t hidden, int64_t width = 96) {
     const auto make = [&](std::optional<DeviceExperts>& experts, int64_t rows, int64_t cols) {
       std::vector<std::vector<double>> values;
       experts.emplace(ctx(), WeightShape{Format::kF16, rows}, cols, kExperts, [&](int64_t) {
@@ -223,14 +235,9 @@ class ExpertFeedForward : public DeviceTest {
       });
       return values;
     };
-    gate_up_values_ = make(gate_up_, 2 * kWidth, hidden);
-    down_values_ = make(down_, hidden, kWidth);
+    gate_up_values_ = make(gate_up_, 2 * width, hidden);
+    down_values_ = make(down_, hidden, width);
     tensors_.clear();
-    const auto upload = [&](const char* name, DType type, const std::vector<int64_t>& shape,
-                            const std::vector<double>& values) {
-      auto tensor = DeviceTensor::of(ctx(), type, shape, values, {.row_gap = 1});
-      return tensors_.emplace(name, std::move(tensor)).first->second.view();
-    };
     const int64_t slots = tokens * kUsed;
     args_ = {
         .x = upload("x", DType::kF32, {tokens, hidden}, random_.normals(tokens * hidden, 0.1)),
@@ -243,10 +250,25 @@ class ExpertFeedForward : public DeviceTest {
     args_.y = args_.x;
   }
 
+  double gated(double gate, double up) const {
+    if (args_.gate == Activation::kGeluTanh) {
+      const double inner = std::sqrt(2 / std::numbers::pi) * (gate + 0.044715 * std::pow(gate, 3));
+      return gate * (1 + std::tanh(inner)) / 2 * up;
+    }
+    const double limit = args_.swiglu.limit;
+    gate = std::min(gate, limit);
+    up = std::clamp(up, -limit, limit) + args_.swiglu.beta;
+    return gate / (1 + std::exp(-args_.swiglu.alpha * gate)) * up;
+  }
+
   std::vector<double> reference() const {
     const auto get = [&](const char* name) { return tensors_.at(name).download(); };
     const auto x = get("x"), norm = get("norm"), weights = get("weights"), ids = get("ids");
-    const size_t hidden = norm.size();
+    const size_t hidden = norm.size(), width = args_.down.first.cols;
+    const auto bias = [&](const char* name, size_t rows) {
+      return tensors_.contains(name) ? get(name) : std::vector<double>(kExperts * rows);
+    };
+    const auto up_bias = bias("gate_up_bias", 2 * width), down_bias = bias("down_bias", hidden);
     std::vector<double> y = args_.accumulate ? x : std::vector<double>(x.size());
     for (size_t slot = 0; slot < ids.size(); ++slot) {
       const auto e = static_cast<size_t>(ids[slot]);
@@ -255,17 +277,45 @@ class ExpertFeedForward : public DeviceTest {
       double squares = 0;
       for (size_t k = 0; k < hidden; ++k) squares += x[row + k] * x[row + k];
       const double rms = std::sqrt(squares / hidden + args_.norm_eps);
-      for (size_t i = 0; i < kWidth; ++i) {
-        double gate = 0, up = 0;
+      for (size_t n = 0; n < hidden; ++n) y[row + n] += weights[slot] * down_bias[e * hidden + n];
+      for (size_t i = 0; i < width; ++i) {
+        double gate = up_bias[2 * (e * width + i)], up = up_bias[2 * (e * width + i) + 1];
         for (size_t k = 0; k < hidden; ++k) {
           gate += gate_up_values_[e][2 * i * hidden + k] * x[row + k] * norm[k] / rms;
           up += gate_up_values_[e][(2 * i + 1) * hidden + k] * x[row + k] * norm[k] / rms;
         }
-        const double h = weights[slot] * gate / (1 + std::exp(-gate)) * up;
-        for (size_t n = 0; n < hidden; ++n) y[row + n] += h * down_values_[e][n * kWidth + i];
+        const double h = weights[slot] * gated(gate, up);
+        for (size_t n = 0; n < hidden; ++n) y[row + n] += h * down_values_[e][n * width + i];
       }
     }
     return y;
+  }
+
+  /// Captures the op, and replays it with other ids.
+  void check_in_a_graph() {
+    const int64_t tokens = args_.x.shape[0], hidden = args_.x.shape[1];
+    const GuardedBuffer workspace(ctx(), expert_feed_forward_workspace_bytes(ctx(), args_));
+    const Graph graph(ctx(), [&] { expert_feed_forward(ctx(), args_, workspace.workspace()); });
+    const std::vector<double> ids = random_ids(random_, tokens * kUsed, 0, kExperts);
+    std::vector<double> weights = tensors_.at("weights").download();
+    for (size_t slot = 0; slot < ids.size(); ++slot) {
+      if (ids[slot] == kExperts) weights[slot] = NAN;  // It has no expert.
+    }
+    tensors_.at("ids").upload(ids);
+    tensors_.at("weights").upload(weights);
+    const std::vector<double> wanted = reference();
+    graph.replay(ctx());
+    const std::vector<double> got = tensors_.at("x").download();
+    for (int64_t row = 0; row < tokens * hidden; row += hidden) {
+      double errors = 0, values = 0;
+      for (int64_t i = row; i < row + hidden; ++i) {
+        errors += std::pow(got[i] - wanted[i], 2);
+        values += std::pow(wanted[i], 2);
+      }
+      // Gate, up and down: three products, with inputs that a GPU rounds to fp16.
+      const double allowed = device().is_cuda() ? 3 * 0x1p-11 : 0x1p-18;
+      ASSERT_LE(std::sqrt(errors), allowed * std::sqrt(values)) << tokens << " x " << hidden;
+    }
   }
 
   Random random_{1};
@@ -281,30 +331,22 @@ TEST_P(ExpertFeedForward, MatchesReferenceInAGraphWithOtherIds) {
     for (const int64_t hidden : {64, 301}) {
       prepare(tokens, hidden);
       args_.accumulate = random_.coin();
-      const GuardedBuffer workspace(ctx(), expert_feed_forward_workspace_bytes(ctx(), args_));
-      const Graph graph(ctx(), [&] { expert_feed_forward(ctx(), args_, workspace.workspace()); });
-      const std::vector<double> ids = random_ids(random_, tokens * kUsed, 0, kExperts);
-      std::vector<double> weights = tensors_.at("weights").download();
-      for (size_t slot = 0; slot < ids.size(); ++slot) {
-        if (ids[slot] == kExperts) weights[slot] = NAN;  // It has no expert.
-      }
-      tensors_.at("ids").upload(ids);
-      tensors_.at("weights").upload(weights);
-      const std::vector<double> wanted = reference();
-      graph.replay(ctx());
-      const std::vector<double> got = tensors_.at("x").download();
-      for (int64_t row = 0; row < tokens * hidden; row += hidden) {
-        double errors = 0, values = 0;
-        for (int64_t i = row; i < row + hidden; ++i) {
-          errors += std::pow(got[i] - wanted[i], 2);
-          values += std::pow(wanted[i], 2);
-        }
-        // Gate, up and down: three products, with inputs that a GPU rounds to fp16.
-        const double allowed = device().is_cuda() ? 3 * 0x1p-11 : 0x1p-18;
-        ASSERT_LE(std::sqrt(errors), allowed * std::sqrt(values)) << tokens << " x " << hidden;
-      }
+      check_in_a_graph();
     }
   }
+}
+
+TEST_P(ExpertFeedForward, RandomBiasesAndClampsMatchReference) {
+  for_random_cases(40, [&](Random& random, uint64_t) {
+    random_ = Random(random.bits());
+    prepare(random.pick({0, 1, 1, 5, 70}), random.pick({64, 301}), random.pick({96, 97, 200}));
+    args_.accumulate = random.coin();
+    if (random.coin()) args_.gate_up_bias = random_bias("gate_up_bias", args_.gate_up);
+    if (random.coin()) args_.down_bias = random_bias("down_bias", args_.down);
+    args_.swiglu = random.pick({Swiglu{}, Swiglu{1.702F, 1, 1.5F}, Swiglu{.limit = 1}});
+    if (args_.swiglu == Swiglu{} && random.coin()) args_.gate = Activation::kGeluTanh;
+    check_in_a_graph();
+  });
 }
 
 TEST_P(ExpertFeedForward, NamesAWrongArgumentAndWritesNothing) {
@@ -330,6 +372,19 @@ TEST_P(ExpertFeedForward, NamesAWrongArgumentAndWritesNothing) {
   refused("norm_weight has no data");
   bad.norm_eps = -1;
   refused("norm_eps is -1");
+  bad.gate_up_bias = bad.x;
+  refused("gate_up_bias is f32[2, 64]");
+  bad.down_bias = bad.x;
+  refused("down_bias is f32[2, 64]");
+  bad.swiglu.alpha = 0;
+  refused("alpha is 0");
+  bad.swiglu.beta = INFINITY;
+  refused("beta is inf");
+  bad.swiglu.limit = NAN;
+  refused("limit is nan");
+  bad.swiglu.limit = 7;
+  bad.gate = Activation::kGeluTanh;
+  refused("need the SiLU activation");
   EXPECT_THAT(
       [&] {
         expert_feed_forward(ctx(), args_, {workspace.data(), workspace.bytes() - 1});

@@ -99,41 +99,6 @@ TEST_P(Glue, ScaleQueriesFollowsEachTokensPosition) {
               ElementsAre(2, after(1), after(1), after(1), after(2), 2));
 }
 
-TEST_P(Glue, BiasedExpertsMatchReference) {
-  constexpr int64_t kTokens = 3, kUsed = 2, kSlots = kTokens * kUsed, kExperts = 4, kCols = 257;
-  const std::vector<double> ids = {3, 0, -1, 1, 1, kExperts}, weights = floats(kSlots);
-  const std::vector<double> z = floats(kSlots * 2 * kCols, 3), bias = floats(kExperts * 2 * kCols);
-  const std::vector<double> residual = floats(kTokens * 2 * kCols);
-  const auto matrix = [&](int64_t rows, const std::vector<double>& values,
-                          DType type = DType::kF32) {
-    return DeviceTensor::of(ctx(), type, {rows, std::ssize(values) / rows}, values, {1, 2});
-  };
-  const DeviceTensor products = matrix(kSlots, z), biases = matrix(kExperts, bias);
-  const DeviceTensor gated(ctx(), DType::kF32, {kSlots, kCols}, {.row_gap = 1});
-  const DeviceTensor sums = matrix(kTokens, residual);
-  clamped_swiglu(ctx(),
-                 {products.view(), biases.view(), integers(ids).view(), gated.view(), 1.5F, 2});
-  add_biased_experts(ctx(), {products.view(), biases.view(), matrix(kTokens, weights).view(),
-                             matrix(kTokens, ids, DType::kI32).view(), sums.view()});
-
-  std::vector<double> wanted_gated(kSlots * kCols), wanted_sums = residual;
-  for (const int64_t slot : {0, 1, 3, 4}) {
-    const auto biased = [&](int64_t i) {
-      return z[slot * 2 * kCols + i] + bias[static_cast<int64_t>(ids[slot]) * 2 * kCols + i];
-    };
-    for (int64_t i = 0; i < kCols; ++i) {
-      const double gate = std::min(biased(2 * i), 2.0);
-      wanted_gated[slot * kCols + i] =
-          gate / (1 + std::exp(-1.5 * gate)) * (std::clamp(biased(2 * i + 1), -2.0, 2.0) + 1);
-    }
-    for (int64_t i = 0; i < 2 * kCols; ++i)
-      wanted_sums[slot / kUsed * 2 * kCols + i] += weights[slot] * biased(i);
-  }
-  // A few roundings of values below 32.
-  EXPECT_THAT(gated.download(), testing::Pointwise(testing::DoubleNear(0x1p-17), wanted_gated));
-  EXPECT_THAT(sums.download(), testing::Pointwise(testing::DoubleNear(0x1p-17), wanted_sums));
-}
-
 TEST_P(Glue, NoRowsAndSeventyThousandMatch) {
   for (const int64_t rows : {0, 70000}) {
     const std::vector<double> x = floats(rows);

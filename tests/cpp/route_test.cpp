@@ -1,8 +1,9 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <optional>
 
-#include "ops/experts.h"
+#include "qmill/experts.h"
 #include "support/device_tensor.h"
 #include "support/device_test.h"
 #include "support/random_cases.h"
@@ -20,12 +21,15 @@ class Route : public DeviceTest {
   };
 
   Result run(const std::vector<double>& logits, int64_t experts, int64_t used, RouteArgs args = {},
-             DType type = DType::kF32, decltype(&route) op = route) {
+             DType type = DType::kF32) {
     const int64_t tokens = std::ssize(logits) / experts;
     const auto x = DeviceTensor::of(ctx(), type, {tokens, experts}, logits, {1, 3});
     const DeviceTensor weights(ctx(), DType::kF32, {tokens, used}, {.row_gap = 1});
     const DeviceTensor ids(ctx(), DType::kI32, {tokens, used}, {.row_gap = 2});
-    op(ctx(), {x.view(), weights.view(), ids.view(), args.score, args.renormalize});
+    args.logits = x.view();
+    args.weights = weights.view();
+    args.ids = ids.view();
+    route(ctx(), args);
     return {weights.download(), ids.download()};
   }
 
@@ -47,31 +51,57 @@ class Route : public DeviceTest {
 };
 QMILL_TEST_ON_EVERY_DEVICE(Route);
 
-TEST_P(Route, ASharedExpertComesLastAndChangesNoOtherWeight) {
-  for_random_cases(20, [&](Random& random, uint64_t) {
-    const int64_t experts = random.pick({1, 8, 128, 256});
-    const int64_t used = std::min(experts, random.pick<int64_t>({1, 8, 32}));
+TEST_P(Route, RandomBiasesScalesAndSharedExpertsMatchReference) {
+  for_random_cases(100, [&](Random& random, uint64_t) {
+    const int64_t routed = random.pick({1, 8, 127, 128, 256, 512, 600});
+    const int64_t choices = std::min(routed, random.pick<int64_t>({1, 8, 32, 40}));
     const int64_t tokens = random.integer(1, 9);
-    const RouteArgs args{.renormalize = random.coin()};
-    const std::vector<double> logits =
-        rounded(DType::kF32, random.normals(tokens * (experts + 1), 3));
-    const Result got = run(logits, experts + 1, used + 1, args, DType::kF32, route_with_shared);
+    RouteArgs args{.score = random.pick({RouteScore::kSoftmax, RouteScore::kSigmoid}),
+                   .renormalize = random.coin(),
+                   .shared = random.coin()};
+    const int64_t experts = routed + args.shared, used = choices + args.shared;
+    std::optional<DeviceTensor> bias_tensor, scale_tensor;
+    const auto maybe = [&](std::optional<DeviceTensor>& tensor, TensorView& view, double neutral) {
+      if (random.coin()) return std::vector(experts, neutral);
+      tensor.emplace(
+          DeviceTensor::of(ctx(), DType::kF32, {experts}, random.normals(experts), {.offset = 1}));
+      view = tensor->view();
+      return tensor->download();
+    };
+    const std::vector<double> bias = maybe(bias_tensor, args.bias, 0);
+    const std::vector<double> scales = maybe(scale_tensor, args.scales, 1);
+    const DType type = random_float_type(random);
+    std::vector<double> logits = rounded(type, random.normals(tokens * experts, 3));
+    const Result got = run(logits, experts, used, args, type);
+
+    for (int64_t i = 0; i < tokens * experts; ++i) logits[i] += bias[i % experts];
+    logits = rounded(DType::kF32, logits);
     for (int64_t token = 0; token < tokens; ++token) {
-      const double* row = &logits[token * (experts + 1)];
-      Result wanted = reference(row, experts, used, args);
-      wanted.ids.push_back(static_cast<double>(experts));
-      wanted.weights.push_back(1 / (1 + std::exp(-row[experts])));
-      for (int64_t u = 0; u <= used; ++u) {
-        ASSERT_EQ(got.ids[token * (used + 1) + u], wanted.ids[u]);
-        ASSERT_NEAR(got.weights[token * (used + 1) + u], wanted.weights[u], 0x1p-20);
+      const double* row = &logits[token * experts];
+      Result wanted = reference(row, routed, choices, args);
+      if (args.shared) {
+        wanted.ids.push_back(static_cast<double>(routed));
+        wanted.weights.push_back(1 / (1 + std::exp(-row[routed])));
+      }
+      for (int64_t u = 0; u < used; ++u) {
+        const double weight = wanted.weights[u] * scales[static_cast<size_t>(wanted.ids[u])];
+        ASSERT_EQ(got.ids[token * used + u], wanted.ids[u]);
+        ASSERT_NEAR(got.weights[token * used + u], weight, 0x1p-18 * std::abs(weight));
       }
     }
   });
 }
 
+TEST_P(Route, NamesAWrongOption) {
+  const DeviceTensor three(ctx(), DType::kF32, {3});
+  EXPECT_THAT([&] { run({1, 2}, 2, 1, {.bias = three.view()}); }, Rejects("bias is f32[3]"));
+  EXPECT_THAT([&] { run({1, 2}, 2, 1, {.scales = three.view()}); }, Rejects("scales is f32[3]"));
+  EXPECT_THAT([&] { run({1, 2}, 2, 1, {.shared = true}); }, Rejects("a choice and the shared"));
+}
+
 TEST_P(Route, RandomCasesMatchReference) {
   for_random_cases(100, [&](Random& random, uint64_t) {
-    const int64_t experts = random.pick({1, 8, 33, 128, 129, 500});
+    const int64_t experts = random.pick({1, 8, 33, 128, 129, 256, 257, 512, 513, 1100});
     const int64_t used = std::min(experts, random.pick<int64_t>({1, 2, 8, 32, 33, 70}));
     const int64_t tokens = random.integer(1, 9);
     // bf16 makes many ties.

@@ -101,6 +101,30 @@ def test_feed_forward_matches_float64(device, activation):
     assert row_error(y.cpu(), (weights.cpu()[..., None] * outputs).sum(1)) < 3 * tolerance(device)
 
 
+def test_every_option_at_once_matches_float64(device):
+    gate_up, up_values = make_experts(device, "F16", 192, 256)
+    down, down_values = make_experts(device, "F16", 256, 96)
+    x, logits = randn(20, 256) / (16 * up_values.float().std()), randn(20, EXPERTS)
+    bias, scales = randn(2, EXPERTS, seed=1)
+    up_bias, down_bias = randn(EXPERTS, 192), randn(EXPERTS, 256)
+    choice = qmill.route(
+        logits.to(device), USED - 1, bias=bias.to(device), scales=scales.to(device), shared=True
+    )
+    biases = {"gate_up_bias": up_bias.to(device), "down_bias": down_bias.to(device)}
+    swiglu = {"swiglu_alpha": 1.702, "swiglu_beta": 1, "swiglu_limit": 1.5}
+    y = qmill.expert_feed_forward(x.to(device), gate_up, down, *choice, **biases, **swiglu)
+
+    logits = logits.double() + bias
+    best, ids = logits[:, :-1].topk(USED - 1)
+    ids = torch.cat([ids, torch.full((20, 1), EXPERTS - 1)], 1)
+    weights = torch.cat([best.softmax(-1), logits[:, -1:].sigmoid()], 1) * scales[ids]
+    z = product(x[:, None], up_values, ids) + up_bias[ids]
+    gate, up = z[..., 0::2].clamp(max=1.5), z[..., 1::2].clamp(-1.5, 1.5)
+    outputs = product(gate * (1.702 * gate).sigmoid() * (up + 1), down_values, ids) + down_bias[ids]
+    # Three products, with inputs that a GPU rounds to fp16.
+    assert row_error(y.cpu(), (weights[..., None] * outputs).sum(1)) < 3 * 4 * 2.0**-11
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 100])
 def test_a_graph_replays_with_other_experts(tokens):
@@ -120,6 +144,7 @@ def test_a_graph_replays_with_other_experts(tokens):
     [
         (lambda w, x, ids: qmill.route(x, 2), r"logits has shape \[3, 1, 256\]"),
         (lambda w, x, ids: qmill.route(x[:, 0], 257), "top_k is 257"),
+        (lambda w, x, ids: qmill.route(x[:, 0], 256, shared=True), "from 1 to 255"),
         (lambda w, x, ids: qmill.route(x[:, 0], 2, score="tanh"), "score is 'tanh'"),
         (lambda w, x, ids: qmill.matmul(x, w), "use expert_matmul"),
         (lambda w, x, ids: qmill.expert_matmul(x, x, ids), "w is a Tensor"),

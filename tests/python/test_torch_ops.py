@@ -16,6 +16,7 @@ from support.blocks import random_blocks
 ROWS, COLS, EXPERTS = 96, 256, 4
 CASES = [*TRACEABLE, "matmul fused", "prepare_qkv in place"]
 CASES += ["matmul_into", "rms_norm_into", "softmax_into"]
+CASES += ["route shared", "expert_feed_forward clamped"]
 
 
 def blocks_of(rows):
@@ -158,6 +159,16 @@ def calls(device):
         "batched_matmul": lambda x: qmill.batched_matmul(x.expand(1, EXPERTS, -1, -1), down),
         "gather_rows": lambda x: qmill.gather_rows(w, ids(x)),
         "route": lambda x: qmill.route(x, 3, score="sigmoid"),
+        "route shared": lambda x: qmill.route(x, 3, bias=vector, scales=vector, shared=True),
+        "expert_feed_forward clamped": lambda x: qmill.expert_feed_forward(
+            x,
+            gate_up,
+            down,
+            x[:, :2],
+            ids(x),
+            down_bias=vector[:ROWS].expand(EXPERTS, -1),
+            swiglu_limit=1.0,
+        ),
         "expert_matmul": lambda x: qmill.expert_matmul(x[:, None], down, ids(x)),
         "expert_feed_forward": lambda x: qmill.expert_feed_forward(
             x, gate_up, down, x[:, :2], ids(x)

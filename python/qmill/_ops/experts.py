@@ -1,9 +1,11 @@
 """Mixtures of experts. As with `matmul`, nothing waits for a GPU, and a graph can capture each."""
 
-from qmill._frameworks import DType, Tensor, framework_of
+import math
+
+from qmill._frameworks import DType, Tensor, export_named, framework_of
 from qmill._native import kernels, library, without_kernels
 from qmill._ops.tracing import traceable
-from qmill._options import ACTIVATIONS, PATHS, choice, integer
+from qmill._options import ACTIVATIONS, PATHS, choice, integer, real
 from qmill._records import records
 from qmill._weight import Weight
 
@@ -12,23 +14,44 @@ _SCORES = {"softmax": 0, "sigmoid": 1}
 
 @traceable()
 def route(
-    logits: Tensor, top_k: int, *, score: str = "softmax", renormalize: bool = True
+    logits: Tensor,
+    top_k: int,
+    *,
+    score: str = "softmax",
+    renormalize: bool = True,
+    bias: Tensor | None = None,
+    scales: Tensor | None = None,
+    shared: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Chooses each token's experts: [T, E] -> (weights, ids), float32 and int32 [T, top_k].
 
     They come best first, and the lower id first among equals. The weights are their "softmax" or
-    "sigmoid" scores, divided by their sum with `renormalize`.
+    "sigmoid" scores, divided by their sum with `renormalize`. `bias` is added to the logits first,
+    and `scales` multiply the weights last. Both are float32 [E].
+
+    With `shared`, the last expert is not among the choices. Each token gets it as one more entry,
+    whose score is the sigmoid of its logit.
     """
     source = _operand("route: logits", logits, "tokens", "experts")
-    tokens, experts = logits.shape
+    shared = bool(shared)
+    tokens, experts = logits.shape[0], logits.shape[1] - shared
     top_k = integer("route: top_k", top_k)
     if not 1 <= top_k <= experts:
         raise ValueError(f"route: top_k is {top_k}, and must be from 1 to {experts}")
     kind = choice("route: score", score, _SCORES)
     framework = framework_of("route: logits", logits)
-    weights = framework.empty(logits, (tokens, top_k), "float32")
-    ids = framework.empty(logits, (tokens, top_k), "int32")
-    kernels().route(source, kind, bool(renormalize), weights, ids)
+    weights = framework.empty(logits, (tokens, top_k + shared), "float32")
+    ids = framework.empty(logits, (tokens, top_k + shared), "int32")
+    call = records.RouteArgs(
+        logits=source,
+        weights=weights,
+        ids=ids,
+        score=kind,
+        renormalize=bool(renormalize),
+        shared=shared,
+        **export_named("route", bias=bias, scales=scales),
+    )
+    kernels().route(call)
     return framework.result(logits, weights), framework.result(logits, ids)
 
 
@@ -94,11 +117,20 @@ def expert_feed_forward(
     *,
     activation: str = "silu",
     out_dtype: DType | None = None,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    swiglu_alpha: float = 1.0,
+    swiglu_beta: float = 0.0,
+    swiglu_limit: float = math.inf,
 ) -> Tensor:
     """The gated feed-forward of each token's experts, summed with `weights`: [T, K] -> [T, N].
 
     Row 2i of an expert in `gate_up` is row i of its gate matrix, and row 2i + 1 is row i of its up
     matrix. `weights` and `ids` are as `route` gives them. `activation` is "silu" or "gelu_tanh".
+    The biases are float32, with an entry for each row of each expert.
+
+    With "silu" and `g = min(gate, limit)`, the gated product is
+    `g * sigmoid(alpha * g) * (clamp(up, -limit, limit) + beta)`.
     """
     op = "expert_feed_forward"
     inputs = {
@@ -108,6 +140,10 @@ def expert_feed_forward(
         "weights": _operand(f"{op}: weights", weights, "tokens", "used"),
         "ids": _operand(f"{op}: ids", ids, "tokens", "used"),
         "activation": choice(f"{op}: activation", activation, ACTIVATIONS),
+        "swiglu_alpha": real(f"{op}: swiglu_alpha", swiglu_alpha),
+        "swiglu_beta": real(f"{op}: swiglu_beta", swiglu_beta),
+        "swiglu_limit": real(f"{op}: swiglu_limit", swiglu_limit),
+        **export_named(op, gate_up_bias=gate_up_bias, down_bias=down_bias),
     }
     framework = framework_of(f"{op}: x", x)
     y = framework.empty(x, (x.shape[0], down.shape[1]), out_dtype)

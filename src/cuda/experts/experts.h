@@ -1,4 +1,5 @@
-// The steps before and after the experts' products. The front doors have checked the arguments.
+// The steps before, between and after the experts' products. The front doors have checked the
+// arguments.
 #pragma once
 
 #include "args/experts.h"
@@ -6,8 +7,8 @@
 
 namespace qmill::cuda {
 
-/// With `shared`, each tensor has one more column than `args` says: see `route_with_shared`.
-void route(const DeviceContext& ctx, const RouteArgs& args, bool shared);
+void route(const DeviceContext& ctx, const RouteArgs& args);
+void gate_experts(const DeviceContext& ctx, const ExpertGateArgs& args);
 void sum_experts(const DeviceContext& ctx, const ExpertSumArgs& args);
 
 }  // namespace qmill::cuda

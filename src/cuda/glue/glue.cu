@@ -71,11 +71,6 @@ __global__ void scale_queries_kernel(const __grid_constant__ ScaleQueriesArgs p)
   });
 }
 
-template <class Args>
-__global__ void apply_to_elements_kernel(const __grid_constant__ Args p) {
-  for_each_element(p.out, [&](int64_t row, int64_t col) { p.apply(row, col); });
-}
-
 __global__ void rescale_kernel(const __grid_constant__ RescaleArgs p) {
   for_each_element(p.x, [&](int64_t row, int64_t col) {
     float& x = row_of<float>(p.x, row)[col];
@@ -119,14 +114,6 @@ void sigmoid_gate(const DeviceContext& ctx, const SigmoidGateArgs& args) {
 
 void scale_queries(const DeviceContext& ctx, const ScaleQueriesArgs& args) {
   launch(ctx, scale_queries_kernel, shape_for(ctx, args.queries), args);
-}
-
-void clamped_swiglu(const DeviceContext& ctx, const ClampedSwigluArgs& args) {
-  launch(ctx, apply_to_elements_kernel<ClampedSwigluArgs>, shape_for(ctx, args.out), args);
-}
-
-void add_biased_experts(const DeviceContext& ctx, const AddBiasedExpertsArgs& args) {
-  launch(ctx, apply_to_elements_kernel<AddBiasedExpertsArgs>, shape_for(ctx, args.out), args);
 }
 
 void rescale(const DeviceContext& ctx, const RescaleArgs& args) {

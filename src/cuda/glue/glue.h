@@ -10,8 +10,6 @@ void select_rows(const DeviceContext& ctx, const SelectRowsArgs& args);
 void apply_gate(const DeviceContext& ctx, const GateArgs& args);
 void sigmoid_gate(const DeviceContext& ctx, const SigmoidGateArgs& args);
 void scale_queries(const DeviceContext& ctx, const ScaleQueriesArgs& args);
-void clamped_swiglu(const DeviceContext& ctx, const ClampedSwigluArgs& args);
-void add_biased_experts(const DeviceContext& ctx, const AddBiasedExpertsArgs& args);
 void rescale(const DeviceContext& ctx, const RescaleArgs& args);
 void patch(const DeviceContext& ctx, const PatchArgs& args);
 void record_tokens(const DeviceContext& ctx, const RecordTokensArgs& args);

@@ -9,8 +9,8 @@ namespace qmill::cuda {
 size_t expert_matmul_workspace_bytes(const DeviceContext& ctx, const ExpertMatmulArgs& args);
 std::string describe_expert_matmul(const DeviceContext& ctx, const ExpertMatmulArgs& args);
 
-/// `same_ids` promises that the op just before was an expert product with these ids. Its kernels
-/// let this one start only once the ids are complete, so the weights can be fetched early.
+/// `same_ids` promises that this op has already launched an expert product with these ids. That
+/// lets later kernels start only once the ids are complete, so the weights can be fetched early.
 void expert_matmul(const DeviceContext& ctx, const ExpertMatmulArgs& args, Workspace workspace,
                    bool same_ids);
 

@@ -1,6 +1,9 @@
 #include "models/blocks/experts.h"
 
+#include <vector>
+
 #include "args/experts.h"
+#include "models/load/transposed_experts.h"
 
 namespace qmill::models {
 namespace {
@@ -8,10 +11,11 @@ namespace {
 Projection load_router(Loader& loader, const DecoderConfig& config, const Name& at,
                        const Norm& norm) {
   constexpr Loader::Role kRole = Loader::Role::kSteering;
-  Projection::Spec spec{
-      .parts = {{at + Name{"ffn_gate_inp", "gate"}, config.experts.count, {}, kRole}},
-      .cols = config.hidden,
-      .norm = norm};
+  const char* hf = config.experts.layout == ExpertLayout::kTransposed ? "router" : "gate";
+  Projection::Spec spec{.parts = {{at + Name{"ffn_gate_inp", hf}, config.experts.count, {}, kRole}},
+                        .cols = config.hidden,
+                        .bias = config.experts.biases,
+                        .norm = norm};
   if (config.experts.shared_width > 0) {
     const Name gate = at + Name{"ffn_gate_inp_shexp", "shared_expert_gate"};
     loader.make_row(gate + ".weight");
@@ -22,6 +26,36 @@ Projection load_router(Loader& loader, const DecoderConfig& config, const Name& 
   return {loader, spec};
 }
 
+struct Sources {
+  Loader::ExpertSources gate_up, down;
+};
+
+Sources find_experts(Loader& loader, const ExpertConfig& config, const Name& at, int64_t hidden) {
+  const int64_t count = config.count, width = config.width;
+  if (config.layout == ExpertLayout::kTransposed) {
+    return {transposed_experts(loader, at + "experts.gate_up_proj", count, 2 * width, hidden),
+            transposed_experts(loader, at + "experts.down_proj", count, hidden, width)};
+  }
+  const auto module = [&](const char* gguf, const char* hf, const char* numbered) {
+    return Name{gguf, config.layout == ExpertLayout::kNumbered ? numbered : hf};
+  };
+  const Name gate = module("ffn_gate_exps", "gate_proj", "w1");
+  const Name up = module("ffn_up_exps", "up_proj", "w3");
+  const Name down = module("ffn_down_exps", "down_proj", "w2");
+  return {loader.expert_sources(at, {gate, up}, count, width, hidden),
+          loader.expert_sources(at, {down}, count, hidden, width)};
+}
+
+/// [count, 2 * width], with gate and up in turn.
+std::vector<float> gate_up_bias(Loader& loader, const Name& at, int64_t count, int64_t width) {
+  if (!loader.is_gguf()) return loader.floats(at + "experts.gate_up_proj_bias", {count, 2 * width});
+  const std::vector<float> gate = loader.floats(at + "ffn_gate_exps.bias", {count, width});
+  const std::vector<float> up = loader.floats(at + "ffn_up_exps.bias", {count, width});
+  std::vector<float> both;
+  for (size_t i = 0; i < gate.size(); ++i) both.insert(both.end(), {gate[i], up[i]});
+  return both;
+}
+
 }  // namespace
 
 Experts::Experts(Loader& loader, const DecoderConfig& config, const BlockNames& names)
@@ -30,15 +64,7 @@ Experts::Experts(Loader& loader, const DecoderConfig& config, const BlockNames& 
       norm_(names.load_input_norm(loader, config)),
       router_(load_router(loader, config, names.prefix, norm_)) {
   const Name& at = names.prefix;
-  const auto module = [&](const char* gguf, const char* hf, const char* numbered) {
-    return Name{gguf, config_.numbered_names ? numbered : hf};
-  };
-  Loader::ExpertSources gate_up = loader.expert_sources(
-      at, {module("ffn_gate_exps", "gate_proj", "w1"), module("ffn_up_exps", "up_proj", "w3")},
-      config_.count, config_.width, config.hidden);
-  Loader::ExpertSources down =
-      loader.expert_sources(at, {module("ffn_down_exps", "down_proj", "w2")}, config_.count,
-                            config.hidden, config_.width);
+  auto [gate_up, down] = find_experts(loader, config_, at, config.hidden);
 
   const int64_t width = config_.shared_width;
   const Name shared_gate = at + Name{"ffn_gate_shexp", "shared_expert.gate_proj"};
@@ -58,6 +84,14 @@ Experts::Experts(Loader& loader, const DecoderConfig& config, const BlockNames& 
   }
   gate_up_ = loader.experts(gate_up);
   down_ = loader.experts(down);
+  if (!config_.biases) return;
+  const auto by_expert = [&](const std::vector<float>& values) {
+    return loader.constant(values.data(), DType::kF32,
+                           {config_.count, std::ssize(values) / config_.count});
+  };
+  gate_up_bias_ = by_expert(gate_up_bias(loader, at, config_.count, config_.width));
+  down_bias_ = by_expert(loader.floats(at + Name{"ffn_down_exps.bias", "experts.down_proj_bias"},
+                                       {config_.count, config.hidden}));
 }
 
 void Experts::enqueue(Runner& run, const BlockState& /*state*/, const TensorView& residual,
@@ -71,7 +105,8 @@ void Experts::enqueue(Runner& run, const BlockState& /*state*/, const TensorView
   const RouteArgs choice{.logits = logits.slice(1, 0, gate_up_.count),
                          .weights = rows(DType::kF32, config_.used + appended),
                          .ids = rows(DType::kI32, config_.used + appended),
-                         .renormalize = config_.renormalize};
+                         .renormalize = config_.renormalize,
+                         .shared = appended};
   router_(run, residual, logits);
   TensorView shared;
   if (separate_) {  // It reads the residual before the others add to that.
@@ -79,11 +114,7 @@ void Experts::enqueue(Runner& run, const BlockState& /*state*/, const TensorView
     separate_->gate_up(run, residual, shared);
     run.sigmoid_gate({shared, logits.slice(1, config_.count, 1)});
   }
-  if (appended) {
-    run.route_with_shared(choice);
-  } else {
-    run.route(choice);
-  }
+  run.route(choice);
   run.expert_feed_forward({.x = residual,
                            .gate_up = gate_up_,
                            .down = down_,
@@ -93,7 +124,10 @@ void Experts::enqueue(Runner& run, const BlockState& /*state*/, const TensorView
                            .norm_weight = norm_.weight,
                            .norm_eps = norm_.eps,
                            .gate = activation_,
-                           .accumulate = true});
+                           .accumulate = true,
+                           .gate_up_bias = gate_up_bias_,
+                           .down_bias = down_bias_,
+                           .swiglu = config_.swiglu});
   if (separate_) separate_->down.add_to(run, shared, residual);
 }
 

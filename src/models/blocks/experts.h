@@ -29,6 +29,8 @@ class Experts final : public Block {
   Projection router_;  ///< With a shared expert, its gate is the last row.
   ExpertWeights gate_up_;
   ExpertWeights down_;
+  TensorView gate_up_bias_{};
+  TensorView down_bias_{};
   std::optional<SeparateExpert> separate_;
 };
 

@@ -1,7 +1,7 @@
 // gpt-oss: attention with learned sinks and a window in every second layer, and experts with
 // biases.
 #include "models/blocks/attention.h"
-#include "models/blocks/biased_experts.h"
+#include "models/blocks/experts.h"
 #include "models/families/families.h"
 #include "models/load/rope_settings.h"
 
@@ -27,13 +27,16 @@ DecoderConfig read_gpt_oss(Loader& loader, Settings& settings) {
   } else {
     window = settings.count_or_null("sliding_window", 128);
     read_experts(loader, settings, config, config.feed_forward);
+    config.experts.layout = ExpertLayout::kTransposed;
     if (!hf_rope_object(settings).unread())
       rope.scaling = YarnRopeScaling{32, 4096, 32, 1, /*truncate=*/false};
   }
   set_windows(settings, config, window, [](int layer) { return layer % 2 == 0; });
   config.attention.sinks = true;
-  config.experts.swiglu_alpha = static_cast<float>(settings.positive("swiglu_alpha", 1.702));
-  config.experts.swiglu_limit = static_cast<float>(settings.positive("swiglu_limit", 7));
+  config.experts.biases = true;
+  config.experts.swiglu = {.alpha = static_cast<float>(settings.positive("swiglu_alpha", 1.702)),
+                           .beta = 1,
+                           .limit = static_cast<float>(settings.positive("swiglu_limit", 7))};
   return config;
 }
 
@@ -45,7 +48,7 @@ Decoder build_gpt_oss(Loader& loader, const DecoderConfig& config) {
     decoder.add(
         Attention(loader, config, config.layers[i], ropes,
                   {at + Name{"", "self_attn."}, at + Name{"attn_norm", "input_layernorm"}}));
-    decoder.add(BiasedExperts(
+    decoder.add(Experts(
         loader, config,
         {at + Name{"", "mlp."}, at + Name{"post_attention_norm", "post_attention_layernorm"}}));
   }

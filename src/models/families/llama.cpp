@@ -80,7 +80,8 @@ DecoderConfig read_mixtral(Loader& loader, Settings& settings) {
   DecoderConfig config = read_windowed(loader, settings, {.norm_eps = 1e-5, .rope_base = 1e6}, 0);
   read_experts(loader, settings, config, config.feed_forward);
   // transformers 5 uses the usual names when it saves its experts stacked.
-  config.experts.numbered_names = !loader.has_matrix({{}, "model.layers.0.mlp.gate"});
+  if (!loader.has_matrix({{}, "model.layers.0.mlp.gate"}))
+    config.experts.layout = ExpertLayout::kNumbered;
   return config;
 }
 
@@ -96,7 +97,8 @@ void add_feed_forward(Decoder& decoder, Loader& loader, const LayerConfig& layer
 Decoder build_llama(Loader& loader, const DecoderConfig& config) {
   Decoder decoder(loader, config);
   const Ropes ropes(loader, config.attention);
-  const Name mlp{"", config.experts.numbered_names ? "block_sparse_moe." : "mlp."};
+  const bool numbered = config.experts.layout == ExpertLayout::kNumbered;
+  const Name mlp{"", numbered ? "block_sparse_moe." : "mlp."};
   for (size_t i = 0; i < config.layers.size(); ++i) {
     const Name at = layer_prefix(i);
     decoder.add(

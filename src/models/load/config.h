@@ -43,16 +43,22 @@ struct AttentionConfig {
   int64_t kv_width() const { return int64_t{kv_heads} * head_dim; }
 };
 
+/// How a Hugging Face folder names and stores a mixture of experts.
+enum class ExpertLayout : uint8_t {
+  kUsual,
+  kNumbered,    ///< Mixtral's modules w1, w2 and w3.
+  kTransposed,  ///< gpt-oss's: see `transposed_experts`.
+};
+
 struct ExpertConfig {
   int count = 0;
   int used = 0;
   int width = 0;
   int shared_width = 0;  ///< Of an expert that every token uses, behind a sigmoid gate. 0 is none.
   bool renormalize = true;
-  float swiglu_alpha = 0;  ///< These two are those of `ClampedSwigluArgs`, for `BiasedExperts`.
-  float swiglu_limit = 0;
-  /// Mixtral's names for the modules in a Hugging Face folder, and not the usual ones.
-  bool numbered_names = false;
+  bool biases = false;  ///< Of the router and of each expert's products.
+  Swiglu swiglu{};
+  ExpertLayout layout = ExpertLayout::kUsual;
 };
 
 /// The layers that mix tokens with the gated delta rule.
