@@ -104,6 +104,11 @@ def family_model(family, **settings):
         for name, parameter in model.named_parameters():
             if parameter.ndim == 2 and ("mlp_block" in name or "embed_tokens" in name):
                 torch.nn.init.normal_(parameter, std=model.config.initializer_range)
+    if family == "gpt_oss":
+        # transformers 5.17 ignores these two settings, and always takes the published values.
+        for experts in (layer.mlp.experts for layer in model.model.layers):
+            experts.alpha = settings.get("swiglu_alpha", experts.alpha)
+            experts.limit = settings.get("swiglu_limit", experts.limit)
     model.set_attn_implementation("eager")  # The others leave out the soft cap.
     return model.eval()
 
