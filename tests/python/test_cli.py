@@ -73,6 +73,22 @@ def test_run_joins_piped_text_a_file_and_an_argument(tiny, tmp_path):
     assert output_of("run", tiny, *flags, input=messages[1]["content"].encode()) == expected
 
 
+@pytest.mark.parametrize("name", ["run", "chat"])
+def test_flags_set_the_templates_variables(folder, name):
+    template = "{{ messages[0].content }} {{ enable_thinking }} {{ reasoning_effort }} {{ a.b }}"
+    edit_json(folder / "tokenizer_config.json", chat_template=template)
+    expected = "".join(qmill.Model(folder, "cpu").generate("Hi False low 7", 12, 0, raw=True))
+    flags = [
+        "-rea",
+        "off",
+        "--reasoning-effort",
+        "low",
+        "--chat-template-kwargs",
+        '{"a": {"b": 7}}',
+    ]
+    assert output_of(name, folder, "-p", "Hi", "-n", 12, "--temp", 0, *flags) == expected + "\n"
+
+
 def test_run_refuses_piped_text_past_its_limit(tiny):
     assert_fails_in_one_line(run("run", tiny, input=b"y\n" * 2**23), "limit for a prompt")
 
@@ -205,6 +221,7 @@ def test_control_characters_in_an_answer_reach_a_pipe_and_no_terminal(folder):
         (["-p", "Hi", "--novel"], "--novel"),
         (["-p", "Hi", "-ngl", 1], "-ngl 1 .* all 2 layers"),
         (["-p", "Hi", "-sys", "Be brief", "--raw"], "drop -sys or --raw"),
+        (["-p", "Hi", "-rea", "off", "--raw"], "no chat template .* enable_thinking"),
         (["-f", "/dev/zero"], "zero bytes"),
         ([], "-p"),
     ],

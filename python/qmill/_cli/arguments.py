@@ -124,6 +124,13 @@ _PROMPT = (
     Flag("--no-escape", "escape", "keep backslashes, as is the default", const=False),
 )
 
+_TEMPLATE = (
+    Flag("-rea --reasoning", "reasoning", "on, off or auto: sets the template's enable_thinking",
+         "MODE", one_of("on", "off", "auto"), default="auto"),
+    Flag("--reasoning-effort", "reasoning_effort", "sets its reasoning_effort", "LEVEL"),
+    Flag("--chat-template-kwargs", "template_args", "its other variables", "JSON", _json_object),
+)
+
 _RAW = Flag("--raw -no-cnv --no-conversation", "raw", "continue the text, with no chat template")
 
 _ANSWER = (
@@ -190,14 +197,6 @@ _SERVED_CACHE = (
          integer(1)),
 )
 
-_SERVED_ANSWERS = (
-    _ANSWER[0],
-    Flag("-rea --reasoning", "reasoning", "on, off or auto: sets the template's enable_thinking",
-         "MODE", one_of("on", "off", "auto"), default="auto"),
-    Flag("--reasoning-effort", "reasoning_effort", "sets its reasoning_effort", "LEVEL"),
-    Flag("--chat-template-kwargs", "template_args", "its other variables", "JSON", _json_object),
-)
-
 # Unless one is given, the checkpoint's recommendation holds, so they have no defaults.
 _SERVED_SAMPLING = tuple(
     dataclasses.replace(flag, dest=flag.dest.removeprefix("sampling."), default=None)
@@ -209,16 +208,18 @@ _GENERATING = {"loading": (*MODEL, *LOADING, *CONTEXT), "answer": _ANSWER, "samp
 
 COMMANDS = {
     "run": Command(
-        "answer one prompt", {"prompt": (*_PROMPT, _RAW), **_GENERATING}, ("model", "prompt")
+        "answer one prompt",
+        {"prompt": (*_PROMPT, *_TEMPLATE, _RAW), **_GENERATING},
+        ("model", "prompt"),
     ),
-    "chat": Command("hold a conversation", {"prompt": _PROMPT, **_GENERATING}),
+    "chat": Command("hold a conversation", {"prompt": (*_PROMPT, *_TEMPLATE), **_GENERATING}),
     "serve": Command(
         "answer other programs, as a web server",
         {
             "server": _SERVER,
             "access": _ACCESS,
             "loading": (*MODEL, *LOADING, *_SERVED_CACHE),
-            "answers": _SERVED_ANSWERS,
+            "answers": (_ANSWER[0], *_TEMPLATE),
             "default sampling": _SERVED_SAMPLING,
         },
     ),

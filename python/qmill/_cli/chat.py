@@ -5,7 +5,8 @@ import bisect
 import contextlib
 import importlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from qmill._cli.generation import Speaker
 from qmill._cli.prompts import given_prompt, read_text, system_messages
@@ -31,7 +32,11 @@ def _lines(first: str, interactive: bool) -> Iterator[str]:
 
 
 def fit_turns(
-    tokenizer: Tokenizer, system: _Messages, turns: _Messages, context: int
+    tokenizer: Tokenizer,
+    system: _Messages,
+    turns: _Messages,
+    context: int,
+    variables: Mapping[str, Any] | None = None,
 ) -> tuple[_Messages, Prompt]:
     """The latest of `turns` that fit the context, and their prompt.
 
@@ -39,7 +44,7 @@ def fit_turns(
     """
 
     def prompt_from(start: int) -> Prompt:
-        return tokenizer.encode_prompt([*system, *turns[start:]], raw=False)
+        return tokenizer.encode_prompt([*system, *turns[start:]], raw=False, variables=variables)
 
     if len((whole := prompt_from(0)).ids) < context:
         return turns, whole
@@ -53,7 +58,8 @@ def fit_turns(
 def _answer(speaker: Speaker, system: _Messages, turns: _Messages, shift: bool) -> None:
     """Answers the last of `turns`, from which it may first remove the oldest."""
     context = speaker.engine.context
-    kept, prompt = fit_turns(speaker.tokenizer, system, turns, context if shift else sys.maxsize)
+    room = context if shift else sys.maxsize
+    kept, prompt = fit_turns(speaker.tokenizer, system, turns, room, speaker.template_args)
     if len(prompt.ids) > context:
         advice = (
             "raise -c" if len(kept) == 1 else "raise -c, or drop old turns with --context-shift"

@@ -5,7 +5,7 @@ import contextlib
 import sys
 
 from qmill._chat import Chat, Content, Event, Query, Reasoning
-from qmill._cli.prompts import json_schema
+from qmill._cli.prompts import json_schema, template_args
 from qmill._cli.terminal import find_model, load, note
 from qmill._engine import Update
 from qmill._printable import printable
@@ -19,6 +19,7 @@ class Speaker:
         self._args = args
         self._keep = args.keep if args.context_shift else None
         self._schema = json_schema(args)
+        self.template_args = template_args(args)
         self._path = find_model(args)
         self.tokenizer = load_tokenizer(self._path)
         self.last_answer = ""
@@ -35,6 +36,7 @@ class Speaker:
         query = Query(
             prompt,
             json_schema=self._schema,
+            template_args=self.template_args,
             split_reasoning=False,
             stop=args.stop or (),
             max_tokens=None if args.n_predict < 0 else args.n_predict,

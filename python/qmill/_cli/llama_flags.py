@@ -47,7 +47,7 @@ LLAMA_FLAGS = (
     LlamaFlag("--cache-reuse -sps --slot-prompt-similarity --keep", _ANY, "", _SERVE),
     LlamaFlag("--threads-http -to --timeout", _ANY, "", _SERVE),
     LlamaFlag("--reasoning-format", "auto|deepseek", "reasoning always comes apart", _SERVE),
-    LlamaFlag("--reasoning-budget", "-1", "--reasoning off turns reasoning off", _SERVE),
+    LlamaFlag("--reasoning-budget", "-1", "--reasoning off turns reasoning off"),
     LlamaFlag("--ssl-key-file --ssl-cert-file --api-prefix --path", _NEVER, _PROXY, _SERVE),
     LlamaFlag("--no-ui --no-webui", _NEVER, "the page is always there: drop the flag", _SERVE),
     LlamaFlag("--no-cache-prompt --slot-save-path", _NEVER, "prompts are always cached, in memory"),
@@ -117,11 +117,8 @@ LLAMA_FLAGS = (
     # Prompts and conversations
     LlamaFlag("--jinja", _BARE),
     LlamaFlag("--no-jinja --chat-template --chat-template-file", _NEVER, _TEMPLATE),
-    LlamaFlag("--chat-template-kwargs --in-prefix --in-suffix --in-prefix-bos", _NEVER, _TEMPLATE),
-    LlamaFlag("-rea --reasoning", "auto", _THINKING),
+    LlamaFlag("--in-prefix --in-suffix --in-prefix-bos", _NEVER, _TEMPLATE),
     LlamaFlag("--reasoning-format", "none|auto", _THINKING),
-    LlamaFlag("--reasoning-budget", "-1", _THINKING),
-    LlamaFlag("--reasoning-effort", _NEVER, _THINKING),
     LlamaFlag("-cnv --conversation -i --interactive -if --interactive-first", _BARE, "", ("chat",)),
     LlamaFlag(
         "-cnv --conversation -i --interactive -if --interactive-first",

@@ -33,6 +33,16 @@ def read_text(stream: TextIO, name: object, line: bool = False) -> str:
     return text
 
 
+def template_args(args: argparse.Namespace) -> dict[str, Any]:
+    """The variables that the flags give the chat template."""
+    variables: dict[str, Any] = dict(args.template_args or {})
+    if args.reasoning != "auto":
+        variables["enable_thinking"] = args.reasoning == "on"
+    if args.reasoning_effort:
+        variables["reasoning_effort"] = args.reasoning_effort
+    return variables
+
+
 def system_messages(args: argparse.Namespace) -> list[dict[str, str]]:
     text = _joined(_file(args.system_file), _argument(args.system_prompt, args.escape))
     return [{"role": "system", "content": text}] if text else []

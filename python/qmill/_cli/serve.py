@@ -12,6 +12,7 @@ from typing import Any
 
 from qmill._cli.arguments import PENALTY_WINDOW
 from qmill._cli.flags import UsageError
+from qmill._cli.prompts import template_args
 from qmill._cli.terminal import describe, find_model, load
 from qmill._engine import Sampling
 from qmill._native import resolve_device
@@ -84,7 +85,7 @@ def _load(args: argparse.Namespace) -> Served:
     engine = load(path, dataclasses.replace(args.load, fill_memory=on_gpu))
     name = args.alias or (_name_of(Path(args.model)) if Path(args.model).exists() else args.model)
     max_tokens = None if args.n_predict < 0 else args.n_predict
-    served = Served(name, engine, tokenizer, sampling, _template_args(args), max_tokens)
+    served = Served(name, engine, tokenizer, sampling, template_args(args), max_tokens)
     served.chat.warm_up()
     log.info("%s", describe(engine))
     log.info("%d requests at once share %d tokens of cache", engine.sequences, engine.cache_tokens)
@@ -104,15 +105,6 @@ def _sampling_flags(args: argparse.Namespace) -> dict[str, Any]:
     if any(name.endswith("_penalty") for name in flags):
         flags.setdefault("penalty_window", PENALTY_WINDOW)
     return flags
-
-
-def _template_args(args: argparse.Namespace) -> dict[str, Any]:
-    variables: dict[str, Any] = dict(args.template_args or {})
-    if args.reasoning != "auto":
-        variables["enable_thinking"] = args.reasoning == "on"
-    if args.reasoning_effort:
-        variables["reasoning_effort"] = args.reasoning_effort
-    return variables
 
 
 def _name_of(path: Path) -> str:
