@@ -48,6 +48,8 @@ class DecoderConfig:
 
     windows: list[int]
     """For each layer, the tokens that attention sees. 0 is all."""
+    recurrent: list[bool]
+    """For each layer, whether the gated delta rule takes the place of attention."""
     hidden: int
     vocab: int
     context: int
@@ -60,11 +62,23 @@ class DecoderConfig:
     attention_scale: float | None
     attention_cap: float
     attention_bias: bool
+    query_beta: float
+    query_interval: int
+    delta_key_heads: int
+    delta_value_heads: int
+    delta_key_dim: int
+    delta_value_dim: int
+    delta_tiled: bool
+    """Whether value head h is stored as one of key head h % delta_key_heads."""
+    conv_width: int
     feed_forward: int
     feed_forward_bias: bool
     experts: int
     experts_used: int
     expert_width: int
+    shared_expert_width: int
+    swiglu: dict[str, float]
+    """Options of `expert_feed_forward`, if they are not the defaults."""
     renormalize: bool
     norm_eps: float
     logit_cap: float

@@ -39,9 +39,15 @@ json describe(const RopeConfig& rope, int head_dim) {
 json describe(const models::DecoderConfig& config) {
   const models::AttentionConfig& attention = config.attention;
   std::vector<int> windows;
-  for (const models::LayerConfig& layer : config.layers) windows.push_back(layer.window);
+  std::vector<bool> recurrent;
+  for (const models::LayerConfig& layer : config.layers) {
+    windows.push_back(layer.window);
+    recurrent.push_back(layer.recurrent);
+  }
+  const Swiglu& swiglu = config.experts.swiglu;
   return {
       {"windows", windows},
+      {"recurrent", recurrent},
       {"hidden", config.hidden},
       {"vocab", config.vocab},
       {"context", config.context},
@@ -53,11 +59,24 @@ json describe(const models::DecoderConfig& config) {
       {"attention_scale", or_null(attention.scale)},
       {"attention_cap", attention.soft_cap},
       {"attention_bias", attention.input_bias},
+      {"query_beta", attention.query_beta},
+      {"query_interval", attention.query_interval},
+      {"delta_key_heads", config.delta.key_heads},
+      {"delta_value_heads", config.delta.value_heads},
+      {"delta_key_dim", config.delta.key_dim},
+      {"delta_value_dim", config.delta.value_dim},
+      {"delta_tiled", config.delta.tiled},
+      {"conv_width", config.conv_width},
       {"feed_forward", config.feed_forward},
       {"feed_forward_bias", config.feed_forward_bias},
       {"experts", config.experts.count},
       {"experts_used", config.experts.used},
       {"expert_width", config.experts.width},
+      {"shared_expert_width", config.experts.shared_width},
+      {"swiglu", swiglu == Swiglu{} ? json::object()
+                                    : json{{"swiglu_alpha", swiglu.alpha},
+                                           {"swiglu_beta", swiglu.beta},
+                                           {"swiglu_limit", swiglu.limit}}},
       {"renormalize", config.experts.renormalize},
       {"norm_eps", config.norm_eps},
       {"logit_cap", config.logit_cap}};

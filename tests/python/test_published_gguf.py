@@ -11,7 +11,7 @@ import qmill.transformers
 from qmill._checkpoint import read_decoder
 from support.blocks import row_error
 from support.checkpoints import reference_logits
-from support.families import TOLERANCE, family_model, random_ids
+from support.families import FAMILIES, TOLERANCE, family_model, random_ids
 from support.gguf_files import edit_gguf, finish, llama_writer, save_gguf
 
 VISION = {"mm.tokens_per_image": 256, "vision.block_count": 27, "vision.attention.head_count": 16}
@@ -20,8 +20,8 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 YARN_AMPLITUDE = 1 + 0.1 * math.log(4)
 
 
-def edited(model, folder, settings=None, edit=lambda tensors: None):
-    return edit_gguf(save_gguf(model, folder / "a.gguf"), folder / "b.gguf", settings, edit)
+def edited(model, folder, *changes, **more):
+    return edit_gguf(save_gguf(model, folder / "a.gguf"), folder / "b.gguf", *changes, **more)
 
 
 def assert_both_doors_match(model, path):
@@ -76,6 +76,62 @@ def test_ollamas_gemma3_with_yarn_and_no_windows(tmp_path):
     scaling |= {"beta_fast": 8.0, "beta_slow": 2.0, "extrapolation_factor": 1.0}
     settings = {f"rope.scaling.{name}": value for name, value in scaling.items()}
     assert_both_doors_match(model, edited(model, tmp_path, settings))
+
+
+def test_ollamas_gpt_oss_has_its_own_names_and_an_unstated_yarn(tmp_path):
+    def rename(tensors):
+        ollamas = {
+            "attn_output": "attn_out",
+            "attn_sinks.weight": "attn_sinks",
+            "post_attention_norm": "ffn_norm",
+        }
+        for usual, own in ollamas.items():
+            for name in [name for name in tensors if usual in name]:
+                tensors[name.replace(usual, own)] = tensors.pop(name)
+
+    model = family_model("gpt_oss")
+    settings = {"rope.scaling.type": None, "expert_feed_forward_length": None}
+    assert_both_doors_match(model, edited(model, tmp_path, settings, rename, architecture="gptoss"))
+
+
+def test_ollamas_first_gpt_oss_files_are_refused(tmp_path):
+    def join(tensors):
+        tensors["blk.0.ffn_gate_up_exps.weight"] = tensors.pop("blk.0.ffn_gate_exps.weight")
+
+    with pytest.raises(OSError, match="pull the model again"):
+        qmill.Model(edited(family_model("gpt_oss"), tmp_path, {}, join, architecture="gptoss"))
+
+
+OLLAMAS_MISTRAL3 = {
+    "image_token_index": 10,
+    "spatial_merge_size": 2,
+    "mm.projector_bias": False,
+    "vision.block_count": 24,
+}
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0},
+        {"type": None, "factor": None},
+    ],
+)
+def test_ollamas_ministral_3(tmp_path, scaling):
+    rope = FAMILIES["ministral3"]["rope_parameters"] | {"max_position_embeddings": 100}
+    model = family_model("ministral3", max_position_embeddings=100, rope_parameters=rope)
+    scaling = scaling | {"yarn_log_multiplier": None}
+    settings = {f"rope.scaling.{name}": value for name, value in scaling.items()}
+    settings |= {"attention.temperature_scale": None, "rope.scaling_beta": 0.3}
+    assert_both_doors_match(model, edited(model, tmp_path, settings | OLLAMAS_MISTRAL3, add_towers))
+
+
+@pytest.mark.parametrize(("kind", "beta"), [("default", "beta"), ("", "yarn_beta")])
+def test_ollamas_mistral_small_states_its_want_of_scaling_with_zeros(tmp_path, kind, beta):
+    model = family_model("mistral")
+    scaling = {"type": kind, "factor": 0.0, f"{beta}_fast": 0.0, f"{beta}_slow": 0.0}
+    settings = {f"rope.scaling.{name}": value for name, value in scaling.items()} | OLLAMAS_MISTRAL3
+    assert_both_doors_match(model, edited(model, tmp_path, settings, architecture="mistral3"))
 
 
 @pytest.fixture(scope="module")

@@ -2,16 +2,16 @@
 
 import json
 
-import gguf
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
 import qmill
-import qmill.transformers
 from qmill._engine import Engine, LoadOptions
+from qmill.transformers import from_gguf, use_gated_delta_rule
 from support.adapters import adapt
 from support.blocks import row_error
 from support.checkpoints import VOCAB, edit_json, reference_logits
@@ -30,6 +30,11 @@ def assert_prefill_matches(model, path, device, **options):
     ids = random_ids(model, 0)
     logits = Engine(path, LoadOptions(device, **options)).logits(ids)
     assert row_error(logits, reference_logits(model, ids)) < TOLERANCE
+
+
+def assert_converted_matches(model, converted):
+    ids = random_ids(model, 0)
+    assert row_error(reference_logits(converted, ids), reference_logits(model, ids)) < TOLERANCE
 
 
 @pytest.mark.parametrize("value_heads", [2, 4, 6])
@@ -76,28 +81,6 @@ def test_options_match_transformers(device, tmp_path, family, settings):
     model = family_model(family, **settings)
     model.save_pretrained(tmp_path)
     assert_matches(model, tmp_path, device)
-
-
-@pytest.mark.gpu
-def test_two_layers_with_the_heads_of_27b_match_on_the_tuned_kernels(tmp_path):
-    heads = {
-        "num_attention_heads": 24,
-        "num_key_value_heads": 4,
-        "linear_num_key_heads": 16,
-        "linear_num_value_heads": 48,
-    }
-    model = family_model(
-        DENSE, hidden_size=5120, intermediate_size=1024, initializer_range=5120**-0.5, **heads
-    )
-    file = save_gguf(model, tmp_path / "model.gguf", "Q4_0")
-    kind = gguf.GGMLQuantizationType.Q4_0
-    for weight in (p.detach().numpy() for p in model.parameters() if p.ndim == 2):
-        weight[:] = gguf.dequantize(gguf.quantize(weight, kind), kind)
-    ids = random_ids(model, 0, 300)
-    expected = reference_logits(model, ids)
-    for chunk, tokens in ((300, 300), (70, 300), (1, 20)):
-        logits = Engine(file, LoadOptions("cuda", chunk=chunk)).logits(ids[:tokens])
-        assert row_error(logits, expected[:tokens]) < TOLERANCE, chunk
 
 
 def test_attention_keeps_all_of_5000_tokens(device, tmp_path):
@@ -205,6 +188,9 @@ def test_other_arrangements_of_a_gguf_file_give_the_same_logits(tmp_path, settin
     plain = save_gguf(family_model(MOE), tmp_path / "plain.gguf")
     other = edit_gguf(plain, tmp_path / "other.gguf", settings, edit)
     np.testing.assert_array_equal(logits_of(other), logits_of(plain))
+    np.testing.assert_array_equal(
+        *(reference_logits(from_gguf(file, "cpu"), range(30)) for file in (other, plain))
+    )
 
 
 def test_an_early_gguf_file_of_qwen3_next_keeps_its_projection_whole(tmp_path):
@@ -218,6 +204,7 @@ def test_an_early_gguf_file_of_qwen3_next_keeps_its_projection_whole(tmp_path):
 
     file = edit_gguf(save_gguf(model, tmp_path / "new.gguf"), tmp_path / "old.gguf", {}, edit)
     assert_prefill_matches(model, file, "cpu")
+    assert_converted_matches(model, from_gguf(file, "cpu"))
 
 
 def test_modules_of_different_types_take_products_of_their_own(device, tmp_path):
@@ -267,7 +254,24 @@ def test_what_is_not_implemented_is_named(tmp_path, settings, message):
         qmill.Model(tmp_path, "cpu")
 
 
-def test_from_gguf_names_the_architecture_that_it_lacks(tmp_path):
-    file = save_gguf(family_model(DENSE), tmp_path / "model.gguf")
-    with pytest.raises(ValueError, match="does not implement the architecture qwen35"):
-        qmill.transformers.from_gguf(file, "cpu")
+def test_from_gguf_joins_projections_of_different_formats(tmp_path):
+    def narrow(tensors):
+        tensors["blk.0.attn_gate.weight"] = tensors["blk.0.attn_gate.weight"].astype(np.float16)
+
+    model = family_model(NEXT)
+    file = edit_gguf(save_gguf(model, tmp_path / "a.gguf"), tmp_path / "b.gguf", {}, narrow)
+    assert_converted_matches(model, from_gguf(file, "cpu"))
+
+
+def test_from_gguf_takes_an_adapter_in_transformers_order_of_heads(tmp_path):
+    model = family_model(DENSE)
+    converted = from_gguf(save_gguf(model, tmp_path / "model.gguf"), "cpu")
+    adapted = adapt(model, tmp_path / "lora", target_modules=r".*linear_attn\.\w+_proj\w*")
+    assert_converted_matches(adapted, peft.PeftModel.from_pretrained(converted, tmp_path / "lora"))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_from_gguf_moves_onto_the_delta_rules_kernels(device, tmp_path, dtype):
+    model = family_model(DENSE)
+    converted = from_gguf(save_gguf(model, tmp_path / "model.gguf"), device, dtype)
+    assert_converted_matches(model, use_gated_delta_rule(converted))

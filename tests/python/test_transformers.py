@@ -1,5 +1,7 @@
 """`qmill.transformers` against transformers' own paths."""
 
+import pickle
+
 import gguf
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ import qmill.transformers
 from qmill.torch import Linear
 from support.blocks import row_error
 from support.checkpoints import load_reference
-from support.families import family_model
+from support.families import family_model, random_ids
 from support.gguf_files import convert_to_gguf, finish, llama_writer, save_gguf
 
 IDS = torch.randint(320, (2, 40), generator=torch.Generator().manual_seed(0))
@@ -125,14 +127,34 @@ def test_a_model_with_experts_compiles_into_one_graph(tmp_path):
     assert row_error(compiled(IDS, use_cache=False).logits, model(IDS).logits) < TOLERANCE
 
 
-@pytest.mark.parametrize("family", ["gemma2", "gemma3_text"])
-def test_a_gemma_gguf_gives_its_sources_logits(device, tmp_path, family):
+@pytest.mark.parametrize(
+    "family",
+    [
+        *("gemma2", "gemma3_text", "gpt_oss", "ministral3"),
+        *("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"),
+    ],
+)
+def test_a_familys_gguf_gives_its_sources_logits_also_from_a_cache(device, tmp_path, family):
     source = family_model(family).requires_grad_(False)
     model = qmill.transformers.from_gguf(
         save_gguf(source, tmp_path / "m.gguf"), device, torch.float32
     )
     assert type(model) is type(source)
-    assert row_error(model(IDS.to(device)).logits.cpu(), source(IDS).logits) < TOLERANCE
+    ids = torch.tensor([random_ids(source, seed, 40) for seed in range(2)])
+    expected, ids = source(ids).logits, ids.to(device)
+    prompt, cache = model(ids[:, :-1], use_cache=True).to_tuple()
+    step = model(ids[:, -1:], None, None, cache).logits  # Its name depends on the version.
+    assert row_error(torch.cat([prompt, step], 1).cpu(), expected) < TOLERANCE
+
+
+def test_the_experts_biases_outlast_a_narrower_type_and_a_pickle(tmp_path):
+    path = save_gguf(family_model("gpt_oss"), tmp_path / "m.gguf")
+    narrow, wide = (
+        qmill.transformers.from_gguf(path, "cpu", dtype).model.layers[0].mlp.experts
+        for dtype in (torch.bfloat16, torch.float32)
+    )
+    inputs = torch.randn(3, 256), torch.tensor([[0, 3]] * 3), torch.rand(3, 2)
+    assert torch.equal(pickle.loads(pickle.dumps(narrow))(*inputs), wide(*inputs))
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import re
 from enum import IntEnum
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +22,14 @@ _ANGLE_TAG = re.compile(r"</?\w+>")
 _GEMMA_SYMBOL = re.compile(rf"{_ANGLE_TAG.pattern}|\n+|\t+|{_SPACE}{{2,}}")
 """The tokens that Gemma's makers defined by hand. Ollama's converter calls them normal."""
 _TOKEN_NAMES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad"}
-
-# Ollama keeps a model's template outside its GGUF file.
-_GEMMA_TEMPLATE = (
-    "{% for message in messages if message.role != 'system' %}"
-    "<start_of_turn>{{ 'model' if message.role == 'assistant' else 'user' }}\n"
-    "{{ message.content | trim }}<end_of_turn>\n"
-    "{% endfor %}{% if add_generation_prompt %}<start_of_turn>model\n{% endif %}"
+_KNOWN_VOCABULARIES = (
+    ("<|begin_of_text|>", 128000, "llama-bpe"),
+    ("<|endoftext|>", 151643, "qwen2"),
+    ("<|endoftext|>", 248044, "qwen35"),
+    ("<|return|>", 200002, "gpt-4o"),
+    ("[INST]", 3, "tekken"),
 )
+"""A token and its id that tell a byte-level vocabulary, and the name of its pre-tokenizer."""
 
 
 class _TokenType(IntEnum):
@@ -120,14 +121,11 @@ def tokenizer_of_gguf(path: Path, checkpoint: Checkpoint) -> Tokenizer:
             if types[index] in (_TokenType.UNKNOWN, _TokenType.CONTROL, _TokenType.USER_DEFINED)
         ]
     )
-    template = vocabulary.template()
-    if vocabulary.architecture == "gemma3" and vocabulary.get("add_padding_token") is not None:
-        template = template or _GEMMA_TEMPLATE  # Only Ollama writes that key.
     return Tokenizer(
         backend,
         bos_id=vocabulary.token_id("bos") if vocabulary.get("add_bos_token", add_bos) else None,
         stop_ids=vocabulary.stop_ids,
-        chat_template=template,
+        chat_template=vocabulary.template() or _template_for_ollama(vocabulary),
         token_names={
             f"{name}_token": vocabulary.tokens[token]
             for key, name in _TOKEN_NAMES.items()
@@ -135,6 +133,22 @@ def tokenizer_of_gguf(path: Path, checkpoint: Checkpoint) -> Tokenizer:
         },
         tool_template=vocabulary.template(".tool_use"),
     )
+
+
+def _template_for_ollama(vocabulary: _Vocabulary) -> str | None:
+    """Ollama keeps a model's template outside its GGUF file, so qmill has some families' own."""
+    if vocabulary.get("add_padding_token") is None:  # Only Ollama writes that key.
+        return None
+    match vocabulary.architecture:
+        case "gemma3":
+            name = "gemma3"
+        case "gptoss" | "gpt-oss":
+            name = "harmony"
+        case "mistral3":  # The vocabulary tells the generations apart, whose tool calls differ.
+            name = "ministral3" if "[THINK]" in vocabulary.ids else "mistral3"
+        case _:
+            return None
+    return (resources.files(__package__) / f"templates/{name}.jinja").read_text(encoding="utf-8")
 
 
 def _pre_tokenizer(vocabulary: _Vocabulary) -> PreTokenizer:
@@ -147,10 +161,9 @@ def _pre_tokenizer(vocabulary: _Vocabulary) -> PreTokenizer:
             f"(there are {', '.join(sorted(PRE_TOKENIZERS))})"
         )
     # Old converters name none, nor does Ollama's for a vocabulary that it does not know.
-    if vocabulary.ids.get("<|begin_of_text|>") == 128000:
-        return PRE_TOKENIZERS["llama-bpe"]
-    if vocabulary.ids.get("<|endoftext|>") == 151643:
-        return PRE_TOKENIZERS["qwen2"]
+    for text, index, known in _KNOWN_VOCABULARIES:
+        if vocabulary.ids.get(text) == index:
+            return PRE_TOKENIZERS[known]
     raise ValueError(f"{vocabulary.path} has no tokenizer.ggml.pre: convert the model again")
 
 

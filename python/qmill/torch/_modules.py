@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -19,7 +19,27 @@ from qmill.torch._packed import PackedWeight, QuantizedModule
 _TORCH = framework_of("x", torch.empty(0, device="cpu"))
 
 
-class Linear(QuantizedModule, nn.Linear):
+class _Biased(QuantizedModule):
+    """Its biases are buffers that stay in float32, because they are added to float32 sums."""
+
+    def _biases(self) -> dict[str, Tensor]:
+        return {n: b for n, b in self._buffers.items() if n.endswith("bias") and b is not None}
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        before = self._biases()
+        super()._apply(fn, recurse)
+        for name, bias in self._biases().items():
+            if bias.dtype != torch.float32:
+                self._buffers[name] = before[name].to(bias.device)
+        return self
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        super()._load_from_state_dict(*args)
+        for name, bias in self._biases().items():  # `assign=True` keeps the saved type.
+            self._buffers[name] = bias.float()
+
+
+class Linear(_Biased, nn.Linear):
     """`nn.Linear` for inference, on a quantized weight.
 
     The output has the input's type, or that of `torch.autocast`.
@@ -78,18 +98,6 @@ class Linear(QuantizedModule, nn.Linear):
     def extra_repr(self) -> str:
         return f"bias={self.bias is not None}"
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Linear:
-        bias = self.bias
-        super()._apply(fn, recurse)
-        if bias is not None and self.bias is not None and self.bias.dtype != torch.float32:
-            self.bias = bias.to(self.bias.device)  # It is added to float32 sums.
-        return self
-
-    def _load_from_state_dict(self, *args: Any) -> None:
-        super()._load_from_state_dict(*args)
-        if self.bias is not None:  # `assign=True` keeps the saved type.
-            self.bias = self.bias.float()
-
 
 class Embedding(QuantizedModule, nn.Embedding):
     """`nn.Embedding` on a quantized weight, times any `scale`."""
@@ -122,19 +130,35 @@ class Embedding(QuantizedModule, nn.Embedding):
         return rows if self.scale is None else rows * self.scale
 
 
-class Experts(QuantizedModule):
-    """`qmill.expert_feed_forward`, called as transformers calls a block's experts."""
+class Experts(_Biased):
+    """`qmill.expert_feed_forward`, called as transformers calls a block's experts.
 
-    def __init__(self, gate_up: Weight, down: Weight, activation: str = "silu") -> None:
+    `swiglu` and `biases` hold that function's options, by name.
+    """
+
+    swiglu: Mapping[str, float] = {}
+
+    def __init__(
+        self,
+        gate_up: Weight,
+        down: Weight,
+        activation: str = "silu",
+        swiglu: Mapping[str, float] = {},
+        biases: Mapping[str, Tensor] = {},
+    ) -> None:
         super().__init__()
         self.gate_up = _held("gate_up", gate_up, "E", "2 F", "K")
         self.down = _held("down", down, "E", "K", "F")
-        self.activation = activation
+        self.activation, self.swiglu = activation, dict(swiglu)
+        for name, bias in biases.items():
+            self.register_buffer(name, bias)
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         operands = (self.gate_up.operand(), self.down.operand(), weights.float(), ids.int())
         feed_forward = op_for("expert_feed_forward", x, weights, self.down.packed)
-        return feed_forward(x, *operands, activation=self.activation)
+        return feed_forward(
+            x, *operands, activation=self.activation, **self.swiglu, **self._biases()
+        )
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
         # PEFT finds no parameter to adapt here, and would drop these tensors without an error.

@@ -14,7 +14,7 @@ def config_of(
 ) -> transformers.PretrainedConfig:
     model_type, own_fields = _family(path, checkpoint.metadata["general.architecture"], decoder)
     rope = decoder.rope
-    if "partial_rotary_factor" in rope:
+    if "partial_rotary_factor" in rope and not decoder.delta_key_heads:
         raise ValueError(f"{path} rotates only part of each head, which transformers does not do")
     if "attention_factor" in rope and rope["rope_type"] != "yarn":
         raise ValueError(f"{path} has an attn_factor, which transformers applies only with YaRN")
@@ -40,15 +40,23 @@ def config_of(
 def _family(path: Path, architecture: str, decoder: DecoderConfig) -> tuple[str, dict[str, Any]]:
     """transformers' `model_type`, and the fields that are particular to it."""
     experts = {"num_local_experts": decoder.experts, "num_experts_per_tok": decoder.experts_used}
+    if not decoder.renormalize and architecture not in ("qwen3moe", "qwen3next"):
+        raise ValueError(f"{path} does not renormalize its experts, as transformers does")
     match architecture:
         case "llama" if decoder.experts:
-            if not decoder.renormalize:
-                raise ValueError(f"{path} does not renormalize its experts, as transformers does")
             return "mixtral", experts
         case "llama" if any(decoder.windows):
             return "mistral", {"sliding_window": max(decoder.windows)}
         case "llama":
             return "llama", {"mlp_bias": decoder.feed_forward_bias}
+        case "mistral3" if decoder.query_beta:
+            scale = {
+                "llama_4_scaling_beta": decoder.query_beta,
+                "original_max_position_embeddings": decoder.query_interval,
+            }
+            return "ministral3", {"rope_parameters": decoder.rope | scale}
+        case "mistral3":
+            return "mistral", {"sliding_window": None}
         case "qwen2" | "qwen3":
             return architecture, {}
         case "qwen3moe":
@@ -56,6 +64,15 @@ def _family(path: Path, architecture: str, decoder: DecoderConfig) -> tuple[str,
                 "moe_intermediate_size": decoder.expert_width,
                 "norm_topk_prob": decoder.renormalize,
             }
+        case "qwen3next":
+            return "qwen3_next", _hybrid(decoder) | {"norm_topk_prob": decoder.renormalize}
+        case "qwen35":
+            return "qwen3_5_text", _hybrid(decoder)
+        case "qwen35moe":
+            return "qwen3_5_moe_text", _hybrid(decoder)
+        case "gpt-oss" | "gptoss":
+            width = {"intermediate_size": decoder.expert_width}
+            return "gpt_oss", experts | width | _windows(decoder) | decoder.swiglu
         case "gemma2":
             return "gemma2", _gemma(decoder)
         case "gemma3":
@@ -64,11 +81,34 @@ def _family(path: Path, architecture: str, decoder: DecoderConfig) -> tuple[str,
     raise ValueError(f"{path}: from_gguf does not implement the architecture {architecture}")
 
 
-def _gemma(decoder: DecoderConfig) -> dict[str, Any]:
-    scale = decoder.attention_scale
+def _hybrid(decoder: DecoderConfig) -> dict[str, Any]:
+    experts = {
+        "num_experts": decoder.experts,
+        "num_experts_per_tok": decoder.experts_used,
+        "moe_intermediate_size": decoder.expert_width,
+        "shared_expert_intermediate_size": decoder.shared_expert_width,
+    }
+    return (experts if decoder.experts else {}) | {
+        "layer_types": ["linear_attention" if r else "full_attention" for r in decoder.recurrent],
+        "rope_parameters": {"partial_rotary_factor": 1.0} | decoder.rope,
+        "linear_num_key_heads": decoder.delta_key_heads,
+        "linear_num_value_heads": decoder.delta_value_heads,
+        "linear_key_head_dim": decoder.delta_key_dim,
+        "linear_value_head_dim": decoder.delta_value_dim,
+        "linear_conv_kernel_dim": decoder.conv_width,
+    }
+
+
+def _windows(decoder: DecoderConfig) -> dict[str, Any]:
     return {
         "sliding_window": max(decoder.windows) or decoder.context,
         "layer_types": ["sliding_attention" if w else "full_attention" for w in decoder.windows],
+    }
+
+
+def _gemma(decoder: DecoderConfig) -> dict[str, Any]:
+    scale = decoder.attention_scale
+    return _windows(decoder) | {
         "query_pre_attn_scalar": round(scale**-2) if scale else decoder.head_dim,
         "attn_logit_softcapping": decoder.attention_cap or None,
         "final_logit_softcapping": decoder.logit_cap or None,

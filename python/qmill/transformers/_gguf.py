@@ -2,22 +2,22 @@
 
 import os
 import re
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import nn
 
-from qmill._checkpoint import Checkpoint, StoredTensor, read_decoder
+from qmill._checkpoint import Checkpoint, DecoderConfig, StoredTensor, read_decoder
 from qmill._frameworks import torch_dtype
 from qmill._hub import locate
 from qmill._weight import Weight
 from qmill.torch._modules import Embedding, Experts, Linear, torch_device
 from qmill.transformers._config import config_of
+from qmill.transformers._gguf_delta import load_delta_layer
 from qmill.transformers._methods import adapt_methods
+from qmill.transformers._tensors import Order, Tensors
 
 # GGUF's name for each module, apart from the layer's number.
 _NAMES = {
@@ -36,9 +36,14 @@ _NAMES = {
     "mlp.up_proj": "ffn_up",
     "mlp.down_proj": "ffn_down",
     "mlp.gate": "ffn_gate_inp",
+    "mlp.router": "ffn_gate_inp",
     "mlp.experts": "ffn_{}_exps",
+    "mlp.shared_expert.gate_proj": "ffn_gate_shexp",
+    "mlp.shared_expert.up_proj": "ffn_up_shexp",
+    "mlp.shared_expert.down_proj": "ffn_down_shexp",
+    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
 }
-_GEMMA_NAMES = _NAMES | {
+_NEWER_NAMES = _NAMES | {
     "post_attention_layernorm": "post_attention_norm",
     "pre_feedforward_layernorm": "ffn_norm",
     "post_feedforward_layernorm": "post_ffw_norm",
@@ -68,11 +73,12 @@ def from_gguf(
     dtype = _activation_type(options.pop("torch_dtype", None) or dtype, device)
     decoder, checkpoint = read_decoder(file)
     config = config_of(file, decoder, checkpoint)
-    if getattr(config, "attn_logit_softcapping", None):  # The default would leave the cap out.
+    # transformers' default would leave a cap out, and with sinks it would form every score.
+    if getattr(config, "attn_logit_softcapping", None) or config.model_type == "gpt_oss":
         options.setdefault("attn_implementation", "qmill")
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **options)
-    _Loader(file, checkpoint, model, device, dtype).load()
+    _Loader(Tensors(file, checkpoint, device), checkpoint, decoder, model, dtype).load()
     adapt_methods(model)
     return model.eval().requires_grad_(False)
 
@@ -99,29 +105,42 @@ def _activation_type(dtype: torch.dtype | str | None, device: str) -> torch.dtyp
 
 class _Loader:
     def __init__(
-        self, path: Path, checkpoint: Checkpoint, model: Any, device: str, dtype: torch.dtype
+        self,
+        tensors: Tensors,
+        checkpoint: Checkpoint,
+        decoder: DecoderConfig,
+        model: Any,
+        dtype: torch.dtype,
     ) -> None:
-        self._path, self._model, self._device, self._dtype = path, model, device, dtype
-        self._unused = {tensor.name: tensor for tensor in checkpoint.tensors}
-        self._first_layer = {name for name in self._unused if name.startswith("blk.0.")}
-        self._pairs_neighbours = checkpoint.metadata["general.architecture"] == "llama"
-        self._is_gemma = checkpoint.metadata["general.architecture"].startswith("gemma")
+        self._tensors, self._decoder, self._model, self._dtype = tensors, decoder, model, dtype
+        self._kinds = {_kind_of(name) for name in tensors.unused}
+        architecture = checkpoint.metadata["general.architecture"]
+        self._pairs_neighbours = architecture in ("llama", "mistral3")
+        # These models add 1 to the weights of their norms, and the file holds the sums.
+        self._norm_offset = float(architecture.startswith("gemma") or decoder.delta_key_heads > 0)
+        self._names = _NEWER_NAMES if "post_attention_norm.weight" in self._kinds else _NAMES
 
     def load(self) -> None:
-        names = _GEMMA_NAMES if self._is_gemma else _NAMES
+        tensors = self._tensors
         for name, module in list(self._model.named_modules()):
             layer, kind = _MODULE.findall(name)[0]
-            if kind in names:
-                stem = f"blk.{layer}.{names[kind]}" if layer else names[kind]
-                self._model.set_submodule(name, self._loaded(module, stem).to(self._dtype))
+            at = f"blk.{layer}." if layer else ""
+            if kind in self._names:
+                loaded = self._loaded(module, at + self._names[kind])
+                self._model.set_submodule(name, loaded.to(self._dtype))
+            elif kind == "linear_attn":
+                load_delta_layer(module, tensors, at, self._decoder, self._dtype)
+            elif kind == "self_attn" and hasattr(module, "sinks"):
+                sinks = tensors.floats(f"{at}attn_sinks.weight", module.sinks.shape)
+                module.sinks = nn.Parameter(sinks.to(self._dtype))
 
-        rope = type(self._model.model.rotary_emb)(self._model.config).to(self._device)
-        if "rope_freqs.weight" in self._unused:  # Llama 3's scaling, worked out.
-            rope.inv_freq = rope.inv_freq / self._floats("rope_freqs.weight", rope.inv_freq.shape)
+        rope = type(self._model.model.rotary_emb)(self._model.config).to(tensors.device)
+        if "rope_freqs.weight" in tensors.unused:  # Llama 3's scaling, worked out.
+            rope.inv_freq = rope.inv_freq / tensors.floats("rope_freqs.weight", rope.inv_freq.shape)
         self._model.model.rotary_emb = rope
 
-        for name in self._unused:
-            raise ValueError(f"{self._path} has the tensor {name}, which the model does not use")
+        for name in tensors.unused:
+            raise ValueError(f"{tensors.path} has the tensor {name}, which the model does not use")
         for name, parameter in self._model.named_parameters():
             if parameter.is_meta:
                 raise RuntimeError(f"this version of transformers has the unknown parameter {name}")
@@ -130,65 +149,69 @@ class _Loader:
         if stem == "output" and self._model.config.tie_word_embeddings:
             return Linear(self._model.model.embed_tokens.weight)
         if stem.endswith("_exps"):
-            return self._experts(module, stem)
-        name, shape = f"{stem}.weight", module.weight.shape
+            return self._experts(stem)
         if isinstance(module, nn.Embedding):
             scale = getattr(module, "scalar_embed_scale", None)
-            return Embedding(self._weight(name, shape), self._dtype, scale)
+            weight = self._tensors.weight(f"{stem}.weight", module.weight.shape)
+            return Embedding(weight, self._dtype, scale)
         if isinstance(module, nn.Linear):
-            # transformers' settings cannot say which single projections have a bias.
-            biased = re.sub(r"\d+", "0", f"{stem}.bias") in self._first_layer
-            bias = self._floats(f"{stem}.bias", shape[:1]) if biased else None
-            if self._pairs_neighbours and stem.endswith(("attn_q", "attn_k")):
-                # The file makes neighbours of the two rows that RoPE turns together.
-                pairs = np.arange(shape[0]).reshape(-1, self._model.config.head_dim // 2, 2)
-                order = pairs.transpose(0, 2, 1).ravel()
-                return Linear(
-                    self._weight(name, shape, order), None if bias is None else bias[order]
-                )
-            return Linear(self._weight(name, shape), bias)
-        # Gemma adds 1 to the weights of its norms, and the file holds the sums.
-        weight = self._floats(name, shape) - float(self._is_gemma)
-        module.weight = nn.Parameter(weight.to(self._dtype))
+            return self._linear(stem, module.weight.shape)
+        offset = self._norm_offset if stem.endswith("norm") else 0.0
+        for name, parameter in list(module.named_parameters()):  # Of a norm or a router.
+            values = self._tensors.floats(f"{stem}.{name}", parameter.shape) - offset
+            setattr(module, name, nn.Parameter(values))
         return module
 
-    def _experts(self, module: nn.Module, stem: str) -> Experts:
-        experts, hidden, width = module.down_proj.shape
-        gate, up = (self._stack(stem.format(p), (experts, width, hidden)) for p in ("gate", "up"))
+    def _linear(self, stem: str, shape: torch.Size) -> Linear:
+        order: Order = slice(None)
+        if self._pairs_neighbours and stem.endswith(("attn_q", "attn_k")):
+            # The file makes neighbours of the two rows that RoPE turns together.
+            pairs = np.arange(shape[0]).reshape(-1, self._decoder.head_dim // 2, 2)
+            order = pairs.transpose(0, 2, 1).ravel()
+        # transformers' settings cannot say which single projections have a bias.
+        biased = _kind_of(f"{stem}.bias") in self._kinds
+        bias = self._tensors.floats(f"{stem}.bias", shape[:1])[order] if biased else None
+        return Linear(self._tensors.weight(f"{stem}.weight", shape, order), bias)
+
+    def _experts(self, stem: str) -> Experts:
+        tensors, decoder = self._tensors, self._decoder
+        experts, hidden, width = decoder.experts, decoder.hidden, decoder.expert_width
+        gate_stem, up_stem, down_stem = map(stem.format, ("gate", "up", "down"))
+        halves = {f"{gate_stem}.weight": width, f"{up_stem}.weight": width}
+        tensors.split(stem.format("gate_up") + ".weight", halves, hidden, experts)
+        gate, up = (self._stack(half, (experts, width, hidden)) for half in (gate_stem, up_stem))
         if gate.type != up.type:
-            raise ValueError(f"{self._path}: {gate.name} and {up.name} must have one type")
+            raise ValueError(f"{tensors.path}: {gate.name} and {up.name} must have one type")
         blocks = np.stack([gate.rows, up.rows], axis=2).reshape(experts, 2 * width, -1)
-        down = self._stack(stem.format("down"), (experts, hidden, width))
+        down = self._stack(down_stem, (experts, hidden, width))
+        biases = {}
+        if self._model.config.model_type == "gpt_oss":
+            both = [
+                tensors.floats(f"{half}.bias", (experts, width)) for half in (gate_stem, up_stem)
+            ]
+            biases["gate_up_bias"] = torch.stack(both, -1).flatten(1)
+            biases["down_bias"] = tensors.floats(f"{down_stem}.bias", (experts, hidden))
         return Experts(
-            Weight.from_gguf(blocks, gate.type, self._device),
-            Weight.from_gguf(down.rows, down.type, self._device),
+            Weight.from_gguf(blocks, gate.type, tensors.device),
+            Weight.from_gguf(down.rows, down.type, tensors.device),
+            swiglu=decoder.swiglu,
+            biases=biases,
         )
 
     def _stack(self, stem: str, shape: tuple[int, ...]) -> StoredTensor:
         """A module's experts. Early files have a tensor for each."""
+        tensors = self._tensors
         names = [f"{stem.removesuffix('_exps')}.{expert}.weight" for expert in range(shape[0])]
-        if names[0] not in self._unused:
-            return self._take(f"{stem}.weight", shape)
-        parts = [self._take(name, shape[1:]) for name in names]
+        if names[0] not in tensors.unused:
+            return tensors.take(f"{stem}.weight", shape)
+        parts = [tensors.take(name, shape[1:]) for name in names]
         if len({part.type for part in parts}) > 1:
-            raise ValueError(f"{self._path}: {names[0]} and its fellow experts must have one type")
+            raise ValueError(
+                f"{tensors.path}: {names[0]} and its fellow experts must have one type"
+            )
         return StoredTensor(names[0], parts[0].type, shape, np.concatenate([p.data for p in parts]))
 
-    def _weight(
-        self, name: str, shape: Any, order: npt.NDArray[Any] | slice = slice(None)
-    ) -> Weight:
-        tensor = self._take(name, shape)
-        return Weight.from_gguf(tensor.rows[order], tensor.type, self._device)
 
-    def _floats(self, name: str, shape: Any) -> Tensor:
-        tensor = self._take(name, shape)
-        values = Weight.from_gguf(np.atleast_2d(tensor.rows), tensor.type, "cpu").to_numpy()
-        return torch.from_numpy(values).reshape(shape).to(self._device)
-
-    def _take(self, name: str, shape: Any) -> StoredTensor:
-        if name not in self._unused:
-            raise OSError(f"{self._path} has no tensor {name}")
-        tensor = self._unused.pop(name)
-        if tensor.shape != tuple(shape):
-            raise OSError(f"{self._path}: {name} is {list(tensor.shape)}, not {list(shape)}")
-        return tensor
+def _kind_of(name: str) -> str:
+    """A tensor's name without its layer."""
+    return re.sub(r"^blk\.\d+\.", "", name)

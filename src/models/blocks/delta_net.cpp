@@ -131,9 +131,8 @@ void DeltaNet::load_decay(Loader& loader, const Name& at) {
     for (float& value : a_log) value = std::log(-value);
   }
   a_log_ = loader.constant(a_log);
-  const Name ollama = at + Name{"ssm_dt", "dt_bias"};
-  dt_bias_ = loader.constant(loader.floats(
-      loader.find(ollama) ? ollama : at + Name{"ssm_dt.bias", "dt_bias"}, {config_.value_heads}));
+  dt_bias_ =
+      loader.constant(loader.floats(at + Name{"ssm_dt.bias", "dt_bias"}, {config_.value_heads}));
 }
 
 StateSpec DeltaNet::state(KvType /*kv_type*/) const {

@@ -11,7 +11,7 @@ namespace {
 
 struct Family {
   std::string_view gguf;  ///< Empty if GGUF has no name of its own for it.
-  std::string_view hf;
+  std::string_view hf;    ///< Likewise for transformers.
   ReadFamily* read;
   BuildFamily* build;
 };
@@ -38,6 +38,7 @@ constexpr Family kFamilies[] = {
     {"granite", "granite", read_granite, build_granite},
     {{}, "granitemoehybrid", read_granite_4, build_granite},
     {"gpt-oss", "gpt_oss", read_gpt_oss, build_gpt_oss},
+    {"gptoss", {}, read_gpt_oss, build_gpt_oss},  // Ollama's name.
 };
 
 const Family& family_of(const Loader& loader) {

@@ -6,20 +6,36 @@
 #include "models/load/rope_settings.h"
 
 namespace qmill::models {
+namespace {
+
+void rename_ollamas_tensors(Loader& loader) {
+  require<FileError>(!loader.find({"blk.0.ffn_gate_up_exps.weight", {}}), loader.checkpoint().name,
+                     " has its experts in the layout of Ollama's first gpt-oss files, which qmill "
+                     "does not implement: pull the model again");
+  loader.rename_endings(".attn_out.weight", ".attn_output.weight");
+  loader.rename_endings(".attn_out.bias", ".attn_output.bias");
+  loader.rename_endings(".attn_sinks", ".attn_sinks.weight");
+  loader.rename_endings(".ffn_norm.weight", ".post_attention_norm.weight");
+}
+
+}  // namespace
 
 DecoderConfig read_gpt_oss(Loader& loader, Settings& settings) {
+  if (architecture_of(loader.checkpoint()) == "gptoss") rename_ollamas_tensors(loader);
   DecoderConfig config = read_config(loader, settings,
                                      {.kv_heads = 8,
                                       .head_dim = 64,
                                       .context = 131072,
                                       .norm_eps = 1e-5,
                                       .rope_base = 150000,
-                                      .attention_bias = true});
+                                      .attention_bias = true},
+                                     {.rope_scaling = "yarn"});
   RopeConfig& rope = config.attention.rope;
   int window = 0;
   if (loader.is_gguf()) {
     window = settings.size("attention.sliding_window");
-    read_experts(loader, settings, config, settings.size("expert_feed_forward_length"));
+    read_experts(loader, settings, config,
+                 settings.size("expert_feed_forward_length", config.feed_forward));
     // Most files were converted before GGUF could state this.
     if (auto* yarn = std::get_if<YarnRopeScaling>(&rope.scaling)) {
       yarn->truncate = settings.flag("rope.scaling.yarn_truncate", false);

@@ -70,9 +70,19 @@ DecoderConfig read_mistral_3(Loader& loader, Settings& settings) {
   }
   DecoderConfig config = read_llama(loader, settings);
   AttentionConfig& attention = config.attention;
-  attention.query_beta = static_cast<float>(settings.number("attention.temperature_scale", 0));
-  if (attention.query_beta != 0)
-    attention.query_interval = settings.size("rope.scaling.original_context_length");
+  const char* ollamas = "rope.scaling_beta";
+  attention.query_beta = static_cast<float>(
+      settings.number(settings.spelling({"attention.temperature_scale", ollamas}), 0));
+  if (attention.query_beta == 0) return config;
+  const int original = settings.size("rope.scaling.original_context_length");
+  attention.query_interval = original;
+  // Ollama's converter at first left out Ministral 3's YaRN, whose amplitude is 1.
+  if (settings.has(ollamas) && !settings.has("rope.scaling.type")) {
+    attention.rope.scaling = YarnRopeScaling{.factor = 1.0 * config.context / original,
+                                             .original_context = original,
+                                             .mscale = 1,
+                                             .mscale_all_dim = 1};
+  }
   return config;
 }
 

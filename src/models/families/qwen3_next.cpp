@@ -73,6 +73,7 @@ DecoderConfig read_hybrid(Loader& loader, Settings& settings, int kv_heads,
   read_layers(loader, settings, config);
   if (loader.is_gguf()) {
     read_gguf_delta(settings, config);
+    loader.rename_endings(".ssm_dt", ".ssm_dt.bias");  // Ollama's name.
   } else {
     read_hf_delta(settings, config);
     settings.only("attn_output_gate", true);

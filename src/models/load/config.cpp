@@ -52,7 +52,7 @@ DecoderConfig read_gguf_config(Loader& loader, Settings& settings, const GgufDef
   attention.head_dim =
       settings.size(settings.spelling({"attention.key_length", "attention.head_dim"}),
                     config.hidden / attention.heads, kMaxHeadDim);
-  attention.rope = read_gguf_rope(settings, config, defaults.rope_base);
+  attention.rope = read_gguf_rope(settings, config, defaults);
   config.feed_forward_bias = loader.find({"blk.0.ffn_up.bias", {}}) != nullptr;
 
   settings.only("attention.value_length", static_cast<double>(attention.head_dim));

@@ -131,6 +131,7 @@ struct HfDefaults {
 struct GgufDefaults {
   std::optional<double> norm_eps{};
   double rope_base = 10000;
+  const char* rope_scaling = "linear";  ///< The kind that a factor means if no kind is stated.
   /// Whether some layers may be recurrent. The family then calls `find_attention_tensors` itself.
   bool hybrid = false;
 };

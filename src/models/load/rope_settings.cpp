@@ -17,14 +17,15 @@ void read_gguf_yarn(Settings& settings, RopeConfig& rope, double factor, int ori
     const std::string own = concat("rope.scaling.", name), other = concat("rope.scaling.", shorter);
     return settings.positive(settings.spelling({own, other}), fallback);
   };
-  rope.scaling =
-      YarnRopeScaling{factor,
-                      original_context,
-                      number("yarn_beta_fast", "beta_fast", 32),
-                      number("yarn_beta_slow", "beta_slow", 1),
-                      settings.flag("rope.scaling.yarn_truncate", true),
-                      /*mscale=*/1,
-                      /*mscale_all_dim=*/settings.number("rope.scaling.yarn_log_multiplier", 0)};
+  const std::string all_dim =
+      settings.spelling({"rope.scaling.yarn_log_multiplier", "rope.scaling.mscale_all_dim"});
+  rope.scaling = YarnRopeScaling{factor,
+                                 original_context,
+                                 number("yarn_beta_fast", "beta_fast", 32),
+                                 number("yarn_beta_slow", "beta_slow", 1),
+                                 settings.flag("rope.scaling.yarn_truncate", true),
+                                 settings.number("rope.scaling.mscale", 1),
+                                 settings.number(all_dim, 0)};
   settings.only(
       settings.spelling({"rope.scaling.yarn_ext_factor", "rope.scaling.extrapolation_factor"}),
       1.0);
@@ -105,19 +106,24 @@ double outer_base(Settings& settings, const char* name, const Settings& object, 
 
 }  // namespace
 
-RopeConfig read_gguf_rope(Settings& settings, const DecoderConfig& config, double base) {
+RopeConfig read_gguf_rope(Settings& settings, const DecoderConfig& config,
+                          const GgufDefaults& defaults) {
   const int head_dim = config.attention.head_dim;
-  RopeConfig rope{.width = head_dim,
-                  .base = settings.positive(
-                      settings.spelling({"rope.freq_base", "rope.global.freq_base"}), base)};
+  RopeConfig rope{
+      .width = head_dim,
+      .base = settings.positive(settings.spelling({"rope.freq_base", "rope.global.freq_base"}),
+                                defaults.rope_base)};
   // Ollama's converter, which alone writes this key, derives the width from the wrong head size.
   if (settings.has("attention.head_dim")) {
     settings.ignore("rope.dimension_count");
   } else {
     rope.width = settings.size("rope.dimension_count", head_dim, head_dim);
   }
-  const std::string type =
-      settings.choice("rope.scaling.type", "linear", {"none", "linear", "yarn"});
+  // For no scaling, Ollama's converter writes "default" or nothing, and zeros for YaRN's betas.
+  const std::string type = settings.choice("rope.scaling.type", defaults.rope_scaling,
+                                           {"none", "default", "", "linear", "yarn"});
+  for (const char* start : {"rope.scaling.beta_", "rope.scaling.yarn_beta_"})
+    settings.ignore_all(start);
   const double factor =
       settings.number(settings.spelling({"rope.scaling.factor", "rope.scale_linear"}), 0);
   const int original_context = settings.count("rope.scaling.original_context_length");

@@ -8,7 +8,8 @@
 namespace qmill::models {
 
 /// `base` stands in for one that the file does not state.
-RopeConfig read_gguf_rope(Settings& settings, const DecoderConfig& config, double base);
+RopeConfig read_gguf_rope(Settings& settings, const DecoderConfig& config,
+                          const GgufDefaults& defaults);
 
 /// The RoPE of a config.json's layers, or of those without a window if it has two.
 RopeConfig read_hf_rope(Settings& settings, const DecoderConfig& config,

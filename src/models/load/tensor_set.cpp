@@ -87,15 +87,29 @@ void TensorSet::skip_if(const std::function<bool(const io::StoredTensor&)>& unwa
   std::erase_if(unused_, [&](const auto& entry) { return unwanted(*entry.second); });
 }
 
-void TensorSet::rename_all(std::string_view prefix, std::string_view replacement) {
-  std::vector<std::string> names;
+void TensorSet::rename(
+    const std::function<std::optional<std::string>(std::string_view)>& new_name) {
+  std::vector<std::pair<std::string, std::string>> changes;
   for (const auto& [name, tensor] : unused_) {
-    if (name.starts_with(prefix)) names.push_back(name);
+    if (const auto renamed = new_name(name)) changes.emplace_back(name, *renamed);
   }
-  for (const std::string& name : names) {
-    const std::string renamed = concat(replacement, name.substr(prefix.size()));
+  for (const auto& [name, renamed] : changes) {
     if (unused_.emplace(renamed, unused_.at(name)).second) unused_.erase(name);
   }
+}
+
+void TensorSet::rename_all(std::string_view prefix, std::string_view replacement) {
+  rename([&](std::string_view name) -> std::optional<std::string> {
+    if (!name.starts_with(prefix)) return {};
+    return concat(replacement, name.substr(prefix.size()));
+  });
+}
+
+void TensorSet::rename_endings(std::string_view suffix, std::string_view replacement) {
+  rename([&](std::string_view name) -> std::optional<std::string> {
+    if (!name.ends_with(suffix)) return {};
+    return concat(name.substr(0, name.size() - suffix.size()), replacement);
+  });
 }
 
 void TensorSet::make_row(const Name& name) {

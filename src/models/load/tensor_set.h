@@ -5,6 +5,7 @@
 #include <functional>
 #include <initializer_list>
 #include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -48,6 +49,8 @@ class TensorSet {
   void skip_if(const std::function<bool(const io::StoredTensor&)>& unwanted);
   /// Finds the tensors whose names start with `prefix` as if they started with `replacement`.
   void rename_all(std::string_view prefix, std::string_view replacement);
+  /// Likewise, for those whose names end with `suffix`.
+  void rename_endings(std::string_view suffix, std::string_view replacement);
   /// Finds a vector, if the checkpoint has it as one, as a matrix of one row.
   void make_row(const Name& name);
   /// Finds runs of a tensor's rows, in order, as tensors of their own. The whole has this shape.
@@ -64,6 +67,8 @@ class TensorSet {
 
  private:
   void require_shape(const io::StoredTensor& tensor, std::initializer_list<int64_t> shape) const;
+  /// A tensor keeps its name if `new_name` gives none, or one that is taken.
+  void rename(const std::function<std::optional<std::string>(std::string_view)>& new_name);
   const std::string& spelling(const Name& name) const { return is_gguf() ? name.gguf : name.hf; }
 
   Context& ctx_;

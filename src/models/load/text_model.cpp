@@ -46,7 +46,8 @@ void keep_text_tensors(TensorSet& tensors, std::string_view root) {
 }
 
 void keep_text_settings(Settings& settings) {
-  for (const char* part : {"vision.", "vision_", "image_", "audio.", "mm.", "mm_"})
+  for (const char* part :
+       {"vision.", "vision_", "image_", "audio.", "mm.", "mm_", "spatial_merge_"})
     settings.ignore_all(part);
   // These give the positions of an image's patches. For text, the rotation is the plain one.
   for (const char* name : {"rope.dimension_sections", "rope.mrope_section", "mrope_sections",

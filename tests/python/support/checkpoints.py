@@ -62,7 +62,8 @@ def load_reference(folder):
 
 @torch.no_grad()
 def reference_logits(model, ids):
-    return model(torch.tensor([list(ids)]), use_cache=False).logits[0].numpy()
+    batch = torch.tensor([list(ids)], device=model.device)
+    return model(batch, use_cache=False).logits[0].cpu().numpy()
 
 
 def save_tokenizer(folder):

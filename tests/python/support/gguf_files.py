@@ -144,7 +144,7 @@ def _stored_tensors(writer, model):
     known = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
     names = gguf.get_tensor_name_map(known[writer.arch], config.num_hidden_layers)
     for name, tensor in _gguf_tensors(model):
-        values = tensor.numpy() + norm_offset(config, name)
+        values = tensor.cpu().numpy() + norm_offset(config, name)
         if writer.arch in {"llama", "mistral3", "granite"} and (
             "q_proj" in name or "k_proj" in name
         ):
@@ -176,6 +176,16 @@ def save_gguf(model, path, format="F32", **writer_options):
     return path
 
 
+def save_gguf_blocks(model, path, blocks_of):
+    """`blocks_of(name, values)` gives a tensor's format and blocks, or None to keep it in F32."""
+    writer = _family_writer(path, model.config)
+    for name, values in _stored_tensors(writer, model):
+        format, stored = blocks_of(name, values) or ("F32", values)
+        writer.add_tensor(name, stored, raw_dtype=gguf.GGMLQuantizationType[format])
+    finish(writer)
+    return path
+
+
 def convert_to_gguf(folder, path, format="F32", head_format=None, pre="gpt-2"):
     """A folder's model, and its vocabulary if it has one."""
     model = load_reference(folder)
@@ -187,23 +197,23 @@ def convert_to_gguf(folder, path, format="F32", head_format=None, pre="gpt-2"):
     return path
 
 
-def edit_gguf(source, path, settings=None, edit=lambda tensors: None):
+def edit_gguf(source, path, settings=None, edit=lambda tensors: None, architecture=None):
     """Copies a file of F32 tensors, which `edit` may change. A setting of None is left out.
 
     The settings' names are those under the architecture's.
     """
     reader = gguf.GGUFReader(source)
-    architecture = reader.fields["general.architecture"].contents()
-    prefix = f"{architecture}."
+    original = reader.fields["general.architecture"].contents()
+    prefix = f"{original}."
     stated = {
         name.removeprefix(prefix): field.contents()
         for name, field in reader.fields.items()
         if name.startswith(prefix)
     }
-    writer = gguf.GGUFWriter(path, architecture)
+    writer = gguf.GGUFWriter(path, architecture or original)
     for name, value in (stated | (settings or {})).items():
         if value is not None:
-            writer.add_key_value(prefix + name, value, gguf.GGUFValueType.get_type(value))
+            writer.add_key_value(f"{writer.arch}.{name}", value, gguf.GGUFValueType.get_type(value))
     tensors = {tensor.name: np.array(tensor.data) for tensor in reader.tensors}
     edit(tensors)
     for name, values in tensors.items():
