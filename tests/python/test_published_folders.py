@@ -128,6 +128,38 @@ def test_experts_that_were_saved_stacked(tmp_path, family):
     assert_matches(model, tmp_path)
 
 
+def test_gpt_oss_with_its_published_settings(tmp_path):
+    rope = YARN | {"factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False}
+    model = family_model(
+        "gpt_oss", max_position_embeddings=131072, rope_parameters=rope | {"rope_theta": 150000}
+    )
+    model.save_pretrained(tmp_path)
+    edit_json(
+        tmp_path / "config.json",
+        rope_parameters=None,
+        rope_scaling=rope | {"beta_fast": 32.0, "beta_slow": 1.0},
+        rope_theta=150000,
+        experts_per_token=2,
+        initial_context_length=4096,
+    )
+    assert_matches(model, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"factor": 48.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1, "rope_theta": 1e8},
+        {"factor": 64.0, "mscale_all_dim": 0.0, "llama_4_scaling_beta": 0.0, "beta_fast": 4.0},
+    ],
+    ids=["24B", "123B"],
+)
+def test_devstral_2_with_its_published_ropes(tmp_path, rope):
+    rope = YARN | {"type": "yarn", "mscale": 1.0, "original_max_position_embeddings": 8} | rope
+    model = family_model("ministral3", rope_parameters=rope)
+    model.save_pretrained(tmp_path)
+    assert_matches(model, tmp_path)
+
+
 def test_a_mistral_with_a_window_in_some_layers(tmp_path):
     layer_types = ["full_attention", "sliding_attention"]
     model = random_model("ministral", head_dim=64, sliding_window=24, layer_types=layer_types)

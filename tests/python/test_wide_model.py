@@ -13,7 +13,7 @@ from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 
 import qmill
 from qmill._engine import Engine, LoadOptions, Request
-from support.blocks import decode, random_bytes, row_error, set_scale
+from support.blocks import decode, random_matrix, row_error
 from support.families import assert_logprobs_match
 from support.gguf_files import finish, llama_writer
 from support.requests import run
@@ -33,18 +33,6 @@ class Size(NamedTuple):
 
 TWO_LAYERS_OF_8B = Size(4096, 14336, 2)
 ALL_LAYERS_OF_1B = Size(2048, 8192, 16)
-
-
-def random_matrix(rng, format, rows, cols):
-    """Blocks whose values have a mean near 0 and a deviation near 1 / sqrt(cols)."""
-    blocks = random_bytes(rng, format, rows, cols)
-    scales = rng.uniform(0.7, 1.3, blocks.shape[:2]) / cols**0.5
-    if format == "Q4_K":
-        set_scale(blocks, 0, scales / 260)
-        set_scale(blocks, 2, scales / 260 * 7.5)
-    else:
-        set_scale(blocks, 208, scales / 1370)
-    return blocks.reshape(rows, -1)
 
 
 def matrices(size):

@@ -58,6 +58,21 @@ def random_blocks(rng, format, rows, cols):
     return blocks.reshape(rows, -1)
 
 
+def random_matrix(rng, format, rows, cols):
+    """Blocks whose values have a mean near 0 and a deviation near 1 / sqrt(cols)."""
+    blocks = random_bytes(rng, format, rows, cols)
+    scales = rng.uniform(0.7, 1.3, blocks.shape[:2]) / cols**0.5
+    if format == "Q4_K":
+        set_scale(blocks, 0, scales / 260)
+        set_scale(blocks, 2, scales / 260 * 7.5)
+    elif format == "MXFP4":
+        blocks[..., 0] = 127 + np.round(np.log2(scales / 2.93))
+    else:
+        deviation = {"Q6_K": 1370, "Q8_0": 74}[format]
+        set_scale(blocks, SCALE_OFFSETS[format][0], scales / deviation)
+    return blocks.reshape(rows, -1)
+
+
 def row_error(actual, expected):
     """The largest relative Euclidean error of a row. NaN if there is any, which fails a `<`."""
     actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)

@@ -134,8 +134,9 @@ def random_ids(model, seed, length=LENGTH, margin=0.03):
     ids = rng.integers(VOCAB, size=length)
     while used := getattr(model.config, "num_experts_per_tok", 0):
         with torch.no_grad():
-            routers = model(torch.tensor(ids[None]), output_router_logits=True).router_logits
-        ranked = torch.stack(routers).sort(descending=True).values
+            batch = torch.tensor(ids[None], device=model.device)
+            routers = model(batch, output_router_logits=True).router_logits
+        ranked = torch.stack(routers).cpu().sort(descending=True).values
         close = (ranked[..., used - 1] - ranked[..., used] < margin).any(0).numpy()
         if not close.any():
             break
