@@ -90,9 +90,11 @@ struct Update {
   int cached_tokens = 0;               ///< Of the prompt, those that the prefix cache held.
   Finish finish = Finish::kNone;       ///< Any other value marks the last update.
   std::string error{};
-  bool out_of_memory = false;  ///< Whether that is the error's cause.
-  double prompt_seconds = 0;   ///< From the submission to the first token.
-  double answer_seconds = 0;   ///< From the first token to the latest.
+  bool out_of_memory = false;   ///< Whether that is the error's cause.
+  double prompt_seconds = 0;    ///< From the submission to the first token.
+  double answer_seconds = 0;    ///< From the first token to the latest.
+  int64_t drafted_tokens = 0;   ///< So far, by speculative decoding,
+  int64_t accepted_tokens = 0;  ///< and those of them that entered the answer.
 };
 
 struct EngineStats {
@@ -107,6 +109,9 @@ struct EngineStats {
   int64_t generated_tokens = 0;
   int64_t preemptions = 0;
   int64_t steps = 0;
+  int64_t drafted_rows = 0;  ///< The times that a request had drafts in a step.
+  int64_t drafted_tokens = 0;
+  int64_t accepted_tokens = 0;
   double scheduling_seconds = 0;  ///< The host's time in planning steps and taking their results.
 };
 

@@ -16,6 +16,30 @@
 
 namespace qmill {
 
+/// What guesses the next tokens, for speculative decoding.
+enum class DrafterType : uint8_t {
+  kAuto,  ///< `Speculation::model` if it is given, or else the model's MTP layer if it has one.
+  kNone,
+  kNgrams,  ///< Repeats passages of the request's own text.
+  kModel,   ///< A smaller model with the same vocabulary.
+  kMtp,     ///< The model's own multi-token prediction layer.
+};
+
+/// Lets one pass over the weights verify several guessed tokens. It changes results by rounding
+/// alone.
+struct Speculation {
+  DrafterType drafter = DrafterType::kAuto;
+  /// The draft model, or a file that holds the MTP layer.
+  std::filesystem::path model{};
+  /// The most tokens to draft at once, of which up to 15 count. By default it is 15 for n-grams and
+  /// 3 for the others. The engine drafts fewer, or none, where that promises to be faster.
+  std::optional<int> max_drafts{};
+  bool fixed = false;  ///< Always drafts the most.
+  /// For benchmarks on random weights, since THE OUTPUT IS NOT THE MODEL'S: drafts are accepted at
+  /// random, so that a round gives this many tokens on average. It implies `fixed`.
+  std::optional<float> synthetic_length{};
+};
+
 struct ModelOptions {
   Device device{};
   /// Quantizes an unquantized checkpoint while loading it.
@@ -38,6 +62,7 @@ struct ModelOptions {
   std::function<void(size_t done, size_t total)> progress{};
   /// For an `Engine` with the device to itself: in place of a modest pool, it takes what fits.
   bool fill_memory = false;
+  Speculation speculation{};  ///< For an `Engine`.
 };
 
 struct ModelInfo {
@@ -54,6 +79,8 @@ struct ModelInfo {
   size_t cache_bytes = 0;
   int64_t cache_tokens = 0;         ///< Over all sequences.
   std::vector<int32_t> stop_ids{};  ///< The tokens that end an answer, in ascending order.
+  DrafterType drafter = DrafterType::kNone;
+  int max_drafts = 0;
 };
 
 /// How a sequence's next token is chosen. The filters apply in the order below, each to what the

@@ -7,7 +7,7 @@ import functools
 import os
 import warnings
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -47,6 +47,10 @@ class Completion:
     tool_calls: list[ToolCall] = field(default_factory=list)
     error: str | None = None
     """Why this prompt failed, if it did. The others of its batch go on."""
+    drafted_tokens: int = 0
+    """Those that speculative decoding guessed,"""
+    accepted_tokens: int = 0
+    """and those of them that entered the answer."""
 
     @property
     def message(self) -> dict[str, Any]:
@@ -67,6 +71,10 @@ class Model:
     what fits in memory. `chunk` is the most prompt tokens that one step takes. `sequences` is the
     most answers that are computed at once, and `threads` counts on the CPU.
 
+    `spec_type` chooses what drafts tokens for speculative decoding: "none", "ngram-simple",
+    "draft-simple" or "draft-mtp". "auto" takes `draft_model` if that is given, and otherwise the
+    model's own MTP layer if it has one. `max_drafts` is the most tokens to draft at once.
+
     Any number of threads may share a model, and their requests then share its steps.
     """
 
@@ -81,11 +89,18 @@ class Model:
         chunk: int = DEFAULT_CHUNK,
         sequences: int | None = None,
         threads: int | None = None,
+        *,
+        spec_type: str = "auto",
+        draft_model: str | os.PathLike[str] | None = None,
+        max_drafts: int | None = None,
     ) -> None:
         from qmill._text import load_optional_tokenizer
 
         options = LoadOptions(device, quant, lora, kv_type, context, chunk, sequences, threads)
+        options = replace(options, spec_type=spec_type, max_drafts=max_drafts)
         files = locate(path)
+        if draft_model is not None:
+            options = replace(options, draft_model=locate(draft_model))
         self._engine = Engine(files, options)
         self._get_tokenizer = load_optional_tokenizer(files)
 
@@ -106,6 +121,12 @@ class Model:
     @property
     def context(self) -> int:
         return self._engine.context
+
+    @property
+    def acceptance(self) -> float | None:
+        """The share of all drafted tokens that were accepted, or None if there were none."""
+        stats = self._engine.stats()
+        return stats.accepted_tokens / stats.drafted_tokens if stats.drafted_tokens else None
 
     def tokenize(self, text: str) -> list[int]:
         """The ids that `text` has as a raw prompt, after the model's BOS if it uses one."""
@@ -210,6 +231,8 @@ class Model:
                 reply.reasoning,
                 reply.tool_calls,
                 errors.get(reply),
+                reply.drafted_tokens,
+                reply.accepted_tokens,
             )
             for reply in replies
         ]

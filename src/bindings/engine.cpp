@@ -16,9 +16,10 @@ namespace qmill {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ModelInfo, vocab_size, context, trained_context, chunk,
                                    sequences, parameters, weight_bytes, cache_bytes, cache_tokens,
-                                   stop_ids)
+                                   stop_ids, drafter, max_drafts)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(EngineStats, running, waiting, cache_use, failed, prompt_tokens,
                                    cached_tokens, generated_tokens, preemptions, steps,
+                                   drafted_rows, drafted_tokens, accepted_tokens,
                                    scheduling_seconds)
 NLOHMANN_JSON_SERIALIZE_ENUM(Finish, {{Finish::kNone, nullptr},
                                       {Finish::kStop, "stop"},
@@ -80,7 +81,7 @@ TokenMask mask_of(const ffi::Function& fill, const ffi::Tensor& bits) {
 template <>
 void list_fields(Fields& field, ModelOptions& options) {
   std::optional<std::string> quant, kv_type;
-  std::optional<ffi::Bytes> lora;
+  std::optional<ffi::Bytes> lora, draft;
   field("quant", quant);
   field("lora", lora);
   field("kv_type", kv_type);
@@ -90,6 +91,12 @@ void list_fields(Fields& field, ModelOptions& options) {
   field("cache_tokens", options.cache_tokens);
   field("threads", options.threads);
   field("fill_memory", options.fill_memory);
+  field("spec_type", options.speculation.drafter);
+  field("draft_model", draft);
+  field("max_drafts", options.speculation.max_drafts);
+  field("fixed_drafts", options.speculation.fixed);
+  field("synthetic_length", options.speculation.synthetic_length);
+  if (draft) options.speculation.model = std::string(*draft);
   if (quant) options.quant = format_info(*quant).format;
   if (lora) options.lora = std::string(*lora);
   if (kv_type) options.kv_type = kv_type_of(*kv_type);
@@ -184,7 +191,8 @@ std::string receive(ClientObject* self, double timeout, const OptionalTensor& lo
     updates.push_back({update.request, update.tokens, json_of(update.logprobs),
                        json_of(update.prompt_logprobs), update.cached_tokens, update.finish,
                        update.error, update.prompt_seconds, update.answer_seconds,
-                       update.prompt_logits.size(), update.out_of_memory});
+                       update.prompt_logits.size(), update.out_of_memory, update.drafted_tokens,
+                       update.accepted_tokens});
   }
   return updates.dump(-1, ' ', false, json::error_handler_t::replace);
 }

@@ -15,6 +15,7 @@ class DeviceState {
  public:
   DeviceState(models::Arena& arena, std::vector<models::StateSpec> specs, const Limits& limits);
 
+  std::span<const models::StateSpec> specs() const { return specs_; }
   /// Each block's state, for the step that `tables` describes. With `settled`, no kernel that is
   /// still running writes the tables or the cache.
   std::span<const models::BlockState> for_step(const StepTables& tables, const StepShape& shape,

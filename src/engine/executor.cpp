@@ -4,7 +4,6 @@
 #include <bit>
 
 #include "base/rows.h"
-#include "ops/logits.h"
 
 namespace qmill::engine {
 namespace {
@@ -42,30 +41,20 @@ TensorView list_of(const TensorView& matrix, int64_t row) {
 
 }  // namespace
 
-Executor::Flight::Flight(Device device)
-    : patches(device),
-      edits(device),
-      masks(device),
-      logprobs(device),
-      done(device, Event::Timing::kUntimed) {}
-
-bool Executor::Flight::wants_logprobs() const {
-  return std::ranges::any_of(alternatives, [](const auto& wanted) { return wanted.has_value(); });
-}
-
-Executor::Executor(Context& ctx, const models::Decoder& decoder, const Limits& limits,
-                   KvType kv_type, models::Arena step_memory, models::Arena& cache)
+Executor::Executor(Context& ctx, const Networks& networks, const Limits& limits, KvType kv_type,
+                   models::Arena step_memory, models::Arena& cache)
     : ctx_(ctx),
-      decoder_(decoder),
+      decoder_(networks.decoder),
+      drafter_(networks.drafter.get()),
       limits_(limits),
       run_(ctx, step_memory),
-      state_(cache, decoder.states(kv_type), limits),
+      state_(cache, networks.states(kv_type), limits),
       tables_(run_.scratch(), limits),
       residual_(
-          run_.scratch().tensor(DType::kF32, {limits.step_tokens(), decoder.config().hidden})),
+          run_.scratch().tensor(DType::kF32, {limits.step_tokens(), decoder_.config().hidden})),
       logits_(run_.scratch().tensor(
           DType::kF32, {std::max(limits.sequences, std::min(limits.chunk, kScoredTokens)),
-                        decoder.config().vocab})),
+                        decoder_.config().vocab})),
       drawn_(run_.scratch().tensor(DType::kI32, {limits.sequences})),
       history_memory_(ctx.device()),
       history_(
@@ -88,8 +77,11 @@ size_t Executor::measure() {
 
 void Executor::run_blocks(const StepShape& shape, bool settled) {
   const TensorView residual = first(residual_, shape.tokens);
-  decoder_.embed(run_, first(tables_.ids, shape.tokens), residual);
-  decoder_.run_blocks(run_, state_.for_step(tables_, shape, settled), residual);
+  const TensorView ids = first(tables_.ids, shape.tokens);
+  const std::span states = state_.for_step(tables_, shape, settled);
+  decoder_.embed(run_, ids, residual);
+  decoder_.run_blocks(run_, states, residual);
+  if (drafter_ != nullptr) drafter_->follow(run_, states.subspan(decoder_.blocks()), ids, residual);
 }
 
 void Executor::project_for_draws(const StepShape& shape) {
@@ -131,17 +123,6 @@ std::optional<StepShape> Executor::graph_shape(const StepShape& shape) const {
                     rows * count > std::min(kMostGraphTokens, limits_.step_tokens())))
     return {};
   return StepShape{rows, rows * count, count, rows};
-}
-
-template <class Enqueue>
-void Executor::or_recover(const Enqueue& enqueue) {
-  try {
-    enqueue();
-  } catch (...) {
-    tables_.forget();
-    synchronize(ctx_);  // The next step takes the same turn, with its staging memory.
-    throw;
-  }
 }
 
 void Executor::start(const Step& step) {
@@ -230,9 +211,7 @@ void Executor::finish(const Adjustments& adjustments) {
       logits.data = run_.scratch().take(logits.elements() * sizeof(float));
       copy_bytes(ctx_, logits.data, logits_.data, logits.elements() * sizeof(float));
     }
-    edit_logits(ctx_, {logits, flight.edits.put(adjustments.edits, kEditWords)});
-    mask_logits(ctx_,
-                {logits, flight.masks.put(adjustments.masks, 1 + mask_words(logits.shape[1]))});
+    flight.adjust(ctx_, logits, adjustments);
     draw(logits);
     land();
   });

@@ -6,20 +6,20 @@
 #include <vector>
 
 #include "engine/device_state.h"
-#include "engine/logprob_buffer.h"
+#include "engine/flight.h"
+#include "engine/networks.h"
 #include "engine/step_tables.h"
-#include "models/decoder.h"
 
 namespace qmill::engine {
 
-/// Enqueues the device's work for steps, and brings their samples back.
+/// Runs the steps that have no drafts.
 ///
 /// Prefill and decoding differ only in their rows' counts. A step in which all rows are equally
 /// short is padded to one of a few shapes, and replays that shape's graph.
-class Executor {
+class Executor final : public StepQueue {
  public:
   /// If the arenas only measure, `measure` is all that may be called.
-  Executor(Context& ctx, const models::Decoder& decoder, const Limits& limits, KvType kv_type,
+  Executor(Context& ctx, const Networks& networks, const Limits& limits, KvType kv_type,
            models::Arena step_memory, models::Arena& cache);
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
@@ -27,31 +27,30 @@ class Executor {
   /// The size of the step memory that the largest steps need.
   size_t measure();
 
-  const DeviceState& state() const { return state_; }
-  /// The steps whose draws have been enqueued, and not collected. `start` needs fewer than
-  /// `kTurns`.
-  int in_flight() const { return in_flight_; }
+  DeviceState& state() { return state_; }
+  StepTables& tables() { return tables_; }
+  /// The step memory that holds nothing between steps.
+  models::Arena scratch() { return run_.scratch(); }
 
-  /// Enqueues a step. An adjusted one stops short of its draws, and `finish` must follow. If either
-  /// throws, the step gives no samples and its rows' new state is undefined.
-  void start(const Step& step);
-  void finish(const Adjustments& adjustments);
-  /// Waits for the oldest step in flight, and returns a sample for each of its rows that draws.
-  std::vector<Sample> collect();
+  /// `start` needs fewer than `kTurns`.
+  int in_flight() const override { return in_flight_; }
+  void start(const Step& step) override;
+  void finish(const Adjustments& adjustments) override;
+  std::vector<Sample> collect() override;
+
+  /// If `enqueue` throws, this leaves the tables and the staging memory fit for another step.
+  template <class Enqueue>
+  void or_recover(const Enqueue& enqueue) {
+    try {
+      enqueue();
+    } catch (...) {
+      tables_.forget();
+      synchronize(ctx_);  // The next step takes the same turn, with its staging memory.
+      throw;
+    }
+  }
 
  private:
-  /// What a step holds from its start until it is collected.
-  struct Flight {
-    explicit Flight(Device device);
-
-    Staging patches, edits, masks;
-    LogprobBuffer logprobs;
-    Event done;
-    std::vector<std::optional<int>> alternatives;  ///< For each row that draws.
-
-    bool wants_logprobs() const;
-  };
-
   int next_turn() const { return (oldest_turn_ + in_flight_) % kTurns; }
   /// The padded shape of a step that a graph can run.
   std::optional<StepShape> graph_shape(const StepShape& shape) const;
@@ -59,8 +58,6 @@ class Executor {
   void score(const Step& step);
   /// Ends the newest step, whose draws came from `logits_` or from a copy of it.
   void land();
-  template <class Enqueue>
-  void or_recover(const Enqueue& enqueue);
 
   // These call ops and nothing else.
   void run_blocks(const StepShape& shape, bool settled);
@@ -70,6 +67,7 @@ class Executor {
 
   Context& ctx_;
   const models::Decoder& decoder_;
+  const Drafter* drafter_;
   Limits limits_;
   models::Runner run_;
   DeviceState state_;

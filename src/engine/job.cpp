@@ -90,6 +90,12 @@ int Job::ready_tokens() const {
   return draws_again && sequence.slot != Sequence::kNoSlot && sequence.length < context_ ? 1 : 0;
 }
 
+int Job::last_length() const {
+  const int64_t draws =
+      std::min<int64_t>(request_.max_tokens.value_or(INT64_MAX) - generated_, context_);
+  return static_cast<int>(std::min<int64_t>(std::ssize(tokens_) - 1 + draws, context_));
+}
+
 Row Job::plan_row(int count) {
   const int start = sequence.length;
   Row row{.sequence = &sequence,
@@ -97,7 +103,8 @@ Row Job::plan_row(int count) {
           .tokens = awaits_sample() ? nullptr : tokens_.data() + start,
           .alternatives = request_.logprobs};
   if (start + count >= std::ssize(tokens_) && request_.max_tokens != 0) {
-    row.draw = {request_.sampling, static_cast<int32_t>(generated_ + samples_in_flight_)};
+    const int64_t unheard = start + count - std::ssize(tokens_);
+    row.draw = {request_.sampling, static_cast<int32_t>(generated_ + unheard)};
   }
   if (const int scored = std::min(start + count, scored_end()) - scored_; scored > 0) {
     row.scores = {.first = scored_ - start, .count = scored};
@@ -153,7 +160,7 @@ Finish Job::adjust(int32_t row, Adjustments& adjustments) {
 }
 
 Finish Job::accept(Sample sample) {
-  --samples_in_flight_;
+  if (sample.verdict != Verdict::kAccepted) --samples_in_flight_;
   if (discards_samples_) {
     discards_samples_ = awaits_sample();
     return Finish::kNone;
@@ -163,6 +170,7 @@ Finish Job::accept(Sample sample) {
                        "the logits ", kNotFinite));
   }
   ++generated_;
+  acceptance.note(sample.verdict);
   allowed_.clear();
   tokens_.push_back(sample.token);
   penalizer_.add_to_answer(sample.token);

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "engine/cache/sequence.h"
+#include "engine/drafters/draft_length.h"
 #include "engine/penalties.h"
 #include "engine/step.h"
 #include "qmill/engine.h"
@@ -33,6 +34,10 @@ class Job {
   /// The tokens that a step could compute now. One that is still on the device counts.
   int ready_tokens() const;
   bool awaits_sample() const { return samples_in_flight_ > 0; }
+  /// Whether its answer has begun, and a step could bring just its latest token.
+  bool decodes() const { return generated_ + samples_in_flight_ > 0 && ready_tokens() == 1; }
+  /// Its sequence's length when it draws its last token, or fills the context.
+  int last_length() const;
   /// Whether its draws need `adjust`.
   bool is_adjusted() const { return penalizer_.active() || request_.mask; }
 
@@ -53,6 +58,8 @@ class Job {
 
   Sequence sequence;
   Update update;  ///< What its client has not been told.
+  Acceptance acceptance;
+  int unsettled = 0;  ///< The places of its rounds in flight.
   bool paused = false;
   bool started = false;
   bool took_from_cache = false;
@@ -74,7 +81,7 @@ class Job {
   std::vector<int32_t> tokens_;
   int scored_;  ///< The next position to score.
   int64_t generated_ = 0;
-  int samples_in_flight_ = 0;
+  int samples_in_flight_ = 0;      ///< A round counts as one.
   bool discards_samples_ = false;  ///< Those in flight were enqueued before a retry.
   std::vector<uint32_t> allowed_;  ///< The next draw's mask, once it is known.
 };

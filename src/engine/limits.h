@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "args/round.h"
 #include "base/integer.h"
 #include "qmill/kv_cache.h"
 
@@ -31,12 +32,19 @@ struct Limits {
   std::vector<PageGroup> groups{};
   int64_t state_floats = 0;  ///< A sequence's recurrent state, over all layers.
   int snapshots = 0;         ///< The copies of such states that the prefix cache can keep.
+  int drafts = 0;            ///< The most that a row has in a round of speculative decoding.
 
   bool recurrent() const { return state_floats > 0; }
   /// The length of a sequence's page table.
   int pages_per_sequence() const { return pages_for(context); }
   /// The most tokens in a step: a chunk, or a token of each sequence.
   int step_tokens() const { return std::max(chunk, sequences); }
+  /// The most rows in a round, the most tokens, and the most places that so many rows have each.
+  int round_rows() const { return std::min(sequences, Round::kMaxRows); }
+  int round_tokens() const {
+    return round_rows() * std::min(drafts + 1, Round::kMaxTokens / round_rows());
+  }
+  int round_places(int rows) const { return std::min(drafts + 1, round_tokens() / rows); }
 
   /// The most pages that a sequence holds during a step that brings `tokens`.
   int held_pages(int window, int tokens) const {

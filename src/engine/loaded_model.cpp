@@ -7,37 +7,62 @@ namespace qmill::engine {
 
 LoadedModel::LoadedModel(const io::Checkpoint& checkpoint, const ModelOptions& options,
                          Driver driver)
-    : ctx_(options.device, options.threads),
-      stream_(options.device),
-      plan_(plan_memory(ctx_, checkpoint, options, free_memory(options.device), driver)),
-      weights_(options.device, plan_.weight_bytes) {
+    : ctx_(options.device, options.threads), stream_(options.device) {
+  const DraftSource draft = plan(checkpoint, options, driver);
+  weights_ = Buffer(options.device, plan_.weight_bytes);
   ctx_.set_stream(stream_.handle());
   ctx_.promise_constant_weights();
-  models::Loader loader(ctx_, checkpoint, options, models::Arena(weights_), [&](size_t done) {
-    if (options.progress) options.progress(done, plan_.weight_bytes);
-  });
-  decoder_ = std::make_unique<models::Decoder>(models::load_decoder(loader));
+  networks_ = std::make_unique<Networks>(
+      load_networks(ctx_, checkpoint, options, draft, models::Arena(weights_), [&](size_t done) {
+        if (options.progress) options.progress(done, plan_.weight_bytes);
+      }));
 
   // Allocated last, so that packing can use this memory.
   cache_ = Buffer(options.device, plan_.cache_bytes);
   step_memory_ = Buffer(options.device, plan_.step_bytes);
   models::Arena cache(cache_);
-  executor_ = std::make_unique<Executor>(ctx_, *decoder_, plan_.limits, options.kv_type,
+  executor_ = std::make_unique<Executor>(ctx_, *networks_, plan_.limits, options.kv_type,
                                          models::Arena(step_memory_), cache);
+  if (networks_->drafter)
+    speculator_ = std::make_unique<Speculator>(ctx_, *networks_, plan_.limits, *executor_, cache);
   synchronize(ctx_);
   info_ = {.architecture = models::architecture_of(checkpoint),
            .device = options.device,
-           .vocab_size = decoder_->config().vocab,
+           .vocab_size = networks_->decoder.config().vocab,
            .context = plan_.limits.context,
-           .trained_context = decoder_->config().context,
+           .trained_context = networks_->decoder.config().context,
            .chunk = plan_.limits.chunk,
            .sequences = plan_.limits.sequences,
            .recurrent = plan_.limits.recurrent(),
-           .parameters = loader.parameters(),
+           .parameters = networks_->parameters,
            .weight_bytes = plan_.weight_bytes,
            .cache_bytes = plan_.cache_bytes,
            .cache_tokens = plan_.cache_tokens,
-           .stop_ids = models::stop_ids(checkpoint)};
+           .stop_ids = models::stop_ids(checkpoint),
+           .drafter = draft.type,
+           .max_drafts = draft.drafts};
+}
+
+DraftSource LoadedModel::plan(const io::Checkpoint& checkpoint, const ModelOptions& options,
+                              Driver driver) {
+  const auto plan_with = [&](DraftSource draft) {
+    plan_ = plan_memory(ctx_, checkpoint, options, free_memory(options.device), driver, draft);
+    return draft;
+  };
+  if (driver == Driver::kCaller) return plan_with({});
+  check_speculation(options.speculation);
+  try {
+    return plan_with(choose_drafter(checkpoint, options.speculation));
+  } catch (const Error&) {
+    // An MTP layer that nobody asked for, and that does not load or fit, must not stop its model.
+    if (!is_automatic(options.speculation)) throw;
+    return plan_with({});
+  }
+}
+
+StepQueue& LoadedModel::queue_for(const Step& step) {
+  if (step.drafts > 0) return *speculator_;
+  return *executor_;
 }
 
 LoadedModel::~LoadedModel() {

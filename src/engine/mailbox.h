@@ -36,6 +36,8 @@ struct Engine::Mailbox {
     append(unread.prompt_logits, update.prompt_logits);
     unread.prompt_seconds = update.prompt_seconds;
     unread.answer_seconds = update.answer_seconds;
+    unread.drafted_tokens = update.drafted_tokens;
+    unread.accepted_tokens = update.accepted_tokens;
     unread.out_of_memory = update.out_of_memory;
     unread.finish = update.finish;
     unread.error = std::move(update.error);

@@ -6,8 +6,8 @@
 #include <string>
 
 #include "base/require.h"
+#include "engine/drafters/speculator.h"
 #include "engine/executor.h"
-#include "models/families/families.h"
 
 namespace qmill::engine {
 namespace {
@@ -65,14 +65,12 @@ std::string gigabytes(size_t bytes) {
 
 class Planner {
  public:
-  Planner(Context& ctx, const models::Decoder& decoder, const ModelOptions& options, Driver driver,
-          size_t weight_bytes)
+  Planner(Context& ctx, const Networks& networks, const ModelOptions& options, Driver driver)
       : ctx_(ctx),
-        decoder_(decoder),
+        networks_(networks),
         options_(options),
-        scheduled_(driver == Driver::kScheduler),
-        weight_bytes_(weight_bytes) {
-    for (const models::StateSpec& spec : decoder.states(options.kv_type)) {
+        scheduled_(driver == Driver::kScheduler) {
+    for (const models::StateSpec& spec : networks.states(options.kv_type)) {
       if (const auto* kv = std::get_if<models::PagedKv>(&spec)) windows_.insert(kv->window);
       if (const auto* state = std::get_if<models::RecurrentState>(&spec))
         state_floats_ += state->floats;
@@ -81,7 +79,7 @@ class Planner {
 
   /// What the options ask for, where memory is no concern.
   Sizes wanted() const {
-    Sizes sizes{options_.context > 0 ? options_.context : decoder_.config().context,
+    Sizes sizes{options_.context > 0 ? options_.context : networks_.decoder.config().context,
                 options_.sequences};
     if (sizes.sequences == 0)
       sizes.sequences = ctx_.device().is_cuda() ? kDefaultGpuSequences : kDefaultCpuSequences;
@@ -127,10 +125,12 @@ class Planner {
   MemoryPlan plan(const Sizes& sizes) const {
     const Limits limits = limits_for(sizes);
     models::Arena cache(ctx_.device());
-    Executor executor(ctx_, decoder_, limits, options_.kv_type, models::Arena(ctx_.device()),
+    Executor executor(ctx_, networks_, limits, options_.kv_type, models::Arena(ctx_.device()),
                       cache);
-    return {limits, sizes.pool_pages * kPageTokens, weight_bytes_, cache.peak(),
-            executor.measure()};
+    const size_t round_bytes =
+        networks_.drafter ? Speculator(ctx_, networks_, limits, executor, cache).measure() : 0;
+    return {limits, sizes.pool_pages * kPageTokens, networks_.bytes, cache.peak(),
+            std::max(executor.measure(), round_bytes)};
   }
 
  private:
@@ -144,7 +144,8 @@ class Planner {
                   .chunk = static_cast<int>(
                       std::min<int64_t>(options_.chunk, sizes.pool_pages * kPageTokens)),
                   .sequences = sizes.sequences,
-                  .state_floats = state_floats_};
+                  .state_floats = state_floats_,
+                  .drafts = networks_.drafts};
     if (scheduled_ && !ctx_.device().is_cuda())
       limits.chunk = std::min(limits.chunk, kCpuSchedulerChunk);
     if (scheduled_ && limits.recurrent()) limits.snapshots = snapshots_for(sizes.sequences);
@@ -174,10 +175,9 @@ class Planner {
   }
 
   Context& ctx_;
-  const models::Decoder& decoder_;
+  const Networks& networks_;
   const ModelOptions& options_;
   bool scheduled_;
-  size_t weight_bytes_;
   std::set<int> windows_;
   int64_t state_floats_ = 0;
 };
@@ -185,16 +185,15 @@ class Planner {
 }  // namespace
 
 MemoryPlan plan_memory(Context& ctx, const io::Checkpoint& checkpoint, const ModelOptions& options,
-                       size_t free_bytes, Driver driver) {
+                       size_t free_bytes, Driver driver, const DraftSource& draft) {
   check(options, driver);
   const Device device = ctx.device();
-  models::Loader loader(ctx, checkpoint, options, models::Arena(device));
-  const models::Decoder decoder = models::load_decoder(loader);
-  const Planner planner(ctx, decoder, options, driver, loader.bytes());
+  const Networks networks = load_networks(ctx, checkpoint, options, draft, models::Arena(device));
+  const Planner planner(ctx, networks, options, driver);
 
   const size_t usable = free_bytes - std::min(free_bytes, device.is_cuda() ? kGpuReserve : 0);
   // What nobody asked for leaves a tenth of the memory beyond the weights to others.
-  const size_t budget = usable - (usable - std::min(usable, loader.bytes())) / 10;
+  const size_t budget = usable - (usable - std::min(usable, networks.bytes)) / 10;
   Sizes sizes = planner.wanted();
   MemoryPlan plan = planner.plan(sizes);
   while (plan.total_bytes() > budget && planner.shrink(sizes)) plan = planner.plan(sizes);

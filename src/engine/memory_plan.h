@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "engine/drafters/source.h"
 #include "engine/limits.h"
 #include "io/checkpoint.h"
 #include "qmill/context.h"
@@ -31,6 +32,7 @@ struct MemoryPlan {
 /// Checks the options and the whole checkpoint, and sizes the model without loading it. Throws
 /// `OutOfMemory` if it does not fit in `free_bytes`.
 MemoryPlan plan_memory(Context& ctx, const io::Checkpoint& checkpoint, const ModelOptions& options,
-                       size_t free_bytes, Driver driver = Driver::kCaller);
+                       size_t free_bytes, Driver driver = Driver::kCaller,
+                       const DraftSource& draft = {});
 
 }  // namespace qmill::engine

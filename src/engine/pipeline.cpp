@@ -41,7 +41,9 @@ bool enqueued(Scheduler& scheduler, const Enqueue& enqueue) {
 }  // namespace
 
 Pipeline::Pipeline(const io::Checkpoint& checkpoint, const ModelOptions& options)
-    : model_(checkpoint, options, Driver::kScheduler), scheduler_(model_.limits(), model_.info()) {}
+    : model_(checkpoint, options, Driver::kScheduler),
+      scheduler_(model_.limits(), model_.info(), model_.draft_policy()),
+      queue_(&model_.executor()) {}
 
 EngineStats Pipeline::stats() const {
   EngineStats stats = scheduler_.stats();
@@ -56,23 +58,32 @@ decltype(auto) Pipeline::timed(const Work& work) {
 }
 
 void Pipeline::advance() {
-  Executor& executor = model_.executor();
   const Step& step = timed([&]() -> const Step& { return scheduler_.plan(); });
-  if (step.rows.empty()) return drain_to(0);
-  if (!enqueued(scheduler_, [&] { executor.start(step); })) return;
-  timed([&] { scheduler_.commit(); });
-  if (step.adjusted) {  // The device computes the logits meanwhile.
+  if (step.rows.empty()) {
     drain_to(0);
-    const Adjustments& adjustments = scheduler_.adjustments();
-    enqueued(scheduler_, [&] { executor.finish(adjustments); });
+  } else {
+    queue_ = &model_.queue_for(step);
+    if (!enqueued(scheduler_, [&] { queue_->start(step); })) return;
+    timed([&] { scheduler_.commit(); });
+    if (step.adjusted) adjust(step);
+    // On the CPU a step has ended when it is enqueued, so its tokens need not wait for the next.
+    drain_to(info().device.is_cuda() ? 1 : 0);
   }
-  // On the CPU a step has ended when it is enqueued, so its tokens need not wait for the next.
-  drain_to(info().device.is_cuda() ? 1 : 0);
+  model_.executor().state().copy(model_.ctx(), scheduler_.take_snapshots());
+}
+
+void Pipeline::adjust(const Step& step) {
+  drain_to(0);
+  do {
+    const Adjustments& adjustments = scheduler_.adjustments();
+    if (!enqueued(scheduler_, [&] { queue_->finish(adjustments); }) || step.drafts == 0) return;
+    drain_to(0);  // A round's next place depends on these samples.
+  } while (scheduler_.awaits_samples());
 }
 
 void Pipeline::drain_to(int steps) {
-  while (model_.executor().in_flight() > steps) {
-    std::vector<Sample> samples = model_.executor().collect();
+  while (queue_->in_flight() > steps) {
+    std::vector<Sample> samples = queue_->collect();
     timed([&] { scheduler_.accept(std::move(samples)); });
   }
 }

@@ -19,6 +19,8 @@ class Pipeline {
   void advance();
 
  private:
+  /// Draws for an adjusted step, whose logits the device computes meanwhile.
+  void adjust(const Step& step);
   /// Waits until at most `steps` are in flight.
   void drain_to(int steps);
   /// Counts the time that `work` takes as scheduling.
@@ -27,6 +29,7 @@ class Pipeline {
 
   LoadedModel model_;
   Scheduler scheduler_;
+  StepQueue* queue_;  ///< Of the steps in flight.
   double scheduling_seconds_ = 0;
 };
 

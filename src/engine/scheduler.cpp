@@ -18,8 +18,8 @@ int common_pages(const Sequence& a, const Sequence& b, int most) {
 
 }  // namespace
 
-Scheduler::Scheduler(const Limits& limits, ModelInfo model)
-    : limits_(limits), model_(std::move(model)), cache_(limits) {}
+Scheduler::Scheduler(const Limits& limits, ModelInfo model, const DraftPolicy& policy)
+    : limits_(limits), model_(std::move(model)), policy_(policy), cache_(limits) {}
 
 void Scheduler::add(RequestId id, Request request) {
   const bool wants_nothing =
@@ -58,6 +58,13 @@ const Step& Scheduler::plan() {
   step_ = {};
   step_jobs_.clear();
   step_committed_ = preempted_ = false;
+  const int drafts = limits_.drafts > 0 ? reserve_round() : 0;
+  // Rounds and other steps are never in flight together.
+  if (!drawing_.empty() && (drawing_.back().drafts > 0) != (drafts > 0)) return step_;
+  if (drafts > 0) {
+    plan_round(drafts);
+    return step_;
+  }
   // Each request that decodes has its token, and prompts share what is left.
   const auto decoding = std::ranges::count(running_, 1, &Job::ready_tokens);
   prompt_budget_ = std::min(limits_.chunk, limits_.step_tokens() - static_cast<int>(decoding));
@@ -176,14 +183,20 @@ void Scheduler::preempt(const JobPtr& job) {
 }
 
 void Scheduler::commit() {
-  std::vector<JobPtr>& drawing = drawing_.emplace_back();
+  Drawing& drawing = drawing_.emplace_back();
+  drawing.drafts = step_.drafts;
   step_committed_ = true;
   ++totals_.steps;
   for (size_t i = 0; i < step_jobs_.size(); ++i) {
     const JobPtr& job = step_jobs_[i];
     const Row& row = step_.rows[i];
-    if (row.draw) drawing.push_back(job);
-    cache_.advance(job->sequence, job->sequence.length + row.count);
+    if (row.draw) drawing.jobs.push_back(job);
+    if (step_.drafts > 0) {
+      job->unsettled += step_.drafts + 1;
+      job->sequence.drafted_length = job->sequence.length;
+    } else {
+      cache_.advance(job->sequence, job->sequence.length + row.count);
+    }
     const Finish finish = job->commit_row(row);
     if (finish == Finish::kError) {
       contain_fault(job);
@@ -196,21 +209,25 @@ void Scheduler::commit() {
 const Adjustments& Scheduler::adjustments() {
   adjustments_.edits.clear();
   adjustments_.masks.clear();
-  int32_t row = 0;
-  for (const JobPtr& job : drawing_.back()) {
-    const Finish finish = job->ended ? Finish::kNone : job->adjust(row, adjustments_);
+  const Drawing& drawing = drawing_.back();
+  int32_t draw = drawing.place;
+  for (const JobPtr& job : drawing.jobs) {
+    const Finish finish = !job || job->ended ? Finish::kNone : job->adjust(draw, adjustments_);
     if (finish != Finish::kNone) settle(job, finish);
-    ++row;
+    draw += drawing.drafts + 1;
   }
   return adjustments_;
 }
 
 void Scheduler::accept(std::vector<Sample> samples) {
-  const std::vector<JobPtr> drawing = std::move(drawing_.front());
-  drawing_.pop_front();
-  for (size_t i = 0; i < drawing.size(); ++i) {
-    const JobPtr& job = drawing[i];
-    if (job->ended) continue;
+  Drawing& drawing = drawing_.front();
+  bool goes_on = false;
+  for (size_t i = 0; i < drawing.jobs.size(); ++i) {
+    const bool has_more = samples[i].verdict == Verdict::kAccepted;
+    const JobPtr job = has_more ? drawing.jobs[i] : std::move(drawing.jobs[i]);
+    goes_on |= has_more;
+    if (!job || job->ended) continue;
+    if (drawing.drafts > 0) confirm(*job, drawing, samples[i].verdict);
     const int64_t before = std::ssize(job->tokens());
     const Finish finish = job->accept(std::move(samples[i]));
     if (finish == Finish::kError) contain_fault(job);
@@ -224,6 +241,8 @@ void Scheduler::accept(std::vector<Sample> samples) {
     job->shift();
     if (job->uses_cache()) cache_.extend(job->sequence, job->tokens());
   }
+  ++drawing.place;
+  if (!goes_on) drawing_.pop_front();
 }
 
 void Scheduler::contain_fault(const JobPtr& job) {
@@ -273,8 +292,10 @@ std::vector<Update> Scheduler::take_updates() {
   updates.reserve(with_news_.size());
   for (const JobPtr& job : with_news_) {
     job->has_news = false;
-    updates.push_back(std::exchange(
-        job->update, {.request = job->id(), .cached_tokens = job->update.cached_tokens}));
+    updates.push_back(std::exchange(job->update, {.request = job->id(),
+                                                  .cached_tokens = job->update.cached_tokens,
+                                                  .drafted_tokens = job->update.drafted_tokens,
+                                                  .accepted_tokens = job->update.accepted_tokens}));
   }
   with_news_.clear();
   return updates;

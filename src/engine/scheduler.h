@@ -5,6 +5,7 @@
 #include <memory>
 #include <string>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "engine/cache/cache_manager.h"
@@ -18,9 +19,12 @@ namespace qmill::engine {
 /// A step goes through `plan`, `commit` once it is enqueued, `adjustments` if it is adjusted, and
 /// `accept` when its samples arrive. The next step may be planned and committed before that
 /// `accept`: it then continues from samples that are still on the device.
+///
+/// A round gives its samples a place at a time, so it takes an `accept` for each place that a row
+/// reaches, and if it is adjusted, `adjustments` before each.
 class Scheduler {
  public:
-  Scheduler(const Limits& limits, ModelInfo model);
+  Scheduler(const Limits& limits, ModelInfo model, const DraftPolicy& policy = {});
 
   /// `request` has passed `check_request`.
   void add(RequestId id, Request request);
@@ -39,6 +43,11 @@ class Scheduler {
   const Adjustments& adjustments();
   /// The samples of the oldest step.
   void accept(std::vector<Sample> samples);
+  /// Whether a step awaits `accept`.
+  bool awaits_samples() const { return !drawing_.empty(); }
+  /// The snapshots after rounds that have turned out to end with a page. They must be enqueued
+  /// after those rounds, and before the next `plan`.
+  std::vector<StateCopy> take_snapshots() { return std::exchange(snapshots_, {}); }
   /// Fails the requests of the newest step, which was planned or committed, and lacked the memory
   /// to give samples.
   void abort(const std::string& error);
@@ -52,6 +61,21 @@ class Scheduler {
 
  private:
   using JobPtr = std::shared_ptr<Job>;
+
+  /// A step that awaits its samples.
+  struct Drawing {
+    std::vector<JobPtr> jobs;  ///< For each row that draws. Null once it has all of them.
+    int drafts = 0;
+    int place = 0;  ///< Of the next samples.
+  };
+
+  /// If the next step should be a round, reserves its pages and returns its drafts for each row.
+  int reserve_round();
+  void plan_round(int drafts);
+  /// The greatest length that a round may give `job`.
+  int stop_of(const Job& job) const;
+  /// Counts the place that a round's next sample follows into `job`'s sequence.
+  void confirm(Job& job, const Drawing& round, Verdict verdict);
 
   void plan_running();
   void plan_waiting();
@@ -76,6 +100,7 @@ class Scheduler {
 
   Limits limits_;
   ModelInfo model_;
+  DraftPolicy policy_;
   CacheManager cache_;
   std::unordered_map<RequestId, JobPtr> jobs_;
   std::vector<JobPtr> running_;  ///< The oldest first.
@@ -86,8 +111,9 @@ class Scheduler {
   std::vector<JobPtr> step_jobs_;  ///< For each row.
   bool step_committed_ = false;
   int prompt_budget_ = 0;
-  bool preempted_ = false;                   ///< In planning this step.
-  std::deque<std::vector<JobPtr>> drawing_;  ///< For each step that awaits its samples.
+  bool preempted_ = false;  ///< In planning this step.
+  std::deque<Drawing> drawing_;
+  std::vector<StateCopy> snapshots_;
   Adjustments adjustments_;
 
   std::vector<JobPtr> with_news_;

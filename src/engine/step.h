@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "args/logits.h"
+#include "args/round.h"
 #include "engine/cache/sequence.h"
 #include "qmill/engine.h"
 
@@ -39,6 +40,10 @@ struct Row {
   /// The alternatives that come with a log-probability. If set, the draw has one too.
   std::optional<int> alternatives{};
   Scores scores{};
+
+  // In a round, where a row has one token, and the device adds the drafts.
+  std::span<const int32_t> text{};  ///< The sequence's tokens, and the next that the host knows.
+  int stop = 0;                     ///< The greatest length that the round may give it.
 };
 
 struct Step {
@@ -47,9 +52,11 @@ struct Step {
   std::vector<StateCopy> snapshots;  ///< and after.
   /// Whether the draws wait for `Adjustments`, which depend on the tokens of the step before.
   bool adjusted = false;
+  /// For each row. With any, the step is a round of speculative decoding, and has no copies.
+  int drafts = 0;
 };
 
-/// Changes to a step's logits. Their rows are counted among the rows that draw.
+/// Changes to a step's logits. Their rows are counted among its draws.
 struct Adjustments {
   std::vector<LogitEdit> edits;
   std::vector<uint32_t> masks;  ///< One after the other, as `MaskLogitsArgs` lays them out.
@@ -59,6 +66,23 @@ struct Adjustments {
 struct Sample {
   int32_t token = 0;  ///< `kNoToken` if the logits were not finite.
   Logprobs logprobs{};
+  Verdict verdict = Verdict::kNone;
+};
+
+/// Enqueues the device's work for steps, and brings their samples back.
+class StepQueue {
+ public:
+  virtual ~StepQueue() = default;
+
+  /// The steps whose draws have been enqueued, and not collected.
+  virtual int in_flight() const = 0;
+
+  /// Enqueues a step. An adjusted one stops short of its draws, and `finish` must follow. If either
+  /// throws, the step gives no samples and its rows' new state is undefined.
+  virtual void start(const Step& step) = 0;
+  virtual void finish(const Adjustments& adjustments) = 0;
+  /// Waits for the oldest step in flight, and returns a sample for each of its rows that draws.
+  virtual std::vector<Sample> collect() = 0;
 };
 
 /// Why a model gives no logits that can be used.

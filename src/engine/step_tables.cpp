@@ -44,13 +44,24 @@ void StepTables::set(const TensorView& table, int64_t row, std::span<const int32
   }
 }
 
-void StepTables::write(Context& ctx, const Step& step, const StepShape& shape, int turn,
-                       Staging& staging) {
+void StepTables::start_patches(Context& ctx) {
   if (known_.empty()) {
     known_.resize(index_of(latest, 0));
     fill_bytes(ctx, words_.data, 0, std::span(known_).size_bytes());
   }
   patches_.clear();
+}
+
+void StepTables::write_sequences(Context& ctx, const Step& step, Staging& staging) {
+  start_patches(ctx);
+  int row = 0;
+  for (const Row& own : step.rows) write_sequence(row++, *own.sequence);
+  patch(ctx, {words_, staging.put(patches_, 2)});
+}
+
+void StepTables::write(Context& ctx, const Step& step, const StepShape& shape, int turn,
+                       Staging& staging) {
+  start_patches(ctx);
   write_rows(step, shape);
   write_draws(step, shape, turn);
   patch(ctx, {words_, staging.put(patches_, 2)});
@@ -66,6 +77,15 @@ void StepTables::note_recording(const Step& step, int turn) {
     known_[index_of(draw_numbers, row)] = static_cast<int32_t>(int64_t{own.draw->number} + 1);
     known_[index_of(turns, row)] = (turn + 1) % kTurns;
     slots_in_ids_.push_back(own.sequence->slot);
+  }
+}
+
+void StepTables::write_sequence(int row, const Sequence& sequence) {
+  set(slots, row, sequence.slot);
+  set(resumed, row, sequence.length > 0 ? 1 : 0);
+  for (size_t g = 0; g < page_tables.size(); ++g) {
+    const auto& [pages, first_held] = sequence.tables[g];
+    set(page_tables[g], row, std::span(pages).subspan(first_held), first_held);
   }
 }
 
@@ -86,13 +106,7 @@ void StepTables::write_rows(const Step& step, const StepShape& shape) {
     }
     set(row_starts, row + 1, token);
     set(lengths, row, sequence.length + own.count);
-    set(slots, row, sequence.slot);
-    set(resumed, row, sequence.length > 0 ? 1 : 0);
-    for (size_t g = 0; g < page_tables.size(); ++g) {
-      const auto& [pages, first_held] = sequence.tables[g];
-      set(page_tables[g], row, std::span(pages).subspan(first_held), first_held);
-    }
-    ++row;
+    write_sequence(row++, sequence);
   }
   for (; row < shape.rows; ++row) {
     set(row_starts, row + 1, token);

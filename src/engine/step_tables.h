@@ -36,6 +36,8 @@ class StepTables {
 
   /// Enqueues the changes for `step`, padded to `shape`. Padding has no length and no slot.
   void write(Context& ctx, const Step& step, const StepShape& shape, int turn, Staging& staging);
+  /// The same for `slots`, `resumed` and `page_tables` alone. A round has its own for the rest.
+  void write_sequences(Context& ctx, const Step& step, Staging& staging);
   /// For when a `write` or its step's draws may not have reached the device.
   void forget() {
     known_.clear();
@@ -72,6 +74,8 @@ class StepTables {
   /// Makes a table hold `values`, from column `first` of a row on.
   void set(const TensorView& table, int64_t row, std::span<const int32_t> values, int first = 0);
   void set(const TensorView& table, int64_t row, int32_t value) { set(table, row, {&value, 1}); }
+  void start_patches(Context& ctx);
+  void write_sequence(int row, const Sequence& sequence);
   void write_rows(const Step& step, const StepShape& shape);
   void write_draws(const Step& step, const StepShape& shape, int turn);
   /// Takes note of what `record_tokens` does at the end of the step.

@@ -16,6 +16,7 @@ namespace {
 
 namespace fs = std::filesystem;
 using nlohmann::json;
+using Vocabulary = std::map<int32_t, std::string>;
 
 constexpr uint64_t kMaxId = std::numeric_limits<int32_t>::max();
 
@@ -35,11 +36,15 @@ void find_eos(const std::string& text, FolderTokens& tokens) {
 }
 
 /// Follows the parser through tokenizer.json, and stops it once it has seen the added tokens and
-/// the id of `eos_text`. It holds no more than that, however large the vocabulary is.
+/// the id of `eos_text`. It holds no more than that, unless it is given a `vocabulary` to fill.
 class TokenizerScan : public json::json_sax_t {
  public:
-  TokenizerScan(std::string source, std::string eos_text, FolderTokens& tokens)
-      : source_(std::move(source)), eos_text_(std::move(eos_text)), tokens_(tokens) {}
+  TokenizerScan(std::string source, std::string eos_text, FolderTokens& tokens,
+                Vocabulary* vocabulary)
+      : source_(std::move(source)),
+        eos_text_(std::move(eos_text)),
+        tokens_(tokens),
+        vocabulary_(vocabulary) {}
 
   bool start_object(size_t /*size*/) override { return open(); }
   bool start_array(size_t /*size*/) override { return open(); }
@@ -51,8 +56,10 @@ class TokenizerScan : public json::json_sax_t {
   bool number_unsigned(uint64_t value) override {
     if (value > kMaxId) return true;
     if (in_added_token() && keys_.back() == "id") token_.id = static_cast<int32_t>(value);
-    if (!tokens_.eos && !eos_text_.empty() && at_eos_in_vocabulary()) {
-      tokens_.eos = static_cast<int32_t>(value);
+    if (in_vocabulary()) {
+      const auto id = static_cast<int32_t>(value);
+      if (!tokens_.eos && !eos_text_.empty() && keys_.back() == eos_text_) tokens_.eos = id;
+      if (vocabulary_ != nullptr) (*vocabulary_)[id] = keys_.back();
     }
     return wants_more();
   }
@@ -101,18 +108,31 @@ class TokenizerScan : public json::json_sax_t {
     return true;
   }
   bool in_added_token() const { return keys_.size() == 3 && keys_[0] == "added_tokens"; }
-  bool at_eos_in_vocabulary() const {
-    return keys_.size() == 3 && keys_[1] == "vocab" && keys_[2] == eos_text_;
+  bool in_vocabulary() const { return keys_.size() == 3 && keys_[1] == "vocab"; }
+  bool wants_more() const {
+    return vocabulary_ != nullptr || !saw_added_tokens_ || (!eos_text_.empty() && !tokens_.eos);
   }
-  bool wants_more() const { return !saw_added_tokens_ || (!eos_text_.empty() && !tokens_.eos); }
 
   std::string source_;
   std::string eos_text_;
   FolderTokens& tokens_;
+  Vocabulary* vocabulary_;
   std::vector<std::string> keys_;  ///< The latest key at each depth, which is empty in a list.
   NamedToken token_;
   bool saw_added_tokens_ = false;
 };
+
+void scan_tokenizer(const fs::path& folder, const std::string& eos_text, FolderTokens& tokens,
+                    Vocabulary* vocabulary = nullptr) {
+  const fs::path path = folder / "tokenizer.json";
+  if (!is_listed(path)) return;
+  const MappedFile file(path);
+  require<FileError>(file.bytes().size() <= kMaxTokenizerBytes, file.name(), " has over ",
+                     kMaxTokenizerBytes, " bytes");
+  const auto* text = reinterpret_cast<const char*>(file.bytes().data());
+  TokenizerScan scan(file.name(), eos_text, tokens, vocabulary);
+  json::sax_parse(text, text + file.bytes().size(), &scan);
+}
 
 std::vector<NamedToken> added_in_config(const json& config, const fs::path& path) {
   std::vector<NamedToken> tokens;
@@ -143,16 +163,16 @@ FolderTokens read_folder_tokens(const fs::path& folder) {
     if (id.is_number_unsigned() && id <= kMaxId) tokens.added.push_back({id.get<int32_t>(), text});
   }
   find_eos(eos_text, tokens);
-
-  if (const fs::path path = folder / "tokenizer.json"; is_listed(path)) {
-    const MappedFile file(path);
-    require<FileError>(file.bytes().size() <= kMaxTokenizerBytes, file.name(), " has over ",
-                       kMaxTokenizerBytes, " bytes");
-    const auto* text = reinterpret_cast<const char*>(file.bytes().data());
-    TokenizerScan scan(file.name(), eos_text, tokens);
-    json::sax_parse(text, text + file.bytes().size(), &scan);
-  }
+  scan_tokenizer(folder, eos_text, tokens);
   return tokens;
+}
+
+Vocabulary read_vocabulary(const fs::path& folder) {
+  FolderTokens tokens;
+  Vocabulary vocabulary;
+  scan_tokenizer(folder, "", tokens, &vocabulary);
+  for (const NamedToken& added : tokens.added) vocabulary.erase(added.id);
+  return vocabulary;
 }
 
 Metadata read_optional_settings(const fs::path& path) {

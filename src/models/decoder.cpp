@@ -18,6 +18,12 @@ Decoder::Decoder(Loader& loader, DecoderConfig config, const Name& final_norm)
   head_ = tied ? embedding_ : loader.matrix(head, config_.vocab, config_.hidden, kHead);
 }
 
+Decoder::Decoder(const Decoder& trunk, DecoderConfig config, const Norm& final_norm)
+    : config_(std::move(config)),
+      final_norm_(final_norm),
+      embedding_(trunk.embedding_),
+      head_(trunk.head_) {}
+
 std::vector<StateSpec> Decoder::states(KvType kv_type) const {
   std::vector<StateSpec> specs;
   for (const auto& block : blocks_) specs.push_back(block->state(kv_type));
@@ -35,6 +41,11 @@ void Decoder::run_blocks(Runner& run, std::span<const BlockState> states,
     const Block* next = i + 1 < blocks_.size() ? blocks_[i + 1].get() : nullptr;
     blocks_[i]->enqueue(run, states[i], residual, next);
   }
+}
+
+void Decoder::commit(Runner& run, std::span<const BlockState> states,
+                     const TensorView& kept) const {
+  for (size_t i = 0; i < blocks_.size(); ++i) blocks_[i]->commit(run, states[i], kept);
 }
 
 void Decoder::project(Runner& run, const TensorView& rows, const TensorView& logits) const {

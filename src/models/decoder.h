@@ -16,6 +16,8 @@ class Decoder {
   /// Loads the embedding and the head. A family then adds the blocks.
   Decoder(Loader& loader, DecoderConfig config,
           const Name& final_norm = {"output_norm", "model.norm"});
+  /// Shares the memory of another decoder's embedding and head.
+  Decoder(const Decoder& trunk, DecoderConfig config, const Norm& final_norm);
 
   template <class B>
   void add(B block) {
@@ -23,6 +25,8 @@ class Decoder {
   }
 
   const DecoderConfig& config() const { return config_; }
+  const Norm& final_norm() const { return final_norm_; }
+  size_t blocks() const { return blocks_.size(); }
 
   /// What each block keeps of a sequence.
   std::vector<StateSpec> states(KvType kv_type) const;
@@ -32,6 +36,8 @@ class Decoder {
   /// `states` has an entry for each block.
   void run_blocks(Runner& run, std::span<const BlockState> states,
                   const TensorView& residual) const;
+  /// Calls each block's `commit`.
+  void commit(Runner& run, std::span<const BlockState> states, const TensorView& kept) const;
   /// Turns some rows of the residual into `logits`, f32 [rows, vocab].
   void project(Runner& run, const TensorView& rows, const TensorView& logits) const;
 

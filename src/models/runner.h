@@ -1,9 +1,11 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 
 #include "models/arena.h"
 #include "ops/glue.h"
+#include "ops/round.h"
 #include "ops/sample.h"
 #include "qmill/experts.h"
 #include "qmill/matmul.h"
@@ -56,8 +58,19 @@ class Runner {
   void rms_norm(const RmsNormArgs& args) { run(qmill::rms_norm, args); }
   void rescale(const RescaleArgs& args) { run(qmill::rescale, args); }
   void record_tokens(const RecordTokensArgs& args) { run(qmill::record_tokens, args); }
+  void begin_round(const BeginRoundArgs& args) { run(qmill::begin_round, args); }
+  void match_ngrams(const MatchNgramsArgs& args) { run(qmill::match_ngrams, args); }
+  void pack_drafts(const PackDraftsArgs& args) { run(qmill::pack_drafts, args); }
+  void judge_drafts(const JudgeDraftsArgs& args) { run(qmill::judge_drafts, args); }
   void gather_rows(const Weight& weight, const TensorView& ids, const TensorView& out) {
     if (!scratch_.measuring()) qmill::gather_rows(ctx_, weight, ids, out);
+  }
+
+  /// A copy of `words` in the arena. It is no op, and a graph cannot capture it.
+  TensorView upload(std::span<const int32_t> words) {
+    const TensorView view = scratch_.tensor(DType::kI32, {std::ssize(words)});
+    if (!scratch_.measuring()) copy_bytes(ctx_, view.data, words.data(), words.size_bytes());
+    return view;
   }
 
  private:

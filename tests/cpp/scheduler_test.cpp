@@ -49,12 +49,15 @@ class Simulation {
   };
 
   /// With `ahead`, each step is planned before the samples of the one before it arrive.
-  explicit Simulation(const Limits& limits, bool ahead = true)
-      : scheduler(limits, {.architecture = {},
-                           .device = {},
-                           .vocab_size = SimulatedDevice::kVocab,
-                           .context = limits.context,
-                           .stop_ids = {kStopId}}),
+  explicit Simulation(const Limits& limits, bool ahead = true,
+                      const engine::DraftPolicy& policy = {.fixed = true})
+      : scheduler(limits,
+                  {.architecture = {},
+                   .device = {},
+                   .vocab_size = SimulatedDevice::kVocab,
+                   .context = limits.context,
+                   .stop_ids = {kStopId}},
+                  policy),
         device(limits),
         limits_(limits),
         ahead_(ahead) {}
@@ -75,8 +78,10 @@ class Simulation {
     } else if (fails) {
       scheduler.abort("refused");
     }
-    for (; std::ssize(in_flight_) > (runs && ahead_ ? 1 : 0); in_flight_.pop_front())
-      scheduler.accept(in_flight_.front());
+    for (; std::ssize(in_flight_) > (runs && ahead_ ? 1 : 0); in_flight_.pop_front()) {
+      for (const auto& samples : in_flight_.front()) scheduler.accept(samples);
+    }
+    device.take_snapshots(scheduler.take_snapshots());
     for (const Update& update : scheduler.take_updates()) {
       Result& result = results.at(update.request);
       EXPECT_EQ(result.finish, Finish::kNone);
@@ -146,13 +151,14 @@ class Simulation {
 
   Limits limits_;
   bool ahead_;
-  std::deque<std::vector<engine::Sample>> in_flight_;
+  std::deque<SimulatedDevice::Samples> in_flight_;
 };
 
 Limits random_tight_limits(Random& random) {
   Limits limits{.context = random.pick({70, 128, 300, 700}),
                 .chunk = random.pick({7, 64, 100, 512}),
-                .sequences = random.count(1, 6)};
+                .sequences = random.count(1, 6),
+                .drafts = random.pick({0, 0, 1, 5, 15})};
   const int kinds = random.count(1, 7);
   const auto add_group = [&](int window) {
     limits.groups.push_back(
@@ -190,10 +196,11 @@ Request random_request(Random& random, const Simulation& simulation, int context
 }
 
 TEST(Scheduler, RandomTrafficInATightPoolGivesEveryRequestItsOwnAnswer) {
-  int64_t preemptions = 0, cached_tokens = 0;
-  for_random_cases(150, [&](Random& random, uint64_t) {
+  int64_t preemptions = 0, cached_tokens = 0, accepted_tokens = 0;
+  for_random_cases(250, [&](Random& random, uint64_t) {
     const Limits limits = random_tight_limits(random);
-    Simulation simulation(limits, random.coin());
+    Simulation simulation(limits, random.coin(),
+                          {.token_cost = 0.1, .draft_cost = 0.4, .fixed = random.coin()});
     for (int step = 0; step < 300 && !testing::Test::HasFailure(); ++step) {
       for (int i = random.count(0, 12) == 0 ? random.count(1, 3) : 0; i > 0; --i) {
         simulation.add(random_request(random, simulation, limits.context));
@@ -208,9 +215,11 @@ TEST(Scheduler, RandomTrafficInATightPoolGivesEveryRequestItsOwnAnswer) {
     simulation.finish();
     preemptions += simulation.scheduler.stats().preemptions;
     cached_tokens += simulation.scheduler.stats().cached_tokens;
+    accepted_tokens += simulation.scheduler.stats().accepted_tokens;
   });
   EXPECT_GT(preemptions, 0);
   EXPECT_GT(cached_tokens, 0);
+  EXPECT_GT(accepted_tokens, 0);
 }
 
 TEST(Scheduler, ACancelledRequestEndsAtOnceWhereverItIs) {
@@ -253,16 +262,72 @@ TEST(Scheduler, APausedRequestGivesWayAndResumes) {
   simulation.finish();
 }
 
+TEST(Scheduler, ARoundIsPlannedBeforeTheOneBeforeItIsHeardOf) {
+  Simulation simulation(
+      {.context = 512, .chunk = 32, .sequences = 2, .groups = {{0, 8}}, .drafts = 3});
+  simulation.add({.prompt = {1}, .max_tokens = 400, .ignore_eos = true});
+  for (int step = 0; step < 50; ++step) simulation.step();
+  EXPECT_EQ(simulation.scheduler.stats().steps, 49);  // It waits once, for the prompt's sample.
+  EXPECT_EQ(simulation.scheduler.stats().drafted_rows, 47);
+  simulation.finish();
+}
+
+/// The time for each token, as a share of that without drafts, by the policy's own costs.
+double time_with_drafts(const engine::DraftPolicy& policy, double rate) {
+  Random random(1);
+  engine::Acceptance acceptance;
+  double time = 0;
+  int tokens = 0;
+  while (tokens < 4000) {
+    const engine::DraftPolicy::Candidate row{acceptance.rate(), 64};
+    const int drafts = policy.drafts({&row, 1}, 15);
+    time +=
+        1 + drafts * (policy.token_cost + policy.draft_cost) + (drafts > 0 ? policy.round_cost : 0);
+    Verdict verdict = Verdict::kAccepted;
+    for (int place = 0; verdict == Verdict::kAccepted; ++place, ++tokens) {
+      verdict = random.count(0, 999) < 1000 * rate ? Verdict::kAccepted : Verdict::kRejected;
+      if (place == drafts) verdict = Verdict::kNone;
+      acceptance.note(verdict);
+    }
+  }
+  return time / tokens;
+}
+
+TEST(DraftPolicy, LosesLittleToBadDraftsAndGainsFromGoodOnes) {
+  for (const double token_cost : {0.03, 0.15, 0.45}) {
+    for (const double draft_cost : {0.0, 0.08, 0.28}) {
+      const engine::DraftPolicy policy{token_cost, draft_cost, 0.05};
+      for (const double rate : {0.0, 0.1, 0.3, 0.5})
+        EXPECT_LT(time_with_drafts(policy, rate), 1.03)
+            << token_cost << " " << draft_cost << " " << rate;
+      double best = 1, tokens = 1;
+      for (int drafts = 1; drafts <= 15; ++drafts) {
+        tokens = 1 + 0.9 * tokens;
+        best = std::min(best, (1.05 + drafts * (token_cost + draft_cost)) / tokens);
+      }
+      EXPECT_LT(time_with_drafts(policy, 0.9), 1.1 * best) << token_cost << " " << draft_cost;
+    }
+  }
+}
+
+TEST(DraftPolicy, DraftsFewerForMoreRows) {
+  const engine::DraftPolicy policy{0.03, 0.08, 0.05};
+  const std::vector<engine::DraftPolicy::Candidate> rows(16, {0.4, 64});
+  EXPECT_GT(policy.drafts(std::span(rows).first(1), 3), 0);
+  EXPECT_EQ(policy.drafts(rows, 3), 0);
+}
+
 /// The kinds of state that a model has.
 struct Layers {
   const char* name;
   bool full, windowed, recurrent;
+  int drafts = 0;
 };
 
 class PrefixCache : public testing::TestWithParam<Layers> {
  protected:
   static Limits limits() {
-    Limits limits{.context = 2048, .chunk = 256, .sequences = 5};
+    Limits limits{.context = 2048, .chunk = 256, .sequences = 5, .drafts = GetParam().drafts};
     if (GetParam().full) limits.groups.push_back({0, 100});
     if (GetParam().windowed) limits.groups.push_back({100, 24});
     if (GetParam().recurrent) {
@@ -278,7 +343,9 @@ INSTANTIATE_TEST_SUITE_P(, PrefixCache,
                          testing::Values(Layers{"Paged", true, false, false},
                                          Layers{"Windowed", true, true, false},
                                          Layers{"Hybrid", true, false, true},
-                                         Layers{"RecurrentAndWindowed", false, true, true}),
+                                         Layers{"RecurrentAndWindowed", false, true, true},
+                                         Layers{"WindowedWithDrafts", true, true, false, 7},
+                                         Layers{"HybridWithDrafts", true, false, true, 7}),
                          [](const auto& layers) { return layers.param.name; });
 
 TEST_P(PrefixCache, ASystemPromptIsComputedOnceForQuestionsInTurn) {

@@ -36,6 +36,7 @@ def parsed(line):
         ("run m Q -dev none", "run m Q --device cpu"),
         ("serve -m m --metrics --jinja -ngl -1 --cache-reuse 256 -np -1", "serve m"),
         ("serve m --api-key a --api-key b --reasoning-format auto", "serve m --api-key a,b"),
+        ("chat m -hfd d --draft-max 5 -ngld 99 --draft-min 0", "chat m -md d --spec-draft-n-max 5"),
         ("chat m -cnv -i --no-warmup", "chat m"),
         ("bench -m m -fa 1 -mmp 0 -nkvo 0 -p 1-8*2 -p 20", "bench m -p 1,2,4,8,20"),
         ("bench m -d 0-250+100 -n 3-5 -np 2", "bench m -d 0,100,200 -n 3,4,5 --parallel 2"),

@@ -36,6 +36,8 @@ class Reply:
         self.prompt_logprobs: list[Logprobs] = []
         self.cached_tokens = 0
         self.reasoning_tokens = 0
+        self.drafted_tokens = 0
+        self.accepted_tokens = 0
 
         self._has_schema = outline.schema is not None
         self._decoder = decoder
@@ -80,6 +82,7 @@ class Reply:
         update.raise_if_failed()
         events: list[Event] = []
         self.cached_tokens = update.cached_tokens
+        self.drafted_tokens, self.accepted_tokens = update.drafted_tokens, update.accepted_tokens
         self.prompt_logprobs += update.prompt_logprobs
         tokens_before = len(self.token_ids)
         for token in update.tokens:

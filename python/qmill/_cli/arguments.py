@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from qmill._cli.flags import Command, Flag, Repeat, UsageError, integer, integers, number, one_of
-from qmill._engine import DEFAULT_KEEP, KV_TYPES
+from qmill._engine import DEFAULT_KEEP, KV_TYPES, SPEC_TYPES
 
 PENALTY_WINDOW = 64
 """The tokens that llama.cpp's penalties count, unless a flag says otherwise."""
@@ -92,6 +92,20 @@ CONTEXT = (
          "CTX", integer(0, default_below=1)),
     Flag("-np --parallel", "load.sequences", "the most requests that run at once", "N",
          integer(-1, default_below=1), default=1),
+)
+
+SPECULATION = (
+    Flag("--spec-type", "load.spec_type", f"what drafts tokens: {', '.join(SPEC_TYPES)}", "TYPE",
+         one_of(*SPEC_TYPES)),
+    Flag("-md --model-draft --spec-draft-model -hfd -hfrd --hf-repo-draft --spec-draft-hf",
+         "load.draft_model", "a smaller model, or a file with the MTP layer", "MODEL",
+         repeat=Repeat.REFUSE),
+    Flag("--spec-draft-n-max --draft-max --draft", "load.max_drafts",
+         "the most tokens to draft at once: 3, or 15 for n-grams", "N", integer(0)),
+    Flag("--spec-fixed", "load.fixed_drafts", "always draft that many, even where it is slower"),
+    Flag("--spec-synth-len", "load.synthetic_length",
+         "for benchmarks: accept drafts at random, L tokens a step; the output is wrong", "L",
+         number),
 )
 
 SAMPLING = (
@@ -204,7 +218,12 @@ _SERVED_SAMPLING = tuple(
 )
 # fmt: on
 
-_GENERATING = {"loading": (*MODEL, *LOADING, *CONTEXT), "answer": _ANSWER, "sampling": SAMPLING}
+_GENERATING = {
+    "loading": (*MODEL, *LOADING, *CONTEXT),
+    "speculation": SPECULATION,
+    "answer": _ANSWER,
+    "sampling": SAMPLING,
+}
 
 COMMANDS = {
     "run": Command(
@@ -219,12 +238,14 @@ COMMANDS = {
             "server": _SERVER,
             "access": _ACCESS,
             "loading": (*MODEL, *LOADING, *_SERVED_CACHE),
+            "speculation": SPECULATION,
             "answers": (_ANSWER[0], *_TEMPLATE),
             "default sampling": _SERVED_SAMPLING,
         },
     ),
     "bench": Command(
-        "measure prefill and decode speed", {"tests": _BENCH, "loading": (*MODEL, *LOADING)}
+        "measure prefill and decode speed",
+        {"tests": _BENCH, "loading": (*MODEL, *LOADING), "speculation": SPECULATION},
     ),
     "perplexity": Command(
         "score a text as llama-perplexity does",

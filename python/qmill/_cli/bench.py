@@ -11,7 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from qmill._cli.terminal import describe, find_model, load, note
-from qmill._engine import Engine, Request, Sampling, Update
+from qmill._engine import Engine, Request, Sampling, Stats, Update
 from qmill._progress import progress_bar
 
 _PAGE_TOKENS = 64
@@ -93,6 +93,17 @@ def _speeds(
     return speeds[1:]
 
 
+def _acceptance(before: Stats, after: Stats) -> dict[str, Any]:
+    """`tokens_per_round` counts the token that follows the accepted drafts."""
+    rounds = after.drafted_rows - before.drafted_rows
+    accepted = after.accepted_tokens - before.accepted_tokens
+    return {
+        "draft_n": after.drafted_tokens - before.drafted_tokens,
+        "draft_n_accepted": accepted,
+        "tokens_per_round": 1 + accepted / rounds if rounds else None,
+    }
+
+
 def _markdown(tests: list[_Test], rows: list[dict[str, Any]]) -> str:
     lines = [
         f"| {'test':<18} | sequences | {'tokens/s':>20} |",
@@ -101,25 +112,37 @@ def _markdown(tests: list[_Test], rows: list[dict[str, Any]]) -> str:
     for test, row in zip(tests, rows, strict=True):
         speed = f"{row['avg_ts']:.2f} ± {row['stddev_ts']:.2f}"
         lines.append(f"| {test.name:<18} | {test.n_parallel:>9} | {speed:>20} |")
+    if any(row.get("draft_n") for row in rows):
+        cells = [
+            f"{row['draft_n_accepted'] / row['draft_n']:.0%}, {row['tokens_per_round']:.2f} a round"
+            if row["draft_n"]
+            else ""
+            for row in rows
+        ]
+        title = "synthetic acceptance" if rows[0]["spec_synth_len"] else "acceptance"
+        column = [title, "-" * 19 + ":", *cells]
+        lines = [f"{line} {cell:>20} |" for line, cell in zip(lines, column, strict=True)]
     return "\n".join(lines)
 
 
 def main(args: argparse.Namespace) -> None:
     tests = _tests(args)
     context = max(test.length for test in tests)
+    path = find_model(args)
     options = replace(
         args.load,
         context=context,
         sequences=max(args.parallel),
         cache_tokens=max(args.parallel) * _whole_pages(context),
     )
-    engine = load(find_model(args), options)
+    engine = load(path, options)
     note(describe(engine))
 
     rows = []
     random = np.random.default_rng(0)
     with progress_bar() as bar:
         for test in bar.track(tests, description="Measuring"):
+            before = engine.stats()
             speeds = _speeds(engine, test, args.repetitions, random)
             rows.append(
                 {
@@ -133,4 +156,10 @@ def main(args: argparse.Namespace) -> None:
                     "samples_ts": speeds,
                 }
             )
+            if engine.max_drafts:
+                rows[-1] |= {
+                    "spec_type": engine.spec_type,
+                    "spec_synth_len": options.synthetic_length,
+                    **_acceptance(before, engine.stats()),
+                }
     print(json.dumps(rows, indent=2) if args.output == "json" else _markdown(tests, rows))

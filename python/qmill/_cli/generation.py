@@ -69,6 +69,8 @@ class Speaker:
         report += f", {drawn - (last.finish == 'stop')} generated"
         if last.answer_seconds:
             report += f" at {(drawn - 1) / last.answer_seconds:.1f} tokens/s"
+        if last.drafted_tokens:
+            report += f", {last.accepted_tokens} of {last.drafted_tokens} drafts accepted"
         if last.finish == "context":
             report += f"; stopped because the context of {self.engine.context} is full"
         note(report)

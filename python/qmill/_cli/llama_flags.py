@@ -38,6 +38,7 @@ _ROPE = "qmill takes RoPE's settings from the model: change them in its config.j
 _TEMPLATE = "qmill uses the model's own template: for another, format the text and use `run --raw`"
 _THINKING = "qmill prints the answer as the model gives it, with any reasoning: drop the flag"
 _PROXY = "put a reverse proxy in front of the server"
+_DRAFTS = "qmill sets the length of a draft by the acceptance that it measures: drop the flag"
 _SERVE = ("serve",)
 
 LLAMA_FLAGS = (
@@ -95,12 +96,10 @@ LLAMA_FLAGS = (
     ),
     LlamaFlag("--no-mmproj --no-mmproj-auto --no-mmproj-offload", _BARE),
     LlamaFlag("-embd --embedding --embeddings", "0", "qmill gives no embeddings: drop the flag"),
-    LlamaFlag(
-        "-md --model-draft -hfd --hf-repo-draft -ngld --draft --draft-max --draft-min --spec-type"
-        " --spec-draft-n-max",
-        _NEVER,
-        "qmill does not decode speculatively: drop the flag, which changes only the speed",
-    ),
+    # Speculation
+    LlamaFlag("-ngld --gpu-layers-draft --spec-draft-ngl", "all|auto|-1|99+", _ONE_DEVICE),
+    LlamaFlag("-devd --device-draft --spec-draft-device", _NEVER, _ONE_DEVICE),
+    LlamaFlag("--draft-min --spec-draft-n-min --draft-p-min --spec-draft-p-min", _ZERO, _DRAFTS),
     # Sampling
     LlamaFlag("--typical --typical-p", _ONE, _SAMPLERS),
     LlamaFlag("--top-nsigma --top-n-sigma --adaptive-target", f"-{_ONE}", _SAMPLERS),

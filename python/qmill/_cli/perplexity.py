@@ -50,7 +50,7 @@ def main(args: argparse.Namespace) -> None:
     if tokenizer.bos_id is not None:
         chunks[:, 0] = tokenizer.bos_id
 
-    engine = load(path, dataclasses.replace(args.load, sequences=1))
+    engine = load(path, dataclasses.replace(args.load, sequences=1, spec_type="none"))
     with progress_bar() as bar:
         losses = np.concatenate(
             [_losses(engine, chunk) for chunk in bar.track(chunks, description="Scoring")]

@@ -1,6 +1,7 @@
 """What the commands share: messages and progress on stderr, and loading a model."""
 
 import argparse
+import dataclasses
 import re
 import sys
 from pathlib import Path
@@ -42,7 +43,11 @@ def size(count: int) -> str:
 
 
 def find_model(args: argparse.Namespace) -> Path:
+    """Also finds the draft model, and puts its path in `args.load`."""
     path = locate(args.model, args.hub_file, offline=args.offline, token=args.hub_token)
+    if args.load.draft_model is not None:
+        draft = locate(args.load.draft_model, offline=args.offline, token=args.hub_token)
+        args.load = dataclasses.replace(args.load, draft_model=draft)
     if offloaded := getattr(args, "gpu_layers", None):
         matches = (_LAYER.match(tensor.name) for tensor in read_checkpoint(path).tensors)
         layers = len({match[1] for match in matches if match})
@@ -63,7 +68,10 @@ def load(path: Path, options: LoadOptions) -> Engine:
 
 
 def describe(engine: Engine) -> str:
+    drafts = (
+        f", up to {engine.max_drafts} drafts by {engine.spec_type}" if engine.max_drafts else ""
+    )
     return (
         f"{engine.device}: {size(engine.weight_bytes)} of weights, "
-        f"{size(engine.cache_bytes)} of cache, context {engine.context}"
+        f"{size(engine.cache_bytes)} of cache, context {engine.context}{drafts}"
     )

@@ -6,6 +6,7 @@ from qmill._engine.options import (
     DEFAULT_KEEP,
     KV_TYPES,
     PENALTIES,
+    SPEC_TYPES,
     LoadOptions,
     Sampling,
 )
@@ -16,6 +17,7 @@ __all__ = [
     "DEFAULT_KEEP",
     "KV_TYPES",
     "PENALTIES",
+    "SPEC_TYPES",
     "Client",
     "Engine",
     "LoadOptions",

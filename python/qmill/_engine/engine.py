@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import numpy.typing as npt
 
-from qmill._engine.options import LoadOptions
+from qmill._engine.options import SPEC_TYPES, LoadOptions
 from qmill._engine.request import Request, Update, token_array
 from qmill._native import ffi, library, resolve_device
 from qmill._records import records
@@ -46,6 +46,9 @@ class Stats:
     generated_tokens: int
     preemptions: int
     steps: int
+    drafted_rows: int
+    drafted_tokens: int
+    accepted_tokens: int
     scheduling_seconds: float
 
 
@@ -57,6 +60,8 @@ class Engine:
         progress: Callable[[int, int], None] = lambda done, total: None,
     ) -> None:
         fields = vars(options) | {"lora": os.path.expanduser(os.fsencode(options.lora or ""))}  # noqa: PTH111
+        fields["draft_model"] = os.fsencode(options.draft_model or "")
+        fields["spec_type"] = SPEC_TYPES.index(options.spec_type)
         self.device = resolve_device(fields.pop("device"))
         record = records.ModelOptions(**fields | {"sequences": options.sequences or 0})
         self._handle = library().engine_load(
@@ -76,6 +81,14 @@ class Engine:
         self.parameters: int = info["parameters"]
         self.weight_bytes: int = info["weight_bytes"]
         self.cache_bytes: int = info["cache_bytes"]
+        self.spec_type: str = SPEC_TYPES[info["drafter"]]
+        self.max_drafts: int = info["max_drafts"]
+        if options.synthetic_length is not None:
+            warnings.warn(
+                "drafts are accepted at random, so THE OUTPUT IS NOT THE MODEL'S: a synthetic"
+                " acceptance length is only for benchmarks",
+                stacklevel=3,
+            )
         if self.context > (trained := info["trained_context"]):
             warnings.warn(
                 f"the context of {self.context} exceeds the {trained} tokens that the model was"

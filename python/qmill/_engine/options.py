@@ -12,6 +12,8 @@ DEFAULT_KEEP = 4
 KV_TYPES = ("f16", "bf16", "int8", "fp8", "nvfp4")
 DEFAULT_CHUNK = 2048
 PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
+SPEC_TYPES = ("auto", "none", "ngram-simple", "draft-simple", "draft-mtp")
+"""llama.cpp's names for the drafters, in the order of the library's `DrafterType`."""
 
 _MOST_PENALTY = 1e6
 
@@ -90,6 +92,12 @@ class LoadOptions:
     """Sets the size of that pool."""
     fill_memory: bool = False
     """In place of a modest pool, takes what fits."""
+    spec_type: str = "auto"
+    """These are the fields of `Speculation` in include/qmill/model.h."""
+    draft_model: str | os.PathLike[str] | None = None
+    max_drafts: int | None = None
+    fixed_drafts: bool = False
+    synthetic_length: float | None = None
 
     def __post_init__(self) -> None:
         if self.lora is not None and not os.fspath(self.lora):
@@ -102,3 +110,7 @@ class LoadOptions:
                 whole_number(name, getattr(self, name), 1)
         if self.threads is not None:
             whole_number("threads", self.threads, 0, 4096)
+        if self.spec_type not in SPEC_TYPES:
+            raise ValueError(f"unknown spec_type {self.spec_type!r}: use {', '.join(SPEC_TYPES)}")
+        if self.max_drafts is not None:
+            whole_number("max_drafts", self.max_drafts, 0)

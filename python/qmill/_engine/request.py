@@ -96,6 +96,8 @@ class Update:
     answer_seconds: float = 0
     logit_count: int = 0
     out_of_memory: bool = False
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
     @classmethod
     def from_json(cls, fields: list[Any]) -> "Update":

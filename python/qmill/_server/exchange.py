@@ -182,6 +182,9 @@ class _Exchange:
                 f" {sum(reply.cached_tokens for reply in replies)} cached,"
                 f" {sum(len(reply.token_ids) for reply in replies)} generated"
             )
+            if drafted := sum(reply.drafted_tokens for reply in replies):
+                accepted = sum(reply.accepted_tokens for reply in replies)
+                line += f", {accepted} of {drafted} drafts accepted"
         log.info("%s", line)
 
 

@@ -38,6 +38,9 @@ class Metrics(Collector):
             ("prompt_tokens", "Tokens in prompts.", stats.prompt_tokens),
             ("cached_tokens", "Tokens of prompts that were in the cache.", stats.cached_tokens),
             ("generated_tokens", "Tokens in answers.", stats.generated_tokens),
+            ("draft_rounds", "Times that a request had drafts in a step.", stats.drafted_rows),
+            ("drafted_tokens", "Tokens that speculation guessed.", stats.drafted_tokens),
+            ("accepted_tokens", "Drafted tokens that entered answers.", stats.accepted_tokens),
             ("preemptions", "Times that a request gave up its cache.", stats.preemptions),
         ):
             yield CounterMetricFamily(f"qmill_{name}", meaning, value)

@@ -4,6 +4,7 @@
 
 #include "base/integer.h"
 #include "base/rows.h"
+#include "cuda/glue/apply_each.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/sync.cuh"
 #include "cuda/small_launch.cuh"
@@ -76,26 +77,6 @@ __global__ void rescale_kernel(const __grid_constant__ RescaleArgs p) {
     float& x = row_of<float>(p.x, row)[col];
     x = p.soft_cap == 0 ? x * p.factor : p.soft_cap * tanhf(x * p.factor / p.soft_cap);
   });
-}
-
-template <class Args>
-struct EachParams {
-  Args args;
-  int64_t count;
-};
-
-/// A thread for each call of `args.apply`.
-template <class Args>
-__global__ void apply_each_kernel(const __grid_constant__ EachParams<Args> p) {
-  ptx::griddep_launch_dependents();
-  ptx::griddep_wait();
-  if (const int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x; i < p.count) p.args.apply(i);
-}
-
-template <class Args>
-void apply_each(const DeviceContext& ctx, const Args& args, int64_t count) {
-  launch(ctx, apply_each_kernel<Args>, {.grid = dim3(ceil_div(count, kThreads)), .block = kThreads},
-         {args, count});
 }
 
 }  // namespace

@@ -78,6 +78,7 @@ std::optional<StateCopy> CacheManager::attach(Sequence& sequence, int pages) {
   sequence.tables.resize(limits_.groups.size());
   sequence.length = pages * kPageTokens;
   sequence.published_pages = pages;
+  sequence.drafted_length = 0;
   for (size_t g = 0; g < limits_.groups.size(); ++g) {
     PageTable& table = sequence.tables[g];
     table.first_held = limits_.groups[g].first_page(sequence.length);

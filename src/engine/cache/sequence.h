@@ -21,6 +21,9 @@ struct Sequence {
   int slot = kNoSlot;
   int length = 0;                 ///< The tokens whose steps have been enqueued.
   std::vector<PageTable> tables;  ///< For each group.
+  /// Its length after its last round in this slot, or 0. The drafter has been told of so much, and
+  /// of the next token. The scheduler sets it.
+  int drafted_length = 0;
 
   std::vector<Prefix*> prefixes;  ///< For each whole page of its tokens, computed or not.
   int published_pages = 0;

@@ -23,6 +23,9 @@ struct PagedKv {
 /// A summary of a sequence whose size does not grow, and which cannot be rewound.
 struct RecurrentState {
   int64_t floats = 0;
+  /// What the block must keep of each token, between a pass over drafts and `commit`.
+  int64_t trace_width = 0;
+  DType trace_type = DType::kF32;
 };
 
 using StateSpec = std::variant<std::monostate, PagedKv, RecurrentState>;
@@ -34,6 +37,10 @@ struct BlockState {
   SequenceBatch paged_batch{};
   TensorView recurrent{};  ///< f32 [slots, floats].
   RecurrentBatch recurrent_batch{};
+  /// In a pass over drafts, i32 [sequences]: the last tokens of each that must stay out of the
+  /// recurrent state. That is all of them, until the time of `commit`.
+  TensorView drafts{};
+  TensorView trace{};  ///< With `drafts`: [tokens, trace_width].
 };
 
 /// Where a checkpoint keeps a block's tensors.
@@ -62,6 +69,11 @@ class Block {
   /// residual += f(residual), on f32 [tokens, hidden]. `next` is the block that follows, if any.
   virtual void enqueue(Runner& run, const BlockState& state, const TensorView& residual,
                        const Block* next) const = 0;
+
+  /// After a pass over drafts, adds the first `kept` tokens of each sequence to its recurrent
+  /// state.
+  virtual void commit(Runner& /*run*/, const BlockState& /*state*/,
+                      const TensorView& /*kept*/) const {}
 
   /// The projection that it starts with, if the block before should fetch that ahead.
   virtual const Projection* prefetch_target() const { return nullptr; }

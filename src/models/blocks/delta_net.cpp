@@ -136,39 +136,56 @@ void DeltaNet::load_decay(Loader& loader, const Name& at) {
 }
 
 StateSpec DeltaNet::state(KvType /*kv_type*/) const {
-  return RecurrentState{round_up(matrix_floats() + conv_floats(), kRowAlignment)};
+  return RecurrentState{.floats = round_up(matrix_floats() + conv_floats(), kRowAlignment),
+                        .trace_width = round_up(projected_width(), kRowAlignment),
+                        .trace_type = conv_weight_.dtype};
+}
+
+TensorView DeltaNet::activations(Runner& run, int64_t tokens, int64_t width) const {
+  return run.scratch()
+      .tensor(conv_weight_.dtype, {tokens, round_up(width, kRowAlignment)})
+      .slice(1, 0, width);
 }
 
 void DeltaNet::enqueue(Runner& run, const BlockState& state, const TensorView& residual,
                        const Block* next) const {
   const Arena::Scope scope(run.scratch());
-  const RecurrentBatch& batch = state.recurrent_batch;
-  const auto activations = [&](int64_t width) {
-    const TensorView padded = run.scratch().tensor(
-        conv_weight_.dtype, {residual.shape[0], round_up(width, kRowAlignment)});
-    return padded.slice(1, 0, width);
-  };
-  const auto part = [&](const TensorView& rows, int64_t first, int64_t width) {
-    return batched(batch, rows.slice(1, first, width));
-  };
-  const int64_t keys = config_.key_width(), values = config_.value_width();
-  const int64_t channels = config_.channels(), heads = config_.value_heads;
-  const TensorView projected = activations(channels + values + 2 * heads);
-  const TensorView qkv = activations(channels);
-  const TensorView mixed = activations(values);
-
+  const TensorView projected =
+      state.trace.present() ? state.trace : activations(run, residual.shape[0], projected_width());
   int64_t first = 0;
   for (const Projection& input : inputs_) {
     input(run, residual, projected.slice(1, first, input.rows()));
     first += input.rows();
   }
+  output_.add_to(run, mix(run, state, projected), residual, {},
+                 next != nullptr ? next->prefetch_target() : nullptr);
+}
+
+void DeltaNet::commit(Runner& run, const BlockState& state, const TensorView& kept) const {
+  const Arena::Scope scope(run.scratch());
+  BlockState accepted = state;
+  accepted.recurrent_batch.lengths = kept;
+  accepted.drafts = {};
+  mix(run, accepted, state.trace);
+}
+
+TensorView DeltaNet::mix(Runner& run, const BlockState& state, const TensorView& projected) const {
+  const RecurrentBatch& batch = state.recurrent_batch;
+  const auto part = [&](const TensorView& rows, int64_t first, int64_t width) {
+    return batched(batch, rows.slice(1, first, width));
+  };
+  const int64_t keys = config_.key_width(), values = config_.value_width();
+  const int64_t channels = config_.channels(), heads = config_.value_heads;
+  const TensorView qkv = activations(run, projected.shape[0], channels);
+  const TensorView mixed = activations(run, projected.shape[0], values);
   run.causal_conv({.sequences = batch,
                    .x = part(projected, 0, channels),
                    .weight = conv_weight_,
                    .state = unflatten(state.recurrent.slice(1, matrix_floats(), conv_floats()),
                                       {taps_ - 1, channels}),
                    .out = batched(batch, qkv),
-                   .silu = true});
+                   .silu = true,
+                   .drafts = state.drafts});
   run.gated_delta_rule({.sequences = batch,
                         .q = part(qkv, 0, keys),
                         .k = part(qkv, keys, keys),
@@ -181,10 +198,11 @@ void DeltaNet::enqueue(Runner& run, const BlockState& state, const TensorView& r
                         .z = part(projected, channels, values),
                         .norm_weight = norm_weight_,
                         .norm_eps = norm_eps_,
+                        .drafts = state.drafts,
                         .state = unflatten(state.recurrent.slice(1, 0, matrix_floats()),
                                            {heads, config_.key_dim, config_.value_dim}),
                         .out = batched(batch, mixed)});
-  output_.add_to(run, mixed, residual, {}, next != nullptr ? next->prefetch_target() : nullptr);
+  return mixed;
 }
 
 }  // namespace qmill::models

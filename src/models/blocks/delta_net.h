@@ -19,10 +19,17 @@ class DeltaNet final : public Block {
   StateSpec state(KvType kv_type) const override;
   void enqueue(Runner& run, const BlockState& state, const TensorView& residual,
                const Block* next) const override;
+  void commit(Runner& run, const BlockState& state, const TensorView& kept) const override;
 
  private:
   void load_conv(Loader& loader, const Name& at);
   void load_decay(Loader& loader, const Name& at);
+  TensorView activations(Runner& run, int64_t tokens, int64_t width) const;
+  /// The convolution and the delta rule. Returns their output, in scratch memory.
+  TensorView mix(Runner& run, const BlockState& state, const TensorView& projected) const;
+  int64_t projected_width() const {
+    return config_.channels() + config_.value_width() + 2 * config_.value_heads;
+  }
   int64_t matrix_floats() const { return config_.value_width() * config_.key_dim; }
   int64_t conv_floats() const { return (taps_ - 1) * config_.channels(); }
 

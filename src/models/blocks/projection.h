@@ -17,6 +17,11 @@ struct Norm {
   Norm() = default;
   Norm(Loader& loader, const DecoderConfig& config, const Name& module, int64_t width);
 
+  /// As an op of its own.
+  void operator()(Runner& run, const TensorView& x, const TensorView& y) const {
+    run.rms_norm({x, weight, y, eps});
+  }
+
   TensorView weight{};
   float eps = 0;
   float largest = 0;  ///< The greatest magnitude in `weight`.

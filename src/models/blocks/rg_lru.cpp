@@ -1,6 +1,7 @@
 #include "models/blocks/rg_lru.h"
 
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "models/blocks/views.h"
@@ -58,13 +59,32 @@ void RgLru::load_gates(Loader& loader, const Name& at) {
 void RgLru::enqueue(Runner& run, const BlockState& state, const TensorView& residual,
                     const Block* /*next*/) const {
   const Arena::Scope scope(run.scratch());
-  const RecurrentBatch& batch = state.recurrent_batch;
-  const int64_t tokens = residual.shape[0];
+  const TensorView xy = state.trace.present()
+                            ? state.trace
+                            : run.scratch().tensor(DType::kF32, {residual.shape[0], 2 * width_});
+  input_(run, residual, xy);
+  BlockState own = state;
+  if (state.drafts.present()) {  // `rg_lru` always stores its state, so it gets a copy.
+    const TensorView slots = std::exchange(own.recurrent_batch.slots, {});
+    own.recurrent = run.scratch().tensor(DType::kF32, {slots.shape[0], taps_ * width_});
+    run.select_rows({state.recurrent, slots, own.recurrent});
+  }
+  output_.add_to(run, mix(run, own, xy), residual);
+}
+
+void RgLru::commit(Runner& run, const BlockState& state, const TensorView& kept) const {
+  const Arena::Scope scope(run.scratch());
+  mix(run, state, state.trace, kept);
+}
+
+TensorView RgLru::mix(Runner& run, const BlockState& state, const TensorView& xy,
+                      const TensorView& kept) const {
+  RecurrentBatch batch = state.recurrent_batch;
+  const int64_t tokens = xy.shape[0];
   const int64_t block = width_ / blocks_;
   const auto floats = [&](int64_t width) {
     return run.scratch().tensor(DType::kF32, {tokens, width});
   };
-  const TensorView xy = floats(2 * width_);
   const TensorView x = floats(width_);
   const TensorView gates = floats(2 * width_);
   const int64_t past_inputs = (taps_ - 1) * width_;
@@ -73,16 +93,17 @@ void RgLru::enqueue(Runner& run, const BlockState& state, const TensorView& resi
   ids.shape[0] = tokens;
   ids.strides[0] = 0;
 
-  input_(run, residual, xy);
   run.causal_conv({.sequences = batch,
                    .x = batched(batch, xy.slice(1, 0, width_)),
                    .weight = conv_weight_,
                    .bias = conv_bias_,
                    .state = conv_state,
-                   .out = batched(batch, x)});
+                   .out = batched(batch, x),
+                   .drafts = state.drafts});
   // A block-diagonal product is one in which every token chooses every expert.
   run.expert_matmul(
       {unflatten(x, {blocks_, block}), gate_weights_, ids, unflatten(gates, {blocks_, 2 * block})});
+  batch.lengths = kept;
   run.rg_lru({.sequences = batch,
               .x = batched(batch, x),
               .decay_param = decay_,
@@ -93,7 +114,7 @@ void RgLru::enqueue(Runner& run, const BlockState& state, const TensorView& resi
               .y_bias = gelu_bias_,
               .state = state.recurrent.slice(1, past_inputs, width_),
               .out = batched(batch, x)});
-  output_.add_to(run, x, residual);
+  return x;
 }
 
 }  // namespace qmill::models

@@ -10,12 +10,19 @@ class RgLru final : public Block {
   RgLru(Loader& loader, const DecoderConfig& config, const BlockNames& names);
 
   /// The convolution's last inputs, and then h.
-  StateSpec state(KvType /*kv_type*/) const override { return RecurrentState{taps_ * width_}; }
+  StateSpec state(KvType /*kv_type*/) const override {
+    return RecurrentState{.floats = taps_ * width_, .trace_width = 2 * width_};
+  }
   void enqueue(Runner& run, const BlockState& state, const TensorView& residual,
                const Block* next) const override;
+  void commit(Runner& run, const BlockState& state, const TensorView& kept) const override;
 
  private:
   void load_gates(Loader& loader, const Name& at);
+  /// All between the projections. Returns its output, in scratch memory. With `kept`, only so many
+  /// tokens of each sequence enter h.
+  TensorView mix(Runner& run, const BlockState& state, const TensorView& xy,
+                 const TensorView& kept = {}) const;
 
   int64_t width_;
   int64_t taps_;    ///< Of the convolution.

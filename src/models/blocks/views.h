@@ -20,9 +20,15 @@ inline TensorView unflatten(TensorView view, std::initializer_list<int64_t> exte
   return view;
 }
 
-/// [tokens, cols] as the recurrent ops take it. One token for each sequence is a padded batch.
+/// [tokens, cols] as the recurrent ops take it. Without `ends`, all sequences are equally long.
 inline TensorView batched(const RecurrentBatch& batch, const TensorView& rows) {
-  return batch.ends.present() ? rows : unflatten(rows, {1, rows.shape[1]});
+  if (batch.ends.present()) return rows;
+  const int64_t sequences = batch.resumed.shape[0], length = rows.shape[0] / sequences;
+  TensorView padded = rows;
+  padded.rank = 3;
+  padded.shape = {sequences, length, rows.shape[1]};
+  padded.strides = {length * rows.strides[0], rows.strides[0], 1};
+  return padded;
 }
 
 }  // namespace qmill::models

@@ -10,6 +10,7 @@
 
 #include "engine/cache/cache_manager.h"
 #include "engine/step.h"
+#include "support/random.h"
 
 namespace qmill::test {
 
@@ -24,8 +25,13 @@ class SimulatedDevice {
   /// The token that follows `text`.
   static int32_t draw(std::span<const int32_t> text, const engine::Draw& draw);
 
-  /// Also fails the test if the step writes to a page that `cache` shares, or could share.
-  std::vector<engine::Sample> run(const engine::Step& step, const engine::CacheManager& cache);
+  /// For each place that a row reaches, a sample for each row. A step without drafts has one place.
+  using Samples = std::vector<std::vector<engine::Sample>>;
+
+  /// Also fails the test if the step writes to a page that `cache` shares, or could share. It makes
+  /// three drafts in four right.
+  Samples run(const engine::Step& step, const engine::CacheManager& cache);
+  void take_snapshots(std::span<const engine::StateCopy> copies);
 
   int64_t computed_tokens() const { return computed_tokens_; }
 
@@ -36,13 +42,19 @@ class SimulatedDevice {
   };
 
   Entry& entry(const engine::Sequence& sequence, size_t group, int position);
-  /// The hash of the sequence's text so far, on which all of its state must agree.
-  uint64_t read_past(const engine::Sequence& sequence);
+  /// The hash of the sequence's first `length` tokens, on which all of its state must agree.
+  uint64_t read_past(const engine::Sequence& sequence, int length);
+  /// Caches a token after the text `hash`, and returns the hash of both.
+  uint64_t write(const engine::Sequence& sequence, int position, uint64_t hash, int32_t token,
+                 const engine::CacheManager& cache);
+  Samples run_round(const engine::Step& step, const engine::CacheManager& cache);
 
   engine::Limits limits_;
   std::vector<std::vector<Entry>> pages_;  ///< For each group.
   std::vector<uint64_t> states_;
   std::vector<int32_t> latest_;
+  std::vector<std::vector<int32_t>> texts_;  ///< For each slot, as its rounds know it.
+  Random random_{1};
   int64_t computed_tokens_ = 0;
 };
 

@@ -34,8 +34,11 @@ Rows times(const Rows& x, const std::vector<double>& weight) {
 
 Rows normalized(Rows x, const std::vector<double>& weight) {
   for (std::vector<double>& row : x) {
-    const double rms = std::sqrt(dot(row.data(), row.data(), row.size()) / row.size() + kEps);
-    for (size_t i = 0; i < row.size(); ++i) row[i] *= weight[i] / rms;
+    const size_t width = weight.size();  // Of the row, or of each of its heads.
+    for (double* head = row.data(); head < row.data() + row.size(); head += width) {
+      const double rms = std::sqrt(dot(head, head, width) / width + kEps);
+      for (size_t i = 0; i < width; ++i) head[i] *= weight[i] / rms;
+    }
   }
   return x;
 }
@@ -122,6 +125,44 @@ Rows combined(Rows a, const Rows& b, Combine combine) {
   return a;
 }
 
+GgufFile::Tensor random_norm(uint32_t width, Random& random) {
+  std::string data;
+  for (const double value : random.normals(width, 0.2, 1))
+    data += bytes_of(static_cast<float>(value));
+  return {0, {width}, data};
+}
+
+GgufFile::Tensor random_matrix(Format format, uint32_t rows, uint32_t cols, Random& random,
+                               double gain = 1) {
+  return {static_cast<uint32_t>(format),
+          {rows, cols},
+          bytes_in(random_blocks(format, rows, cols, random, gain / std::sqrt(cols)))};
+}
+
+std::vector<double> values_of(const GgufFile& file, const std::string& name) {
+  const GgufFile::Tensor& tensor = file.tensors.at(name + ".weight");
+  return reference_decode(static_cast<Format>(tensor.type), std::as_bytes(std::span(tensor.data)))
+      .values;
+}
+
+Rows embedded(const GgufFile& file, std::span<const int32_t> ids) {
+  constexpr int64_t kWidth = TinyLlama::kHidden;
+  const std::vector<double> embedding = values_of(file, "token_embd");
+  Rows x;
+  for (const int32_t id : ids)
+    x.emplace_back(embedding.begin() + id * kWidth, embedding.begin() + (id + 1) * kWidth);
+  return x;
+}
+
+/// `w` gives a layer's tensors by name.
+template <class Weights>
+Rows after_feed_forward(const Rows& x, const Weights& w, const char* norm) {
+  Rows h = normalized(x, w(norm));
+  h = combined(times(h, w("ffn_gate")), times(h, w("ffn_up")),
+               [](double gate, double up) { return gate / (1 + std::exp(-gate)) * up; });
+  return combined(x, times(h, w("ffn_down")), std::plus<>());
+}
+
 }  // namespace
 
 TinyLlama::TinyLlama(const std::function<Format(const std::string&)>& format_of, uint32_t layers)
@@ -137,18 +178,10 @@ TinyLlama::TinyLlama(const std::function<Format(const std::string&)>& format_of,
                {"llama.context_length", kContext}};
   Random random(1);
   const auto matrix = [&](const std::string& name, uint32_t rows, uint32_t cols, double gain = 1) {
-    const Format format = format_of(name);
-    file.tensors[name + ".weight"] = {
-        static_cast<uint32_t>(format),
-        {rows, cols},
-        bytes_in(random_blocks(format, rows, cols, random, gain / std::sqrt(cols)))};
+    file.tensors[name + ".weight"] = random_matrix(format_of(name), rows, cols, random, gain);
   };
   const auto norm = [&](const std::string& name) {
-    std::string data;
-    for (const double value : random.normals(kHidden, 0.2, 1)) {
-      data += bytes_of(static_cast<float>(value));
-    }
-    file.tensors[name + ".weight"] = {0, {kHidden}, data};
+    file.tensors[name + ".weight"] = random_norm(kHidden, random);
   };
   matrix("token_embd", kVocab, kHidden, std::sqrt(kHidden));
   for (uint32_t layer = 0; layer < layer_count; ++layer) {
@@ -168,16 +201,8 @@ TinyLlama::TinyLlama(const std::function<Format(const std::string&)>& format_of,
 }
 
 Rows TinyLlama::logits(std::span<const int32_t> ids, KvType cache) const {
-  const auto values = [&](const std::string& name) {
-    const GgufFile::Tensor& tensor = file.tensors.at(name + ".weight");
-    return reference_decode(static_cast<Format>(tensor.type), std::as_bytes(std::span(tensor.data)))
-        .values;
-  };
-  const std::vector<double> embedding = values("token_embd");
-  Rows x;
-  for (const int32_t id : ids) {
-    x.emplace_back(embedding.begin() + id * kHidden, embedding.begin() + (id + 1) * kHidden);
-  }
+  const auto values = [&](const std::string& name) { return values_of(file, name); };
+  Rows x = embedded(file, ids);
   for (uint32_t layer = 0; layer < layer_count; ++layer) {
     const auto w = [&](const char* name) { return values(concat("blk.", layer, ".", name)); };
     Rows h = normalized(x, w("attn_norm"));
@@ -188,13 +213,58 @@ Rows TinyLlama::logits(std::span<const int32_t> ids, KvType cache) const {
     h = attended(turned("attn_q"), stored(turned("attn_k"), cache),
                  stored(times(h, w("attn_v")), cache));
     x = combined(x, times(h, w("attn_output")), std::plus<>());
-    h = normalized(x, w("ffn_norm"));
-    h = combined(times(h, w("ffn_gate")), times(h, w("ffn_up")),
-                 [](double gate, double up) { return gate / (1 + std::exp(-gate)) * up; });
-    x = combined(x, times(h, w("ffn_down")), std::plus<>());
+    x = after_feed_forward(x, w, "ffn_norm");
   }
   const bool tied = !file.tensors.contains("output.weight");
-  return times(normalized(x, values("output_norm")), tied ? embedding : values("output"));
+  return times(normalized(x, values("output_norm")), values(tied ? "token_embd" : "output"));
+}
+
+void TinyLlama::make_mtp_layer() {
+  Random random(2);
+  const std::string at = concat("blk.", --layer_count, ".");
+  const auto tensor = [&](const char* name) -> auto& {
+    return file.tensors[at + name + ".weight"];
+  };
+  file.tensors.erase(at + "ffn_norm.weight");
+  for (const char* name :
+       {"post_attention_norm", "nextn.enorm", "nextn.hnorm", "nextn.shared_head_norm"})
+    tensor(name) = random_norm(kHidden, random);
+  for (const char* name : {"attn_q_norm", "attn_k_norm"})
+    tensor(name) = random_norm(kHeadDim, random);
+  tensor("attn_q") = random_matrix(Format::kF16, 2 * kHeads * kHeadDim, kHidden, random);
+  tensor("nextn.eh_proj") = random_matrix(Format::kF16, kHidden, 2 * kHidden, random);
+}
+
+Rows TinyLlama::mtp_logits(std::vector<int32_t> ids, const Rows& residual,
+                           std::span<const int32_t> drafts) const {
+  const auto w = [&](const char* name) {
+    return values_of(file, concat("blk.", layer_count, ".", name));
+  };
+  Rows hidden = normalized(residual, values_of(file, "output_norm"));
+  hidden.insert(hidden.begin(), std::vector<double>(kHidden));
+  for (size_t pass = 0; pass <= drafts.size(); ++pass) {
+    if (pass > 0) ids.push_back(drafts[pass - 1]);
+    Rows x = normalized(embedded(file, ids), w("nextn.enorm"));
+    const Rows before = normalized(hidden, w("nextn.hnorm"));
+    for (size_t t = 0; t < x.size(); ++t)
+      x[t].insert(x[t].end(), before[t].begin(), before[t].end());
+    x = times(x, w("nextn.eh_proj"));
+
+    Rows h = normalized(x, w("attn_norm")), queries(x.size()), gates(x.size());
+    const Rows both = times(h, w("attn_q"));
+    for (size_t t = 0; t < x.size(); ++t) {
+      for (size_t i = 0; i < both[t].size(); ++i)
+        (i / kHeadDim % 2 == 0 ? queries : gates)[t].push_back(both[t][i]);
+    }
+    h = attended(rotated(normalized(queries, w("attn_q_norm"))),
+                 rotated(normalized(times(h, w("attn_k")), w("attn_k_norm"))),
+                 times(h, w("attn_v")));
+    h = combined(h, gates, [](double value, double gate) { return value / (1 + std::exp(-gate)); });
+    x = combined(x, times(h, w("attn_output")), std::plus<>());
+    x = after_feed_forward(x, w, "post_attention_norm");
+    hidden.push_back(normalized(x, w("nextn.shared_head_norm")).back());
+  }
+  return times({hidden.end() - std::ssize(drafts) - 1, hidden.end()}, values_of(file, "output"));
 }
 
 }  // namespace qmill::test

@@ -32,6 +32,13 @@ struct TinyLlama {
   /// as a quantized `cache` rounds them.
   Rows logits(std::span<const int32_t> ids, KvType cache = KvType::kF16) const;
 
+  /// Turns the last layer into a multi-token prediction layer, in the form of Qwen3.5's.
+  void make_mtp_layer();
+  /// That layer's logits after `ids`, and after each of `drafts`. `residual` is the trunk's last,
+  /// for all of `ids` but the last.
+  Rows mtp_logits(std::vector<int32_t> ids, const Rows& residual,
+                  std::span<const int32_t> drafts) const;
+
   uint32_t layer_count;
   GgufFile file;
 };

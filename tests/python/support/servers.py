@@ -70,7 +70,8 @@ class ScriptedEngine:
 
     def stats(self):
         counts = ("waiting", "cache_use", "prompt_tokens", "cached_tokens", "generated_tokens")
-        zeros = dict.fromkeys((*counts, "preemptions"), 0)
+        drafts = ("drafted_rows", "drafted_tokens", "accepted_tokens")
+        zeros = dict.fromkeys((*counts, *drafts, "preemptions"), 0)
         return SimpleNamespace(running=len(self.running), failed=self.failed, **zeros)
 
     def client(self):

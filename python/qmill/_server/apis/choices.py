@@ -95,7 +95,7 @@ class ChoicesWriter(Writer):
 
     def end(self) -> Iterator[Frame]:
         if self._options.include_usage:
-            yield self._envelope(self.CHUNK_OBJECT, []) | {"usage": self._usage()}
+            yield self._envelope(self.CHUNK_OBJECT, []) | self._totals()
         yield "[DONE]"
 
     def fail(self, error: ApiError) -> Iterator[Frame]:
@@ -103,7 +103,7 @@ class ChoicesWriter(Writer):
 
     def whole(self, events: Mapping[int, Sequence[Event]]) -> Json:
         choices = [self.whole_choice(choice, events[choice]) for choice in sorted(events)]
-        return self._envelope(self.OBJECT, choices) | {"usage": self._usage()}
+        return self._envelope(self.OBJECT, choices) | self._totals()
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         return {
@@ -113,6 +113,14 @@ class ChoicesWriter(Writer):
             "model": self.served.name,
             "choices": choices,
         }
+
+    def _totals(self) -> Json:
+        """The drafts are counted where llama-server has them."""
+        totals = {"usage": self._usage()}
+        if drafted := sum(reply.drafted_tokens for reply in self.replies):
+            accepted = sum(reply.accepted_tokens for reply in self.replies)
+            totals["timings"] = {"draft_n": drafted, "draft_n_accepted": accepted}
+        return totals
 
     def _usage(self) -> Json:
         prompts = self.replies[:: self._n]  # A prompt counts once, however many choices it has.

@@ -1,0 +1,78 @@
+#include "engine/networks.h"
+
+#include <algorithm>
+#include <iterator>
+#include <utility>
+
+#include "base/require.h"
+#include "engine/drafters/model_drafter.h"
+#include "engine/drafters/mtp_drafter.h"
+#include "engine/drafters/ngram_drafter.h"
+#include "engine/drafters/vocabulary.h"
+#include "models/families/families.h"
+
+namespace qmill::engine {
+namespace {
+
+/// The target's options, less its adapter, and less quantizing what is quantized already.
+ModelOptions options_for(const DraftSource& draft, ModelOptions options) {
+  const auto is_unquantized = [](const io::StoredTensor& tensor) {
+    return tensor.type == "F32" || tensor.type == "F16" || tensor.type == "BF16";
+  };
+  options.lora.clear();
+  if (draft.file && !std::ranges::all_of(draft.file->tensors, is_unquantized)) options.quant = {};
+  return options;
+}
+
+double bytes_each(size_t bytes, int64_t parameters) {
+  return static_cast<double>(bytes) / static_cast<double>(parameters);
+}
+
+}  // namespace
+
+std::vector<models::StateSpec> Networks::states(KvType kv_type) const {
+  std::vector<models::StateSpec> specs = decoder.states(kv_type);
+  if (drafter) std::ranges::copy(drafter->states(kv_type), std::back_inserter(specs));
+  return specs;
+}
+
+Networks load_networks(Context& ctx, const io::Checkpoint& checkpoint, const ModelOptions& options,
+                       const DraftSource& draft, models::Arena arena,
+                       const models::Loader::Progress& progress) {
+  models::Loader target_loader(ctx, checkpoint, options, arena, progress);
+  Networks networks{.decoder = models::load_decoder(target_loader),
+                    .parameters = target_loader.parameters(),
+                    .bytes = target_loader.bytes(),
+                    .drafts = draft.drafts,
+                    .synthetic_rate = draft.synthetic_rate};
+  if (draft.type == DrafterType::kNone) return networks;
+
+  const Workload target{networks.decoder.config(), bytes_each(networks.bytes, networks.parameters)};
+  arena.take(networks.bytes);
+  models::Loader loader(ctx, draft.file ? *draft.file : checkpoint, options_for(draft, options),
+                        arena, progress);
+  if (draft.type == DrafterType::kNgrams) {
+    networks.policy = policy_for(ctx.device(), target, nullptr);
+    networks.drafter = std::make_unique<NgramDrafter>();
+  } else if (draft.type == DrafterType::kMtp) {
+    models::MtpLayer layer(loader, networks.decoder);
+    const Workload own{layer.config(), target.bytes_per_parameter};
+    networks.policy = policy_for(ctx.device(), target, &own);
+    networks.drafter = std::make_unique<MtpDrafter>(std::move(layer));
+  } else {
+    models::Decoder model = models::load_decoder(loader);
+    const Workload own{model.config(),
+                       bytes_each(loader.bytes() - networks.bytes, loader.parameters())};
+    if (arena.measuring())
+      require_same_vocabulary(checkpoint, target.config.vocab, *draft.file, own.config.vocab);
+    require(std::ranges::none_of(own.config.layers, &models::LayerConfig::recurrent),
+            draft.file->name, " is recurrent, and qmill drafts only with models that are not");
+    networks.policy = policy_for(ctx.device(), target, &own);
+    networks.drafter = std::make_unique<ModelDrafter>(std::move(model), options.chunk);
+  }
+  networks.policy.fixed = options.speculation.fixed || options.speculation.synthetic_length;
+  networks.bytes = loader.bytes();
+  return networks;
+}
+
+}  // namespace qmill::engine

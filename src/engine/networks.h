@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "engine/drafters/draft_length.h"
+#include "engine/drafters/drafter.h"
+#include "engine/drafters/source.h"
+#include "models/decoder.h"
+
+namespace qmill::engine {
+
+/// All that has weights: a model, and its drafter if it has one.
+struct Networks {
+  models::Decoder decoder;
+  int64_t parameters = 0;  ///< Of the model alone.
+  size_t bytes = 0;
+
+  std::unique_ptr<Drafter> drafter{};
+  int drafts = 0;  ///< These two are the `DraftSource`'s.
+  float synthetic_rate = -1;
+  DraftPolicy policy{};
+
+  /// Those of the decoder's blocks, and then the drafter's.
+  std::vector<models::StateSpec> states(KvType kv_type) const;
+};
+
+/// Loads them into `arena`, which is empty and may only measure.
+Networks load_networks(Context& ctx, const io::Checkpoint& checkpoint, const ModelOptions& options,
+                       const DraftSource& draft, models::Arena arena,
+                       const models::Loader::Progress& progress = {});
+
+}  // namespace qmill::engine
