@@ -96,6 +96,12 @@ int Job::last_length() const {
   return static_cast<int>(std::min<int64_t>(std::ssize(tokens_) - 1 + draws, context_));
 }
 
+int Job::expected_tokens() const {
+  constexpr int64_t kShortAnswer = 128;  // An answer that is long already tends to go on longer.
+  return static_cast<int>(
+      std::min<int64_t>(kShortAnswer + generated_, last_length() - sequence.length));
+}
+
 Row Job::plan_row(int count) {
   const int start = sequence.length;
   Row row{.sequence = &sequence,

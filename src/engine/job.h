@@ -38,6 +38,8 @@ class Job {
   bool decodes() const { return generated_ + samples_in_flight_ > 0 && ready_tokens() == 1; }
   /// Its sequence's length when it draws its last token, or fills the context.
   int last_length() const;
+  /// A guess at the tokens that it will draw yet.
+  int expected_tokens() const;
   /// Whether its draws need `adjust`.
   bool is_adjusted() const { return penalizer_.active() || request_.mask; }
 

@@ -62,7 +62,8 @@ Networks load_networks(Context& ctx, const io::Checkpoint& checkpoint, const Mod
   } else {
     models::Decoder model = models::load_decoder(loader);
     const Workload own{model.config(),
-                       bytes_each(loader.bytes() - networks.bytes, loader.parameters())};
+                       bytes_each(loader.bytes() - networks.bytes, loader.parameters()),
+                       /*catches_up=*/true};
     if (arena.measuring())
       require_same_vocabulary(checkpoint, target.config.vocab, *draft.file, own.config.vocab);
     require(std::ranges::none_of(own.config.layers, &models::LayerConfig::recurrent),

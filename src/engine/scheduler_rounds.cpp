@@ -28,7 +28,10 @@ int Scheduler::reserve_round() {
     if (job->paused) continue;
     const int end = job->sequence.length + job->unsettled, room = stop_of(*job) - end;
     if (!job->decodes() || room <= 0) return 0;
-    rows.push_back({job->acceptance.rate(), room});
+    rows.push_back({.acceptance = job->acceptance.rate(),
+                    .room = room,
+                    .unseen = job->sequence.length - job->sequence.drafted_length,
+                    .future = job->expected_tokens()});
     places = std::min(places, limits_.context - end);
   }
   if (rows.empty()) return 0;

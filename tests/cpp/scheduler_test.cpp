@@ -310,6 +310,13 @@ TEST(DraftPolicy, LosesLittleToBadDraftsAndGainsFromGoodOnes) {
   }
 }
 
+TEST(DraftPolicy, CatchesUpOnALongPromptOnlyForALongAnswer) {
+  const engine::DraftPolicy policy{0.03, 0.28, 0.03, 0.003};
+  const engine::DraftPolicy::Candidate rows[] = {{0.8, 64, 8000, 20}, {0.8, 64, 8000, 500}};
+  EXPECT_EQ(policy.drafts({&rows[0], 1}, 3), 0);
+  EXPECT_GT(policy.drafts({&rows[1], 1}, 3), 0);
+}
+
 TEST(DraftPolicy, DraftsFewerForMoreRows) {
   const engine::DraftPolicy policy{0.03, 0.08, 0.05};
   const std::vector<engine::DraftPolicy::Candidate> rows(16, {0.4, 64});

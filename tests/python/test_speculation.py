@@ -69,13 +69,14 @@ def assert_drawn_from(plain, request, result):
     """Each token wins its draw among the logits that `plain` gives for the same text."""
     sampling = request.sampling
     logits = plain.logits([*request.prompt, *result.tokens[:-1]])[len(request.prompt) - 1 :]
-    assert_logprobs_match(result, logits)
+    tolerance = 2 * TOLERANCE  # Both sides are rounded.
+    assert_logprobs_match(result, logits, tolerance)
     for number, (token, row) in enumerate(zip(result.tokens, logits, strict=True)):
         counts = np.bincount(result.tokens[:number], minlength=VOCAB)
         scores = row - sampling.frequency_penalty * counts
         scores[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
         scores += sampling.temperature * gumbel_noise(sampling.seed, number)
-        assert scores.max() - scores[token] < 2 * TOLERANCE * row.std()
+        assert scores.max() - scores[token] < 2 * tolerance * row.std()
 
 
 @pytest.mark.parametrize(

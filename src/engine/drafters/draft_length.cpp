@@ -16,6 +16,7 @@ constexpr double kPriorMisses = 0.12;
 // sequences. A token's experts are seldom those of another, so it adds more of a step.
 constexpr double kGpuTokenCost = 0.03;
 constexpr double kGpuExpertTokenCost = 0.15;
+constexpr double kGpuPromptTokenCost = 0.012;
 constexpr double kGpuLayerBytes = 50e6;  ///< What it could read in the gaps of a layer's kernels.
 
 // The first is from SmolLM2-360M in Q4_0 on one core with AVX2, and the second an estimate.
@@ -69,20 +70,26 @@ int DraftPolicy::drafts(std::span<const Candidate> rows, int most) const {
   if (fixed) return most;
   const auto count = static_cast<double>(rows.size());
   const auto step_cost = [&](int places) { return 1 + token_cost * (count * places - 1); };
+  double unseen = 0, future = 0;
+  for (const Candidate& row : rows) {
+    unseen += row.unseen;
+    future += row.future;
+  }
   int best = 0;
-  double best_speed = count / step_cost(1);
+  double best_time = step_cost(1) / count;  // For each token.
   for (int drafts = 1; drafts <= most; ++drafts) {
     if (!is_offered(drafts, most)) continue;
     double tokens = 0;
-    for (const auto& [acceptance, room] : rows) {
+    for (const Candidate& row : rows) {
       double chance = 1;
-      for (int place = 0; place < std::min(drafts + 1, room); ++place, chance *= acceptance)
+      for (int place = 0; place < std::min(drafts + 1, row.room); ++place, chance *= row.acceptance)
         tokens += chance;
     }
     const double cost = step_cost(drafts + 1) + (round_cost + drafts * draft_cost) * step_cost(1);
-    if (tokens / cost <= best_speed) continue;
+    const double time = cost / tokens + catch_up_cost * unseen / future;
+    if (time >= best_time) continue;
     best = drafts;
-    best_speed = tokens / cost;
+    best_time = time;
   }
   return best;
 }
@@ -92,11 +99,17 @@ DraftPolicy policy_for(Device device, const Workload& target, const Workload* dr
     return std::ranges::any_of(target.config.layers, has);
   };
   const bool experts = any_layer(&models::LayerConfig::experts);
-  return {
+  DraftPolicy policy{
       .token_cost = device.is_cuda() ? (experts ? kGpuExpertTokenCost : kGpuTokenCost)
                                      : (experts ? kCpuExpertTokenCost : kCpuTokenCost),
-      .draft_cost = drafter ? step_bytes(device, *drafter) / step_bytes(device, target) : 0,
       .round_cost = kRoundCost + (any_layer(&models::LayerConfig::recurrent) ? kCommitCost : 0)};
+  if (drafter == nullptr) return policy;
+  policy.draft_cost = step_bytes(device, *drafter) / step_bytes(device, target);
+  if (drafter->catches_up) {
+    policy.catch_up_cost =
+        policy.draft_cost * (device.is_cuda() ? kGpuPromptTokenCost : kCpuTokenCost);
+  }
+  return policy;
 }
 
 }  // namespace qmill::engine

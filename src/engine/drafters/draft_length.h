@@ -34,13 +34,16 @@ class Acceptance {
 struct DraftPolicy {
   struct Candidate {
     double acceptance = 0;
-    int room = 0;  ///< The most tokens that a round can give this row.
+    int room = 0;    ///< The most tokens that a round can give this row.
+    int unseen = 0;  ///< Its tokens that have not been in a round, nor before one.
+    int future = 1;  ///< The tokens that it is expected to draw yet.
   };
 
-  double token_cost = 0;  ///< Of each further token in a step.
-  double draft_cost = 0;  ///< Of making one draft for each row.
-  double round_cost = 0;  ///< Of all else that a round adds.
-  bool fixed = false;     ///< Whether it always drafts the most.
+  double token_cost = 0;     ///< Of each further token in a step.
+  double draft_cost = 0;     ///< Of making one draft for each row.
+  double round_cost = 0;     ///< Of all else that a round adds.
+  double catch_up_cost = 0;  ///< Of showing the drafter a token that it has not seen.
+  bool fixed = false;        ///< Whether it always drafts the most.
 
   /// The number of drafts, up to `most`, that promises the most tokens for their time.
   int drafts(std::span<const Candidate> rows, int most) const;
@@ -50,6 +53,7 @@ struct DraftPolicy {
 struct Workload {
   const models::DecoderConfig& config;
   double bytes_per_parameter = 0;
+  bool catches_up = false;  ///< For a drafter: whether it runs on the tokens that it has not seen.
 };
 
 /// `drafter` is null for one that runs no model.
