@@ -13,6 +13,7 @@ struct RmsNormArgs {
   TensorView y{};           ///< As `x`, of any of those types. It may be `x` itself.
   float eps = 1e-5F;        ///< Positive.
   bool accumulate = false;  ///< Adds to `y`, as for a residual behind a norm.
+  float scale = 1;          ///< Multiplies the result, after that addition.
 };
 
 void rms_norm(Context& ctx, const RmsNormArgs& args);

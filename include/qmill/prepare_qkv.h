@@ -11,7 +11,7 @@ namespace qmill {
 /// For each token, in one launch:
 ///
 ///     q, k, v = its heads of `qkv` + bias
-///     q, k    = rope(norm(q)), rope(norm(k))           at the token's position
+///     q, k, v = rope(norm(q)), rope(norm(k)), norm(v)  at the token's position
 ///     cache   gets k and v at that position, unless it lacks the page
 ///     out     = (q, k, v) * out_scale, or q * out_scale alone
 ///

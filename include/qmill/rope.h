@@ -13,7 +13,7 @@
 namespace qmill {
 
 /// The widest head that can be rotated or cached.
-inline constexpr int kMaxHeadDim = 256;
+inline constexpr int kMaxHeadDim = 512;
 
 /// Divides every frequency by `factor`.
 struct LinearRopeScaling {

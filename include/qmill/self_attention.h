@@ -30,7 +30,7 @@ struct SequenceBatch {
   /// is still making `qkv`.
   bool settled = false;
   /// With `row_starts`, promises that no sequence brings more tokens than this. 0 promises nothing.
-  /// With up to 16, a GPU can leave out the kernels for prefill.
+  /// With up to 16, or 8 for heads of over 256 channels, a GPU leaves out the kernels for prefill.
   int max_new_tokens = 0;
 };
 
@@ -39,12 +39,26 @@ struct HeadNorm {
   TensorView query_weight{};  ///< Optional f32 [head_dim].
   TensorView key_weight{};    ///< Optional f32 [head_dim].
   float eps = 1e-6F;          ///< Positive.
+  TensorView value_weight{};  ///< Optional f32 [head_dim]. Ones give a norm without weights.
 };
+
+/// The heads in a row of `qkv`.
+enum class RowHeads : uint8_t {
+  kQkv,  ///< The queries, the keys and the values.
+  kQk,   ///< The queries and the keys. A value starts as its key does, before norm and RoPE.
+  kQ,    ///< The queries alone. Another layer has already appended the tokens to the cache.
+};
+
+/// How many heads follow the queries for each KV head.
+constexpr int kv_members(RowHeads heads) {
+  if (heads == RowHeads::kQ) return 0;
+  return heads == RowHeads::kQk ? 1 : 2;
+}
 
 /// All that a decoder layer does between its projections. For each token, in order:
 ///
 ///     q, k, v = the token's row: `heads` query heads, then the key heads, then the value heads
-///     q, k    = rope(norm(q)), rope(norm(k))           at the token's position
+///     q, k, v = rope(norm(q)), rope(norm(k)), norm(v)  at the token's position
 ///     cache   gets k and v at that position, rounded to its type
 ///     out     = softmax(scores) V                      over the visible positions up to its own
 ///
@@ -58,7 +72,7 @@ struct HeadNorm {
 /// `norm` and `rope` count as weights, which a graph's ops read while the ops before them still
 /// run. Within one graph, your own kernels and copies may write them, but qmill's ops may not.
 struct SelfAttentionArgs {
-  TensorView qkv{};  ///< [tokens, (heads + 2 * kv_heads) * head_dim].
+  TensorView qkv{};  ///< [tokens, (heads + kv_members(row_heads) * kv_heads) * head_dim].
   TensorView out{};  ///< [tokens, heads * head_dim].
   int heads = 0;
   KvCache cache{};
@@ -68,6 +82,7 @@ struct SelfAttentionArgs {
   AttentionMask mask{};  ///< A sequence's queries are the tokens that it brings.
   AttentionScores scores{};
   AttentionPath path = AttentionPath::kAuto;  ///< A forced one takes all but single tokens.
+  RowHeads row_heads = RowHeads::kQkv;
 
   int64_t tokens() const { return qkv.shape[0]; }
   int64_t sequences() const { return batch.lengths.shape[0]; }

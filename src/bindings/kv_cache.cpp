@@ -42,6 +42,7 @@ template <>
 void list_fields(Fields& field, HeadNorm& norm) {
   field("query_norm", norm.query_weight);
   field("key_norm", norm.key_weight);
+  field("value_norm", norm.value_weight);
   field("eps", norm.eps);
 }
 
@@ -51,6 +52,7 @@ void list_fields(Fields& field, SelfAttentionArgs& args) {
   field("qkv", args.qkv);
   field("out", args.out);
   field("heads", args.heads);
+  field("row_heads", args.row_heads);
   field("cache", args.cache);
   field("batch", args.batch);
   field("norm", args.norm);

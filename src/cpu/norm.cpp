@@ -39,10 +39,20 @@ void rms_norm(ThreadPool& pool, const RmsNormArgs& args) {
       std::array<float, kRunCols> before{};
       if (args.accumulate) load_floats(args.y, offset, std::span(before).first(x.size()));
       for (size_t i = 0; i < x.size(); ++i) {
-        x[i] = before[i] + static_cast<float>(x[i] * scale) * weight[first + i];
+        x[i] = (before[i] + static_cast<float>(x[i] * scale) * weight[first + i]) * args.scale;
       }
       store_floats(x, args.y, offset);
     });
+  });
+}
+
+void add_normed_sum(ThreadPool& pool, const AddNormedSumArgs& args) {
+  const int64_t cols = args.residual.shape[1];
+  pool.run(args.residual.shape[0], [&](int64_t token, int) {
+    AddNormedSumArgs::Moments sums = {};
+    for (int64_t col = 0; col < cols; ++col) args.add_moments(sums, token, col);
+    const auto factors = args.factors(sums);
+    for (int64_t col = 0; col < cols; ++col) args.apply(factors, token, col);
   });
 }
 

@@ -69,8 +69,9 @@ void check_batch_contents(std::string_view op, const attn::Problem& problem) {
     check_extents(op, "keys", batch.keys, index);
     const attn::Sequence sequence = batch.sequence(index);
     const int length = sequence.keys.tokens;
-    require(!problem.appends || length == 0 || length >= sequence.queries.tokens, op, ": sequence ",
-            index, " brings ", sequence.queries.tokens, " tokens, and its length is ", length);
+    require(!problem.prepares || length == 0 || length >= sequence.queries.tokens, op,
+            ": sequence ", index, " brings ", sequence.queries.tokens,
+            " tokens, and its length is ", length);
     require(sequence.queries.tokens <= batch.max_queries, op, ": sequence ", index, " brings ",
             sequence.queries.tokens, " tokens, and max_new_tokens is ", batch.max_queries);
     if (batch.paged) check_pages(op, problem, sequence);

@@ -81,14 +81,16 @@ void check_batch(std::string_view op, const Checks& checks, const SequenceBatch&
 
 void check_head_norm(std::string_view op, const Checks& checks, const HeadNorm& norm,
                      int64_t head_dim) {
-  if (norm.query_weight.present())
-    checks.tensor("norm.query_weight", norm.query_weight, {DType::kF32}, {head_dim});
-  if (norm.key_weight.present())
-    checks.tensor("norm.key_weight", norm.key_weight, {DType::kF32}, {head_dim});
-  if (!norm.query_weight.present() && !norm.key_weight.present()) return;
-  // With 0, a head of zeros would put NaN into the cache.
-  require(std::isnormal(norm.eps) && norm.eps > 0, op, ": norm.eps is ", norm.eps,
-          ", and must be positive");
+  const auto check = [&](const char* name, const TensorView& weight) {
+    if (!weight.present()) return;
+    checks.tensor(name, weight, {DType::kF32}, {head_dim});
+    // With 0, a head of zeros would put NaN into the cache.
+    require(std::isnormal(norm.eps) && norm.eps > 0, op, ": norm.eps is ", norm.eps,
+            ", and must be positive");
+  };
+  check("norm.query_weight", norm.query_weight);
+  check("norm.key_weight", norm.key_weight);
+  check("norm.value_weight", norm.value_weight);
 }
 
 void check_rope(std::string_view op, const Checks& checks, const Rope& rope, int64_t head_dim,

@@ -15,7 +15,8 @@ AttentionCall checked(const SelfAttentionArgs& args, const Checks& checks) {
   require(args.heads > 0 && args.heads % args.kv_heads() == 0, kOp, ": heads is ", args.heads,
           ", and must be a positive multiple of the cache's ", args.kv_heads(), " KV heads");
   const int64_t out_cols = int64_t{args.heads} * args.cache.head_dim;
-  const int64_t qkv_cols = out_cols + int64_t{2} * args.kv_heads() * args.cache.head_dim;
+  const int64_t qkv_cols =
+      out_cols + int64_t{kv_members(args.row_heads)} * args.kv_heads() * args.cache.head_dim;
   check_count(kOp, "channels in a row", qkv_cols);
   checks.tensor("qkv", args.qkv, kFloatTypes, {kAny, qkv_cols});
   checks.output("out", args.out, kFloatTypes, {args.tokens(), out_cols});

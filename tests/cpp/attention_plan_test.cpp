@@ -123,26 +123,32 @@ TEST(AttentionPlan, AQuantizedCacheNeedsNoRoomForARelay) {
   EXPECT_EQ(attn::WorkspaceLayout::of(problem, kH100).bytes, 0);
 }
 
-/// A ragged batch over a cache, with heads of 128 channels and its bounds in host memory.
+/// A ragged batch over a cache, with heads of 128 or 512 channels and its bounds in host memory.
 class DecodeStep {
  public:
-  DecodeStep(std::vector<int> lengths, const std::vector<int>& tokens, int heads, int kv_heads)
+  DecodeStep(std::vector<int> lengths, const std::vector<int>& tokens, int heads, int kv_heads,
+             int head_dim = 128)
       : lengths_(std::move(lengths)) {
     for (const int count : tokens) starts_.push_back(starts_.back() + count);
     const int sequences = static_cast<int>(lengths_.size());
     problem =
-        attn::Problem::of(args_of({sequences, starts_.back(), 1 << 20, heads, kv_heads, 128}));
+        attn::Problem::of(args_of({sequences, starts_.back(), 1 << 20, heads, kv_heads, head_dim}));
     problem.batch.queries.starts = starts_.data();
     problem.batch.keys.lengths = lengths_.data();
     problem.batch.max_queries = std::ranges::max(tokens);
-    problem.batch.ragged = problem.batch.paged = problem.appends = true;
+    problem.batch.ragged = problem.batch.paged = problem.prepares = true;
   }
 
   attn::Problem problem{};
 
   /// Of each block, its pieces that are work.
   std::vector<std::vector<attn::DecodePiece>> pieces(const attn::Plan& plan) const {
-    constexpr attn::DecodeShape kNarrow{128, false}, kWide{128, true};
+    return plan.padded_dim == 128 ? pieces<128>(plan) : pieces<512>(plan);
+  }
+
+  template <int Dim>
+  std::vector<std::vector<attn::DecodePiece>> pieces(const attn::Plan& plan) const {
+    constexpr attn::DecodeShape kNarrow{Dim, false}, kWide{Dim, true};
     const attn::DecodeSplit& split = plan.decode;
     std::vector<std::vector<attn::DecodePiece>> found(split.blocks);
     for (int block = 0; block < split.blocks; ++block) {
@@ -193,7 +199,7 @@ TEST(AttentionPlan, DecodeBlocksTakeEachSplitOnceAndShareNoSlot) {
       lengths.push_back(count + random.count(0, 1 << random.count(4, 19)));
     const int kv_heads = random.count(1, 8);
     const int group = random.count(1, 20);
-    const DecodeStep step(lengths, tokens, kv_heads * group, kv_heads);
+    const DecodeStep step(lengths, tokens, kv_heads * group, kv_heads, random.pick({128, 512}));
     const attn::Plan plan = plan_attention(step.problem, AttentionPath::kAuto, device);
     const attn::DecodeSplit& split = plan.decode;
     ASSERT_EQ(plan.tile_kernel != attn::TileKernel::kNone, most > split.max_tokens);
@@ -212,6 +218,7 @@ TEST(AttentionPlan, DecodeBlocksTakeEachSplitOnceAndShareNoSlot) {
       const int parts = split.parts_for(plan.decode_shape(), count),
                 heads = split.part_heads[count - 1];
       ASSERT_LE(count * heads, plan.decode_shape().rows());
+      ASSERT_LE(count, plan.decode_shape().tokens());
       ASSERT_EQ(ceil_div(group, heads), parts);
       expected += kv_heads * parts;
     }

@@ -1,8 +1,12 @@
 #include "qmill/norm.h"
 
 #include <cmath>
+#include <deque>
+#include <functional>
 #include <numeric>
 
+#include "ops/norm.h"
+#include "support/attention_reference.h"
 #include "support/device_tensor.h"
 #include "support/device_test.h"
 #include "support/random_cases.h"
@@ -19,6 +23,7 @@ struct NormCase {
   bool in_place = false;
   bool accumulate = false;
   float eps = 0x1p-20F;
+  float scale = 1;  ///< A power of two, which adds no rounding.
 };
 
 class RmsNorm : public DeviceTest {
@@ -33,7 +38,7 @@ class RmsNorm : public DeviceTest {
     DeviceTensor other(ctx(), c.y_type, shape, random_placement(random));
     if (c.accumulate) other.upload(before);
     const DeviceTensor& output = c.in_place ? input : other;
-    rms_norm(ctx(), {input.view(), weight.view(), output.view(), c.eps, c.accumulate});
+    rms_norm(ctx(), {input.view(), weight.view(), output.view(), c.eps, c.accumulate, c.scale});
 
     const std::vector<double> got = output.download();
     const DType type = output.view().dtype;
@@ -41,8 +46,8 @@ class RmsNorm : public DeviceTest {
     for (int64_t row = 0; row < std::ssize(x); row += c.cols) {
       const double squares = std::inner_product(&x[row], &x[row] + c.cols, &x[row], 0.0);
       for (int64_t i = row; i < row + c.cols; ++i) {
-        const double term = x[i] * w[i - row] / std::sqrt(squares / c.cols + c.eps);
-        const double base = c.accumulate ? before[i] : 0;
+        const double term = c.scale * x[i] * w[i - row] / std::sqrt(squares / c.cols + c.eps);
+        const double base = c.accumulate ? c.scale * before[i] : 0;
         // Up to four roundings to fp32, and then one to a 16-bit type.
         const double rounding = type == DType::kF32 ? 0 : unit_roundoff(type);
         const double bound = (0x1p-22 + rounding) * (std::abs(base) + std::abs(term));
@@ -62,8 +67,44 @@ TEST_P(RmsNorm, RandomCasesMatchReference) {
                     .y_type = random_float_type(random),
                     .in_place = random.coin(),
                     .accumulate = random.coin(),
-                    .eps = random.pick({1e-6F, 0.5F})},
+                    .eps = random.pick({1e-6F, 0.5F}),
+                    .scale = random.pick({1.0F, -0.25F})},
                    random);
+  });
+}
+
+TEST_P(RmsNorm, RandomSumsOfTwoNormedInputsMatchReference) {
+  for_random_cases(20, [&](Random& random, uint64_t) {
+    const int64_t tokens = random.pick({0, 1, 3, 140}), cols = random.pick({31, 513, 2816});
+    const float eps = random.pick({1e-6F, 0.5F}), scale = 0.3F;
+    std::vector<std::vector<double>> x, w;  // The first input, the second, and the residual.
+    std::deque<DeviceTensor> rows, weights;
+    for (int i = 0; i < 3; ++i) {
+      x.push_back(
+          rounded(DType::kF32, random.normals(tokens * cols, random.pick({1e-3, 1.0, 1e25}))));
+      w.push_back(rounded(DType::kF32, random.normals(cols)));
+      rows.push_back(
+          DeviceTensor::of(ctx(), DType::kF32, {tokens, cols}, x[i], random_placement(random)));
+      weights.push_back(DeviceTensor::of(ctx(), DType::kF32, {cols}, w[i]));
+    }
+    add_normed_sum(ctx(), {rows[0].view(), rows[1].view(), rows[2].view(), weights[0].view(),
+                           weights[1].view(), weights[2].view(), eps, scale});
+
+    const std::vector<double> got = rows[2].download();
+    for (int64_t row = 0; row < tokens * cols; row += cols) {
+      const auto branch = [&](int i) { return normed({&x[i][row], &x[i][row] + cols}, w[i], eps); };
+      const Head first = branch(0), second = branch(1);
+      Head sum(cols);
+      std::ranges::transform(first, second, sum.begin(), std::plus());
+      const Head term = normed(sum, w[2], eps);
+      for (int64_t i = 0; i < cols; ++i) {
+        const double base = x[2][row + i];
+        const double size = (std::abs(first[i]) + std::abs(second[i])) * std::abs(term[i] / sum[i]);
+        // Up to seven roundings to fp32.
+        ASSERT_NEAR(got[row + i], (base + term[i]) * scale,
+                    0x1p-21 * scale * (std::abs(base) + size));
+      }
+    }
   });
 }
 

@@ -120,7 +120,8 @@ class PrepareCase {
   void draw_transforms() {
     args.bias = perhaps(bias_, {all_heads_, spec_.head_dim}, 1, 0);
     args.norm = {perhaps(query_norm_, {spec_.head_dim}, 0.2, 1),
-                 perhaps(key_norm_, {spec_.head_dim}, 0.2, 1), kNormEps};
+                 perhaps(key_norm_, {spec_.head_dim}, 0.2, 1), kNormEps,
+                 perhaps(value_norm_, {spec_.head_dim}, 0.2, 1)};
     args.rope.query_factors = perhaps(query_factors_, {50}, 0.1, 1.5);
     args.out_scale = perhaps(out_scale_, {1}, 10, 100);
   }
@@ -191,7 +192,7 @@ class PrepareCase {
     const auto first = qkv_.begin() + int64_t{token.row} * all_heads_ * spec_.head_dim + start;
     Head head(first, first + spec_.head_dim);
     for (int i = 0; i < spec_.head_dim && !bias_.empty(); ++i) head[i] += bias_[start + i];
-    if (index >= heads_ + spec_.kv_heads) return head;
+    if (index >= heads_ + spec_.kv_heads) return normed(head, value_norm_, kNormEps);
     head = normed(head, index < heads_ ? query_norm_ : key_norm_, kNormEps);
     if (!rotates) return head;
     std::vector<std::complex<double>> turns(spec_.width / 2);
@@ -265,7 +266,7 @@ class PrepareCase {
   Random& random_;
   int heads_, all_heads_, rows_ = 0, table_columns_ = 1;
   std::vector<Token> tokens_;
-  Values qkv_, bias_, query_norm_, key_norm_, query_factors_, out_scale_;
+  Values qkv_, bias_, query_norm_, key_norm_, value_norm_, query_factors_, out_scale_;
   Values frequencies_, table_, positions_, page_table_;
   std::list<DeviceTensor> tensors_;
   std::vector<TestPages> pages_;  ///< The keys and the values, or none.
@@ -281,7 +282,7 @@ TEST_P(PrepareQkv, RandomCallsMatch) {
                      .ragged = random.coin(),
                      .group = random.pick({1, 4, random.count(1, 13)}),
                      .kv_heads = random.count(1, 5),
-                     .head_dim = random.pick({64, 128, 256, random.count(2, kMaxHeadDim)}),
+                     .head_dim = random.pick({64, 128, 256, 512, random.count(2, kMaxHeadDim)}),
                      .type = random_float_type(random),
                      .out_type = random.pick({random_float_type(random), DType::kU8}),
                      .out_bytes = random.pick({ByteType::kFp8, ByteType::kInt8}),

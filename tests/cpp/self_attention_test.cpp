@@ -63,7 +63,7 @@ TEST_P(SelfAttention, ChunksSeeTheirPast) {
 }
 
 TEST_P(SelfAttention, LongSequencesMatch) {
-  for (const int head_dim : {64, 128, 256}) {
+  for (const int head_dim : {64, 128, 256, 512}) {
     EXPECT_TRUE(
         matches({.sequences = {{5000, 2}}, .heads = 3, .kv_heads = 1, .head_dim = head_dim}));
   }
@@ -125,7 +125,7 @@ TEST_P(SelfAttention, RandomStepsOfAFewTokensMatch) {
     const int sequences = random.pick({1, random.count(2, 6), random.count(2, 70)});
     SelfAttentionSpec spec{
         .kv_heads = random.count(1, 2),
-        .head_dim = sequences > 6 ? 16 : random.pick({64, 128, random.count(2, 256)}),
+        .head_dim = sequences > 6 ? 16 : random.pick({64, 128, random.count(2, kMaxHeadDim)}),
         .cache_type = random.pick(kKvTypes),
         .spare_rows = random.count(0, 2),
         .query_norm = random.coin(),
@@ -135,6 +135,7 @@ TEST_P(SelfAttention, RandomStepsOfAFewTokensMatch) {
         .max_new_tokens = random.pick({0, most}),
         .check_every = ragged() ? 5 : 1};
     spec.heads = spec.kv_heads * random.count(1, 9);
+    spec.row_heads = random.pick({RowHeads::kQkv, RowHeads::kQk, RowHeads::kQ});
     if (sequences > 6) spec.rules.bias = spec.rules.keep = false;  // They would be large.
     for (int s = 0; s < sequences; ++s) {
       const int tokens = random.pick({most, random.count(0, most)});
@@ -148,8 +149,14 @@ TEST_P(SelfAttention, RandomStepsOfAFewTokensMatch) {
 
 TEST_P(SelfAttention, TheHadamardTransformMixesQueriesAndKeys) {
   for (const RopePairing pairing : {RopePairing::kHalves, RopePairing::kAdjacent}) {
-    for (const auto& [head_dim, width] :
-         {std::pair{64, 64}, {128, 128}, {256, 256}, {256, 128}, {200, 192}, {80, 80}, {16, 6}}) {
+    for (const auto& [head_dim, width] : {std::pair{64, 64},
+                                          {128, 128},
+                                          {256, 256},
+                                          {512, 512},
+                                          {256, 128},
+                                          {200, 192},
+                                          {80, 80},
+                                          {16, 6}}) {
       EXPECT_TRUE(matches({.sequences = {{90, 5}, {3, 3}},
                            .head_dim = head_dim,
                            .cache_type = KvType::kInt8,
@@ -171,11 +178,62 @@ TEST_P(SelfAttention, AnyGroupRatioMatches) {
 }
 
 TEST_P(SelfAttention, AnyHeadSizeMatches) {
-  for (const int head_dim : {1, 7, 8, 32, 72, 80, 96, 100, 129, 160, 256}) {
+  for (const int head_dim : {1, 7, 8, 32, 72, 80, 96, 100, 129, 160, 256, 257, 300, 512}) {
     EXPECT_TRUE(matches({.sequences = {{150, 40}, {3, 3}},
                          .head_dim = head_dim,
                          .query_norm = true,
-                         .key_norm = true}));
+                         .key_norm = true,
+                         .value_norm = true}));
+  }
+}
+
+// The first sequence is split over blocks. The tokens of the second straddle two pages, and those
+// of the third two tiles of keys.
+TEST_P(SelfAttention, HeadsOf512MatchInEveryTypeOfCache) {
+  for (const KvType type : kKvTypes) {
+    for (const int tokens : {1, 3, 8, 9, 40}) {
+      if (tokens > 1 && !ragged()) break;
+      EXPECT_TRUE(matches({.sequences = {{700, (tokens + 1) / 2}, {65, tokens}, {49, tokens}, {1}},
+                           .heads = tokens == 1 ? 16 : 3,
+                           .kv_heads = 1,
+                           .head_dim = 512,
+                           .cache_type = type,
+                           .row_type = type == KvType::kF16 ? DType::kF16 : DType::kBF16,
+                           .settled = tokens % 2 == 1,
+                           .max_new_tokens = tokens,
+                           .check_every = tokens > 9 ? 3 : 1}));
+    }
+  }
+}
+
+// With so many query heads, one block of an H100 walks all the keys, in more than one run of steps.
+TEST_P(SelfAttention, HeadsOf512ThatStayWholeMatch) {
+  if (!device().is_cuda()) GTEST_SKIP() << "only a GPU splits sequences";
+  for (const KvType type : {KvType::kF16, KvType::kFp8}) {
+    EXPECT_TRUE(matches({.sequences = {{1700, 8}},
+                         .heads = (ragged() ? 1 : 8) * 67,
+                         .kv_heads = 1,
+                         .head_dim = 512,
+                         .cache_type = type,
+                         .check_every = 7}));
+  }
+}
+
+TEST_P(SelfAttention, RowsWithoutValuesOrWithQueriesAloneMatch) {
+  for (const RowHeads heads : {RowHeads::kQk, RowHeads::kQ}) {
+    for (const KvType type : {KvType::kF16, KvType::kInt8}) {
+      for (const int head_dim : {72, 512}) {
+        EXPECT_TRUE(matches({.sequences = {{400, 2}, {0, 1}, {70, 20}, {1}},
+                             .head_dim = head_dim,
+                             .cache_type = type,
+                             .spare_rows = 1,
+                             .query_norm = true,
+                             .key_norm = true,
+                             .value_norm = true,
+                             .row_heads = heads,
+                             .rules = {.window = head_dim == 72 ? 50 : 0}}));
+      }
+    }
   }
 }
 
@@ -293,20 +351,23 @@ TEST_P(SelfAttention, ZerosStayExactInQuantizedCaches) {
 
 TEST_P(SelfAttention, RandomCallsMatch) {
   for_random_cases(60, [&](Random& random, uint64_t seed) {
-    SelfAttentionSpec spec{.kv_heads = random.count(1, 3),
-                           .head_dim = random.pick({64, 128, random.count(2, 256)}),
-                           .cache_type = random.pick({KvType::kF16, KvType::kBF16, KvType::kF16,
-                                                      KvType::kInt8, KvType::kFp8, KvType::kNvfp4}),
-                           .row_type = random.pick({DType::kF16, DType::kBF16, DType::kF32}),
-                           .placement = {random.pick({0, 0, 1}), random.pick({0, 3, 8})},
-                           .spare_rows = random.count(0, 2),
-                           .pairing = random.pick({RopePairing::kAdjacent, RopePairing::kHalves}),
-                           .query_norm = random.coin(),
-                           .key_norm = random.coin(),
-                           .rope_amplitude = random.pick({1.0F, 1.25F}),
-                           .rules = random.coin() ? RulesSpec::random(random, true) : RulesSpec{},
-                           .settled = random.coin(),
-                           .check_every = ragged() ? 3 : 1};
+    SelfAttentionSpec spec{
+        .kv_heads = random.count(1, 3),
+        .head_dim = random.pick({64, 128, random.count(2, kMaxHeadDim)}),
+        .cache_type = random.pick({KvType::kF16, KvType::kBF16, KvType::kF16, KvType::kInt8,
+                                   KvType::kFp8, KvType::kNvfp4}),
+        .row_type = random.pick({DType::kF16, DType::kBF16, DType::kF32}),
+        .placement = {random.pick({0, 0, 1}), random.pick({0, 3, 8})},
+        .spare_rows = random.count(0, 2),
+        .pairing = random.pick({RopePairing::kAdjacent, RopePairing::kHalves}),
+        .query_norm = random.coin(),
+        .key_norm = random.coin(),
+        .value_norm = random.coin(),
+        .row_heads = random.pick({RowHeads::kQkv, RowHeads::kQkv, RowHeads::kQk, RowHeads::kQ}),
+        .rope_amplitude = random.pick({1.0F, 1.25F}),
+        .rules = random.coin() ? RulesSpec::random(random, true) : RulesSpec{},
+        .settled = random.coin(),
+        .check_every = ragged() ? 3 : 1};
     spec.heads = spec.kv_heads * random.count(1, 9);
     spec.rope_width = random.pick({0, -1, 2 * random.count(1, spec.head_dim / 2)});
     for (int s = random.count(1, 4); s > 0; --s) {
@@ -447,9 +508,11 @@ TEST_P(SelfAttentionDoor, RejectsWrongArgumentsByName) {
     spoil(args);
     EXPECT_THAT([&] { self_attention(ctx(), args, call.workspace()); }, Rejects(message));
   };
-  expect_rejected("head_dim is 257", [](auto& a) { a.cache.head_dim = 257; });
+  expect_rejected("head_dim is 513", [](auto& a) { a.cache.head_dim = 513; });
   expect_rejected("heads is 3", [](auto& a) { a.heads = 3; });
   expect_rejected("qkv is", [](auto& a) { a.heads = 2; });
+  expect_rejected("qkv is", [](auto& a) { a.row_heads = RowHeads::kQk; });
+  expect_rejected("norm.value_weight is", [](auto& a) { a.norm.value_weight = a.qkv; });
   expect_rejected("out is", [](auto& a) { a.out = a.out.slice(0, 0, 3); });
   expect_rejected("cache.keys is f32", [](auto& a) { a.cache.keys.data.dtype = DType::kF32; });
   expect_rejected("cache.values is bf16",

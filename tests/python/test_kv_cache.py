@@ -177,18 +177,38 @@ def test_self_attention_equals_its_steps_taken_apart(device, kv_type, tokens):
     assert_attends(out.view(tokens, 4, 64), q, keys, values, causal=True, mask=tree)
 
 
+@pytest.mark.parametrize("tokens", [1, 6, 20])
+def test_keys_serve_as_values_and_another_layer_reads_both(device, tokens):
+    cache, _ = filled("f16", device, head_dim=512)
+    table, length = indices([[2, 0]], device), 70 + tokens
+    batch = (table, indices([length], device), indices([0, tokens], device))
+    q, other, k = normal(tokens, 10, 512, dtype=torch.float32, device=device).split([4, 4, 2], 1)
+    ones = torch.ones(512, device=device)
+    rows = torch.cat([q, k], 1).flatten(1)
+    out = cache.self_attention(rows, *batch, row_heads="qk", value_norm=ones)
+    borrowed = cache.self_attention(other.flatten(1), *batch, row_heads="q")
+
+    keys, values = cache.read(slots_of(table[0], length))
+    assert torch.equal(keys[70:], k.half().float())
+    expected = torch.nn.functional.rms_norm(k, [512], eps=1e-6)
+    torch.testing.assert_close(values[70:], expected, rtol=2**-10, atol=2**-24)
+    assert_attends(out.view(tokens, 4, 512), q, keys, values, causal=True)
+    assert_attends(borrowed.view(tokens, 4, 512), other, keys, values, causal=True)
+
+
 def test_wrong_arguments_are_named():
     cache, every = filled("f16", "cpu")
     table, one = indices([[0]], "cpu"), indices([1], "cpu")
     for call, message in [
         (lambda: qmill.KvCache(1, 1, 64, "q8_0", device="cpu"), "unknown KV cache type q8_0"),
         (lambda: qmill.KvCache(0, 1, 64, device="cpu"), "0 pages"),
-        (lambda: qmill.KvCache(1, 1, 512, device="cpu"), "head_dim is 512"),
+        (lambda: qmill.KvCache(1, 1, 513, device="cpu"), "head_dim is 513"),
         (lambda: cache.write(one, normal(1, 2, 32), normal(1, 2, 64)), "keys is f16"),
         (lambda: cache.move(every, every, shifts=every), "shifts and RoPE go together"),
         (lambda: cache.self_attention(normal(1, 100), table, one), r"heads \+ 2 \* 2"),
         (lambda: cache.self_attention(normal(1, 384), table, one, positions=one), "needs RoPE"),
         (lambda: cache.self_attention(normal(1, 384), table, one, max_new_tokens=-1), "is -1"),
+        (lambda: cache.self_attention(normal(1, 384), table, one, row_heads="kv"), "is 'kv'"),
         (lambda: cache.attention(normal(1, 1, 2, 64), table + 9, one), "names page 9"),
     ]:
         with pytest.raises(ValueError, match=message):

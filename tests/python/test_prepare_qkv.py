@@ -44,11 +44,12 @@ def test_it_equals_the_steps_of_qwen3_with_that_models_table(device):
         bias=bias.to(device),
         query_norm=weight,
         key_norm=weight,
+        value_norm=weight,
         rope=qmill.Rope(DIM, device=device),
         rope_table=torch.stack([cos, sin], -1)[:, :, : DIM // 2].to(device),
     )
     assert out is qkv
-    assert_close(out, torch.cat([q, k, v], 2)[0])
+    assert_close(out, torch.cat([q, k, norm(v)], 2)[0])
 
 
 def test_dynamic_scaling_follows_each_sequences_length(device):

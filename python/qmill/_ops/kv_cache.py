@@ -24,6 +24,9 @@ from qmill._records import records
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+# In the order of C++'s `RowHeads`. Each letter after the first is a head for each KV head.
+_ROW_HEADS = ("qkv", "qk", "q")
+
 
 class KvCache:
     """One layer's keys and values, in pages of `PAGE_TOKENS` slots that the caller hands out.
@@ -96,10 +99,12 @@ class KvCache:
         lengths: Tensor,
         row_starts: Tensor | None = None,
         *,
+        row_heads: str = "qkv",
         rope: Rope | None = None,
         positions: Tensor | None = None,
         query_norm: Tensor | None = None,
         key_norm: Tensor | None = None,
+        value_norm: Tensor | None = None,
         norm_eps: float = 1e-6,
         query_factors: Tensor | None = None,
         settled: bool = False,
@@ -110,27 +115,32 @@ class KvCache:
 
         A row of `qkv` holds the query heads, then the key heads, then the value heads; one of the
         output has the query heads alone. Sequence s brings the rows from `row_starts[s]` up to
-        `row_starts[s + 1]`, or else row s, and `lengths[s]` counts them too.
+        `row_starts[s + 1]`, or else row s, and `lengths[s]` counts them too. With `row_heads` "qk"
+        a row has no values, and the key heads also serve as those. With "q" it has the queries
+        alone, and the cache already holds the tokens.
 
-        `positions` [tokens] or [tokens, 3] replace the tokens' own for `rope`. `query_norm` and
-        `key_norm` are float32 [head_dim] weights of an RMS norm over each head. Entry t of float32
-        `query_factors` multiplies the queries of token t. `settled` promises that no kernel which
-        may still be running writes the cache or the indices, which makes decoding faster. A
-        positive `max_new_tokens` promises that no sequence brings more, which spares a GPU
-        two kernels if it is at most 16. `rules` are the options of `qmill.attention`.
+        `positions` [tokens] or [tokens, 3] replace the tokens' own for `rope`. `query_norm`,
+        `key_norm` and `value_norm` are float32 [head_dim] weights of an RMS norm over each head.
+        Entry t of float32 `query_factors` multiplies the queries of token t. `settled` promises
+        that no kernel which may still be running writes the cache or the indices, which makes
+        decoding faster. A positive `max_new_tokens` promises that no sequence brings more, which
+        spares a GPU two kernels if it is small. `rules` are the options of `qmill.attention`.
         """
         framework = framework_of("self_attention: qkv", qkv)
         kv_heads, head_dim = self._head_shape
+        if row_heads not in _ROW_HEADS:
+            raise ValueError(f"self_attention: row_heads is {row_heads!r}: use qkv, qk or q")
+        members = len(row_heads) - 1
         if (
             len(qkv.shape) != 2
             or qkv.shape[1] % head_dim
-            or qkv.shape[1] <= 2 * kv_heads * head_dim
+            or qkv.shape[1] <= members * kv_heads * head_dim
         ):
             raise ValueError(
                 f"self_attention: qkv has shape {list(qkv.shape)}, and must be "
-                f"[tokens, (heads + 2 * {kv_heads}) * {head_dim}]"
+                f"[tokens, (heads + {members} * {kv_heads}) * {head_dim}]"
             )
-        heads = qkv.shape[1] // head_dim - 2 * kv_heads
+        heads = qkv.shape[1] // head_dim - members * kv_heads
         out = framework.empty(qkv, (qkv.shape[0], heads * head_dim), None)
         op = "self_attention"
         batch = records.SequenceBatch(
@@ -143,9 +153,10 @@ class KvCache:
             qkv=export_input("self_attention: qkv", qkv),
             out=out,
             heads=heads,
+            row_heads=_ROW_HEADS.index(row_heads),
             cache=self._record,
             batch=batch,
-            norm=head_norm_record(op, query_norm, key_norm, norm_eps),
+            norm=head_norm_record(op, query_norm, key_norm, value_norm, norm_eps),
             rope=rope_record(op, rope),
             query_factors=export_strided("self_attention: query_factors", query_factors),
             rules=rules_record(op, rules),
@@ -216,9 +227,14 @@ class KvCache:
 
 
 def head_norm_record(
-    op: str, query_norm: Tensor | None, key_norm: Tensor | None, eps: float
+    op: str,
+    query_norm: Tensor | None,
+    key_norm: Tensor | None,
+    value_norm: Tensor | None,
+    eps: float,
 ) -> object:
     eps = real(f"{op}: norm_eps", eps)
-    if query_norm is None and key_norm is None:
+    if query_norm is None and key_norm is None and value_norm is None:
         return None
-    return records.HeadNorm(**export_named(op, query_norm=query_norm, key_norm=key_norm), eps=eps)
+    weights = export_named(op, query_norm=query_norm, key_norm=key_norm, value_norm=value_norm)
+    return records.HeadNorm(**weights, eps=eps)

@@ -20,6 +20,7 @@ def prepare_qkv(
     bias: Tensor | None = None,
     query_norm: Tensor | None = None,
     key_norm: Tensor | None = None,
+    value_norm: Tensor | None = None,
     norm_eps: float = 1e-6,
     rope: Rope | None = None,
     positions: Tensor | None = None,
@@ -56,7 +57,7 @@ def prepare_qkv(
         cache=None if cache is None else cache._record,
         caches_unrotated=bool(caches_unrotated),
         batch=batch,
-        norm=head_norm_record(op, query_norm, key_norm, norm_eps),
+        norm=head_norm_record(op, query_norm, key_norm, value_norm, norm_eps),
         rope=rope_record(op, rope),
         **export_named(
             op,

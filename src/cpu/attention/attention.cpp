@@ -130,7 +130,7 @@ class TileTask {
 size_t attention_workspace_bytes(const ThreadPool& pool, const attn::Problem& problem) {
   const attn::HeadRows& queries = problem.queries;
   const size_t prepared =
-      problem.appends ? size_t{1} * queries.tokens * queries.heads * queries.dim : 0;
+      problem.prepares ? size_t{1} * queries.tokens * queries.heads * queries.dim : 0;
   return sizeof(float) * (pool.size() * scratch_floats(problem) + prepared);
 }
 
@@ -144,7 +144,7 @@ void attention(ThreadPool& pool, attn::Problem problem, const attn::Preparation&
   const auto scratch = [&](int thread) {
     return static_cast<float*>(workspace.data) + thread * scratch_floats(problem);
   };
-  if (problem.appends) {
+  if (problem.prepares) {
     const auto pass = attn::RowPass::before_attention(problem, preparation, scratch(pool.size()),
                                                       DType::kF32, problem.queries.dim);
     prepare_rows(pool, pass);

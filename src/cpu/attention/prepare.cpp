@@ -35,7 +35,7 @@ class RowTask {
     load_head(p_.queries, row_, 0, source, head);
     for (size_t i = 0; p_.bias != nullptr && i < head.size(); ++i)
       head[i] += (p_.bias + source * p_.bias_stride)[i];
-    if (key || query) normalize(head, key ? steps.key_norm : steps.query_norm, steps.norm_eps);
+    normalize(head, steps.norm_weights(member), steps.norm_eps);
     if (!query && p_.caches_unrotated) append(padded, kv_head, member);
     if (key || query) rotation_.apply(head);
     if (!query && !p_.caches_unrotated) append(padded, kv_head, member);
@@ -74,8 +74,9 @@ void prepare_row(const attn::RowPass& pass, int row) {
     return;
   }
   const RowTask task(pass, place, row);
+  const int first_member = pass.appends ? attn::kKeyMember : attn::kFirstQueryMember;
   for (int kv_head = 0; kv_head < pass.keys.heads; ++kv_head) {
-    for (int member = 0; member < attn::kFirstQueryMember + pass.group; ++member)
+    for (int member = first_member; member < attn::kFirstQueryMember + pass.group; ++member)
       task.prepare(kv_head, member);
   }
 }

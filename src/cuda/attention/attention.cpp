@@ -8,7 +8,7 @@ void attention(const DeviceContext& ctx, const attn::Problem& problem,
                const attn::Preparation& preparation, const attn::Plan& plan, Workspace workspace) {
   using attn::TileKernel;
   attn::TileParams tiles{problem, plan.tiling};
-  if (problem.appends && plan.tile_kernel != TileKernel::kNone) {
+  if (problem.prepares && plan.tile_kernel != TileKernel::kNone) {
     void* queries = static_cast<std::byte*>(workspace.data) +
                     attn::WorkspaceLayout::of(problem, ctx.info()).queries_offset;
     auto pass = attn::RowPass::before_attention(problem, preparation, queries, plan.operand_type,
@@ -22,11 +22,12 @@ void attention(const DeviceContext& ctx, const attn::Problem& problem,
   if (plan.tile_kernel == TileKernel::kWgmma) launch_wgmma(ctx, plan, tiles, workspace);
   if (plan.decode.units == 0) return;
   const bool alone = plan.tile_kernel == TileKernel::kNone;
-  const auto launch =
-      plan.decode_shape().wide ? attn::launch_decode<true> : attn::launch_decode<false>;
+  const attn::DecodeShape shape = plan.decode_shape();
+  auto launch = shape.wide ? attn::launch_decode<true> : attn::launch_decode<false>;
+  if (shape.large()) launch = attn::launch_large_decode;
   launch(ctx, plan,
          {problem, preparation, plan.decode, plan.decode.blocks == ctx.info().multiprocessors,
-          alone && problem.appends && problem.batch.ragged, workspace.data, ctx.counters()});
+          alone && problem.prepares && problem.batch.ragged, workspace.data, ctx.counters()});
 }
 
 }  // namespace qmill::cuda

@@ -98,13 +98,22 @@ void launch_decode_for(const cuda::DeviceContext& ctx, const DecodeParams& param
          params);
 }
 
+template <int Dim, bool Wide>
+void launch_decode_of(const cuda::DeviceContext& ctx, const Plan& plan,
+                      const DecodeParams& params) {
+  if (params.keys.quantized()) {
+    launch_decode_for<DecodeConfig<nv_bfloat16, Dim, true, Wide>>(ctx, params);
+  } else if (plan.operand_type == DType::kF16) {
+    launch_decode_for<DecodeConfig<half, Dim, false, Wide>>(ctx, params);
+  } else {
+    launch_decode_for<DecodeConfig<nv_bfloat16, Dim, false, Wide>>(ctx, params);
+  }
+}
+
 template <bool Wide>
 void launch_decode(const cuda::DeviceContext& ctx, const Plan& plan, const DecodeParams& params) {
-  with_type_and_dim<kMaxHeadDim>(plan, [&]<class T, int Dim>() {
-    if (params.keys.quantized())
-      return launch_decode_for<DecodeConfig<nv_bfloat16, Dim, true, Wide>>(ctx, params);
-    launch_decode_for<DecodeConfig<T, Dim, false, Wide>>(ctx, params);
-  });
+  with_dim<kMaxHeadDim / 2>(plan.padded_dim,
+                            [&]<int Dim>() { launch_decode_of<Dim, Wide>(ctx, plan, params); });
 }
 
 }  // namespace qmill::attn

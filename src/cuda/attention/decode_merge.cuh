@@ -105,7 +105,7 @@ __device__ void reduce(const DecodeParams& p, const DecodeShare<C> share, Decode
   const int teams = C::kWarps >> share.team_shift();
   const int busy_teams = min(teams, share.sequence.tiles.count() - share.split * C::kWarps);
   for_each_slice<C>(share.rows(), [&](unsigned row, int channel) {
-    const auto* warps = shared.warps + (C::kWide ? row / C::kWarpRows * teams : 0);
+    const auto* warps = shared.warps + (C::kTeams ? row / C::kWarpRows * teams : 0);
     const Slice slice =
         merge<C::kWarps, sizeof(*warps)>(&warps->results[row % C::kWarpRows], busy_teams, channel,
                                          [](const auto* from) { return *from; });

@@ -17,12 +17,15 @@ struct DecodeConfig {
   static constexpr int kDim = Dim;
   static constexpr bool kQuantized = Quantized;
   static constexpr bool kWide = Wide;
+  static constexpr bool kTeams = kShape.has_teams();
   static constexpr int kWarps = kShape.warps();
   static constexpr int kTileKeys = kShape.tile_keys();
   static constexpr int kTokens = kShape.tokens();
   static constexpr int kWarpRows = kShape.warp_rows();
   static constexpr int kRows = kShape.rows();
-  static constexpr int kStages = Quantized ? 2 : 1;
+  static constexpr int kStages = Quantized && !kShape.large() ? 2 : 1;
+  /// Of a stage. With one, a tile's values take the place of its keys.
+  static constexpr int kBuffers = kShape.large() && !Quantized ? 1 : 2;
   /// The steps whose tiles a warp looks up at once: whole passes through the stages, for any team.
   static constexpr int kRunSteps = 24;
 
@@ -37,6 +40,7 @@ struct DecodeConfig {
   static_assert(kRunSteps % (kRows / kWarpRows * kStages) == 0 && kRunSteps + kStages <= 32);
   static_assert(kPageTokens % kTileKeys == 0);
   static_assert(kTokens <= kTileKeys && kTokens <= kv::Group::kTokens);
+  static_assert(kBuffers == 2 || (kStages == 1 && !kTeams));
 };
 
 /// The base 2 logarithm of a positive `count`, rounded up.
@@ -62,7 +66,7 @@ struct DecodeShare : DecodePiece {
 
   /// The base 2 logarithm of the warps that it takes to hold the rows.
   __device__ int team_shift() const {
-    return C::kWide ? ceil_log2(ceil_div<unsigned>(rows(), C::kWarpRows)) : 0;
+    return C::kTeams ? ceil_log2(ceil_div<unsigned>(rows(), C::kWarpRows)) : 0;
   }
 
   __device__ Query query(const Problem& p, int row) const {
@@ -97,8 +101,8 @@ template <class C>
 class Team {
  public:
   __device__ Team(const DecodeShare<C>& share, int warp)
-      : shift_(share.team_shift()), index_(C::kWide ? warp & (teams() - 1) : warp) {
-    first_row = C::kWide ? (warp << shift_) / C::kWarps * C::kWarpRows : 0;
+      : shift_(share.team_shift()), index_(C::kTeams ? warp & (teams() - 1) : warp) {
+    first_row = C::kTeams ? (warp << shift_) / C::kWarps * C::kWarpRows : 0;
   }
 
   int first_row;  ///< Of this warp.
@@ -147,7 +151,10 @@ struct alignas(16) TileSource {
 template <class C>
 struct DecodeShared {
   struct Tiles {
-    C::Attention::Tile keys, values;
+    C::Attention::Tile buffers[C::kBuffers];
+
+    __device__ auto& keys() { return buffers[0]; }
+    __device__ auto& values() { return buffers[C::kBuffers - 1]; }
   };
   union Warp {
     Tiles stages[C::kStages];

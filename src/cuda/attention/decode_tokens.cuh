@@ -49,7 +49,7 @@ class NewHeads {
       member = query ? kFirstQueryMember + share.first_query + index : index - share.heads;
       row = token * share.heads + index;
       source = p.queries.row(outer, token, qkv_head(p, share.kv_head, member));
-      weights = preparer_.read_floats(preparer_.norm_weights(member));
+      weights = preparer_.read_floats(p.preparation.norm_weights(member));
       if (query) {
         slot = nullptr;
       } else if (C::kQuantized) {
@@ -73,8 +73,9 @@ class NewHeads {
       const int member = heads_[i].member;
       if (member < 0) return;
       auto head = preparer_.widen(bits[i]);
+      if (p_.preparation.norm_weights(member) != nullptr)
+        preparer_.normalize(head, heads_[i].weights);
       if (member != kValueMember) {
-        if (preparer_.norm_weights(member) != nullptr) preparer_.normalize(head, heads_[i].weights);
         preparer_.rotate(head, member == kKeyMember);
         if constexpr (C::kQuantized) preparer_.mix(head);
       }

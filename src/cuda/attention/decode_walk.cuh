@@ -10,7 +10,7 @@ namespace qmill::attn {
 template <int Rows, int Cols>
 __device__ void copy_async(cuda::SwizzledTile<Rows, Cols>& tile, const std::byte* source,
                            int64_t stride_bytes, int rows, int cols) {
-  constexpr int kChunks = Cols / 8;
+  constexpr int kChunks = std::min(Cols / 8, 32);  // Those of a row that the warp takes at once.
   constexpr int kStep = 32 / kChunks;
   const unsigned first = threadIdx.x % 32 / kChunks;
   const unsigned index = threadIdx.x % kChunks;
@@ -18,12 +18,16 @@ __device__ void copy_async(cuda::SwizzledTile<Rows, Cols>& tile, const std::byte
   auto* bytes = reinterpret_cast<std::byte*>(&tile);
   const unsigned offset =
       (index / 8 * Rows + first) * kRowBytes + (index % 8 ^ first) * kChunkBytes;
-  const bool inside = static_cast<int>(index * 8) < cols;
   source += first * stride_bytes + index * kChunkBytes;
 #pragma unroll
   for (int row = 0; row < Rows; row += kStep, source += kStep * stride_bytes) {
-    ptx::cp_async(bytes + (offset ^ row % 8 * kChunkBytes) + row * kRowBytes, source,
-                  inside && row + static_cast<int>(first) < rows);
+#pragma unroll
+    for (int col = 0; col < Cols; col += 8 * kChunks) {
+      ptx::cp_async(
+          bytes + (offset ^ row % 8 * kChunkBytes) + (col / 64 * Rows + row) * kRowBytes,
+          source + 2 * col,
+          static_cast<int>(index * 8) + col < cols && row + static_cast<int>(first) < rows);
+    }
   }
 }
 
@@ -47,36 +51,47 @@ class TileWalk {
       // Slots past the sequence's end, and those of new tokens, are not read and become zeros.
       // Only the two newest tiles have any.
       const int rows = share.past(p) - share.start(round, warp_);
-      auto& [keys, values] = shared.warps[warp_].stages[round];
-      copy(keys, p.keys, source(round).keys, rows);
-      copy(values, p.values, source(round).values, rows);
+      auto& stage = shared.warps[warp_].stages[round];
+      copy(stage.keys(), p.keys, source(round).keys, rows);
+      if constexpr (!kOneBuffer) copy(stage.values(), p.values, source(round).values, rows);
     }
+    if constexpr (kOneBuffer) prefetch(source(0));
     prefetch(source(C::kStages));
   }
 
   /// Leaves the warp's results in place of its tiles. New keys set out for a tile as soon as its
-  /// own have been used, and values likewise.
+  /// own have been used, and values likewise. With one buffer, each sets out when the other has
+  /// been used, which keeps as many bytes in flight.
   __device__ void attend(const Share& share) {
     if (start_ < 0) return;
     Attention attention = begin();
-    if (p_.appends) insert_tokens(share);
+    if (p_.appends) insert_tokens<true, !kOneBuffer>(share);
     for (unsigned run = 0, step = 0;;) {
       const unsigned round = team_.round(step);
       const int owner = team_.owner(step);
-      const bool owns = !C::kWide || owner == warp_;
-      auto& [keys, values] = shared_.warps[owner].stages[round % C::kStages];
+      const bool owns = !C::kTeams || owner == warp_;
+      auto& stage = shared_.warps[owner].stages[round % C::kStages];
       await_tile(owns);
-      attention.score(keys);
+      attention.score(stage.keys());
       team_.sync();
-      if (owns) copy(keys, p_.keys, source(round + C::kStages).keys);
+      if constexpr (kOneBuffer) {
+        copy(stage.values(), p_.values, source(round).values, share.past(p_) - start());
+      } else if (owns) {
+        copy(stage.keys(), p_.keys, source(round + C::kStages).keys);
+      }
       if constexpr (C::kWide) find_visible(share);
       attention.weigh(
           p_.scoring, [&](int half) { return query(share, half); }, start(), visible_,
           !C::kWide && run + step == 0);
+      if (kOneBuffer && p_.appends && run + step == 0) insert_tokens<false, true>(share);
       await_tile(owns);
-      attention.accumulate(values);
+      attention.accumulate(stage.values());
       team_.sync();
-      if (owns) copy(values, p_.values, source(round + C::kStages).values);
+      if constexpr (kOneBuffer) {
+        copy(stage.keys(), p_.keys, source(round + 1).keys);
+      } else if (owns) {
+        copy(stage.values(), p_.values, source(round + C::kStages).values);
+      }
 
       if (++step == C::kRunSteps) {
         step = 0;
@@ -90,6 +105,7 @@ class TileWalk {
  private:
   using Attention = C::Attention;
 
+  static constexpr bool kOneBuffer = C::kBuffers == 1;
   /// Added to a tile's first key if some query does not see some key of it.
   static constexpr int kMasked = 1;
 
@@ -153,7 +169,7 @@ class TileWalk {
   }
 
   __device__ void await_tile(bool owns) const {
-    if (owns) ptx::cp_async_wait<2 * C::kStages - 1>();
+    if (owns) ptx::cp_async_wait<C::kBuffers * C::kStages - 1>();
     team_.sync();
   }
 
@@ -176,31 +192,42 @@ class TileWalk {
     ptx::cp_async_commit();
   }
 
-  /// Puts the new keys and values that belong in the warp's first tile there.
+  /// Puts the new keys or values that belong in the warp's first tile there.
+  template <bool Keys, bool Values>
   __device__ void insert_tokens(const Share share) {
     const int own = C::kWide ? share.start(0, warp_) : start();
     const int first_row = share.past(p_) - own;  // That of token 0, which may lie outside.
     if (own < 0 || first_row >= C::kTileKeys) return;
-    ptx::cp_async_wait<2 * C::kStages - 2>();
+    ptx::cp_async_wait<C::kBuffers*(C::kStages - 1)>();
     __syncwarp();
     if constexpr (C::kWide) {
       const int end = min(share.tokens(), C::kTileKeys - first_row);
 #pragma unroll 1
-      for (int token = max(-first_row, 0); token < end; ++token) insert(token, first_row + token);
+      for (int token = max(-first_row, 0); token < end; ++token)
+        insert<Keys, Values>(token, first_row + token);
     } else {
-      insert(0, first_row);
+      insert<Keys, Values>(0, first_row);
     }
   }
 
+  template <bool Keys, bool Values>
   __device__ void insert(int token, int row) {
-    auto& [keys, values] = shared_.warps[warp_].stages[0];
+    auto& keys = shared_.warps[warp_].stages[0].keys();
+    auto& values = shared_.warps[warp_].stages[0].values();
     NewRows<C>& from = shared_.rows;
     if constexpr (C::kQuantized) {
-      copy_head(p_.keys, from.appended[kKeyMember].group(0), token, keys.group(row), row);
-      copy_head(p_.values, from.appended[kValueMember].group(0), token, values.group(row), row);
-    } else if (const int lane = threadIdx.x % 32; lane < C::kDim / 8) {
-      keys.chunk(row, lane) = from.tile.chunk(from.appended_row(token, kKeyMember), lane);
-      values.chunk(row, lane) = from.tile.chunk(from.appended_row(token, kValueMember), lane);
+      if (Keys) copy_head(p_.keys, from.appended[kKeyMember].group(0), token, keys.group(row), row);
+      if (Values)
+        copy_head(p_.values, from.appended[kValueMember].group(0), token, values.group(row), row);
+    } else {
+#pragma unroll
+      for (int first = 0; first < C::kDim / 8; first += 32) {
+        const int i = first + threadIdx.x % 32;
+        if (i >= C::kDim / 8) break;
+        if (Keys) keys.chunk(row, i) = from.tile.chunk(from.appended_row(token, kKeyMember), i);
+        if (Values)
+          values.chunk(row, i) = from.tile.chunk(from.appended_row(token, kValueMember), i);
+      }
     }
   }
 

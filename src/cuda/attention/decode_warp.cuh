@@ -25,18 +25,11 @@ class WarpAttention {
 
   static constexpr int kHalves = Rows / 8;
 
-  /// Eight rows stay in registers. The lower half of their A operand holds the same rows as the
-  /// upper, 16 channels further on. Each operand thus serves two products, of which one half of the
-  /// result counts. Sixteen rows leave no registers for that, and are read anew for each tile.
   __device__ WarpAttention(Queries& queries, int first_row)
       : all_queries_(queries), first_row_(first_row) {
-    if constexpr (kHalves == 1) {
-      const unsigned lane = threadIdx.x % 32;
+    if constexpr (kHoldsQueries) {
 #pragma unroll
-      for (int col = 0; col < Dim; col += 32) {
-        ptx::ldmatrix_x4(queries_[col / 32],
-                         &queries.chunk(lane % 8, col / 8 + lane / 8 % 2 * 2 + lane / 16));
-      }
+      for (int col = 0; col < Dim; col += 32) load_eight_rows(queries_[col / 32], col);
     }
   }
 
@@ -78,9 +71,12 @@ class WarpAttention {
     float chains[kChains][Keys / 2] = {};
 #pragma unroll
     for (int col = 0; col < Dim; col += 16) {
-      uint32_t(&a)[4] = queries_[kHalves == 1 ? col / 32 : 0];
-      if constexpr (kHalves == 2)
+      uint32_t(&a)[4] = queries_[kHoldsQueries ? col / 32 : 0];
+      if constexpr (kHalves == 2) {
         all_queries_.template load<cuda::Quarters::kDownFirst>(a, first_row_, col);
+      } else if (!kHoldsQueries && col % 32 == 0) {
+        load_eight_rows(a, col);
+      }
 #pragma unroll
       for (int key = 0; key < Keys; key += 16) {
         uint32_t b[4];
@@ -164,9 +160,19 @@ class WarpAttention {
   float scores_[Keys / 2];
 
  private:
+  /// More rows or channels leave no registers for the queries, which are then read for each tile.
+  static constexpr bool kHoldsQueries = kHalves == 1 && Dim <= 256;
+
+  /// The lower half of this A operand holds the same rows as the upper, 16 channels further on. It
+  /// thus serves two products, of which one half of the result counts.
+  __device__ void load_eight_rows(uint32_t (&a)[4], int col) const {
+    const unsigned lane = threadIdx.x % 32;
+    ptx::ldmatrix_x4(a, &all_queries_.chunk(lane % 8, col / 8 + lane / 8 % 2 * 2 + lane / 16));
+  }
+
   Queries& all_queries_;
   int first_row_;
-  uint32_t queries_[kHalves == 1 ? Dim / 32 : 1][4];
+  uint32_t queries_[kHoldsQueries ? Dim / 32 : 1][4];
   float out_[kHalves][Dim / 16][4] = {};
   OnlineSoftmax softmax_[kHalves];
 };

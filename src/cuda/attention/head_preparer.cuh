@@ -85,7 +85,7 @@ class HeadPreparer {
     }
   }
 
-  // The steps of a query or a key, in their order. The whole warp takes each.
+  // The steps of a head, in their order. The whole warp takes each. A value has only the first.
 
   __device__ void normalize(Head& head, const Head& weights) const {
     float factor = rsqrtf(mean_square(head) + steps_.norm_eps);
@@ -181,12 +181,6 @@ class HeadPreparer {
   __device__ std::byte* cache_group(int member, int page, int position, int kv_head) const {
     return reinterpret_cast<std::byte*>(
         cache_row(member, page, position & -kv::Group::kTokens, kv_head));
-  }
-
-  /// Null without a norm.
-  __device__ const float* norm_weights(int member) const {
-    if (member == kValueMember) return nullptr;
-    return member == kKeyMember ? steps_.key_norm : steps_.query_norm;
   }
 
   /// A value for each channel, or zeros for null.

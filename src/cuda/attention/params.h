@@ -24,6 +24,8 @@ struct DecodeParams : Problem {
 
 template <bool Wide>
 void launch_decode(const cuda::DeviceContext& ctx, const Plan& plan, const DecodeParams& params);
+void launch_large_decode(const cuda::DeviceContext& ctx, const Plan& plan,
+                         const DecodeParams& params);
 void launch_scalar(const cuda::DeviceContext& ctx, const Plan& plan, const TileParams& params);
 void launch_mma(const cuda::DeviceContext& ctx, const Plan& plan, const TileParams& params);
 void launch_wgmma(const cuda::DeviceContext& ctx, const Plan& plan, const TileParams& params,

@@ -98,7 +98,8 @@ struct RowTask {
   float scale;
 
   __device__ int heads(int member) const {
-    return member == kFirstQueryMember ? p.queries.heads : p.keys.heads;
+    if (member == kFirstQueryMember) return p.queries.heads;
+    return p.appends ? p.keys.heads : 0;
   }
 
   /// The warp's heads of one kind from `first` on. Lanes beyond the last repeat it.
@@ -116,7 +117,7 @@ struct RowTask {
 #pragma unroll
       for (int k = 0; k < 2 * kOctet; ++k) head.pairs[k / 2][k % 2] += bias.pairs[k / 2][k % 2];
     }
-    if (const float* weights = preparer.norm_weights(member))
+    if (const float* weights = p.preparation.norm_weights(member))
       preparer.normalize(head, preparer.load(weights));
 
     // A loop keeps to one copy of the code that appends.
@@ -155,7 +156,8 @@ struct RowTask {
 
 __device__ void prefetch_row(const RowPass& p, int row) {
   const int head_bytes = p.queries.dim * size_of(p.queries.type);
-  for (int head = threadIdx.x; head < p.queries.heads + 2 * p.keys.heads; head += blockDim.x) {
+  const int heads = p.appends ? qkv_head(p, p.keys.heads, kValueMember) : p.queries.heads;
+  for (int head = threadIdx.x; head < heads; head += blockDim.x) {
     for (int offset = 0; offset < head_bytes; offset += kLineBytes)
       ptx::prefetch_l2(p.queries.row(row, 0, head) + offset);
   }

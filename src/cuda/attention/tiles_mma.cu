@@ -67,16 +67,17 @@ template <int Dim>
 __device__ void fetch(SwizzledTile<kKeys, Dim>& target, const HeadRows& source, const TileParams& p,
                       const QueryTile& tile, int outer, int start, int first_channel) {
   const int rows = source.has(outer) ? tile.sequence.keys.tokens - start : 0;
-  const std::byte* first =
-      source.row(outer, p.batch.key_token(start), tile.kv_head) + 2 * first_channel;
+  const std::byte* head = source.row(outer, p.batch.key_token(start), tile.kv_head);
+  const std::byte* first = head + 2 * first_channel;
   const int channels = source.dim - first_channel;
   if (source.aligned) {
     target.template copy_async<kThreads>(first, source.token_stride, rows, channels, threadIdx.x);
   } else if (source.quantized()) {  // The operands are then bf16.
     using Run = QuantizedRun<kThreads, kKeys, 2>;
+    const int skipped = Dim == kMaxSliceChannels ? first_channel / kv::kBlockChannels : 0;
 #pragma unroll 1
     for (int done = 0; done < Dim / kv::kBlockChannels; done += Run::kSpan) {
-      Run(source, first, rows, done).store(target, source.encoding, done);
+      Run(source, head, rows, skipped + done).store(target, source.encoding, done);
     }
   } else {
     gather(target, false, channels,
@@ -211,7 +212,7 @@ __global__ void __launch_bounds__(kThreads, Dim == 64 ? 3 : 2)
   const QueryTile& tile = shared.tile;
   if (tile.tokens == 0) return;
   // A wider head goes through the tiles of queries and keys a slice at a time.
-  const bool sliced = Dim == kMaxHeadDim && p.keys.dim > Dim;
+  const bool sliced = Dim == kMaxSliceChannels && p.keys.dim > Dim;
 
   int chunk = -1, start, outer;
   const auto advance = [&] {
@@ -231,14 +232,11 @@ __global__ void __launch_bounds__(kThreads, Dim == 64 ? 3 : 2)
     rows.clear_scores();
     for (int channel = Dim;; channel += Dim) {
       rows.add_scores(shared);
-      if (channel == Dim) advance();  // Here its latency passes under the products.
-      await_tiles();                  // The values are here, and the keys have been used.
       const bool complete = !sliced || channel >= p.keys.dim;
+      if (complete) advance();  // Here its latency passes under the products.
+      await_tiles();            // The values are here, and the keys have been used.
       if (sliced) fetch_queries(p, shared, complete ? 0 : channel);
-      if (!complete || start >= 0) {
-        fetch(shared.keys, p.keys, p, tile, outer, complete ? start : current,
-              complete ? 0 : channel);
-      }
+      if (start >= 0) fetch(shared.keys, p.keys, p, tile, outer, start, complete ? 0 : channel);
       if (complete) break;
       await_tiles();
     }
@@ -251,7 +249,7 @@ __global__ void __launch_bounds__(kThreads, Dim == 64 ? 3 : 2)
 }  // namespace
 
 void launch_mma(const cuda::DeviceContext& ctx, const Plan& plan, const TileParams& params) {
-  with_type_and_dim<kMaxHeadDim>(plan, [&]<class T, int Dim>() {
+  with_type_and_dim<kMaxSliceChannels>(plan, [&]<class T, int Dim>() {
     launch(ctx, mma_kernel<T, Dim>,
            {.grid = dim3(plan.tile_blocks),
             .block = dim3(kThreads),

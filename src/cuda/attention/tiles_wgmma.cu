@@ -546,7 +546,7 @@ void launch_wgmma(const cuda::DeviceContext& ctx, const Plan& plan, const TilePa
                     ctx.ticket_counter()};
   const bool only_caps =
       scoring.cap_scale > 0 && scoring.alibi_slopes == nullptr && scoring.table_count == 0;
-  with_type_and_dim<kMaxWgmmaDim>(plan, [&]<class T, int Dim>() {
+  with_type_and_dim<kMaxHeadDim>(plan, [&]<class T, int Dim>() {
     launch(ctx, wgmma_kernel<T, Dim>,
            {.grid = dim3(plan.tile_blocks),
             .block = dim3(Config<Dim>::kThreads),

@@ -9,7 +9,6 @@ namespace qmill::attn {
 namespace {
 
 constexpr int kWarps = 8;
-constexpr int kLaneChannels = kMaxHeadDim / 32;
 
 __device__ float read_quantized(const uint8_t* group, kv::Group layout, int slot, int channel) {
   const int block = channel / kv::kBlockChannels;
@@ -22,8 +21,10 @@ __device__ float read_quantized(const uint8_t* group, kv::Group layout, int slot
 }
 
 /// Fills `staging` with a head, and zeros after it.
+template <int Dim>
 __device__ void read_head(const HeadRows& rows, HeadPlaces::Place at, int head,
-                          float (&staging)[kMaxHeadDim]) {
+                          float (&staging)[Dim]) {
+  constexpr int kLaneChannels = Dim / 32;
   const int channels = rows.has(at.outer) ? rows.dim : 0;
   const auto fill = [&](auto read) {
     float values[kLaneChannels];
@@ -73,10 +74,12 @@ __device__ void rotate(const Transfer& p, const float2* turns, float* head) {
   mix(steps, head);
 }
 
-__global__ void __launch_bounds__(32 * kWarps, 4)
+template <int Dim>
+__global__ void __launch_bounds__(32 * kWarps, 1024 / Dim)
     transfer_kernel(const __grid_constant__ Transfer p) {
-  __shared__ __align__(8) float heads[kWarps][kMaxHeadDim];
-  __shared__ float2 turns[kMaxHeadDim / 2];
+  static_assert(Dim / 2 <= 32 * kWarps, "A thread works out the angle of one pair");
+  __shared__ __align__(8) float heads[kWarps][Dim];
+  __shared__ float2 turns[Dim / 2];
   ptx::griddep_wait();
   const Preparation& steps = p.preparation;
   const int token = blockIdx.x;
@@ -87,7 +90,7 @@ __global__ void __launch_bounds__(32 * kWarps, 4)
   }
   __syncthreads();
 
-  float(&staging)[kMaxHeadDim] = heads[threadIdx.x / 32];
+  float(&staging)[Dim] = heads[threadIdx.x / 32];
   for (int item = threadIdx.x / 32; item < p.members * p.heads; item += kWarps) {
     const int member = item >= p.heads ? kValueMember : kKeyMember;
     const int head = item - member * p.heads;
@@ -111,8 +114,8 @@ __global__ void __launch_bounds__(32 * kWarps, 4)
     __syncwarp();
     if (p.rotates(member)) rotate(p, turns, staging);
     if (target.quantized()) {
-      quantize_head<kMaxHeadDim>(staging, {target.encoding}, target.dim, steps.fixed_scales[member],
-                                 group, slot);
+      quantize_head<Dim>(staging, {target.encoding}, target.dim, steps.fixed_scales[member], group,
+                         slot);
       continue;
     }
     std::byte* row = target.row(to.outer, to.token, head);
@@ -125,6 +128,9 @@ __global__ void __launch_bounds__(32 * kWarps, 4)
 }  // namespace qmill::attn
 
 void qmill::cuda::transfer(const DeviceContext& ctx, const attn::Transfer& transfer) {
-  launch(ctx, attn::transfer_kernel,
+  constexpr int kUsual = kMaxHeadDim / 2;
+  // A cache pads heads to a multiple of 16 at most, so both ends fit if one does.
+  const bool usual = transfer.to.rows[attn::kKeyMember].dim <= kUsual;
+  launch(ctx, usual ? attn::transfer_kernel<kUsual> : attn::transfer_kernel<kMaxHeadDim>,
          {.grid = dim3(transfer.tokens), .block = dim3(32 * attn::kWarps)}, transfer);
 }

@@ -24,10 +24,14 @@ struct DecodeShape {
   constexpr int warps() const { return dim <= 128 ? 8 : 4; }
   constexpr int tile_keys() const { return dim <= 64 ? 32 : 16; }
 
-  constexpr int tokens() const { return wide ? kMaxDecodeTokens : 1; }
-  constexpr int warp_rows() const { return wide ? 16 : 8; }
-  /// Of a block. Up to half of its warps take different rows over the same keys.
-  constexpr int rows() const { return wide ? warp_rows() * warps() / 2 : warp_rows(); }
+  /// With heads of 512, eight rows fill a warp's registers and one 16-bit tile its shared memory.
+  constexpr bool large() const { return dim > 256; }
+  /// Whether up to half of a block's warps take different rows over the same keys.
+  constexpr bool has_teams() const { return wide && !large(); }
+
+  constexpr int warp_rows() const { return has_teams() ? 16 : 8; }
+  constexpr int rows() const { return has_teams() ? warp_rows() * warps() / 2 : warp_rows(); }
+  constexpr int tokens() const { return wide ? std::min(rows(), int{kMaxDecodeTokens}) : 1; }
 
   /// A block's result for one row: its unnormalized output and its softmax state.
   constexpr size_t partial_bytes() const { return (dim + 4) * sizeof(float); }

@@ -10,16 +10,16 @@ namespace {
 
 int widest_head(const Problem& problem) { return std::max(problem.keys.dim, problem.values.dim); }
 
-int padded_dim(const Problem& problem, int limit) {
+int padded_dim(const Problem& problem) {
   const int smallest = problem.scoring.table_count > 0 ? kMinTableDim : 64;
   return std::clamp(static_cast<int>(std::bit_ceil<unsigned>(widest_head(problem))), smallest,
-                    limit);
+                    kMaxHeadDim);
 }
 
 /// Whether tiles can be copied as they are. New tokens' queries are prepared in such a form.
 bool is_direct(const Problem& problem) {
   return problem.keys.aligned && problem.values.aligned &&
-         (problem.appends || problem.queries.aligned);
+         (problem.prepares || problem.queries.aligned);
 }
 
 TileKernel choose_tile_kernel(const Problem& problem, AttentionPath path,
@@ -28,11 +28,11 @@ TileKernel choose_tile_kernel(const Problem& problem, AttentionPath path,
     require(path == AttentionPath::kAuto, "attention: a forced path takes f16 or bf16, not f32");
     return TileKernel::kScalar;
   }
-  const bool fits = widest_head(problem) <= kMaxWgmmaDim;
+  const bool fits = widest_head(problem) <= kMaxHeadDim;
   if (path == AttentionPath::kWgmma) {
     require(device.hopper, "attention: the wgmma path needs a Hopper GPU and an sm_90a build");
     require(fits, "attention: a head has ", widest_head(problem),
-            " channels, and the wgmma path takes at most ", kMaxWgmmaDim);
+            " channels, and the wgmma path takes at most ", kMaxHeadDim);
     require(is_direct(problem),
             "attention: the wgmma path needs 16-bit heads in whole, aligned 16-byte pieces");
   }
@@ -47,7 +47,7 @@ constexpr int kMaxUnsplitKeys = 256;
 /// Whether the shapes allow what `decode_tokens` decides.
 bool may_decode(const Problem& problem) {
   const Batch& batch = problem.batch;
-  if (problem.appends || (batch.ragged && batch.paged)) return true;
+  if (problem.prepares || (batch.ragged && batch.paged)) return true;
   return batch.queries.limit <= int64_t{kMaxDecodeTokens} * (batch.ragged ? batch.sequences : 1);
 }
 
@@ -56,7 +56,7 @@ bool may_decode(const Problem& problem) {
 bool fills_tiles(const Problem& problem, TileKernel kernel, const DeviceInfo& device) {
   const Batch& batch = problem.batch;
   const int tokens = batch.queries.limit / (batch.ragged ? batch.sequences : 1);
-  const DecodeShape shape{padded_dim(problem, kMaxHeadDim), true};
+  const DecodeShape shape{padded_dim(problem), true};
   return kernel == TileKernel::kWgmma && batch.max_queries <= kMaxDecodeTokens &&
          batch.sequences * problem.keys.heads >= device.multiprocessors &&
          int64_t{std::min(tokens, batch.max_queries)} * problem.group > shape.rows();
@@ -67,10 +67,10 @@ int decode_tokens(const Problem& problem, AttentionPath path, TileKernel kernel,
                   const DeviceInfo& device) {
   const Batch& batch = problem.batch;
   const bool several = path == AttentionPath::kAuto && !fills_tiles(problem, kernel, device);
-  const int most = std::min(batch.max_queries, several ? kMaxDecodeTokens : 1);
+  const int most = std::min(batch.max_queries, DecodeShape{padded_dim(problem), several}.tokens());
   // Only the device knows whether a ragged batch has such sequences, unless it has just one.
   if (batch.max_queries > most && (!batch.ragged || batch.sequences == 1)) return 0;
-  if (problem.appends) return most;
+  if (problem.prepares) return most;
   const bool readable =
       problem.keys.quantized() || (problem.keys.aligned && problem.values.aligned);
   if (path != AttentionPath::kAuto || !may_decode(problem) || !readable ||
@@ -91,9 +91,9 @@ bool may_relay(const Problem& problem, const DeviceInfo& device) {
   const double rows = 1.0 * batch.sequences * batch.queries.limit * problem.queries.heads;
   const int slices = ceil_div(problem.out.dim, kMaxSliceChannels);
   return device.hopper && problem.keys.type != DType::kF32 && !problem.keys.quantized() &&
-         widest_head(problem) <= kMaxWgmmaDim && problem.visibility.ahead == kMaxCount &&
-         !batch.ragged && rows * slices > wgmma_rows(kMaxWgmmaDim) * device.multiprocessors / 2.0 &&
-         batch.keys.limit > kRelayCostSteps * wgmma_step_keys(kMaxWgmmaDim);
+         widest_head(problem) <= kMaxHeadDim && problem.visibility.ahead == kMaxCount &&
+         !batch.ragged && rows * slices > wgmma_rows(kMaxHeadDim) * device.multiprocessors / 2.0 &&
+         batch.keys.limit > kRelayCostSteps * wgmma_step_keys(kMaxHeadDim);
 }
 
 RelayPlan plan_relay(const Problem& problem, const Plan& plan) {
@@ -120,7 +120,7 @@ Plan plan_attention(const Problem& problem, AttentionPath path, const DeviceInfo
   const Batch& batch = problem.batch;
   const TileKernel kernel = choose_tile_kernel(problem, path, device);
   Plan plan;
-  plan.padded_dim = padded_dim(problem, kernel == TileKernel::kWgmma ? kMaxWgmmaDim : kMaxHeadDim);
+  plan.padded_dim = padded_dim(problem);
   // Tiles of a quantized cache become bf16, which has the range for any scale.
   plan.operand_type = problem.keys.quantized() ? DType::kBF16 : problem.keys.type;
 
@@ -161,16 +161,16 @@ std::string describe(const Plan& plan) {
 }
 
 WorkspaceLayout WorkspaceLayout::of(const Problem& problem, const DeviceInfo& device) {
-  const int wgmma_dim = padded_dim(problem, kMaxWgmmaDim);
+  const int dim = padded_dim(problem);
   const size_t relay = may_relay(problem, device)
-                           ? relay_row_bytes(std::min(wgmma_dim, kMaxSliceChannels)) *
-                                 wgmma_rows(wgmma_dim) * device.multiprocessors
+                           ? relay_row_bytes(std::min(dim, kMaxSliceChannels)) * wgmma_rows(dim) *
+                                 device.multiprocessors
                            : 0;
   if (!may_decode(problem)) return {0, relay};
-  const DecodeShape shape{padded_dim(problem, kMaxHeadDim), problem.batch.queries.limit > 1};
+  const DecodeShape shape{dim, problem.batch.queries.limit > 1};
   const size_t partials = shape.partial_bytes() * shape.rows() * DecodeSplit::max_slots(device);
   const auto offset = round_up<size_t>(partials, 256);
-  const size_t tokens = problem.appends ? problem.queries.tokens : 0;
+  const size_t tokens = problem.prepares ? problem.queries.tokens : 0;
   const size_t queries = sizeof(uint16_t) * tokens * problem.queries.heads * problem.keys.dim;
   return {offset, std::max(offset + queries, relay)};
 }

@@ -14,7 +14,6 @@
 
 namespace qmill::attn {
 
-inline constexpr int kMaxWgmmaDim = 512;
 /// The most channels of the values that one tile computes. Wider heads take several.
 inline constexpr int kMaxSliceChannels = 256;
 /// The tile kernels for smaller heads run more warps, and have no registers left for score tables.
@@ -53,7 +52,8 @@ struct RelayPlan {
 constexpr size_t relay_row_bytes(int channels) { return (channels + 8) * sizeof(float); }
 
 struct Plan {
-  int padded_dim = 0;                ///< The head size that the kernels are built for.
+  /// The head size that the kernels are built for. The mma kernel takes larger heads in slices.
+  int padded_dim = 0;
   DType operand_type = DType::kF16;  ///< Of the queries, and of tiles of keys and values.
 
   DecodeSplit decode;  ///< Without units if the tile kernel takes every sequence.

@@ -21,8 +21,9 @@ Preparation Preparation::of(const Rope& rope, const TensorView& positions, const
   steps.fixed_scales[kValueMember] = cache.values.fixed_scale;
   steps.mixed_pairs = rope.hadamard ? rope.pairs() & -rope.pairs() : 0;
   steps.norm_eps = norm.eps;
-  steps.query_norm = data_of<float>(norm.query_weight);
-  steps.key_norm = data_of<float>(norm.key_weight);
+  steps.norms[kKeyMember] = data_of<float>(norm.key_weight);
+  steps.norms[kValueMember] = data_of<float>(norm.value_weight);
+  steps.norms[kFirstQueryMember] = data_of<float>(norm.query_weight);
   return steps;
 }
 

@@ -51,15 +51,18 @@ struct Preparation {
   const float* query_factors;
   int last_query_factor;
   float norm_eps;
-  const float* query_norm;  ///< Null without a norm.
-  const float* key_norm;
-  float fixed_scales[2];  ///< Of keys and of values.
-  int mixed_pairs;        ///< In one run of the Hadamard transform, or 0 without it.
+  const float* norms[kFirstQueryMember + 1];  ///< The weights of each member, or null for no norm.
+  float fixed_scales[2];                      ///< Of keys and of values.
+  int mixed_pairs;  ///< In one run of the Hadamard transform, or 0 without it.
 
   static Preparation of(const SelfAttentionArgs& args);
   /// `positions` is absent, or has one or three for each token.
   static Preparation of(const Rope& rope, const TensorView& positions, const KvCache& cache,
                         const HeadNorm& norm = {});
+
+  constexpr const float* norm_weights(int member) const {
+    return norms[std::min(member, int{kFirstQueryMember})];
+  }
 
   /// What `pair` turns with for the token in `row`, which lies at `position`.
   constexpr int rope_position(int pair, int row, int position) const {
@@ -96,7 +99,7 @@ struct Preparation {
 /// Where a row of `qkv` has `member` of `kv_head`, counted in heads.
 constexpr int qkv_head(const Problem& problem, int kv_head, int member) {
   if (member >= kFirstQueryMember) return kv_head * problem.group + member - kFirstQueryMember;
-  return problem.queries.heads + member * problem.keys.heads + kv_head;
+  return problem.queries.heads + member * problem.value_offset + kv_head;
 }
 
 constexpr TokenPlace place_of_row(const Batch& batch, int row) {

@@ -88,7 +88,7 @@ void use_new_tokens(Problem& problem, const SequenceBatch& batch) {
   problem.batch.max_queries =
       batch.max_new_tokens > 0 ? std::min(batch.max_new_tokens, rows) : rows;
   problem.batch.settled = batch.settled;
-  problem.appends = true;
+  problem.prepares = true;
 }
 
 }  // namespace
@@ -178,7 +178,9 @@ Problem Problem::of(const SelfAttentionArgs& args) {
   problem.out = heads_of(args.out, args.heads, args.cache.head_dim);
   use_new_tokens(problem, batch);
   use_cache(problem, args.cache, batch.page_table, batch.lengths);
+  problem.appends = args.row_heads != RowHeads::kQ;
   problem.group = args.heads / args.kv_heads();
+  problem.value_offset = args.row_heads == RowHeads::kQkv ? args.kv_heads() : 0;
   problem.visibility = visibility_of(args.mask, true, args.heads);
   problem.scoring = scoring_of(args.scores, args.mask, args.cache.head_dim);
   return problem;
@@ -197,7 +199,9 @@ Problem Problem::of(const PrepareQkvArgs& args) {
     problem.keys.heads = args.kv_heads;
     problem.batch.keys = {nullptr, data_of<int>(batch.lengths), kMaxCount};
   }
+  problem.appends = true;
   problem.group = problem.queries.heads / args.kv_heads;
+  problem.value_offset = args.kv_heads;
   return problem;
 }
 

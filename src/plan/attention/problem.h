@@ -18,8 +18,10 @@ struct Problem {
   HeadRows values;
   HeadRows out;
   Batch batch;
-  bool appends;  ///< Whether the queries come with keys and values for the cache.
-  int group;     ///< The query heads of one KV head.
+  bool prepares;     ///< Whether the queries are those of `qkv`, before their norm and RoPE.
+  bool appends;      ///< Whether they come with keys and values for the cache.
+  int group;         ///< The query heads of one KV head.
+  int value_offset;  ///< In a row of `qkv`, the heads from a key to its value.
   Visibility visibility;
   HeadRows log_sum_exp;  ///< Heads of one f32, or without data.
   Scoring scoring;

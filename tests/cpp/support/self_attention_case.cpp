@@ -75,7 +75,8 @@ std::ostream& operator<<(std::ostream& out, const SelfAttentionSpec& spec) {
   out << spec.heads << "/" << spec.kv_heads << " heads of " << spec.head_dim << ", "
       << spec.row_type << " rows, cache type " << static_cast<int>(spec.cache_type)
       << ", RoPE width " << spec.rope_width << (spec.hadamard ? " and Hadamard" : "") << spec.rules
-      << (spec.ragged ? ", ragged" : "") << ", max_new_tokens " << spec.max_new_tokens
+      << (spec.ragged ? ", ragged" : "") << ", max_new_tokens " << spec.max_new_tokens << ", "
+      << kv_members(spec.row_heads) << " of K and V in a row"
       << ", new tokens/length:";
   for (const auto [length, tokens] : spec.sequences) out << " " << tokens << "/" << length;
   return out;
@@ -86,7 +87,7 @@ SelfAttentionCase::SelfAttentionCase(Context& ctx, SelfAttentionSpec spec, uint6
       spec_(completed(std::move(spec))),
       random_(seed),
       rows_(static_cast<int>(starts_of(spec_).back()) + spec_.spare_rows),
-      columns_((spec_.heads + 2 * spec_.kv_heads) * spec_.head_dim),
+      columns_((spec_.heads + kv_members(spec_.row_heads) * spec_.kv_heads) * spec_.head_dim),
       pages_(total_pages(spec_)),
       host_table_(shuffled_table(spec_, random_)),
       host_qkv_(int64_t{rows_} * columns_, NAN),
@@ -100,6 +101,7 @@ SelfAttentionCase::SelfAttentionCase(Context& ctx, SelfAttentionSpec spec, uint6
              random_),
       host_query_norm_(norm_weight(spec_.query_norm, spec_.head_dim, random_)),
       host_key_norm_(norm_weight(spec_.key_norm, spec_.head_dim, random_)),
+      host_value_norm_(norm_weight(spec_.value_norm, spec_.head_dim, random_)),
       qkv_(ctx, spec_.row_type, {rows_, columns_}, spec_.placement),
       out_(ctx, spec_.row_type, {rows_, spec_.heads * spec_.head_dim}, spec_.placement),
       lengths_(vector_of(ctx, DType::kI32, lengths_of(spec_))),
@@ -110,6 +112,7 @@ SelfAttentionCase::SelfAttentionCase(Context& ctx, SelfAttentionSpec spec, uint6
       frequencies_(device_frequencies(ctx, spec_.rope_width)),
       query_norm_(vector_of(ctx, DType::kF32, host_query_norm_)),
       key_norm_(vector_of(ctx, DType::kF32, host_key_norm_)),
+      value_norm_(vector_of(ctx, DType::kF32, host_value_norm_)),
       workspace_(ctx, self_attention_workspace_bytes(ctx, args = make_args())) {
   for (const Token& token : new_tokens()) {
     std::ranges::copy(rounded(spec_.row_type, random_.normals(columns_)),
@@ -138,10 +141,11 @@ SelfAttentionArgs SelfAttentionCase::make_args() const {
                    {},
                    spec_.hadamard},
           .norm = {optional(spec_.query_norm, query_norm_), optional(spec_.key_norm, key_norm_),
-                   kNormEps},
+                   kNormEps, optional(spec_.value_norm, value_norm_)},
           .mask = rules_.mask,
           .scores = rules_.scores,
-          .path = spec_.path};
+          .path = spec_.path,
+          .row_heads = spec_.row_heads};
 }
 
 void SelfAttentionCase::advance() {
@@ -161,7 +165,8 @@ TestPages SelfAttentionCase::random_past(KvType type) {
   std::vector<int64_t> used;
   for (int s = 0; s < std::ssize(spec_.sequences); ++s) {
     const auto [length, tokens] = spec_.sequences[s];
-    for (int position = 0; position < length - tokens; ++position) {
+    const int past = spec_.row_heads == RowHeads::kQ ? length : length - tokens;
+    for (int position = 0; position < past; ++position) {
       for (int h = 0; h < spec_.kv_heads; ++h) used.push_back(slot(s, h, position));
     }
   }
@@ -200,10 +205,12 @@ testing::AssertionResult SelfAttentionCase::cache_matches(const std::vector<doub
   const int width = pages.channels();
   std::vector<double> expected = keys ? host_keys_ : host_values_;
   std::vector<double> bounds(expected.size());
-  for (const Token& token : new_tokens()) {
+  const int members = kv_members(spec_.row_heads);
+  const int first_value = spec_.heads + (members - 1) * spec_.kv_heads;
+  for (const Token& token : members > 0 ? new_tokens() : std::vector<Token>()) {
     for (int h = 0; h < spec_.kv_heads; ++h) {
       Head head = keys ? prepared(token, spec_.heads + h, host_key_norm_)
-                       : head_of(token, spec_.heads + spec_.kv_heads + h);
+                       : normed(head_of(token, first_value + h), host_value_norm_, kNormEps);
       head.resize(width);
       const int64_t start = slot(token.sequence, h, token.position) * width;
       std::ranges::copy(head, expected.begin() + start);

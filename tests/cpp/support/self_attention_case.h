@@ -36,6 +36,8 @@ struct SelfAttentionSpec {
   RopePairing pairing = RopePairing::kHalves;
   bool query_norm = false;
   bool key_norm = false;
+  bool value_norm = false;
+  RowHeads row_heads = RowHeads::kQkv;
   float rope_amplitude = 1;
   bool hadamard = false;
   RulesSpec rules{};
@@ -92,9 +94,9 @@ class SelfAttentionCase {
   TestPages keys_, values_;
   std::vector<double> host_keys_, host_values_;
   AttentionRules rules_;
-  std::vector<double> host_query_norm_, host_key_norm_;
+  std::vector<double> host_query_norm_, host_key_norm_, host_value_norm_;
   DeviceTensor qkv_, out_, lengths_, page_table_, row_starts_;
-  DeviceTensor frequencies_, query_norm_, key_norm_;
+  DeviceTensor frequencies_, query_norm_, key_norm_, value_norm_;
   GuardedBuffer workspace_;
 };
 
