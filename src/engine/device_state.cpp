@@ -54,6 +54,9 @@ std::span<const models::BlockState> DeviceState::for_step(const StepTables& tabl
                                 .row_starts = starts(0),
                                 .settled = settled,
                                 .max_new_tokens = shape.decodes() ? 0 : shape.longest_row};
+    } else if (const auto* borrowed = std::get_if<models::BorrowedKv>(&specs_[i])) {
+      states_[i] = states_[i - borrowed->distance];
+      states_[i].paged_batch.settled = false;  // The lender writes the cache in this very step.
     } else if (std::holds_alternative<models::RecurrentState>(specs_[i])) {
       states_[i].recurrent_batch = {
           .ends = starts(1), .slots = rows(tables.slots), .resumed = rows(tables.resumed)};

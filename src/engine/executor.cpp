@@ -80,7 +80,7 @@ void Executor::run_blocks(const StepShape& shape, bool settled) {
   const TensorView ids = first(tables_.ids, shape.tokens);
   const std::span states = state_.for_step(tables_, shape, settled);
   decoder_.embed(run_, ids, residual);
-  decoder_.run_blocks(run_, states, residual);
+  decoder_.run_blocks(run_, states, ids, residual);
   if (drafter_ != nullptr) drafter_->follow(run_, states.subspan(decoder_.blocks()), ids, residual);
 }
 

@@ -3,6 +3,21 @@
 #include <algorithm>
 
 namespace qmill::models {
+namespace {
+
+/// Far below any logit. It is finite, so that no sum of logits becomes NaN.
+constexpr float kSuppressingBias = -1e4F;
+
+TensorView suppressing_bias(Loader& loader, const DecoderConfig& config) {
+  if (config.suppressed_ids.empty()) return {};
+  std::vector<float> bias(config.vocab);
+  for (const int64_t id : config.suppressed_ids) {
+    if (id >= 0 && id < config.vocab) bias[id] = kSuppressingBias;
+  }
+  return loader.constant(bias);
+}
+
+}  // namespace
 
 Decoder::Decoder(Loader& loader, DecoderConfig config, const Name& final_norm)
     : config_(std::move(config)), final_norm_(loader, config_, final_norm, config_.hidden) {
@@ -16,6 +31,8 @@ Decoder::Decoder(Loader& loader, DecoderConfig config, const Name& final_norm)
   using enum Loader::Role;
   embedding_ = loader.matrix(embedding, config_.vocab, config_.hidden, tied ? kHead : kOther);
   head_ = tied ? embedding_ : loader.matrix(head, config_.vocab, config_.hidden, kHead);
+  head_bias_ = suppressing_bias(loader, config_);
+  if (config_.layer_input > 0) layer_embedding_.emplace(loader, config_);
 }
 
 Decoder::Decoder(const Decoder& trunk, DecoderConfig config, const Norm& final_norm)
@@ -35,11 +52,16 @@ void Decoder::embed(Runner& run, const TensorView& ids, const TensorView& residu
   if (config_.embedding_scale != 1) run.rescale({.x = residual, .factor = config_.embedding_scale});
 }
 
-void Decoder::run_blocks(Runner& run, std::span<const BlockState> states,
+void Decoder::run_blocks(Runner& run, std::span<const BlockState> states, const TensorView& ids,
                          const TensorView& residual) const {
+  const Arena::Scope scope(run.scratch());
+  const TensorView inputs =
+      layer_embedding_ ? (*layer_embedding_)(run, ids, residual) : TensorView{};
   for (size_t i = 0; i < blocks_.size(); ++i) {
     const Block* next = i + 1 < blocks_.size() ? blocks_[i + 1].get() : nullptr;
-    blocks_[i]->enqueue(run, states[i], residual, next);
+    BlockState state = states[i];
+    state.layer_inputs = inputs;
+    blocks_[i]->enqueue(run, state, residual, next);
   }
 }
 
@@ -53,7 +75,8 @@ void Decoder::project(Runner& run, const TensorView& rows, const TensorView& log
               .weights = {&head_, 1},
               .y = logits,
               .norm_weight = final_norm_.weight,
-              .norm_eps = final_norm_.eps});
+              .norm_eps = final_norm_.eps,
+              .bias = head_bias_});
   if (config_.logit_scale != 1 || config_.logit_cap != 0) {
     run.rescale({.x = logits, .factor = config_.logit_scale, .soft_cap = config_.logit_cap});
   }

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
 
 #include "models/blocks/block.h"
+#include "models/blocks/layer_inputs.h"
 
 namespace qmill::models {
 
@@ -33,8 +35,8 @@ class Decoder {
 
   /// Writes `residual`, f32 [tokens, hidden], from `ids`, i32 [tokens].
   void embed(Runner& run, const TensorView& ids, const TensorView& residual) const;
-  /// `states` has an entry for each block.
-  void run_blocks(Runner& run, std::span<const BlockState> states,
+  /// Takes the `residual` that `embed` has made of `ids`. `states` has an entry for each block.
+  void run_blocks(Runner& run, std::span<const BlockState> states, const TensorView& ids,
                   const TensorView& residual) const;
   /// Calls each block's `commit`.
   void commit(Runner& run, std::span<const BlockState> states, const TensorView& kept) const;
@@ -45,7 +47,9 @@ class Decoder {
   DecoderConfig config_;
   Norm final_norm_;
   Weight embedding_;
-  Weight head_;  ///< If tied, the embedding's memory.
+  Weight head_;             ///< If tied, the embedding's memory.
+  TensorView head_bias_{};  ///< It suppresses tokens.
+  std::optional<LayerEmbedding> layer_embedding_;
   std::vector<std::unique_ptr<Block>> blocks_;
 };
 

@@ -136,7 +136,7 @@ void MtpLayer::predict(Runner& run, std::span<const BlockState> states, const Te
   const Arena::Scope scope(run.scratch());
   const TensorView residual = attend(run, states[kCache], ids, hidden);
   const BlockState stateless[1];
-  rest_.run_blocks(run, stateless, residual);
+  rest_.run_blocks(run, stateless, ids, residual);
   rest_.project(run, residual, logits);
   rest_.final_norm()(run, residual, hidden);
 }

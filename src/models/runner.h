@@ -5,6 +5,7 @@
 
 #include "models/arena.h"
 #include "ops/glue.h"
+#include "ops/norm.h"
 #include "ops/round.h"
 #include "ops/sample.h"
 #include "qmill/experts.h"
@@ -56,6 +57,7 @@ class Runner {
   void sigmoid_gate(const SigmoidGateArgs& args) { run(qmill::sigmoid_gate, args); }
   void scale_queries(const ScaleQueriesArgs& args) { run(qmill::scale_queries, args); }
   void rms_norm(const RmsNormArgs& args) { run(qmill::rms_norm, args); }
+  void add_normed_sum(const AddNormedSumArgs& args) { run(qmill::add_normed_sum, args); }
   void rescale(const RescaleArgs& args) { run(qmill::rescale, args); }
   void record_tokens(const RecordTokensArgs& args) { run(qmill::record_tokens, args); }
   void begin_round(const BeginRoundArgs& args) { run(qmill::begin_round, args); }

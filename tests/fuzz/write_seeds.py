@@ -24,6 +24,7 @@ SIZES = {
 }
 RECURRENT_SIZES = {"num_hidden_layers": 2, "block_types": ["recurrent", "attention"]}
 DELTA_SIZES = {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+GEMMA4_SIZES = {"global_head_dim": 64, "vocab_size_per_layer_input": 8}
 PATTERNS = {"r": 2, "rank_pattern": {r"0\..*v_proj": 3}, "alpha_pattern": {"o_proj": 7}}
 ROPE = {"rope_theta": 1e4, "factor": 8.0, "original_max_position_embeddings": 64}
 OTHER_SETTINGS = [
@@ -39,8 +40,9 @@ OTHER_SETTINGS = [
 
 def small_model(family, **settings):
     delta = DELTA_SIZES if "linear_num_key_heads" in FAMILIES[family] else {}
+    gemma4 = GEMMA4_SIZES if "gemma4" in family else {}
     layers = len(FAMILIES[family].get("layer_types", [None]))
-    return family_model(family, **SIZES | delta | {"num_hidden_layers": layers} | settings)
+    return family_model(family, **SIZES | delta | gemma4 | {"num_hidden_layers": layers} | settings)
 
 
 def write_seed(target, name, data):

@@ -85,6 +85,7 @@ def assert_drawn_from(plain, request, result):
         ("llama", "ngram-simple"),
         ("gemma3_text", "llama"),
         ("llama", "gemma3_text"),
+        ("gemma4_unified_text", "gemma4_text"),
         ("recurrent_gemma", "llama"),
         (HYBRID, "ngram-simple"),
         (HYBRID, "llama"),

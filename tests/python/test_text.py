@@ -284,6 +284,21 @@ def test_ollamas_gemma_gives_the_makers_ids(tmp_path):
     ]
 
 
+@pytest.mark.parametrize("keys", [{"model": "gemma4"}, {"model": "llama", "pre": "gemma4"}])
+def test_gemma4_follows_its_merges_after_bos_in_llama_cpps_and_ollamas_files(tmp_path, keys):
+    types = {"<unk>": UNKNOWN, "<bos>": CONTROL} | dict.fromkeys(["ab", "bc", *"abc"], NORMAL)
+    keys = keys | {"merges": ["b c", "a b"], "bos_token_id": 1, "add_bos_token": False}
+    ours = load_tokenizer(save_gguf_vocabulary(tmp_path / "m.gguf", types, "gemma4", **keys))
+    assert names(ours, ours.encode("abc")) == ["<bos>", "a", "bc"]
+
+
+def test_a_folder_of_gemma4_starts_a_text_with_bos(tmp_path):
+    save_byte_vocabulary(tmp_path, ["<bos>"], bos_token="<bos>", add_bos_token=False)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma4_unified"}))
+    ours = load_tokenizer(tmp_path)
+    assert names(ours, ours.encode("a")) == ["<bos>", "a"]
+
+
 def test_a_model_needs_no_file_once_it_is_loaded(tiny, folder):
     model = qmill.Model(folder, "cpu")
     shutil.rmtree(folder)

@@ -33,9 +33,12 @@ def tokenizer_of_folder(folder: Path) -> Tokenizer:
     # The post-processor says what a text starts with, unless the configuration overrules it.
     probe = backend.encode("a")
     bos = probe.ids[0] if probe.special_tokens_mask[:1] == [1] else None
-    if config.get("add_bos_token") is False:
+    add_bos = config.get("add_bos_token")
+    if str(read_settings(folder / "config.json").get("model_type")).startswith("gemma4"):
+        add_bos = True  # It was trained with BOS, which many of its folders leave to the template.
+    if add_bos is False:
         bos = None
-    elif config.get("add_bos_token") and "bos_token" in names:
+    elif add_bos and "bos_token" in names:
         bos = backend.token_to_id(names["bos_token"])
         if bos is None:
             raise OSError(f"{folder}: bos_token {names['bos_token']!r} is not in tokenizer.json")

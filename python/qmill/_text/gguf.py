@@ -51,6 +51,8 @@ class _Vocabulary:
         self.kind = self.get("model", "none")
         if self.kind in ("none", "no_vocab"):
             raise OSError(f"{path} has no vocabulary, so it cannot work on text")
+        if self.get("pre") == "gemma4" and self.get("merges"):
+            self.kind = "gemma4"  # Ollama's converter calls it "llama", with unusable scores.
         self.tokens: list[str] = self.array("tokens", str)
         if not self.tokens or max(map(len, self.tokens)) > _MAX_TOKEN_LENGTH:
             raise OSError(f"{path} has no tokens, or one of over {_MAX_TOKEN_LENGTH} characters")
@@ -121,9 +123,11 @@ def tokenizer_of_gguf(path: Path, checkpoint: Checkpoint) -> Tokenizer:
             if types[index] in (_TokenType.UNKNOWN, _TokenType.CONTROL, _TokenType.USER_DEFINED)
         ]
     )
+    # Gemma 4 was trained with BOS, although Ollama's files and the first others say otherwise.
+    add_bos = vocabulary.kind == "gemma4" or vocabulary.get("add_bos_token", add_bos)
     return Tokenizer(
         backend,
-        bos_id=vocabulary.token_id("bos") if vocabulary.get("add_bos_token", add_bos) else None,
+        bos_id=vocabulary.token_id("bos") if add_bos else None,
         stop_ids=vocabulary.stop_ids,
         chat_template=vocabulary.template() or _template_for_ollama(vocabulary),
         token_names={

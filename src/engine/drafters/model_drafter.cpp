@@ -74,7 +74,7 @@ TensorView ModelDrafter::forward(models::Runner& run, std::span<const models::Bl
   const TensorView residual =
       run.scratch().tensor(DType::kF32, {ids.shape[0], decoder_.config().hidden});
   decoder_.embed(run, ids, residual);
-  decoder_.run_blocks(run, states, residual);
+  decoder_.run_blocks(run, states, ids, residual);
   return residual;
 }
 

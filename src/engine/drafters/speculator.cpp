@@ -101,8 +101,9 @@ void Speculator::verify(const RoundArgs& args) {
   const models::Decoder& target = networks_.decoder;
   const TensorView residual = residual_.slice(0, 0, args.rows * args.places);
   run_.pack_drafts({args});
-  target.embed(run_, list(args.round->ids, residual.shape[0]), residual);
-  target.run_blocks(run_, states_for(args), residual);
+  const TensorView ids = list(args.round->ids, residual.shape[0]);
+  target.embed(run_, ids, residual);
+  target.run_blocks(run_, states_for(args), ids, residual);
   target.project(run_, residual, logits_of(args));
 }
 

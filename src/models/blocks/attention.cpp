@@ -23,8 +23,9 @@ Order gates_first(const AttentionConfig& config) {
   };
 }
 
-Projection::Spec input_spec(const DecoderConfig& decoder, const Name& at, const Norm& norm) {
-  const AttentionConfig& config = decoder.attention;
+Projection::Spec input_spec(const DecoderConfig& decoder, const LayerConfig& layer, const Name& at,
+                            const Norm& norm) {
+  const AttentionConfig config = decoder.attention.of(layer);
   Projection::Spec spec{.parts = {{at + Name{"attn_q", "q_proj"}, config.query_rows()},
                                   {at + Name{"attn_k", "k_proj"}, config.kv_width()},
                                   {at + Name{"attn_v", "v_proj"}, config.kv_width()}},
@@ -40,6 +41,7 @@ Projection::Spec input_spec(const DecoderConfig& decoder, const Name& at, const 
     spec.adapted_parts = spec.parts;
     spec.adapted_parts[kQueryPart].order = spec.adapted_parts[kKeyPart].order = halves;
   }
+  spec.parts.resize(1 + kv_members(layer.projections));
   return spec;
 }
 
@@ -67,20 +69,24 @@ Ropes::Ropes(Loader& loader, const AttentionConfig& config)
 }
 
 Attention::Attention(Loader& loader, const DecoderConfig& config, const LayerConfig& layer,
-                     const Ropes& ropes, const BlockNames& names)
-    : config_(config.attention),
+                     const Ropes& ropes, const BlockNames& names, size_t lender_distance)
+    : config_(config.attention.of(layer)),
       window_(layer.window),
+      projections_(layer.projections),
+      lender_distance_(lender_distance),
       rope_(ropes.of(layer)),
-      query_key_value_(loader,
-                       input_spec(config, names.prefix, names.load_input_norm(loader, config))),
+      query_key_value_(
+          loader, input_spec(config, layer, names.prefix, names.load_input_norm(loader, config))),
       output_(loader, {.parts = {{names.prefix + Name{"attn_output", "o_proj"}, config.hidden}},
                        .cols = config_.query_width(),
                        .bias = config_.output_bias}),
       output_norm_(names.load_output_norm(loader, config)) {
   if (config_.head_norms) {
     query_norm_ = {loader, config, names.prefix + Name{"attn_q_norm", "q_norm"}, config_.head_dim};
-    key_norm_ = {loader, config, names.prefix + Name{"attn_k_norm", "k_norm"}, config_.head_dim};
+    if (projections_ != RowHeads::kQ)
+      key_norm_ = {loader, config, names.prefix + Name{"attn_k_norm", "k_norm"}, config_.head_dim};
   }
+  if (config_.value_norm) value_norm_ = loader.constant(std::vector<float>(config_.head_dim, 1));
   if (config_.sinks) {
     sink_logits_ = loader.constant(
         loader.floats(names.prefix + Name{"attn_sinks.weight", "sinks"}, {config_.heads}));
@@ -96,6 +102,7 @@ Rope Attention::rope(KvType type) const {
 }
 
 StateSpec Attention::state(KvType kv_type) const {
+  if (projections_ == RowHeads::kQ) return BorrowedKv{lender_distance_};
   const float largest_key = std::max(query_key_value_.largest_bias(kKeyPart), key_norm_.largest);
   if (is_quantized(kv_type) && largest_key > kLargestQuantizedKey) kv_type = KvType::kF16;
   return PagedKv{config_.kv_heads, config_.head_dim, window_, kv_type, rope(kv_type)};
@@ -117,17 +124,18 @@ void Attention::enqueue(Runner& run, const BlockState& state, const TensorView& 
     run.scale_queries({qkv.slice(1, 0, config_.query_width()), state.paged_batch.lengths,
                        state.paged_batch.row_starts, config_.query_beta, config_.query_interval});
   }
-  run.self_attention(
-      {.qkv = qkv,
-       .out = attended,
-       .heads = config_.heads,
-       .cache = state.cache,
-       .batch = state.paged_batch,
-       .rope = rope(kv_type),
-       .norm = {query_norm_.weight, key_norm_.weight, query_norm_.eps},
-       .mask = {.window = window_},
-       .scores = {
-           .scale = config_.scale, .soft_cap = config_.soft_cap, .sink_logits = sink_logits_}});
+  run.self_attention({.qkv = qkv,
+                      .out = attended,
+                      .heads = config_.heads,
+                      .cache = state.cache,
+                      .batch = state.paged_batch,
+                      .rope = rope(kv_type),
+                      .norm = {query_norm_.weight, key_norm_.weight, query_norm_.eps, value_norm_},
+                      .mask = {.window = window_},
+                      .scores = {.scale = config_.scale,
+                                 .soft_cap = config_.soft_cap,
+                                 .sink_logits = sink_logits_},
+                      .row_heads = projections_});
   if (gates > 0) run.sigmoid_gate({attended, projected.slice(1, 0, gates)});
   output_.add_to(run, attended, residual, output_norm_,
                  next != nullptr ? next->prefetch_target() : nullptr);

@@ -20,8 +20,9 @@ class Ropes {
 /// does a scale of the queries that depends on their positions.
 class Attention final : public Block {
  public:
+  /// A layer that projects only queries reads the cache of the block `lender_distance` before it.
   Attention(Loader& loader, const DecoderConfig& config, const LayerConfig& layer,
-            const Ropes& ropes, const BlockNames& names);
+            const Ropes& ropes, const BlockNames& names, size_t lender_distance = 0);
 
   StateSpec state(KvType kv_type) const override;
   void enqueue(Runner& run, const BlockState& state, const TensorView& residual,
@@ -33,10 +34,13 @@ class Attention final : public Block {
 
   AttentionConfig config_;
   int window_;
+  RowHeads projections_;
+  size_t lender_distance_;
   Rope rope_;
   Projection query_key_value_;
   Norm query_norm_;
   Norm key_norm_;
+  TensorView value_norm_{};
   TensorView sink_logits_{};
   Projection output_;
   Norm output_norm_;

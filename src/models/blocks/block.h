@@ -1,6 +1,7 @@
 // What a decoder is made of, and the kinds of state that its parts can ask for.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <variant>
@@ -20,6 +21,11 @@ struct PagedKv {
   Rope rope{};  ///< What has turned the keys.
 };
 
+/// The `PagedKv` of an earlier block, which has already appended the pass's tokens.
+struct BorrowedKv {
+  size_t distance = 0;  ///< In blocks. So it holds in any list of several models' states.
+};
+
 /// A summary of a sequence whose size does not grow, and which cannot be rewound.
 struct RecurrentState {
   int64_t floats = 0;
@@ -28,7 +34,7 @@ struct RecurrentState {
   DType trace_type = DType::kF32;
 };
 
-using StateSpec = std::variant<std::monostate, PagedKv, RecurrentState>;
+using StateSpec = std::variant<std::monostate, PagedKv, BorrowedKv, RecurrentState>;
 
 /// The memory that a block asked for, and where the sequences of a pass lie in it. Only the members
 /// for its kind of state are set.
@@ -40,7 +46,8 @@ struct BlockState {
   /// In a pass over drafts, i32 [sequences]: the last tokens of each that must stay out of the
   /// recurrent state. That is all of them, until the time of `commit`.
   TensorView drafts{};
-  TensorView trace{};  ///< With `drafts`: [tokens, trace_width].
+  TensorView trace{};         ///< With `drafts`: [tokens, trace_width].
+  TensorView layer_inputs{};  ///< What `LayerEmbedding` gives, for all blocks of a model with one.
 };
 
 /// Where a checkpoint keeps a block's tensors.
@@ -48,12 +55,19 @@ struct BlockNames {
   Name prefix;  ///< Of its projections.
   Name input_norm;
   std::optional<Name> output_norm{};
+  /// With `output_norm`, a tensor of one number that then multiplies the residual. If the
+  /// checkpoint lacks it, that is 1.
+  std::optional<Name> residual_scale{};
 
   Norm load_input_norm(Loader& loader, const DecoderConfig& config) const {
     return {loader, config, input_norm, config.hidden};
   }
   Norm load_output_norm(Loader& loader, const DecoderConfig& config) const {
-    return output_norm ? Norm(loader, config, *output_norm, config.hidden) : Norm();
+    if (!output_norm) return {};
+    Norm norm(loader, config, *output_norm, config.hidden);
+    if (residual_scale && loader.find(*residual_scale))
+      norm.residual_scale = loader.floats(*residual_scale, {1})[0];
+    return norm;
   }
 };
 

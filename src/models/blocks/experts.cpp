@@ -1,5 +1,6 @@
 #include "models/blocks/experts.h"
 
+#include <cmath>
 #include <vector>
 
 #include "args/experts.h"
@@ -16,6 +17,12 @@ Projection load_router(Loader& loader, const DecoderConfig& config, const Name& 
                         .cols = config.hidden,
                         .bias = config.experts.biases,
                         .norm = norm};
+  if (config.experts.scaled_router) {
+    spec.parts[0].module = at + Name{"ffn_gate_inp", "router.proj"};
+    spec.norm = {loader,
+                 loader.floats(at + Name{"ffn_gate_inp.scale", "router.scale"}, {config.hidden}),
+                 1 / std::sqrt(static_cast<float>(config.hidden)), norm.eps};
+  }
   if (config.experts.shared_width > 0) {
     const Name gate = at + Name{"ffn_gate_inp_shexp", "shared_expert_gate"};
     loader.make_row(gate + ".weight");
@@ -84,6 +91,11 @@ Experts::Experts(Loader& loader, const DecoderConfig& config, const BlockNames& 
   }
   gate_up_ = loader.experts(gate_up);
   down_ = loader.experts(down);
+  // GGUF keeps these as scales of the down matrices, and a converter may fold them into those.
+  if (const Name scales = at + Name{"ffn_down_exps.scale", "router.per_expert_scale"};
+      config_.scaled_router && (!loader.is_gguf() || loader.find(scales))) {
+    scales_ = loader.constant(loader.floats(scales, {config_.count}));
+  }
   if (!config_.biases) return;
   const auto by_expert = [&](const std::vector<float>& values) {
     return loader.constant(values.data(), DType::kF32,
@@ -96,6 +108,11 @@ Experts::Experts(Loader& loader, const DecoderConfig& config, const BlockNames& 
 
 void Experts::enqueue(Runner& run, const BlockState& /*state*/, const TensorView& residual,
                       const Block* /*next*/) const {
+  compute(run, residual, residual, /*accumulate=*/true);
+}
+
+void Experts::compute(Runner& run, const TensorView& residual, const TensorView& y,
+                      bool accumulate) const {
   const Arena::Scope scope(run.scratch());
   const auto rows = [&](DType dtype, int64_t width) {
     return run.scratch().tensor(dtype, {residual.shape[0], width});
@@ -106,6 +123,7 @@ void Experts::enqueue(Runner& run, const BlockState& /*state*/, const TensorView
                          .weights = rows(DType::kF32, config_.used + appended),
                          .ids = rows(DType::kI32, config_.used + appended),
                          .renormalize = config_.renormalize,
+                         .scales = scales_,
                          .shared = appended};
   router_(run, residual, logits);
   TensorView shared;
@@ -120,15 +138,15 @@ void Experts::enqueue(Runner& run, const BlockState& /*state*/, const TensorView
                            .down = down_,
                            .weights = choice.weights,
                            .ids = choice.ids,
-                           .y = residual,
+                           .y = y,
                            .norm_weight = norm_.weight,
                            .norm_eps = norm_.eps,
                            .gate = activation_,
-                           .accumulate = true,
+                           .accumulate = accumulate,
                            .gate_up_bias = gate_up_bias_,
                            .down_bias = down_bias_,
                            .swiglu = config_.swiglu});
-  if (separate_) separate_->down.add_to(run, shared, residual);
+  if (separate_) separate_->down.add_to(run, shared, y);
 }
 
 }  // namespace qmill::models

@@ -17,6 +17,10 @@ class Experts final : public Block {
   void enqueue(Runner& run, const BlockState& state, const TensorView& residual,
                const Block* next) const override;
 
+  /// y = the mixture for `residual`, or with `accumulate` y += that. y may be `residual`.
+  void compute(Runner& run, const TensorView& residual, const TensorView& y, bool accumulate) const;
+  const Projection& router() const { return router_; }
+
  private:
   struct SeparateExpert {
     Projection gate_up;
@@ -29,6 +33,7 @@ class Experts final : public Block {
   Projection router_;  ///< With a shared expert, its gate is the last row.
   ExpertWeights gate_up_;
   ExpertWeights down_;
+  TensorView scales_{};
   TensorView gate_up_bias_{};
   TensorView down_bias_{};
   std::optional<SeparateExpert> separate_;

@@ -2,8 +2,9 @@
 
 namespace qmill::models {
 
-FeedForward::FeedForward(Loader& loader, const DecoderConfig& config, const BlockNames& names)
-    : width_(config.feed_forward),
+FeedForward::FeedForward(Loader& loader, const DecoderConfig& config, const BlockNames& names,
+                         const LayerConfig& layer)
+    : width_(layer.feed_forward > 0 ? layer.feed_forward : config.feed_forward),
       gate_up_(loader, {.parts = {{names.prefix + Name{"ffn_gate", "gate_proj"}, width_},
                                   {names.prefix + Name{"ffn_up", "up_proj"}, width_}},
                         .cols = config.hidden,
@@ -18,9 +19,19 @@ FeedForward::FeedForward(Loader& loader, const DecoderConfig& config, const Bloc
 void FeedForward::enqueue(Runner& run, const BlockState& /*state*/, const TensorView& residual,
                           const Block* /*next*/) const {
   const Arena::Scope scope(run.scratch());
-  const TensorView gated = run.scratch().tensor(run.gated_type(), {residual.shape[0], width_});
-  gate_up_(run, residual, gated, &down_);
-  down_.add_to(run, gated, residual, output_norm_);
+  down_.add_to(run, gated(run, residual), residual, output_norm_);
+}
+
+void FeedForward::write(Runner& run, const TensorView& residual, const TensorView& y,
+                        const Projection* next) const {
+  const Arena::Scope scope(run.scratch());
+  down_(run, gated(run, residual), y, next);
+}
+
+TensorView FeedForward::gated(Runner& run, const TensorView& residual) const {
+  const TensorView result = run.scratch().tensor(run.gated_type(), {residual.shape[0], width_});
+  gate_up_(run, residual, result, &down_);
+  return result;
 }
 
 }  // namespace qmill::models

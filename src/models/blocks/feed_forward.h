@@ -7,13 +7,21 @@ namespace qmill::models {
 /// residual += down(act(gate(h)) * up(h)) with h = norm(residual), in two ops.
 class FeedForward final : public Block {
  public:
-  FeedForward(Loader& loader, const DecoderConfig& config, const BlockNames& names);
+  FeedForward(Loader& loader, const DecoderConfig& config, const BlockNames& names,
+              const LayerConfig& layer = {});
 
   void enqueue(Runner& run, const BlockState& state, const TensorView& residual,
                const Block* next) const override;
   const Projection* prefetch_target() const override { return &gate_up_; }
 
+  /// y = what `enqueue` would add, before any output norm.
+  void write(Runner& run, const TensorView& residual, const TensorView& y,
+             const Projection* next) const;
+
  private:
+  /// The input of the second product, in memory of the caller's scope.
+  TensorView gated(Runner& run, const TensorView& residual) const;
+
   int64_t width_;
   Projection gate_up_;
   Projection down_;

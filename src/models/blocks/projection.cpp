@@ -24,6 +24,12 @@ Norm::Norm(Loader& loader, const DecoderConfig& config, const Name& module, int6
   largest = largest_magnitude(values);
 }
 
+Norm::Norm(Loader& loader, std::vector<float> weights, float factor, float epsilon) : eps(epsilon) {
+  for (float& value : weights) value *= factor;
+  weight = loader.constant(weights);
+  largest = largest_magnitude(weights);
+}
+
 Projection::Projection(Loader& loader, const Spec& spec)
     : norm_(spec.norm), gate_(spec.gate), largest_biases_(spec.parts.size()) {
   const std::span parts = spec.parts;
@@ -118,7 +124,7 @@ void Projection::add_to(Runner& run, const TensorView& x, const TensorView& resi
   const Arena::Scope scope(run.scratch());
   const TensorView output = run.scratch().tensor(DType::kF32, {x.shape[0], residual.shape[1]});
   multiply(run, x, output, false, next);
-  run.rms_norm({output, norm.weight, residual, norm.eps, /*accumulate=*/true});
+  run.rms_norm({output, norm.weight, residual, norm.eps, /*accumulate=*/true, norm.residual_scale});
 }
 
 }  // namespace qmill::models

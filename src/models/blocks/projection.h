@@ -16,6 +16,8 @@ namespace qmill::models {
 struct Norm {
   Norm() = default;
   Norm(Loader& loader, const DecoderConfig& config, const Name& module, int64_t width);
+  /// With `factor` times these weights.
+  Norm(Loader& loader, std::vector<float> weights, float factor, float epsilon);
 
   /// As an op of its own.
   void operator()(Runner& run, const TensorView& x, const TensorView& y) const {
@@ -24,7 +26,8 @@ struct Norm {
 
   TensorView weight{};
   float eps = 0;
-  float largest = 0;  ///< The greatest magnitude in `weight`.
+  float largest = 0;         ///< The greatest magnitude in `weight`.
+  float residual_scale = 1;  ///< Multiplies a residual once the norm's result has been added to it.
 };
 
 class Projection {

@@ -13,11 +13,11 @@ using BuildFamily = Decoder(Loader& loader, const DecoderConfig& config);
 ReadFamily read_llama, read_mistral, read_mixtral, read_mistral_3, read_ministral_3;
 ReadFamily read_qwen2, read_qwen3, read_qwen3_moe;
 ReadFamily read_qwen3_next, read_qwen3_5, read_qwen3_5_moe;
-ReadFamily read_gemma2, read_gemma3, read_recurrent_gemma;
+ReadFamily read_gemma2, read_gemma3, read_gemma4, read_gemma4_unified, read_recurrent_gemma;
 ReadFamily read_granite, read_granite_4, read_gpt_oss;
 
-BuildFamily build_llama, build_qwen3_next, build_gemma, build_recurrent_gemma, build_granite,
-    build_gpt_oss;
+BuildFamily build_llama, build_qwen3_next, build_gemma, build_gemma4, build_recurrent_gemma,
+    build_granite, build_gpt_oss;
 
 /// Adds a layer's feed-forward, which is dense or a mixture of experts.
 void add_feed_forward(Decoder& decoder, Loader& loader, const LayerConfig& layer,

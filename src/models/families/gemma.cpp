@@ -44,20 +44,6 @@ bool is_27b(const DecoderConfig& config, const Generation& generation) {
           config.attention.head_dim != 256);
 }
 
-/// The pattern is a period, whose last layer has no window, or in GGUF also a flag for each layer.
-void read_windows(Settings& settings, DecoderConfig& config, int window, const char* pattern,
-                  int period) {
-  if (!settings.is_list(pattern)) {
-    return set_windows(settings, config, window, [&](int layer) {
-      return (layer + 1) % settings.size(pattern, period) != 0;
-    });
-  }
-  const std::vector<int64_t> slides = settings.integers(pattern);
-  settings.expect(slides.size() == config.layers.size(), pattern,
-                  concat("a list of ", slides.size()), "must have a flag for each layer");
-  set_windows(settings, config, window, [&](int layer) { return slides[layer] != 0; });
-}
-
 /// Ollama's converter misstates two of Gemma 3's settings, and its runtime makes up for that.
 void correct_ollama(const Settings& settings, DecoderConfig& config) {
   // Until December 2025 it gave a cap of 30 to models that have none.
@@ -94,16 +80,16 @@ DecoderConfig read_gemma(Loader& loader, Settings& settings, Generation generati
   attention.soft_cap = settings.number_or_null("attn_logit_softcapping", generation.attention_cap);
 
   if (loader.is_gguf()) {
-    read_windows(settings, config,
-                 settings.count("attention.sliding_window", generation.gguf_window),
-                 "attention.sliding_window_pattern", generation.period);
+    read_window_pattern(settings, config,
+                        settings.count("attention.sliding_window", generation.gguf_window),
+                        "attention.sliding_window_pattern", generation.period);
     if (is_27b(config, generation)) {
       const int share = std::max(config.hidden / attention.heads, 1);
       attention.scale = 1 / std::sqrt(static_cast<float>(share));
     }
   } else {
-    read_windows(settings, config, settings.count_or_null("sliding_window", 4096),
-                 "sliding_window_pattern", generation.period);
+    read_window_pattern(settings, config, settings.count_or_null("sliding_window", 4096),
+                        "sliding_window_pattern", generation.period);
     attention.scale = 1 / std::sqrt(settings.positive("query_pre_attn_scalar", 256));
     config.norm_offset = 1;  // Converting to GGUF adds it.
   }

@@ -26,17 +26,32 @@ int size_of_all_layers(Settings& settings, const char* name, int fallback, bool 
   return static_cast<int>(sizes[0]);
 }
 
+/// A size that GGUF states once, or as a list for the layers' `own`. Returns the last layer's.
+int size_by_layer(Settings& settings, const char* name, DecoderConfig& config,
+                  int LayerConfig::*own) {
+  if (!settings.is_list(name)) return settings.size(name);
+  const std::vector<int64_t> sizes = settings.integers(name);
+  const auto is_usable = [](int64_t size) { return size >= 1 && size <= Settings::kMaxSize; };
+  settings.expect(sizes.size() == config.layers.size() && std::ranges::all_of(sizes, is_usable),
+                  name, "a list", "must have a positive size for each layer");
+  for (size_t i = 0; i < sizes.size(); ++i) config.layers[i].*own = static_cast<int>(sizes[i]);
+  return config.layers.back().*own;
+}
+
 DecoderConfig read_gguf_config(Loader& loader, Settings& settings, const GgufDefaults& defaults) {
   DecoderConfig config;
   config.layers.resize(settings.size("block_count", {}, kMaxLayers));
   skip_draft_layers(loader, settings, config);
   for (const auto& [name, tensor] : loader.unused()) loader.require_implemented(*tensor);
   config.hidden = settings.size("embedding_length");
-  // A model whose experts state their own width has no use for this one.
-  const char* width = "feed_forward_length";
-  config.feed_forward = settings.has("expert_feed_forward_length") && settings.count(width) == 0
-                            ? settings.size("expert_feed_forward_length")
-                            : settings.size(width);
+  if (const char* width = "feed_forward_length"; defaults.uneven) {
+    config.feed_forward = size_by_layer(settings, width, config, &LayerConfig::feed_forward);
+  } else {
+    // A model whose experts state their own width has no use for this one.
+    config.feed_forward = settings.has("expert_feed_forward_length") && settings.count(width) == 0
+                              ? settings.size("expert_feed_forward_length")
+                              : settings.size(width);
+  }
   // A file need not state its vocabulary's size.
   config.vocab =
       settings.size("vocab_size", loader.rows_of({"token_embd.weight", {}}, Settings::kMaxSize));
@@ -47,8 +62,10 @@ DecoderConfig read_gguf_config(Loader& loader, Settings& settings, const GgufDef
 
   AttentionConfig& attention = config.attention;
   attention.heads = settings.size("attention.head_count");
+  const char* kv_heads = "attention.head_count_kv";
   attention.kv_heads =
-      size_of_all_layers(settings, "attention.head_count_kv", attention.heads, defaults.hybrid);
+      defaults.uneven ? size_by_layer(settings, kv_heads, config, &LayerConfig::kv_heads)
+                      : size_of_all_layers(settings, kv_heads, attention.heads, defaults.hybrid);
   attention.head_dim =
       settings.size(settings.spelling({"attention.key_length", "attention.head_dim"}),
                     config.hidden / attention.heads, kMaxHeadDim);
@@ -100,11 +117,22 @@ DecoderConfig read_hf_config(Loader& loader, Settings& settings, const HfDefault
 
   attention.rope = read_hf_rope(settings, config, defaults);
   settings.only("is_causal", true);
-  settings.only("use_bidirectional_attention", false);
+  if (const char* name = "use_bidirectional_attention"; settings.is_text(name)) {
+    settings.choice(name, {}, {"vision"});  // That concerns only the tokens of an image.
+  } else {
+    settings.only(name, false);
+  }
   return config;
 }
 
 }  // namespace
+
+AttentionConfig AttentionConfig::of(const LayerConfig& layer) const {
+  AttentionConfig own = *this;
+  if (layer.kv_heads > 0) own.kv_heads = layer.kv_heads;
+  if (layer.head_dim > 0) own.head_dim = layer.head_dim;
+  return own;
+}
 
 DecoderConfig read_config(Loader& loader, Settings& settings, const HfDefaults& defaults,
                           const GgufDefaults& gguf_defaults) {
@@ -112,12 +140,9 @@ DecoderConfig read_config(Loader& loader, Settings& settings, const HfDefaults& 
   DecoderConfig config = loader.is_gguf() ? read_gguf_config(loader, settings, gguf_defaults)
                                           : read_hf_config(loader, settings, defaults);
   config.activation = defaults.activation;
-  if (!gguf_defaults.hybrid) find_attention_tensors(loader, config);
-  const AttentionConfig& attention = config.attention;
-  require<FileError>(attention.heads % attention.kv_heads == 0, loader.checkpoint().name, ": its ",
-                     attention.kv_heads, " KV heads do not divide its ", attention.heads, " heads");
+  if (!gguf_defaults.hybrid && !gguf_defaults.uneven) find_attention_tensors(loader, config);
   // Within the trained context it changes nothing. Past it, each length has its own frequencies.
-  require(!std::holds_alternative<DynamicRopeScaling>(attention.rope.scaling) ||
+  require(!std::holds_alternative<DynamicRopeScaling>(config.attention.rope.scaling) ||
               loader.context() <= config.context,
           "context is ", loader.context(), ", and qmill implements the dynamic RoPE scaling of ",
           loader.checkpoint().name, " only up to its trained context of ", config.context);
@@ -125,10 +150,15 @@ DecoderConfig read_config(Loader& loader, Settings& settings, const HfDefaults& 
 }
 
 void find_attention_tensors(Loader& loader, DecoderConfig& config) {
+  AttentionConfig& attention = config.attention;
+  for (const LayerConfig& layer : config.layers) {
+    const int kv_heads = attention.of(layer).kv_heads;
+    require<FileError>(attention.heads % kv_heads == 0, loader.checkpoint().name, ": its ",
+                       kv_heads, " KV heads do not divide its ", attention.heads, " heads");
+  }
   if (loader.is_gguf()) split_fused_qkv(loader, config);
   const auto first = std::ranges::find(config.layers, false, &LayerConfig::recurrent);
   const Name at = layer_prefix(first - config.layers.begin()) + Name{"", "self_attn."};
-  AttentionConfig& attention = config.attention;
   // No setting in GGUF tells of biases.
   if (loader.is_gguf()) attention.input_bias = loader.find(at + "attn_q.bias") != nullptr;
   // A Qwen2 that was renamed to Llama has no bias here, and transformers fills in zeros.
@@ -148,10 +178,24 @@ void set_windows(Settings& settings, DecoderConfig& config, int window,
   }
 }
 
+void read_window_pattern(Settings& settings, DecoderConfig& config, int window, const char* pattern,
+                         int period) {
+  if (!settings.is_list(pattern)) {
+    return set_windows(settings, config, window, [&](int layer) {
+      return (layer + 1) % settings.size(pattern, period) != 0;
+    });
+  }
+  const std::vector<int64_t> slides = settings.integers(pattern);
+  settings.expect(slides.size() == config.layers.size(), pattern,
+                  concat("a list of ", slides.size()), "must have a flag for each layer");
+  set_windows(settings, config, window, [&](int layer) { return slides[layer] != 0; });
+}
+
 void read_experts(const Loader& loader, Settings& settings, DecoderConfig& config, int width) {
   const char* hf_count = settings.has("num_experts") ? "num_experts" : "num_local_experts";
   const int count = settings.size(loader.is_gguf() ? "expert_count" : hf_count, {}, kMaxExperts);
-  const char* used = loader.is_gguf() ? "expert_used_count" : "num_experts_per_tok";
+  const char* hf_used = settings.has("top_k_experts") ? "top_k_experts" : "num_experts_per_tok";
+  const char* used = loader.is_gguf() ? "expert_used_count" : hf_used;
   config.experts = {.count = count, .used = settings.size(used, {}, count), .width = width};
   for (LayerConfig& layer : config.layers) layer.experts = true;
   if (!loader.is_gguf()) return;

@@ -10,6 +10,7 @@
 #include "models/load/settings.h"
 #include "qmill/matmul.h"
 #include "qmill/rope.h"
+#include "qmill/self_attention.h"
 
 namespace qmill::models {
 
@@ -17,6 +18,13 @@ struct LayerConfig {
   int window = 0;          ///< The tokens that attention sees, its own included. 0 is all.
   bool experts = false;    ///< Whether the feed-forward is a mixture of experts.
   bool recurrent = false;  ///< Whether a recurrence takes the place of attention.
+  /// What attention projects. With `kQ`, it reads the cache of the last layer that has a cache of
+  /// its own and the same window.
+  RowHeads projections = RowHeads::kQkv;
+  // Each of these that is positive replaces the model's.
+  int kv_heads = 0;
+  int head_dim = 0;
+  int feed_forward = 0;
 };
 
 struct AttentionConfig {
@@ -28,7 +36,8 @@ struct AttentionConfig {
   RopePairing pairing = RopePairing::kHalves;
   std::optional<float> scale{};
   float soft_cap = 0;
-  bool head_norms = false;
+  bool head_norms = false;  ///< Of queries and keys.
+  bool value_norm = false;  ///< It has no weights.
   bool input_bias = false;  ///< Of Q, K and V.
   bool output_bias = false;
   /// Whether the output is multiplied by the sigmoid of a gate, whose rows follow each head's in Q.
@@ -37,6 +46,9 @@ struct AttentionConfig {
   /// Queries at position p are multiplied by 1 + query_beta * ln(1 + floor(p / query_interval)).
   float query_beta = 0;
   int query_interval = 1;
+
+  /// With the layer's own sizes.
+  AttentionConfig of(const LayerConfig& layer) const;
 
   int64_t query_rows() const { return (output_gate ? 2 : 1) * query_width(); }
   int64_t query_width() const { return int64_t{heads} * head_dim; }
@@ -57,6 +69,8 @@ struct ExpertConfig {
   int shared_width = 0;  ///< Of an expert that every token uses, behind a sigmoid gate. 0 is none.
   bool renormalize = true;
   bool biases = false;  ///< Of the router and of each expert's products.
+  /// Whether the router has weights of its own for the norm, and a scale for each expert.
+  bool scaled_router = false;
   Swiglu swiglu{};
   ExpertLayout layout = ExpertLayout::kUsual;
 };
@@ -95,6 +109,8 @@ struct DecoderConfig {
   Activation activation = Activation::kSilu;
   ExpertConfig experts{};
 
+  int layer_input = 0;  ///< The width of the embedding that a token has for each layer, or 0.
+
   float norm_eps = 0;
   float norm_offset = 0;  ///< Added to each stored norm weight.
 
@@ -102,6 +118,7 @@ struct DecoderConfig {
   float block_scale = 1;  ///< Of what a block adds. The family folds it into the other settings.
   float logit_scale = 1;
   float logit_cap = 0;
+  std::vector<int64_t> suppressed_ids{};  ///< Tokens that get the least logit.
   /// Whether the embedding stands in for an output head that the checkpoint lacks.
   bool tied_head = false;
 };
@@ -134,6 +151,8 @@ struct GgufDefaults {
   const char* rope_scaling = "linear";  ///< The kind that a factor means if no kind is stated.
   /// Whether some layers may be recurrent. The family then calls `find_attention_tensors` itself.
   bool hybrid = false;
+  /// Whether layers may differ in their sizes. The family then calls that function too.
+  bool uneven = false;
 };
 
 /// Reads the common settings of either container, and leaves `loader` with the language model's
@@ -141,13 +160,19 @@ struct GgufDefaults {
 DecoderConfig read_config(Loader& loader, Settings& settings, const HfDefaults& defaults,
                           const GgufDefaults& gguf_defaults = {});
 
-/// Splits a GGUF file's fused Q, K and V, and finds whether attention has biases.
+/// Checks the counts of heads, splits a GGUF file's fused Q, K and V, and finds whether attention
+/// has biases.
 void find_attention_tensors(Loader& loader, DecoderConfig& config);
 
 /// Gives `window` to the layers that `layer_types` calls sliding or, without that list, to those
 /// for which `slides` holds.
 void set_windows(Settings& settings, DecoderConfig& config, int window,
                  const std::function<bool(int layer)>& slides);
+
+/// As `set_windows`, by the setting `pattern`. That is a period, whose last layer has no window, or
+/// in GGUF also a flag for each layer.
+void read_window_pattern(Settings& settings, DecoderConfig& config, int window, const char* pattern,
+                         int period);
 
 /// Makes every layer a mixture of experts of `width`.
 void read_experts(const Loader& loader, Settings& settings, DecoderConfig& config, int width);

@@ -76,8 +76,13 @@ RopeConfig read_object(Settings settings, const DecoderConfig& config, const Out
   settings.expect(share <= 1, "partial_rotary_factor", share, "must be at most 1");
   RopeConfig rope{.width = static_cast<int>(config.attention.head_dim * share),
                   .base = settings.positive("rope_theta", outer.base)};
-  const std::string type = settings.choice(settings.spelling({"rope_type", "type"}), "default",
-                                           {"default", "linear", "dynamic", "llama3", "yarn"});
+  const std::string type =
+      settings.choice(settings.spelling({"rope_type", "type"}), "default",
+                      {"default", "linear", "dynamic", "llama3", "yarn", "proportional"});
+  if (type == "proportional") {
+    rope = proportional_rope(config.attention.head_dim, rope.base, share);
+    rope.scaling = LinearRopeScaling{settings.positive("factor", 1)};
+  }
   const int own_context = settings.size("original_max_position_embeddings", config.context);
   const int original_context = outer.original_context.value_or(own_context);
   if (type == "linear") rope.scaling = LinearRopeScaling{settings.positive("factor")};
@@ -105,6 +110,14 @@ double outer_base(Settings& settings, const char* name, const Settings& object, 
 }
 
 }  // namespace
+
+RopeConfig proportional_rope(int head_dim, double base, double share) {
+  constexpr float kStill = 1e30F;  // The divisor with which GGUF files say the same.
+  RopeConfig rope{.width = head_dim, .base = base};
+  rope.pair_factors.assign(static_cast<size_t>(share * head_dim / 2), 1);
+  rope.pair_factors.resize(head_dim / 2, kStill);
+  return rope;
+}
 
 RopeConfig read_gguf_rope(Settings& settings, const DecoderConfig& config,
                           const GgufDefaults& defaults) {
@@ -170,6 +183,7 @@ RopeConfig read_hf_window_rope(Settings& settings, const DecoderConfig& config, 
   RopeConfig rope =
       read_object(object, config, {outer_base(settings, "rope_local_base_freq", object, base)});
   object.expect(!std::holds_alternative<DynamicRopeScaling>(rope.scaling), "rope_type", "dynamic");
+  object.expect(rope.width == config.attention.head_dim, "partial_rotary_factor", "not 1");
   return rope;
 }
 

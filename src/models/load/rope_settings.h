@@ -7,6 +7,9 @@
 
 namespace qmill::models {
 
+/// Pairs that span the whole head, of which only the first `share` turn.
+RopeConfig proportional_rope(int head_dim, double base, double share);
+
 /// `base` stands in for one that the file does not state.
 RopeConfig read_gguf_rope(Settings& settings, const DecoderConfig& config,
                           const GgufDefaults& defaults);

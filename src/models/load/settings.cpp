@@ -12,6 +12,11 @@ Settings Settings::within(std::string_view name) const {
   return {metadata_, concat(prefix_, name, ".")};
 }
 
+bool Settings::is_text(std::string_view name) const {
+  const auto entry = metadata_.entries().find(concat(prefix_, name));
+  return entry != metadata_.entries().end() && std::holds_alternative<std::string>(entry->second);
+}
+
 const std::string& Settings::stated(std::string_view name) {
   const std::string& full_name = key(name);
   expect(!metadata_.is_null(full_name) || nullable_.contains(full_name), name, "null",

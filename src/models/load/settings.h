@@ -32,6 +32,7 @@ class Settings {
   bool has(std::string_view name) const { return metadata_.contains(concat(prefix_, name)); }
   bool is_null(std::string_view name) const { return metadata_.is_null(concat(prefix_, name)); }
   bool is_list(std::string_view name) const { return metadata_.is_list(concat(prefix_, name)); }
+  bool is_text(std::string_view name) const;
 
   using Choices = std::initializer_list<std::string_view>;
   /// Says that a null for one of these settings means its default.

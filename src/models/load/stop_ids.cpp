@@ -110,6 +110,14 @@ std::vector<int32_t> stop_ids(const io::Checkpoint& checkpoint) {
   return sorted(gguf ? of_gguf(checkpoint.metadata) : of_folder(checkpoint.name));
 }
 
+std::vector<int64_t> suppressed_ids(const io::Checkpoint& checkpoint) {
+  if (checkpoint.container == io::Container::kGguf)
+    return listed_ids(checkpoint.metadata, "tokenizer.ggml.suppress_tokens");
+  const std::filesystem::path folder = checkpoint.name;
+  return listed_ids(io::read_optional_settings(folder / "generation_config.json"),
+                    "suppress_tokens");
+}
+
 std::vector<int32_t> read_stop_ids(const std::filesystem::path& path) {
   std::error_code ignored;  // Opening the file reports it.
   if (std::filesystem::is_directory(path, ignored)) return sorted(of_folder(path));

@@ -17,4 +17,7 @@ std::vector<int32_t> stop_ids(const io::Checkpoint& checkpoint);
 /// The same for a GGUF file or a folder that is not open. The folder needs no weights.
 std::vector<int32_t> read_stop_ids(const std::filesystem::path& path);
 
+/// The tokens that the checkpoint's makers say must never be generated. They may be out of range.
+std::vector<int64_t> suppressed_ids(const io::Checkpoint& checkpoint);
+
 }  // namespace qmill::models

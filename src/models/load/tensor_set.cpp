@@ -83,6 +83,12 @@ std::vector<float> TensorSet::floats(const Name& name, std::initializer_list<int
 
 void TensorSet::skip(const Name& name) { unused_.erase(spelling(name)); }
 
+void TensorSet::skip_module(const Name& module) {
+  // The character after the dot ends the run of names that have that prefix.
+  unused_.erase(unused_.lower_bound(spelling(module) + "."),
+                unused_.lower_bound(spelling(module) + "/"));
+}
+
 void TensorSet::skip_if(const std::function<bool(const io::StoredTensor&)>& unwanted) {
   std::erase_if(unused_, [&](const auto& entry) { return unwanted(*entry.second); });
 }

@@ -46,6 +46,8 @@ class TensorSet {
 
   /// Accepts a tensor that cannot affect the output, if the checkpoint has it.
   void skip(const Name& name);
+  /// Likewise for all the tensors of a module.
+  void skip_module(const Name& module);
   void skip_if(const std::function<bool(const io::StoredTensor&)>& unwanted);
   /// Finds the tensors whose names start with `prefix` as if they started with `replacement`.
   void rename_all(std::string_view prefix, std::string_view replacement);

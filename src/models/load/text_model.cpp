@@ -15,6 +15,7 @@ constexpr std::string_view kGgufTowers[] = {"v.", "a.", "mm.", "mtp."};
 constexpr std::string_view kUnusedModules[] = {
     ".vision_tower.", ".vision_model.",          ".visual.",
     ".audio_tower.",  ".multi_modal_projector.", ".mm_projector.",
+    ".embed_vision.", ".vision_embedder.",       ".embed_audio.",
     ".mtp.",         // The layer that drafts the token after the next.
     ".v_head.",      // The value head of reinforcement learning.
     ".rotary_emb.",  // Tables that old versions of transformers saved, and later ones derive.
@@ -40,7 +41,7 @@ void keep_text_tensors(TensorSet& tensors, std::string_view root) {
   rename("language_model.", "");
   rename("model.language_model.", "model.");
   // A model that was saved without its head has no "model." in its names.
-  for (const char* module : {"embed_tokens.", "layers.", "norm.", "final_norm."}) {
+  for (const char* module : {"embed_tokens", "per_layer_", "layers.", "norm.", "final_norm."}) {
     rename(module, concat("model.", module));
   }
 }
@@ -71,10 +72,10 @@ void skip_draft_layers(TensorSet& tensors, Settings& settings, DecoderConfig& co
 }
 
 void split_fused_qkv(TensorSet& tensors, const DecoderConfig& config) {
-  const int64_t query = config.attention.query_rows();
-  const int64_t kv = config.attention.kv_width();
   for (size_t layer = 0; layer < config.layers.size(); ++layer) {
     if (config.layers[layer].recurrent) continue;  // There the name means the recurrence's inputs.
+    const AttentionConfig attention = config.attention.of(config.layers[layer]);
+    const int64_t query = attention.query_rows(), kv = attention.kv_width();
     const auto split = [&](const char* suffix, std::initializer_list<int64_t> shape) {
       const auto name = [&](const char* module) { return layer_prefix(layer) + module + suffix; };
       if (!tensors.find(name("attn_qkv"))) return;

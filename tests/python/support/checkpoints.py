@@ -46,6 +46,8 @@ def random_model(model_type, **settings):
 
 def norm_offset(config, name):
     """What the model adds to a parameter before it uses it."""
+    if "gemma4" in config.model_type:
+        return 0
     centred = "gemma" in config.model_type or hasattr(config, "linear_num_key_heads")
     return int(centred and "norm" in name and "linear_attn.norm" not in name)
 

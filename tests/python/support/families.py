@@ -17,6 +17,15 @@ LENGTH = 80
 TOLERANCE = 4 * 16**0.5 * 2.0**-11
 
 _GEMMA = {"head_dim": 64, "query_pre_attn_scalar": 64, "sliding_window": WINDOW}
+_GEMMA4 = {
+    "head_dim": 256,
+    "global_head_dim": 512,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "sliding_window": WINDOW,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "final_logit_softcapping": 3.0,
+}
 _EXPERTS = {"num_experts_per_tok": 2, "intermediate_size": 128}
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
 _GRANITE = {
@@ -61,6 +70,20 @@ FAMILIES = {
     "qwen3_5_moe_text": _DELTA | _SHARED_EXPERT,
     "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "gemma3_text": _GEMMA | {"sliding_window_pattern": 2},
+    "gemma4_text": _GEMMA4
+    | {
+        "num_hidden_layers": 4,
+        "layer_types": _GEMMA4["layer_types"] * 2,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "vocab_size_per_layer_input": VOCAB,
+        "hidden_size_per_layer_input": 32,
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 64,
+    },
+    "gemma4_unified_text": _GEMMA4,
     "granite": _GRANITE,
     "granitemoehybrid": _GRANITE
     | {
@@ -88,6 +111,16 @@ FAMILIES = {
 }
 
 
+def _draw_gemma4_scales(model):
+    for name, tensor in model.state_dict().items():
+        if name.endswith(("layer_scalar", "per_expert_scale")):
+            tensor.uniform_(0.5, 1.5)
+        elif name.endswith("router.scale"):  # The router divides by this root.
+            tensor.uniform_(0.5, 1.5).mul_(len(tensor) ** 0.5)
+        elif "k_norm" in name:  # Scores have no other scale, here as in the trained models.
+            tensor.div_(len(tensor) ** 0.5)
+
+
 def family_model(family, **settings):
     model = random_model(family, **copy.deepcopy(FAMILIES[family] | settings))
     for name, parameter in model.named_parameters():
@@ -99,6 +132,8 @@ def family_model(family, **settings):
         elif "linear_attn.conv1d" in name:
             # SiLU then leaves q . k well above 0. Near 0, a head's norm would magnify rounding.
             torch.nn.init.normal_(parameter, std=2)
+    if "gemma4" in family:
+        _draw_gemma4_scales(model)
     if family == "recurrent_gemma":
         # It ignores `initializer_range`, and would draw these eight times as large.
         for name, parameter in model.named_parameters():
@@ -132,11 +167,13 @@ def random_ids(model, seed, length=LENGTH, margin=0.03):
     """Ids for which no router is so close to a tie that rounding could choose another expert."""
     rng = np.random.default_rng(seed)
     ids = rng.integers(VOCAB, size=length)
-    while used := getattr(model.config, "num_experts_per_tok", 0):
+    gemma_used = getattr(model.config, "top_k_experts", 0)
+    while used := gemma_used or getattr(model.config, "num_experts_per_tok", 0):
         with torch.no_grad():
             batch = torch.tensor(ids[None], device=model.device)
             routers = model(batch, output_router_logits=True).router_logits
         ranked = torch.stack(routers).cpu().sort(descending=True).values
+        ranked = ranked.log() if gemma_used else ranked  # Gemma 4 gives probabilities.
         close = (ranked[..., used - 1] - ranked[..., used] < margin).any(0).numpy()
         if not close.any():
             break

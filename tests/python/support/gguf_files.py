@@ -7,6 +7,7 @@ import numpy as np
 
 from support.checkpoints import load_reference, norm_offset
 from support.delta_gguf import add_delta_settings, delta_tensors
+from support.gemma4_gguf import add_gemma4_settings, gemma4_tensors
 
 _ARCHITECTURES = {
     "mistral": "llama",
@@ -102,6 +103,11 @@ def _family_writer(path, config, **options):
     family = config.model_type
     rope = config.rope_parameters
     theta = rope.get("full_attention", rope)["rope_theta"]
+    if "gemma4" in family:
+        last = config.per_layer_config[config.num_hidden_layers - 1]
+        writer = llama_writer(path, last, theta, "gemma4", **options)
+        add_gemma4_settings(writer, config)
+        return writer
     writer = llama_writer(path, config, theta, _ARCHITECTURES.get(family, family), **options)
     if rope.get("rope_type") == "yarn":
         writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
@@ -143,6 +149,9 @@ def _stored_tensors(writer, model):
     config = model.config
     known = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
     names = gguf.get_tensor_name_map(known[writer.arch], config.num_hidden_layers)
+    if writer.arch == "gemma4":
+        yield from gemma4_tensors(model, names)
+        return
     for name, tensor in _gguf_tensors(model):
         values = tensor.cpu().numpy() + norm_offset(config, name)
         if writer.arch in {"llama", "mistral3", "granite"} and (
