@@ -5,7 +5,7 @@ import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import numpy.typing as npt
@@ -42,6 +42,14 @@ class Checkpoint:
     tensors: list[StoredTensor]
 
 
+class LayerSizes(TypedDict):
+    kv_heads: int
+    head_dim: int
+    kv_projections: int
+    """2, or 1 if keys also serve as values, or 0 if the layer reads another's cache."""
+    feed_forward: int
+
+
 @dataclass(frozen=True)
 class DecoderConfig:
     """A model's settings, as the engine understands them."""
@@ -50,6 +58,10 @@ class DecoderConfig:
     """For each layer, the tokens that attention sees. 0 is all."""
     recurrent: list[bool]
     """For each layer, whether the gated delta rule takes the place of attention."""
+    sizes: list[LayerSizes]
+    layer_input: int
+    """The width of the embedding that a token has for each layer, or 0."""
+    suppressed_ids: list[int]
     hidden: int
     vocab: int
     context: int

@@ -1,4 +1,5 @@
 // What qmill makes of a checkpoint's settings, for a model that Python builds itself.
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "bindings/checkpoint.h"
@@ -35,6 +36,19 @@ json describe(const RopeConfig& rope, int head_dim) {
   return result;
 }
 
+/// The fields of Python's `LayerSizes`, for each layer.
+json describe_sizes(const models::DecoderConfig& config) {
+  json layers = json::array();
+  for (const models::LayerConfig& layer : config.layers) {
+    const models::AttentionConfig attention = config.attention.of(layer);
+    layers.push_back({{"kv_heads", attention.kv_heads},
+                      {"head_dim", attention.head_dim},
+                      {"kv_projections", kv_members(layer.projections)},
+                      {"feed_forward", config.feed_forward_of(layer)}});
+  }
+  return layers;
+}
+
 /// The fields of Python's `DecoderConfig`.
 json describe(const models::DecoderConfig& config) {
   const models::AttentionConfig& attention = config.attention;
@@ -45,41 +59,45 @@ json describe(const models::DecoderConfig& config) {
     recurrent.push_back(layer.recurrent);
   }
   const Swiglu& swiglu = config.experts.swiglu;
-  return {
-      {"windows", windows},
-      {"recurrent", recurrent},
-      {"hidden", config.hidden},
-      {"vocab", config.vocab},
-      {"context", config.context},
-      {"heads", attention.heads},
-      {"kv_heads", attention.kv_heads},
-      {"head_dim", attention.head_dim},
-      {"rope", describe(attention.rope, attention.head_dim)},
-      {"window_rope", describe(attention.window_rope.value_or(attention.rope), attention.head_dim)},
-      {"attention_scale", or_null(attention.scale)},
-      {"attention_cap", attention.soft_cap},
-      {"attention_bias", attention.input_bias},
-      {"query_beta", attention.query_beta},
-      {"query_interval", attention.query_interval},
-      {"delta_key_heads", config.delta.key_heads},
-      {"delta_value_heads", config.delta.value_heads},
-      {"delta_key_dim", config.delta.key_dim},
-      {"delta_value_dim", config.delta.value_dim},
-      {"delta_tiled", config.delta.tiled},
-      {"conv_width", config.conv_width},
-      {"feed_forward", config.feed_forward},
-      {"feed_forward_bias", config.feed_forward_bias},
-      {"experts", config.experts.count},
-      {"experts_used", config.experts.used},
-      {"expert_width", config.experts.width},
-      {"shared_expert_width", config.experts.shared_width},
-      {"swiglu", swiglu == Swiglu{} ? json::object()
-                                    : json{{"swiglu_alpha", swiglu.alpha},
-                                           {"swiglu_beta", swiglu.beta},
-                                           {"swiglu_limit", swiglu.limit}}},
-      {"renormalize", config.experts.renormalize},
-      {"norm_eps", config.norm_eps},
-      {"logit_cap", config.logit_cap}};
+  const auto sliding = std::ranges::max_element(config.layers, {}, &models::LayerConfig::window);
+  return {{"windows", windows},
+          {"recurrent", recurrent},
+          {"sizes", describe_sizes(config)},
+          {"layer_input", config.layer_input},
+          {"suppressed_ids", config.suppressed_ids},
+          {"hidden", config.hidden},
+          {"vocab", config.vocab},
+          {"context", config.context},
+          {"heads", attention.heads},
+          {"kv_heads", attention.kv_heads},
+          {"head_dim", attention.head_dim},
+          {"rope", describe(attention.rope, attention.head_dim)},
+          {"window_rope", describe(attention.window_rope.value_or(attention.rope),
+                                   attention.of(*sliding).head_dim)},
+          {"attention_scale", or_null(attention.scale)},
+          {"attention_cap", attention.soft_cap},
+          {"attention_bias", attention.input_bias},
+          {"query_beta", attention.query_beta},
+          {"query_interval", attention.query_interval},
+          {"delta_key_heads", config.delta.key_heads},
+          {"delta_value_heads", config.delta.value_heads},
+          {"delta_key_dim", config.delta.key_dim},
+          {"delta_value_dim", config.delta.value_dim},
+          {"delta_tiled", config.delta.tiled},
+          {"conv_width", config.conv_width},
+          {"feed_forward", config.feed_forward},
+          {"feed_forward_bias", config.feed_forward_bias},
+          {"experts", config.experts.count},
+          {"experts_used", config.experts.used},
+          {"expert_width", config.experts.width},
+          {"shared_expert_width", config.experts.shared_width},
+          {"swiglu", swiglu == Swiglu{} ? json::object()
+                                        : json{{"swiglu_alpha", swiglu.alpha},
+                                               {"swiglu_beta", swiglu.beta},
+                                               {"swiglu_limit", swiglu.limit}}},
+          {"renormalize", config.experts.renormalize},
+          {"norm_eps", config.norm_eps},
+          {"logit_cap", config.logit_cap}};
 }
 
 /// The settings as JSON, then the metadata and the language model's tensors.

@@ -2,7 +2,6 @@
 
 import json
 
-import gguf
 import numpy as np
 import pytest
 import torch
@@ -10,6 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import qmill
+import qmill.transformers
 from qmill._engine import Engine, LoadOptions
 from support.adapters import adapt
 from support.blocks import row_error
@@ -159,33 +159,17 @@ def test_suppressed_tokens_get_the_least_logit(device, tmp_path):
     np.testing.assert_array_equal(logits_of(tmp_path, device), expected)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    ("hidden", "heads", "settings"),
-    [
-        (5376, 32, NO_EXPERTS | {"intermediate_size": 1024}),
-        (2816, 16, {"intermediate_size": 2112, "moe_intermediate_size": 704}),
-    ],
-    ids=["31b", "26b"],
-)
-def test_two_layers_of_the_real_width_match_on_the_tuned_kernels(tmp_path, hidden, heads, settings):
-    sizes = {
-        "hidden_size": hidden,
-        "num_attention_heads": heads,
-        "num_key_value_heads": heads // 2,
-        "num_global_key_value_heads": heads // 8,
-        "initializer_range": hidden**-0.5,
-    }
-    model = family_model(ALL, **A4B | sizes | settings)
-    file = save_gguf(model, tmp_path / "model.gguf", "Q4_0")
-    kind = gguf.GGMLQuantizationType.Q4_0
-    for weight in (p.detach().numpy() for p in model.parameters() if p.ndim == 2):
-        weight[:] = gguf.dequantize(gguf.quantize(weight, kind), kind)
-    ids = random_ids(model, 0, 200)
-    expected = reference_logits(model, ids)
-    for chunk, tokens in ((200, 200), (70, 200), (5, 40), (1, 40)):
-        logits = Engine(file, LoadOptions("cuda", chunk=chunk)).logits(ids[:tokens])
-        assert row_error(logits, expected[:tokens]) < TOLERANCE, chunk
+@pytest.mark.parametrize("settings", [{}, E4B, A4B | NO_EXPERTS], ids=["all", "e4b", "31b"])
+def test_from_gguf_gives_its_sources_logits_and_decodes(device, tmp_path, settings):
+    source = family_model(ALL, **settings)
+    file = save_gguf(source, tmp_path / "model.gguf")
+    model = qmill.transformers.from_gguf(file, device, torch.float32)
+    ids = random_ids(source, 0, 40)
+    batch = torch.tensor([ids], device=device)
+    start = model(batch[:, :-1])
+    last = model(batch[:, -1:], past_key_values=start.past_key_values)
+    logits = torch.cat([start.logits[0], last.logits[0]]).cpu()
+    assert row_error(logits, reference_logits(source, ids)) < TOLERANCE
 
 
 @pytest.mark.parametrize(

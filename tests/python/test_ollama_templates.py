@@ -13,6 +13,7 @@ from support.vocabularies import BYTES, CONTROL, NORMAL, save_gguf_vocabulary
 HARMONY = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"]
 MISTRAL = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]"]
 MINISTRAL = [*MISTRAL, "[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]"]
+GEMMA4 = ["<bos>", "<|turn>", "<turn|>", "<|channel>", "<channel|>", "<|tool_call>", '<|"|>']
 PARAMETERS = {
     "type": "object",
     "properties": {
@@ -63,6 +64,27 @@ def test_gpt_oss_speaks_harmony(tmp_path):
     later = prompt(CALLED + ANSWER, tools=[WEATHER])
     assert "Look." not in later
     assert "<|start|>assistant<|channel|>final<|message|>Yes.<|end|><|start|>user" in later
+
+
+def test_gemma4_calls_tools_within_its_turn(tmp_path):
+    prompt = prompter(tmp_path, "gemma4", GEMMA4, pre="gpt-2", bos_token_id=0)
+    called = prompt(CALLED, tools=[WEATHER], template_args={"enable_thinking": True})
+    assert called.replace('<|"|>', "'") == (
+        "<bos><|turn>system\n<|think|>\nBe brief."
+        "<|tool>declaration:weather{description:'Gives it.',"
+        "parameters:{properties:{city:{description:'Where.',type:'STRING'},"
+        "days:{items:{type:'INTEGER'},type:'ARRAY'},unit:{enum:['C','F'],type:'STRING'}},"
+        "required:['city'],type:'OBJECT'}}<tool|><turn|>\n<|turn>user\nRain?<turn|>\n"
+        "<|turn>model\n<|channel>thought\nLook.\n<channel|>"
+        "<|tool_call>call:weather{city:'Oslo'}<tool_call|>"
+        "<|tool_response>response:weather{value:'Wet'}<tool_response|>"
+    )
+    later = prompt(CALLED + ANSWER, tools=[WEATHER])
+    assert "Look." not in later
+    assert later.endswith(
+        "<tool_response|>Yes.<turn|>\n<|turn>user\nSnow?<turn|>\n"
+        "<|turn>model\n<|channel>thought\n<channel|>"
+    )
 
 
 def test_ministral_3_calls_tools(tmp_path):

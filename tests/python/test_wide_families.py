@@ -1,5 +1,5 @@
-"""Two layers of Qwen3.5 and of gpt-oss at their real widths and in their usual formats, which take
-the tuned GPU kernels. The reference is transformers in float32, on weights that `gguf` decodes."""
+"""Two layers of Qwen3.5, gpt-oss and Gemma 4 at their real widths and in their usual formats, which
+take the tuned GPU kernels. The reference is transformers in float32, on what `gguf` decodes."""
 
 import numpy as np
 import pytest
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.gpu
 
 POOL_ROWS = 1024
 TOKENS = 96
-# To save time, the models with experts have fewer than the 256 and 32 of the published ones.
+# To save time, the models with experts have fewer than the 256, 32 and 128 of the published ones.
 MODELS = {
     "qwen3_5_text": {
         "hidden_size": 5120,
@@ -44,16 +44,39 @@ MODELS = {
         "num_local_experts": 8,
         "num_experts_per_tok": 4,
     },
+    "gemma4_unified_text": {
+        "hidden_size": 5376,
+        "intermediate_size": 21504,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 16,
+        "num_global_key_value_heads": 4,
+    },
+    "gemma4_text": {
+        "hidden_size": 2816,
+        "intermediate_size": 2112,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "num_global_key_value_heads": 2,
+        "num_hidden_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "num_kv_shared_layers": 0,
+        "hidden_size_per_layer_input": 0,
+        "num_experts": 16,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 704,
+    },
 }
 
 
 def format_of(family, name):
     """Q4_K_M's mix, or that of gpt-oss's files. None for what they keep in F32."""
-    if name.endswith(("bias", "gate.weight", "router.weight")):
+    if name.endswith(("bias", "gate.weight", "router.weight", "router.proj.weight")):
         return None
     if family == "gpt_oss":
         return "MXFP4" if "experts" in name else "Q8_0"
     finer = name.startswith("model.layers.0.") and ("down_proj" in name or "in_proj_qkv" in name)
+    if family == "gemma4_text" and "down_proj" in name:  # 256 does not divide its rows.
+        return "Q8_0" if finer else "Q5_0"
     return "Q6_K" if finer or "v_proj" in name or "lm_head" in name else "Q4_K"
 
 

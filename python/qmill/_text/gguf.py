@@ -45,8 +45,8 @@ class _Vocabulary:
 
     def __init__(self, path: Path, checkpoint: Checkpoint) -> None:
         self.path = path
-        self._metadata = checkpoint.metadata
-        self.architecture = str(self._metadata.get("general.architecture"))
+        self.metadata = checkpoint.metadata
+        self.architecture = str(self.metadata.get("general.architecture"))
         self.is_gemma = self.architecture.startswith("gemma")
         self.kind = self.get("model", "none")
         if self.kind in ("none", "no_vocab"):
@@ -68,7 +68,7 @@ class _Vocabulary:
         self._correct_types()
 
     def get(self, key: str, default: object = None) -> Any:
-        return self._metadata.get(f"tokenizer.ggml.{key}", default)
+        return self.metadata.get(f"tokenizer.ggml.{key}", default)
 
     def array(self, key: str, kind: Any, length: int | None = None) -> list[Any]:
         value = self.get(key)
@@ -88,7 +88,7 @@ class _Vocabulary:
         raise OSError(f"{self.path}: tokenizer.ggml.{key} is {value!r}, which is no token")
 
     def template(self, suffix: str = "") -> str | None:
-        return str(self._metadata.get(f"tokenizer.chat_template{suffix}") or "") or None
+        return str(self.metadata.get(f"tokenizer.chat_template{suffix}") or "") or None
 
     def _correct_types(self) -> None:
         """A token that the model's own tokenizer matches whole must not be left to the merges."""
@@ -124,7 +124,8 @@ def tokenizer_of_gguf(path: Path, checkpoint: Checkpoint) -> Tokenizer:
         ]
     )
     # Gemma 4 was trained with BOS, although Ollama's files and the first others say otherwise.
-    add_bos = vocabulary.kind == "gemma4" or vocabulary.get("add_bos_token", add_bos)
+    is_gemma4 = "gemma4" in (vocabulary.kind, vocabulary.get("pre"))
+    add_bos = is_gemma4 or vocabulary.get("add_bos_token", add_bos)
     return Tokenizer(
         backend,
         bos_id=vocabulary.token_id("bos") if add_bos else None,
@@ -143,16 +144,22 @@ def _template_for_ollama(vocabulary: _Vocabulary) -> str | None:
     """Ollama keeps a model's template outside its GGUF file, so qmill has some families' own."""
     if vocabulary.get("add_padding_token") is None:  # Only Ollama writes that key.
         return None
+    settings = ""
     match vocabulary.architecture:
         case "gemma3":
             name = "gemma3"
+        case "gemma4":
+            name = "gemma4"
+            if vocabulary.metadata.get("gemma4.embedding_length_per_layer_input"):
+                settings = "{% set small = true %}"
         case "gptoss" | "gpt-oss":
             name = "harmony"
         case "mistral3":  # The vocabulary tells the generations apart, whose tool calls differ.
             name = "ministral3" if "[THINK]" in vocabulary.ids else "mistral3"
         case _:
             return None
-    return (resources.files(__package__) / f"templates/{name}.jinja").read_text(encoding="utf-8")
+    file = resources.files(__package__) / f"templates/{name}.jinja"
+    return settings + file.read_text(encoding="utf-8")
 
 
 def _pre_tokenizer(vocabulary: _Vocabulary) -> PreTokenizer:

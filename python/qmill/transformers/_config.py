@@ -76,8 +76,9 @@ def _family(path: Path, architecture: str, decoder: DecoderConfig) -> tuple[str,
         case "gemma2":
             return "gemma2", _gemma(decoder)
         case "gemma3":
-            ropes = {"full_attention": decoder.rope, "sliding_attention": decoder.window_rope}
-            return "gemma3_text", _gemma(decoder) | {"rope_parameters": ropes}
+            return "gemma3_text", _gemma(decoder) | _two_ropes(decoder)
+        case "gemma4":
+            return "gemma4_text", _gemma4(path, decoder)
     raise ValueError(f"{path}: from_gguf does not implement the architecture {architecture}")
 
 
@@ -104,6 +105,38 @@ def _windows(decoder: DecoderConfig) -> dict[str, Any]:
         "sliding_window": max(decoder.windows) or decoder.context,
         "layer_types": ["sliding_attention" if w else "full_attention" for w in decoder.windows],
     }
+
+
+def _two_ropes(decoder: DecoderConfig) -> dict[str, Any]:
+    ropes = {"full_attention": decoder.rope, "sliding_attention": decoder.window_rope}
+    return {"rope_parameters": ropes}
+
+
+def _gemma4(path: Path, decoder: DecoderConfig) -> dict[str, Any]:
+    if decoder.windows[-1] or "partial_rotary_factor" in decoder.window_rope:
+        raise ValueError(f"{path} has windows that transformers' Gemma 4 cannot have")
+    first, last = decoder.sizes[0], decoder.sizes[-1]
+    projections = [layer["kv_projections"] for layer in decoder.sizes]
+    fields = {
+        "head_dim": first["head_dim"],
+        "num_key_value_heads": first["kv_heads"],
+        "per_layer_config": {
+            i: {"head_dim": layer["head_dim"], "num_key_value_heads": layer["kv_heads"]}
+            for i, layer in enumerate(decoder.sizes)
+        },
+        "attention_k_eq_v": 1 in projections,
+        "num_kv_shared_layers": projections.count(0),
+        "intermediate_size": first["feed_forward"],
+        "use_double_wide_mlp": last["feed_forward"] != first["feed_forward"],
+        "hidden_size_per_layer_input": decoder.layer_input,
+        "vocab_size_per_layer_input": decoder.vocab,
+        "final_logit_softcapping": decoder.logit_cap or None,
+        "enable_moe_block": decoder.experts > 0,
+        "num_experts": decoder.experts or None,
+        "top_k_experts": decoder.experts_used or None,
+        "moe_intermediate_size": decoder.expert_width or None,
+    }
+    return fields | _windows(decoder) | _two_ropes(decoder)
 
 
 def _gemma(decoder: DecoderConfig) -> dict[str, Any]:

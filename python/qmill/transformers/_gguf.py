@@ -48,6 +48,25 @@ _NEWER_NAMES = _NAMES | {
     "pre_feedforward_layernorm": "ffn_norm",
     "post_feedforward_layernorm": "post_ffw_norm",
 }
+_GEMMA4_NAMES = _NEWER_NAMES | {
+    "model.embed_tokens_per_layer": "per_layer_token_embd",
+    "model.per_layer_model_projection": "per_layer_model_proj",
+    "model.per_layer_projection_norm": "per_layer_proj_norm",
+    "per_layer_input_gate": "inp_gate",
+    "per_layer_projection": "proj",
+    "post_per_layer_input_norm": "post_norm",
+    "router.proj": "ffn_gate_inp",
+    "experts": "ffn_{}_exps",
+    "pre_feedforward_layernorm_2": "pre_ffw_norm_2",
+    "post_feedforward_layernorm_1": "post_ffw_norm_1",
+    "post_feedforward_layernorm_2": "post_ffw_norm_2",
+}
+# Gemma 4's tensors that are no module's weight. They are ones where a file lacks them.
+_SCALES = {
+    "layer_scalar": "layer_output_scale.weight",
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+}
 _MODULE = re.compile(r"(?:model\.layers\.(\d+)\.)?(.*)")
 
 
@@ -79,6 +98,7 @@ def from_gguf(
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **options)
     _Loader(Tensors(file, checkpoint, device), checkpoint, decoder, model, dtype).load()
+    model.generation_config.suppress_tokens = decoder.suppressed_ids or None
     adapt_methods(model)
     return model.eval().requires_grad_(False)
 
@@ -117,8 +137,12 @@ class _Loader:
         architecture = checkpoint.metadata["general.architecture"]
         self._pairs_neighbours = architecture in ("llama", "mistral3")
         # These models add 1 to the weights of their norms, and the file holds the sums.
-        self._norm_offset = float(architecture.startswith("gemma") or decoder.delta_key_heads > 0)
+        self._norm_offset = float(
+            architecture in ("gemma2", "gemma3") or decoder.delta_key_heads > 0
+        )
         self._names = _NEWER_NAMES if "post_attention_norm.weight" in self._kinds else _NAMES
+        if architecture == "gemma4":
+            self._names = _GEMMA4_NAMES
 
     def load(self) -> None:
         tensors = self._tensors
@@ -134,9 +158,13 @@ class _Loader:
                 sinks = tensors.floats(f"{at}attn_sinks.weight", module.sinks.shape)
                 module.sinks = nn.Parameter(sinks.to(self._dtype))
 
+        self._load_scales()
+
         rope = type(self._model.model.rotary_emb)(self._model.config).to(tensors.device)
-        if "rope_freqs.weight" in tensors.unused:  # Llama 3's scaling, worked out.
-            rope.inv_freq = rope.inv_freq / tensors.floats("rope_freqs.weight", rope.inv_freq.shape)
+        if "rope_freqs.weight" in tensors.unused:  # Llama 3's scaling, or Gemma 4's still pairs.
+            name = "inv_freq" if hasattr(rope, "inv_freq") else "full_attention_inv_freq"
+            plain = getattr(rope, name)
+            setattr(rope, name, plain / tensors.floats("rope_freqs.weight", plain.shape))
         self._model.model.rotary_emb = rope
 
         for name in tensors.unused:
@@ -144,6 +172,18 @@ class _Loader:
         for name, parameter in self._model.named_parameters():
             if parameter.is_meta:
                 raise RuntimeError(f"this version of transformers has the unknown parameter {name}")
+
+    def _load_scales(self) -> None:
+        for name, tensor in [*self._model.named_parameters(), *self._model.named_buffers()]:
+            layer, kind = _MODULE.findall(name)[0]
+            if kind not in _SCALES:
+                continue
+            values = torch.ones(tensor.shape, device=self._tensors.device)
+            if (stored := f"blk.{layer}.{_SCALES[kind]}") in self._tensors.unused:
+                values = self._tensors.floats(stored, tensor.shape)
+            held = nn.Parameter if isinstance(tensor, nn.Parameter) else nn.Buffer
+            module, _, attribute = name.rpartition(".")
+            setattr(self._model.get_submodule(module), attribute, held(values.to(self._dtype)))
 
     def _loaded(self, module: nn.Module, stem: str) -> nn.Module:
         if stem == "output" and self._model.config.tie_word_embeddings:
@@ -194,6 +234,7 @@ class _Loader:
         return Experts(
             Weight.from_gguf(blocks, gate.type, tensors.device),
             Weight.from_gguf(down.rows, down.type, tensors.device),
+            "gelu_tanh" if self._names is _GEMMA4_NAMES else "silu",
             swiglu=decoder.swiglu,
             biases=biases,
         )

@@ -4,7 +4,7 @@ namespace qmill::models {
 
 FeedForward::FeedForward(Loader& loader, const DecoderConfig& config, const BlockNames& names,
                          const LayerConfig& layer)
-    : width_(layer.feed_forward > 0 ? layer.feed_forward : config.feed_forward),
+    : width_(config.feed_forward_of(layer)),
       gate_up_(loader, {.parts = {{names.prefix + Name{"ffn_gate", "gate_proj"}, width_},
                                   {names.prefix + Name{"ffn_up", "up_proj"}, width_}},
                         .cols = config.hidden,

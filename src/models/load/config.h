@@ -121,6 +121,10 @@ struct DecoderConfig {
   std::vector<int64_t> suppressed_ids{};  ///< Tokens that get the least logit.
   /// Whether the embedding stands in for an output head that the checkpoint lacks.
   bool tied_head = false;
+
+  int feed_forward_of(const LayerConfig& layer) const {
+    return layer.feed_forward > 0 ? layer.feed_forward : feed_forward;
+  }
 };
 
 /// What transformers assumes for an architecture where its config.json is silent. A size without a

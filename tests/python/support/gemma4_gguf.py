@@ -15,9 +15,9 @@ _NAMES = {
 def add_gemma4_settings(writer, config):
     """The writer has those of a layer without a window."""
     layers = [config.per_layer_config[i] for i in range(config.num_hidden_layers)]
-    doubled = [config.use_double_wide_mlp and mode == "reuse" for mode in config.kv_sharing_modes]
-    if any(doubled):
-        writer.add_feed_forward_length([config.intermediate_size << shift for shift in doubled])
+    shared, width = config.num_kv_shared_layers, config.intermediate_size
+    if config.use_double_wide_mlp:
+        writer.add_feed_forward_length([width] * (len(layers) - shared) + [2 * width] * shared)
     writer.add_head_count_kv([layer.num_key_value_heads for layer in layers])
     writer.add_sliding_window(config.sliding_window)
     writer.add_sliding_window_pattern([kind == "sliding_attention" for kind in config.layer_types])
@@ -26,7 +26,7 @@ def add_gemma4_settings(writer, config):
     writer.add_rope_dimension_count(layers[-1].head_dim)
     writer.add_rope_dimension_count_swa(layers[0].head_dim)
     writer.add_rope_freq_base_swa(config.rope_parameters["sliding_attention"]["rope_theta"])
-    writer.add_shared_kv_layers(config.num_kv_shared_layers)
+    writer.add_shared_kv_layers(shared)
     writer.add_embedding_length_per_layer_input(getattr(config, "hidden_size_per_layer_input", 0))
     writer.add_final_logit_softcapping(config.final_logit_softcapping)
     if getattr(config, "enable_moe_block", False):
@@ -44,6 +44,6 @@ def gemma4_tensors(model, names):
     for name, tensor in model.state_dict().items():
         layer, _, rest = name.removeprefix("model.layers.").partition(".")
         if rest in _NAMES:
-            yield f"blk.{layer}.{_NAMES[rest]}", tensor.numpy()
+            yield f"blk.{layer}.{_NAMES[rest]}", tensor.cpu().numpy()
         elif name != "lm_head.weight" or not config.tie_word_embeddings:
-            yield names.get_name(name, try_suffixes=(".weight", ".bias")), tensor.numpy()
+            yield names.get_name(name, try_suffixes=(".weight", ".bias")), tensor.cpu().numpy()
