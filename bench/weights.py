@@ -18,6 +18,7 @@ GROUPED = {"GPTQ4": 4, "GPTQ8": 8, "AWQ": 4}
 FORMATS = [
     *("Q4_0", "Q4_K", "GPTQ4", "AWQ", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "GPTQ8"),
     *("Q2_K", "Q3_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4"),
+    *("FP8", "FP8_BLOCK", "NVFP4", "TQ2_0"),
     *("IQ3_XXS", "IQ3_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ1_S", "IQ1_M", "F16", "BF16", "F32"),
 ]
 
@@ -43,6 +44,8 @@ def random_weight(format: str, rows: int, cols: int, experts: int = 0) -> Random
     rng = np.random.default_rng(0)
     if format in GROUPED:
         return _random_grouped(rng, format, rows, cols)
+    if format.startswith("FP8"):
+        return _random_fp8((*([experts] if experts else []), rows, cols), format == "FP8_BLOCK")
     kind = gguf.GGMLQuantizationType[format]
     distinct = _random_blocks(rng, kind, cols)
     blocks = np.tile(distinct, (*([experts] if experts else []), rows // DISTINCT_ROWS, 1))
@@ -63,6 +66,20 @@ def _random_blocks(
         peaks = np.abs(gguf.dequantize(pool, kind)).max(axis=1)
     pool = pool[(peaks > 0.01) & (peaks < 2)]
     return rng.choice(pool, (DISTINCT_ROWS, cols // values)).reshape(DISTINCT_ROWS, -1)
+
+
+def _random_fp8(shape: tuple[int, ...], in_blocks: bool) -> RandomWeight:
+    """With a scale for each row, or for each 128 x 128 block."""
+    *experts, rows, cols = shape
+    generator = torch.Generator().manual_seed(0)
+    codes = (64 * torch.randn(DISTINCT_ROWS, cols, generator=generator)).to(torch.float8_e4m3fn)
+    counts = (1, -(-cols // 128)) if in_blocks else (DISTINCT_ROWS, 1)
+    scales = (1 + torch.rand(counts, generator=generator)) / 1024
+    values = codes.float() * (scales.repeat_interleave(128, 1)[:, :cols] if in_blocks else scales)
+    distinct = {"weight": codes.view(torch.uint8), "weight_scale": scales}
+    tensors = {name: t.tile(*experts, rows // DISTINCT_ROWS, 1) for name, t in distinct.items()}
+    weight = qmill.Weight.from_tensors(tensors, device="cuda")
+    return RandomWeight(weight, values.cuda(), sum(t.nbytes for t in tensors.values()))
 
 
 def _random_grouped(rng: np.random.Generator, format: str, rows: int, cols: int) -> RandomWeight:

@@ -1,4 +1,5 @@
-// Weights from GPTQ and AWQ checkpoints. Once packed, they are `Weight`s like any other.
+// Weights of integers from GPTQ, AWQ and compressed-tensors checkpoints. Once packed, they are
+// `Weight`s like any other.
 #pragma once
 
 #include <cstdint>
@@ -13,15 +14,19 @@ namespace qmill {
 /// An i32 packs p = 32 / bits codes or zero points. With g the group of column k,
 ///
 ///     W[n, k] = scales[g, n] * (code[k, n] - zero[g, n])
+///
+/// With `kCompressedInt`, each tensor but `g_idx` is the transpose of GPTQ's, and `qzeros` may be
+/// absent, for zero points of 2^(bits - 1). In place of i32 words, `qzeros`, and with 8 bits
+/// `qweight`, may be u8: a signed byte for each number, less 2^(bits - 1).
 struct GroupedTensors {
-  /// `kGptq`, `kGptqV2` or `kAwq`. The tensors do not tell which: the checkpoint's settings do.
+  /// `kGptq`, `kGptqV2`, `kAwq` or `kCompressedInt`, as the checkpoint's settings say.
   Format format = Format::kGptq;
-  int bits = 4;              ///< 4, or with GPTQ also 8.
+  int bits = 4;              ///< 4, or except with AWQ also 8.
   int64_t group_size = 128;  ///< -1 makes one group. The last group may be short.
   TensorView qweight{};      ///< i32 [cols / p, rows], or with AWQ [cols, rows / p].
   TensorView qzeros{};       ///< i32 [groups, rows / p].
   TensorView scales{};       ///< f16, bf16 or f32 [groups, rows].
-  TensorView g_idx{};        ///< Optional with GPTQ: i32 [cols], each column's group.
+  TensorView g_idx{};        ///< Optional, except with AWQ: i32 [cols], each column's group.
   /// Scales are packed as f16, which holds each bf16 number from 2^-17 to 65280 exactly. Packing
   /// refuses a layer whose largest scale lies outside that range. This flag lets smaller ones pass,
   /// for a layer whose output is then negligible, such as an expert that training left unused.

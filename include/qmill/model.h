@@ -44,7 +44,8 @@ struct ModelOptions {
   Device device{};
   /// Quantizes an unquantized checkpoint while loading it.
   std::optional<Format> quant{};
-  /// The folder of a PEFT LoRA adapter, which is applied beside the weights and not merged.
+  /// A LoRA adapter, which is applied beside the weights and not merged: a PEFT folder, or for a
+  /// GGUF model also a GGUF file.
   std::filesystem::path lora{};
   KvType kv_type = KvType::kF16;
   /// The most tokens in a sequence. 0 takes the model's own, cut to what fits in memory.
@@ -81,6 +82,8 @@ struct ModelInfo {
   std::vector<int32_t> stop_ids{};  ///< The tokens that end an answer, in ascending order.
   DrafterType drafter = DrafterType::kNone;
   int max_drafts = 0;
+  /// What the checkpoint states and the model does not follow, for the user to read.
+  std::vector<std::string> warnings{};
 };
 
 /// How a sequence's next token is chosen. The filters apply in the order below, each to what the

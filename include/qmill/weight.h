@@ -35,11 +35,21 @@ enum class Format : int32_t {
   kIQ4_XS = 23,
   kIQ1_M = 29,
   kBF16 = 30,
+  kTQ1_0 = 34,
+  kTQ2_0 = 35,
   kMXFP4 = 39,
+  kNVFP4 =
+      40,  ///< Its scale for the tensor, if it has one, is not in its blocks: see qmill/scaled.h.
+  kQ1_0 = 41,
+  kQ2_0 = 42,
+  kF8_E4M3 = 43,  ///< Likewise its scale for the tensor or for each row.
   // These come as several tensors: see qmill/grouped.h.
   kGptq = 1000,  ///< Stores each zero point less one.
   kGptqV2 = 1001,
   kAwq = 1002,
+  kCompressedInt = 1003,  ///< The integers of compressed-tensors.
+  /// FP8 with a scale for each 128 columns of a row: see qmill/scaled.h.
+  kF8_E4M3_128 = 1010,
 };
 
 struct FormatInfo {
@@ -57,7 +67,7 @@ const FormatInfo& format_info(std::string_view name);
 
 std::ostream& operator<<(std::ostream& out, Format format);
 
-/// What a GPTQ or AWQ weight adds to its descriptor. `describe_weight` fills it in.
+/// What a weight of qmill/grouped.h adds to its descriptor. `describe_weight` fills it in.
 struct Grouping {
   int32_t bits = 0;
   int64_t group_size = 0;  ///< At most the weight's columns.
@@ -92,7 +102,7 @@ void pack_weight(Context& ctx, std::span<const std::byte> blocks, const Weight& 
 void pack_gated_weight(Context& ctx, std::span<const std::byte> gate, std::span<const std::byte> up,
                        const Weight& weight);
 
-/// The exact inverse of `pack_weight`.
+/// The inverse of `pack_weight`, which is exact for any blocks that ggml's quantizers write.
 void unpack_weight(Context& ctx, const Weight& weight, std::span<std::byte> blocks);
 
 /// out[i, :] = row ids[i] of `weight`, decoded exactly and then rounded to `out`'s type. An id

@@ -112,8 +112,13 @@ class _Torch(Framework):
         return y
 
     def to_host(self, x: Tensor) -> npt.NDArray[Any]:
+        torch = sys.modules["torch"]
         x = x.detach().cpu()
-        return np.asarray(x.float() if x.dtype == sys.modules["torch"].bfloat16 else x)
+        if x.dtype == torch.float8_e4m3fn:
+            return np.asarray(x.view(torch.uint8))
+        if x.is_floating_point() and x.element_size() == 1:
+            raise ValueError(f"a tensor is {x.dtype}, and qmill's FP8 is float8_e4m3fn")
+        return np.asarray(x.float() if x.dtype == torch.bfloat16 else x)
 
 
 _BY_TYPE: dict[type, Framework] = {}

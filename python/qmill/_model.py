@@ -66,10 +66,10 @@ class Completion:
 class Model:
     """A model from a GGUF file, a Hugging Face folder, or a hub name such as `org/repo:Q4_K_M`.
 
-    `quant` quantizes an unquantized checkpoint while it loads. `lora` is the folder of a PEFT
-    adapter. `context` is the most tokens in a sequence; by default it is the model's own, cut to
-    what fits in memory. `chunk` is the most prompt tokens that one step takes. `sequences` is the
-    most answers that are computed at once, and `threads` counts on the CPU.
+    `quant` quantizes an unquantized checkpoint while it loads. `lora` is an adapter's PEFT folder
+    or GGUF file. `context` is the most tokens in a sequence; by default it is the model's own, cut
+    to what fits in memory. `chunk` is the most prompt tokens that one step takes. `sequences` is
+    the most answers that are computed at once, and `threads` counts on the CPU.
 
     `spec_type` chooses what drafts tokens for speculative decoding: "none", "ngram-simple",
     "draft-simple" or "draft-mtp". "auto" takes `draft_model` if that is given, and otherwise the

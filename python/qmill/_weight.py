@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
+from qmill import _named_tensors
 from qmill._frameworks import Tensor, export, framework_of, torch_view
+from qmill._named_tensors import NamedFormat
 from qmill._native import ffi, library, resolve_device
 from qmill._options import integer
 from qmill._records import records
@@ -49,11 +51,15 @@ class _Grouped:
 class Weight:
     """A matrix [N, K], or E experts' matrices [E, N, K], that stays quantized.
 
-    Make one with `from_gguf`, `from_gptq`, `from_awq` or `quantize`.
+    Make one with `from_gguf`, `from_gptq`, `from_awq`, `from_tensors` or `quantize`.
     """
 
     def __init__(
-        self, packed: Any, format: _Format | _Grouped, shape: tuple[int, ...], device: str
+        self,
+        packed: Any,
+        format: _Format | _Grouped | NamedFormat,
+        shape: tuple[int, ...],
+        device: str,
     ) -> None:
         self._format = format
         self._device = device
@@ -83,9 +89,20 @@ class Weight:
         return self._exported
 
     @classmethod
-    def from_gguf(cls, blocks: Tensor, format: str, device: str = "auto") -> Weight:
-        """Copies `blocks`, uint8 [N, row_bytes] or [E, N, row_bytes] as in a GGUF file."""
+    def from_gguf(
+        cls, blocks: Tensor, format: str, device: str = "auto", scale: Tensor | None = None
+    ) -> Weight:
+        """Copies `blocks`, uint8 [N, row_bytes] or [E, N, row_bytes] as in a GGUF file.
+
+        `scale`, [1] or [E], is the tensor that a file may have beside one of F8_E4M3 or NVFP4.
+        """
         kind = _Format.named(format)
+        if scale is not None:
+            if kind.name not in ("F8_E4M3", "NVFP4"):
+                raise ValueError(f"only F8_E4M3 and NVFP4 take a scale, and this is {kind.name}")
+            return cls._from_named(
+                {"weight": blocks, "scale": scale}, (128, 128), device, kind.name
+            )
         data = _host_matrix("blocks", blocks)
         if data.dtype == _DENSE_TYPES.get(kind.name, np.uint8):
             data = data.view(np.uint8)
@@ -150,6 +167,36 @@ class Weight:
         return cls(packed, _Grouped(key, format, bits, group_size, layouts), (rows, cols), device)
 
     @classmethod
+    def from_tensors(
+        cls,
+        tensors: Mapping[str, Tensor],
+        block_size: Sequence[int] = (128, 128),
+        device: str = "auto",
+    ) -> Weight:
+        """Copies a layer of an FP8, NVFP4 or compressed-tensors checkpoint.
+
+        `tensors` has the layer's own names, such as "weight" and "weight_scale_inv". `block_size`
+        is the rows and columns that share a scale, where the shapes do not show that.
+        """
+        sizes = [integer("block_size", size) for size in block_size]
+        if len(sizes) != 2 or min(sizes) < 1:
+            raise ValueError(f"block_size is {block_size!r}, and must be two positive numbers")
+        return cls._from_named(tensors, (sizes[0], sizes[1]), device)
+
+    @classmethod
+    def _from_named(
+        cls,
+        tensors: Mapping[str, Tensor],
+        block_size: tuple[int, int],
+        device: str,
+        format: str = "",
+    ) -> Weight:
+        arrays = {name: _host_array(name, tensor) for name, tensor in tensors.items()}
+        format = format or _named_tensors.format_name(arrays)
+        device = resolve_device(device)
+        return cls(*_named_tensors.pack(format, arrays, block_size, device), device)
+
+    @classmethod
     def quantize(cls, matrix: Tensor, format: str, device: str = "auto") -> Weight:
         """Rounds `matrix`, floats [N, K] or [E, N, K], to the blocks that `gguf.quantize` gives."""
         kind = _Format.named(format)
@@ -180,15 +227,17 @@ class Weight:
 
     def to_gguf(self) -> npt.NDArray[np.uint8]:
         """The exact inverse of `from_gguf`."""
-        if isinstance(self._format, _Grouped):
-            raise ValueError(f"this {self.format} weight has no GGUF blocks: use to_tensors")
+        if not isinstance(self._format, _Format):
+            raise ValueError(f"this {self.format} weight is several tensors: use to_tensors")
         blocks = self._format.empty_blocks(self._shape)
         unpack = library().unpack_weight if blocks.ndim == 2 else library().unpack_experts
         unpack(self._record, blocks)
         return blocks
 
     def to_tensors(self) -> dict[str, npt.NDArray[Any]]:
-        """The exact inverse of `from_gptq` and `from_awq`: their tensors, by name."""
+        """The exact inverse of `from_gptq`, `from_awq` and `from_tensors`: the tensors, by name."""
+        if isinstance(self._format, NamedFormat):
+            return _named_tensors.unpack(self._format, self._record)
         if not isinstance(kind := self._format, _Grouped):
             raise ValueError(f"this {self.format} weight is GGUF blocks: use to_gguf")
         arrays = {name: np.zeros(*layout) for name, layout in kind.tensors.items()}
@@ -199,11 +248,17 @@ class Weight:
     def to_numpy(self) -> npt.NDArray[np.float32]:
         """The values, float32 of this weight's shape, decoded exactly."""
         if len(self._shape) == 3:
-            experts = (Weight.from_gguf(b, self.format, self.device) for b in self.to_gguf())
-            return np.stack([expert.to_numpy() for expert in experts])
+            return np.stack([expert.to_numpy() for expert in self._experts()])
         values = np.empty(self._shape, np.float32)
         library().decode_weight(self._record, values)
         return values
+
+    def _experts(self) -> Iterator[Weight]:
+        if not isinstance(kind := self._format, NamedFormat):
+            return (Weight.from_gguf(b, self.format, self.device) for b in self.to_gguf())
+        arrays = self.to_tensors()
+        shares = (_named_tensors.expert_of(arrays, expert) for expert in range(self._shape[0]))
+        return (Weight._from_named(own, kind.block_size, self.device, kind.name) for own in shares)
 
     def __repr__(self) -> str:
         return f"Weight({self.format}, shape={self.shape}, device={self.device!r})"

@@ -16,7 +16,7 @@ namespace qmill {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ModelInfo, vocab_size, context, trained_context, chunk,
                                    sequences, parameters, weight_bytes, cache_bytes, cache_tokens,
-                                   stop_ids, drafter, max_drafts)
+                                   stop_ids, drafter, max_drafts, warnings)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(EngineStats, running, waiting, cache_use, failed, prompt_tokens,
                                    cached_tokens, generated_tokens, preemptions, steps,
                                    drafted_rows, drafted_tokens, accepted_tokens,

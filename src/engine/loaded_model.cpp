@@ -40,7 +40,8 @@ LoadedModel::LoadedModel(const io::Checkpoint& checkpoint, const ModelOptions& o
            .cache_tokens = plan_.cache_tokens,
            .stop_ids = models::stop_ids(checkpoint),
            .drafter = draft.type,
-           .max_drafts = draft.drafts};
+           .max_drafts = draft.drafts,
+           .warnings = networks_->warnings};
 }
 
 DraftSource LoadedModel::plan(const io::Checkpoint& checkpoint, const ModelOptions& options,

@@ -43,6 +43,7 @@ Networks load_networks(Context& ctx, const io::Checkpoint& checkpoint, const Mod
   Networks networks{.decoder = models::load_decoder(target_loader),
                     .parameters = target_loader.parameters(),
                     .bytes = target_loader.bytes(),
+                    .warnings = target_loader.warnings(),
                     .drafts = draft.drafts,
                     .synthetic_rate = draft.synthetic_rate};
   if (draft.type == DrafterType::kNone) return networks;

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "engine/drafters/draft_length.h"
@@ -17,6 +18,7 @@ struct Networks {
   models::Decoder decoder;
   int64_t parameters = 0;  ///< Of the model alone.
   size_t bytes = 0;
+  std::vector<std::string> warnings{};  ///< The loader's, about the model.
 
   std::unique_ptr<Drafter> drafter{};
   int drafts = 0;  ///< These two are the `DraftSource`'s.

@@ -30,8 +30,10 @@ constexpr float power_of_two(int exponent) {
 /// The value of `code` in the encoding `E`, which ignores the fields that it does not have.
 template <ScalarEncoding E>
 constexpr float decode(float d, float m, int scale, int min, int code) {
-  if constexpr (E::kScaling == Scaling::kBlock) {
+  if constexpr (ScaledBy<E, Scaling::kBlock, Scaling::kLongBlock>) {
     return d * static_cast<float>(E::level(code));
+  } else if constexpr (E::kScaling == Scaling::kFloat8) {
+    return Float8{static_cast<uint8_t>(scale)}.magnitude() / 2 * static_cast<float>(E::level(code));
   } else if constexpr (E::kScaling == Scaling::kBlockOffset) {
     return d * static_cast<float>(code) + m;
   } else if constexpr (E::kScaling == Scaling::kBlockZero) {
@@ -83,7 +85,7 @@ void store_block(std::byte* blocks, size_t index, const typename F::Block& block
   std::memcpy(blocks + index * sizeof(block), &block, sizeof(block));
 }
 
-/// Writes the `F::kValues` values of a block of any format.
+/// Writes the `F::kValues` values of a block of any format, without any outer scale.
 template <class F>
 constexpr void decode_block(const typename F::Block& block, float* values) {
   if constexpr (BlockFormat<F>) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "base/integer.h"
 #include "base/rows.h"
@@ -22,12 +23,28 @@ struct Field {
 };
 
 /// An entry of scales in bf16 or f32.
-float wide_scale(const TensorView& scales, size_t group, size_t row) {
-  return scales.dtype == DType::kF32 ? row_of<float>(scales, group)[row]
-                                     : row_of<BFloat16>(scales, group)[row].to_float();
+float wide_scale(const TensorView& scales, size_t line, size_t index) {
+  return scales.dtype == DType::kF32 ? row_of<float>(scales, line)[index]
+                                     : row_of<BFloat16>(scales, line)[index].to_float();
 }
 
-/// Finds the numbers of a layer. With AWQ, a word's fields hold the rows 0, 2, 4, 6, 1, 3, 5, 7.
+Half read_scale(const TensorView& scales, size_t line, size_t index) {
+  if (scales.dtype == DType::kF16) return row_of<Half>(scales, line)[index];
+  return Half::from_float(wide_scale(scales, line, index));
+}
+
+void write_scale(const TensorView& scales, size_t line, size_t index, Half value) {
+  if (scales.dtype == DType::kF16) {
+    row_of<Half>(scales, line)[index] = value;
+  } else if (scales.dtype == DType::kBF16) {
+    row_of<BFloat16>(scales, line)[index] = BFloat16::from_float(value.to_float());
+  } else {
+    row_of<float>(scales, line)[index] = value.to_float();
+  }
+}
+
+/// Finds the numbers of a GPTQ or AWQ layer. With AWQ, a word's fields hold the rows 0, 2, 4, 6, 1,
+/// 3, 5, 7.
 template <int Bits, bool Awq>
 class Layer {
  public:
@@ -39,20 +56,9 @@ class Layer {
   }
   Field zero(size_t group, size_t row) const { return along_rows(tensors_.qzeros, group, row); }
 
-  Half scale(size_t group, size_t row) const {
-    const TensorView& scales = tensors_.scales;
-    if (scales.dtype == DType::kF16) return row_of<Half>(scales, group)[row];
-    return Half::from_float(wide_scale(scales, group, row));
-  }
+  Half scale(size_t group, size_t row) const { return read_scale(tensors_.scales, group, row); }
   void set_scale(size_t group, size_t row, Half value) const {
-    const TensorView& scales = tensors_.scales;
-    if (scales.dtype == DType::kF16) {
-      row_of<Half>(scales, group)[row] = value;
-    } else if (scales.dtype == DType::kBF16) {
-      row_of<BFloat16>(scales, group)[row] = BFloat16::from_float(value.to_float());
-    } else {
-      row_of<float>(scales, group)[row] = value.to_float();
-    }
+    write_scale(tensors_.scales, group, row, value);
   }
 
   /// What a zero point is more than its stored value.
@@ -73,6 +79,69 @@ class Layer {
   GroupedTensors tensors_;
 };
 
+/// The same for compressed-tensors.
+template <int Bits>
+class CompressedLayer {
+ public:
+  explicit CompressedLayer(const GroupedTensors& tensors) : tensors_(tensors) {}
+
+  /// Within a byte, which is a whole signed number or holds unsigned ones, or else nowhere.
+  struct Number {
+    uint8_t* byte = nullptr;
+    bool is_signed = false;
+    int shift = 0;
+
+    uint32_t get() const {
+      if (byte == nullptr) return kMiddle;
+      return (is_signed ? *byte + kMiddle : *byte >> shift) & kMask;
+    }
+    void set(uint32_t value) const {
+      if (byte == nullptr) return;
+      *byte = static_cast<uint8_t>(is_signed ? value - kMiddle
+                                             : (*byte & ~(kMask << shift)) | value << shift);
+    }
+  };
+
+  Number code(size_t column, size_t row) const {
+    const TensorView& codes = tensors_.qweight;
+    if (codes.dtype == DType::kU8) return {row_of<uint8_t>(codes, row) + column, true};
+    return packed(row_of<uint32_t>(codes, row), column);
+  }
+  Number zero(size_t group, size_t row) const {
+    const TensorView& zeros = tensors_.qzeros;
+    if (!zeros.present()) return {};
+    if (zeros.dtype == DType::kU8) return {row_of<uint8_t>(zeros, row) + group, true};
+    return packed(row_of<uint32_t>(zeros, row / kPerWord) + group, row % kPerWord);
+  }
+
+  Half scale(size_t group, size_t row) const { return read_scale(tensors_.scales, row, group); }
+  void set_scale(size_t group, size_t row, Half value) const {
+    write_scale(tensors_.scales, row, group, value);
+  }
+
+  static uint32_t zero_bias() { return 0; }
+
+ private:
+  static constexpr size_t kPerWord = 32 / Bits;
+  static constexpr uint32_t kMiddle = 1U << (Bits - 1);
+  static constexpr uint32_t kMask = (1U << Bits) - 1;
+
+  static Number packed(uint32_t* words, size_t index) {
+    return {reinterpret_cast<uint8_t*>(words) + index * Bits / 8, false,
+            static_cast<int>(index * Bits % 8)};
+  }
+
+  GroupedTensors tensors_;
+};
+
+std::pair<int64_t, int64_t> rows_and_cols(const GroupedTensors& tensors) {
+  const int64_t per_word = tensors.qweight.dtype == DType::kU8 ? 1 : 32 / tensors.bits;
+  const auto [lines, width] = std::pair{tensors.qweight.shape[0], tensors.qweight.shape[1]};
+  if (tensors.format == Format::kCompressedInt) return {lines, width * per_word};
+  if (tensors.format == Format::kAwq) return {width * per_word, lines};
+  return {width, lines * per_word};
+}
+
 /// Calls `body(F{}, layer, block, row, index)` for each block of a task's rows. `index` counts all
 /// blocks. Neighbouring rows follow each other, as they share the tensors' cache lines.
 template <class Body>
@@ -89,6 +158,8 @@ void for_each_block(const GroupedTensors& tensors, const ColumnOrder& order, int
   for_each_format<format::Grouped>([&]<class F>(F format) {
     constexpr int kBits = F::Encoding::kBits;
     if (kBits != tensors.bits || F::kValues != order.block_cols) return;
+    if (tensors.format == Format::kCompressedInt)
+      return walk(format, CompressedLayer<kBits>(tensors));
     if constexpr (kBits == 4) {
       if (tensors.format == Format::kAwq) return walk(format, Layer<kBits, true>(tensors));
     }
@@ -100,16 +171,16 @@ void for_each_block(const GroupedTensors& tensors, const ColumnOrder& order, int
 
 Extents::Extents(const GroupedTensors& tensors)
     : per_word(32 / tensors.bits),
-      rows(tensors.qweight.shape[1] * (tensors.format == Format::kAwq ? per_word : 1)),
-      cols(tensors.qweight.shape[0] * (tensors.format == Format::kAwq ? 1 : per_word)),
+      rows(rows_and_cols(tensors).first),
+      cols(rows_and_cols(tensors).second),
       group_size(tensors.group_size < 0 ? cols : std::min(tensors.group_size, cols)),
       groups(ceil_div(cols, group_size)) {}
 
 float largest_wide_scale(const TensorView& scales) {
   float largest = 0;
-  for (int64_t group = 0; group < scales.shape[0]; ++group) {
-    for (int64_t row = 0; row < scales.shape[1]; ++row) {
-      largest = std::max(largest, std::abs(wide_scale(scales, group, row)));
+  for (int64_t line = 0; line < scales.shape[0]; ++line) {
+    for (int64_t index = 0; index < scales.shape[1]; ++index) {
+      largest = std::max(largest, std::abs(wide_scale(scales, line, index)));
     }
   }
   return largest;

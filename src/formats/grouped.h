@@ -1,4 +1,4 @@
-// Converts between a GPTQ or AWQ layer and rows of zero_point.h's blocks, on the host.
+// Converts between a layer of qmill/grouped.h and rows of zero_point.h's blocks, on the host.
 //
 // A block's columns share a group. Where a layer's own order does not give that, as with act-order
 // or a group that is no multiple of a block, its columns are sorted by group, and each group is

@@ -26,7 +26,8 @@ std::string all_names() {
 }  // namespace
 
 void fail_unknown_format(Format id) {
-  require(!is_grouped(id), id, " has no GGUF blocks: its weights come as several tensors");
+  require(!is_grouped(id) && id != Format::kF8_E4M3_128, id,
+          " has no GGUF blocks: its weights come as several tensors");
   fail("weight format ", static_cast<int>(id), " is not supported: qmill reads ", all_names());
 }
 
@@ -52,6 +53,8 @@ std::ostream& operator<<(std::ostream& out, Format format) {
   if (format == Format::kGptq) return out << "GPTQ";
   if (format == Format::kGptqV2) return out << "GPTQ_V2";
   if (format == Format::kAwq) return out << "AWQ";
+  if (format == Format::kCompressedInt) return out << "COMPRESSED_INT";
+  if (format == Format::kF8_E4M3_128) return out << format::F8_E4M3_128::kName;
   const auto found = std::ranges::find(kFormats, format, &FormatInfo::format);
   if (found == kFormats.end()) return out << "format " << static_cast<int>(format);
   return out << found->name;

@@ -7,6 +7,7 @@
 
 #include "formats/decode.h"
 #include "formats/dense.h"
+#include "formats/fp8.h"
 #include "formats/iq1_m.h"
 #include "formats/iq1_s.h"
 #include "formats/iq2_s.h"
@@ -17,6 +18,9 @@
 #include "formats/iq4_nl.h"
 #include "formats/iq4_xs.h"
 #include "formats/mxfp4.h"
+#include "formats/nvfp4.h"
+#include "formats/q1_0.h"
+#include "formats/q2_0.h"
 #include "formats/q2_k.h"
 #include "formats/q3_k.h"
 #include "formats/q4_0.h"
@@ -27,22 +31,25 @@
 #include "formats/q5_k.h"
 #include "formats/q6_k.h"
 #include "formats/q8_0.h"
+#include "formats/tq1_0.h"
+#include "formats/tq2_0.h"
 #include "formats/zero_point.h"
 #include "qmill/weight.h"
 
 namespace qmill {
 namespace format {
 
-using Gguf =
-    std::tuple<F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL,
-               IQ4_XS, MXFP4, IQ3_XXS, IQ3_S, IQ2_XXS, IQ2_XS, IQ2_S, IQ1_S, IQ1_M>;
+using Gguf = std::tuple<F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K,
+                        IQ4_NL, IQ4_XS, MXFP4, IQ3_XXS, IQ3_S, IQ2_XXS, IQ2_XS, IQ2_S, IQ1_S, IQ1_M,
+                        F8_E4M3, NVFP4, Q1_0, Q2_0, TQ2_0, TQ1_0>;
 
-/// For GPTQ and AWQ, shortest first. A longer block repeats its group's scale and zero less often.
+/// For qmill/grouped.h, shortest first. A longer block repeats its group's scale and zero less
+/// often.
 using Grouped = std::tuple<ZeroPoint<4, 32>, ZeroPoint<4, 64>, ZeroPoint<4, 128>, ZeroPoint<8, 32>,
                            ZeroPoint<8, 128>>;
 
 /// What a back end handles.
-using All = decltype(std::tuple_cat(Gguf{}, Grouped{}));
+using All = decltype(std::tuple_cat(Gguf{}, Grouped{}, std::tuple<F8_E4M3_128>{}));
 
 }  // namespace format
 
@@ -66,11 +73,15 @@ auto visit_format(Format id, Visitor&& f) {
   return f(F{});
 }
 
-/// Whether this is GPTQ or AWQ, which back ends see as one of `format::Grouped`.
-constexpr bool is_grouped(Format id) { return id >= Format::kGptq && id <= Format::kAwq; }
+/// Whether this is a format of qmill/grouped.h, which back ends see as one of `format::Grouped`.
+constexpr bool is_grouped(Format id) { return id >= Format::kGptq && id <= Format::kCompressedInt; }
 
 inline bool has_blocks(Format id) {
   return visit_format(id, []<class F>(F) { return BlockFormat<F>; });
+}
+
+inline int64_t count_outer_scales(Format id, int64_t cols) {
+  return visit_format(id, [&]<class F>(F) { return count_outer_scales<F>(cols); });
 }
 
 /// The bytes of the blocks of a row of `cols` values.

@@ -8,6 +8,8 @@
 #include <cstdint>
 
 #include "base/float16.h"
+#include "base/integer.h"
+#include "formats/float8.h"
 
 namespace qmill {
 
@@ -16,6 +18,8 @@ enum class Scaling : uint8_t {
   kBlock,        ///< d * level, in blocks of 32.
   kBlockOffset,  ///< d * q + m, in blocks of 32.
   kBlockZero,    ///< d * (q - min), in blocks of 32, 64 or 128. min is at most 2^bits.
+  kLongBlock,    ///< d * level, in blocks of 64, 128 or 256.
+  kFloat8,       ///< scale[i / 16] / 2 * level, in blocks of 64. Scales are `Float8` magnitudes.
   kExponent,     ///< 2^scale * level, in blocks of 32.
   kScale16,      ///< d * scale[i / 16] * level, in blocks of 256. Scales are signed.
   kScale32,      ///< d * scale[i / 32] * level, in blocks of 256. Scales are signed.
@@ -45,12 +49,18 @@ struct Linear {
   static constexpr int level(int code) { return code - (1 << (Bits - 1)); }
 };
 
+/// The encoding of the binary and ternary formats. Their levels are -1 and 1, or -1 to 2.
+template <int Bits, int GroupValues>
+struct Narrow : Linear<Bits, Scaling::kLongBlock, GroupValues> {
+  static constexpr int level(int code) { return (Bits == 1 ? 2 * code : code) - 1; }
+};
+
 /// The encoding of a format whose codes pick one of the 16 signed bytes `Table::kLevels`.
 template <class Table, Scaling S>
 struct Mapped {
   static constexpr int kBits = 4;
   static constexpr Scaling kScaling = S;
-  static constexpr int kGroupValues = 32;
+  static constexpr int kGroupValues = S == Scaling::kFloat8 ? 16 : 32;
   static constexpr std::array<int8_t, 16> kLevels = Table::kLevels;
 
   /// Works on constants, because a GPU cannot index an array of the host's.
@@ -69,12 +79,16 @@ struct Dense {
   using Value = T;
 };
 
+/// The encoding of FP8 values, of which each `ScaleCols` in a row share an outer scale.
+template <int ScaleCols>
+struct Fp8 : Dense<Float8> {};
+
 template <class E>
 concept DenseEncoding = requires {
   typename E::Value;
 };
 
-/// `Linear` or `Mapped`: each value has a code of its own.
+/// `Linear`, `Narrow` or `Mapped`: each value has a code of its own.
 template <class E>
 concept ScalarEncoding = requires {
   E::kScaling;
@@ -87,5 +101,30 @@ template <class E>
 concept MappedEncoding = ScalarEncoding<E> && requires {
   E::kLevels;
 };
+
+/// No row is longer.
+inline constexpr int kWholeRow = 1 << 24;
+
+/// An outer scale is an f32 factor of a run of a row's values, which no block holds. This is how
+/// long the runs are, or 0 for an encoding without outer scales.
+template <class E>
+inline constexpr int kOuterScaleCols = ScaledBy<E, Scaling::kFloat8> ? kWholeRow : 0;
+
+template <int ScaleCols>
+inline constexpr int kOuterScaleCols<Fp8<ScaleCols>> = ScaleCols;
+
+template <class F>
+concept OuterScaledFormat = kOuterScaleCols<typename F::Encoding>
+!= 0;
+
+/// How many a row has.
+template <class F>
+constexpr int64_t count_outer_scales(int64_t cols) {
+  if constexpr (OuterScaledFormat<F>) {
+    return ceil_div(cols, kOuterScaleCols<typename F::Encoding>);
+  } else {
+    return 0;
+  }
+}
 
 }  // namespace qmill

@@ -49,6 +49,12 @@ StoredTensor StoredTensor::slice(int64_t first, int64_t count) const {
   return part;
 }
 
+StoredTensor StoredTensor::entry(int64_t index) const {
+  StoredTensor part = slice(index, 1);
+  part.shape.erase(part.shape.begin());
+  return part;
+}
+
 StoredTensor declare_tensor(const MappedFile& file, std::string name, std::string type,
                             std::span<const uint64_t> shape) {
   const std::string where = file.name() + ": tensor " + printable(name);
@@ -74,8 +80,10 @@ Checkpoint open_checkpoint(const std::filesystem::path& path) {
   return checked(folder ? read_safetensors_folder(path) : read_gguf(path), path);
 }
 
-Checkpoint open_adapter(const std::filesystem::path& folder) {
-  return checked(read_adapter_folder(folder), folder);
+Checkpoint open_adapter(const std::filesystem::path& path) {
+  std::error_code ignored;
+  const bool gguf = std::filesystem::is_regular_file(path, ignored) || path.extension() == ".gguf";
+  return checked(gguf ? read_gguf(path) : read_adapter_folder(path), path);
 }
 
 }  // namespace qmill::io

@@ -25,6 +25,8 @@ struct StoredTensor {
   int64_t elements() const;
   /// Entries [first, first + count) along the first axis, each of which is whole bytes.
   StoredTensor slice(int64_t first, int64_t count) const;
+  /// One such entry, without that axis.
+  StoredTensor entry(int64_t index) const;
 };
 
 enum class Container : uint8_t { kGguf, kSafetensors };
@@ -40,7 +42,8 @@ struct Checkpoint {
 /// Opens a GGUF file (any part of a split one) or a Hugging Face folder. Throws `FileError`.
 Checkpoint open_checkpoint(const std::filesystem::path& path);
 
-/// Opens the folder of a PEFT adapter, whose adapter_config.json gives the metadata.
-Checkpoint open_adapter(const std::filesystem::path& folder);
+/// Opens a GGUF file, or the folder of a PEFT adapter, whose adapter_config.json gives the
+/// metadata.
+Checkpoint open_adapter(const std::filesystem::path& path);
 
 }  // namespace qmill::io

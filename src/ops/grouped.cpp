@@ -24,17 +24,37 @@ using grouped::Extents;
 constexpr int64_t kMaxCols = 1 << 22;
 constexpr int64_t kMaxWidth = 1 << 24;
 
-/// Checks all but the values of `g_idx`. `check` is `Checks::tensor` or `Checks::output`.
-Extents check_shapes(std::string_view op, const GroupedTensors& t,
-                     decltype(&Checks::tensor) check) {
+/// `Checks::tensor` or `Checks::output`.
+using Check = decltype(&Checks::tensor);
+
+Extents check_compressed_shapes(std::string_view op, const GroupedTensors& t, Check check) {
+  const Checks checks(op, Device::cpu());
+  const DType codes = t.bits == 8 && t.qweight.dtype == DType::kU8 ? DType::kU8 : DType::kI32;
+  (checks.*check)("qweight", t.qweight, {codes}, {Checks::kAny, Checks::kAny});
+  const auto [rows, width] = std::pair{t.qweight.shape[0], t.qweight.shape[1]};
+  require(rows > 0 && rows <= kMaxWidth && width > 0 && width <= kMaxCols * t.bits / 32, op,
+          ": qweight is ", t.qweight, ", which is an impossible shape");
+  const Extents e(t);
+  (checks.*check)("scales", t.scales, kFloatTypes, {e.rows, e.groups});
+  if (t.qzeros.present()) {
+    (checks.*check)("qzeros", t.qzeros, {DType::kI32, DType::kU8},
+                    {ceil_div(e.rows, t.qzeros.dtype == DType::kU8 ? 1 : e.per_word), e.groups});
+  }
+  if (t.g_idx.present()) (checks.*check)("g_idx", t.g_idx, {DType::kI32}, {e.cols});
+  return e;
+}
+
+/// Checks all but the values of `g_idx`.
+Extents check_shapes(std::string_view op, const GroupedTensors& t, Check check) {
   require(is_grouped(t.format), op, ": the tensors' format is ", t.format,
-          ", and must be GPTQ, GPTQ_V2 or AWQ");
+          ", and must be GPTQ, GPTQ_V2, AWQ or COMPRESSED_INT");
   const bool awq = t.format == Format::kAwq;
   require(t.bits == 4 || (t.bits == 8 && !awq), op, ": bits is ", t.bits, ", and with ", t.format,
           awq ? " must be 4" : " must be 4 or 8");
   require(t.group_size > 0 || t.group_size == -1, op, ": group_size is ", t.group_size,
           ", and must be positive, or -1 for one group");
   require(!awq || !t.g_idx.present(), op, ": AWQ has no g_idx");
+  if (t.format == Format::kCompressedInt) return check_compressed_shapes(op, t, check);
 
   const Checks checks(op, Device::cpu());
   (checks.*check)("qweight", t.qweight, {DType::kI32}, {Checks::kAny, Checks::kAny});

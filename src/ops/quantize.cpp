@@ -63,7 +63,7 @@ bool encode_block(const float* values, std::byte* blocks, size_t index) {
 }
 
 template <class F>
-constexpr bool kQuantizable = EncodableFormat<F> || !BlockFormat<F>;
+constexpr bool kQuantizable = EncodableFormat<F> || (!BlockFormat<F> && !OuterScaledFormat<F>);
 
 /// Returns false if `values` are too large for `format`.
 bool encode_values(Format format, std::span<const float> values, std::byte* blocks, size_t first) {

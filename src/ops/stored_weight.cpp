@@ -41,18 +41,25 @@ size_t StoredWeight::blocks_bytes() const {
       [&](auto) { return cuda::packed_bytes(blocks); });
 }
 
-void StoredWeight::pack(Context& ctx, std::span<const std::byte* const> sources) const {
+void StoredWeight::pack(Context& ctx, std::span<const std::byte* const> sources,
+                        std::vector<float> outer_scales) const {
   if (blocks.rows == 0) return;
+  outer_scales.resize(blocks.rows * count_outer_scales(blocks.format, blocks.cols), 1);
+  const float* scales = outer_scales.data();
   dispatch(
-      ctx, [&](auto& pool) { cpu::pack_weight(pool, sources, blocks); },
-      [&](auto& gpu) { cuda::pack_weight(gpu, sources, blocks, parallel_for(ctx)); });
+      ctx, [&](auto& pool) { cpu::pack_weight(pool, sources, scales, blocks); },
+      [&](auto& gpu) { cuda::pack_weight(gpu, sources, scales, blocks, parallel_for(ctx)); });
 }
 
-void StoredWeight::unpack(Context& ctx, std::byte* destination) const {
-  if (blocks.rows == 0) return;
+std::vector<float> StoredWeight::unpack(Context& ctx, std::byte* destination) const {
+  if (blocks.rows == 0) return {};
+  std::vector<float> scales(blocks.rows * count_outer_scales(blocks.format, blocks.cols));
   dispatch(
-      ctx, [&](auto& pool) { cpu::unpack_weight(pool, blocks, destination); },
-      [&](auto& gpu) { cuda::unpack_weight(gpu, blocks, destination, parallel_for(ctx)); });
+      ctx, [&](auto& pool) { cpu::unpack_weight(pool, blocks, destination, scales.data()); },
+      [&](auto& gpu) {
+        cuda::unpack_weight(gpu, blocks, destination, scales.data(), parallel_for(ctx));
+      });
+  return scales;
 }
 
 }  // namespace qmill

@@ -4,12 +4,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "qmill/weight.h"
 
 namespace qmill {
 
-/// The buffer of a GPTQ or AWQ weight with `Grouping::reordered_cols` ends with its `ColumnOrder`:
+/// The buffer of a weight with `Grouping::reordered_cols` ends with its `ColumnOrder`:
 ///
 ///     | blocks, in the back end's layout | i32 for each column | i32 for each block of a row |
 struct StoredWeight {
@@ -25,8 +26,11 @@ struct StoredWeight {
   size_t bytes() const;
 
   /// These are the back end's functions. Row r is row r / n of the r % n-th of n `sources`.
-  void pack(Context& ctx, std::span<const std::byte* const> sources) const;
-  void unpack(Context& ctx, std::byte* destination) const;
+  /// Any `outer_scales` are [rows, `count_outer_scales`]. Without them, packing takes ones.
+  void pack(Context& ctx, std::span<const std::byte* const> sources,
+            std::vector<float> outer_scales = {}) const;
+  /// Returns the outer scales.
+  std::vector<float> unpack(Context& ctx, std::byte* destination) const;
 
   Weight blocks;
   bool reordered = false;

@@ -1,5 +1,6 @@
 // The checksums pin the formats to the `gguf` package (0.19.0): they are of what its `dequantize`
-// and `quantize` give for the same inputs.
+// and `quantize` give for the same inputs. For F8_E4M3, Q1_0 and Q2_0, which that release lacks,
+// they are from the package in llama.cpp's sources.
 #include <cmath>
 #include <limits>
 #include <map>
@@ -50,14 +51,21 @@ TEST_F(Formats, AreFoundByIdAndByNameInAnyCase) {
 
 TEST_F(Formats, RandomBytesDecodeToTheBitsThatGgufGives) {
   const std::map<Format, uint32_t> expected = {
-      {Format::kF32, 0xA633A840},     {Format::kF16, 0xAB6F2652},     {Format::kBF16, 0x2BC282A4},
-      {Format::kQ4_0, 0x9E05D4EE},    {Format::kQ4_1, 0x3E6BA8E0},    {Format::kQ5_0, 0x7BA22654},
-      {Format::kQ5_1, 0x62BA8409},    {Format::kQ8_0, 0x6066A789},    {Format::kQ2_K, 0xBDC5B6C3},
-      {Format::kQ3_K, 0x828C1120},    {Format::kQ4_K, 0x56C66FF5},    {Format::kQ5_K, 0x7AF656A1},
-      {Format::kQ6_K, 0xEE3CF4C7},    {Format::kIQ4_NL, 0x2B82A6AC},  {Format::kIQ4_XS, 0xC2900AD0},
-      {Format::kMXFP4, 0x90496F56},   {Format::kIQ3_XXS, 0x5AD2846B}, {Format::kIQ3_S, 0x74ED703F},
-      {Format::kIQ2_XXS, 0x5D9A142C}, {Format::kIQ2_XS, 0x6345CEBF},  {Format::kIQ2_S, 0x1B8A0A33},
-      {Format::kIQ1_S, 0xEB9ED940},   {Format::kIQ1_M, 0x5B3E52F4},
+      {Format::kF32, 0xA633A840},     {Format::kF16, 0xAB6F2652},
+      {Format::kBF16, 0x2BC282A4},    {Format::kQ4_0, 0x9E05D4EE},
+      {Format::kQ4_1, 0x3E6BA8E0},    {Format::kQ5_0, 0x7BA22654},
+      {Format::kQ5_1, 0x62BA8409},    {Format::kQ8_0, 0x6066A789},
+      {Format::kQ2_K, 0xBDC5B6C3},    {Format::kQ3_K, 0x828C1120},
+      {Format::kQ4_K, 0x56C66FF5},    {Format::kQ5_K, 0x7AF656A1},
+      {Format::kQ6_K, 0xEE3CF4C7},    {Format::kIQ4_NL, 0x2B82A6AC},
+      {Format::kIQ4_XS, 0xC2900AD0},  {Format::kMXFP4, 0x90496F56},
+      {Format::kIQ3_XXS, 0x5AD2846B}, {Format::kIQ3_S, 0x74ED703F},
+      {Format::kIQ2_XXS, 0x5D9A142C}, {Format::kIQ2_XS, 0x6345CEBF},
+      {Format::kIQ2_S, 0x1B8A0A33},   {Format::kIQ1_S, 0xEB9ED940},
+      {Format::kIQ1_M, 0x5B3E52F4},   {Format::kF8_E4M3, 0x9E2956C0},
+      {Format::kNVFP4, 0x0CE29C42},   {Format::kQ1_0, 0xF67971C5},
+      {Format::kQ2_0, 0x5D660F4A},    {Format::kTQ2_0, 0x76AF39EF},
+      {Format::kTQ1_0, 0x34B135E6},
   };
   for (const Format format : all_formats()) {
     Random random(1);

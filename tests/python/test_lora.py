@@ -1,5 +1,6 @@
 """Adapters that `peft` writes, against its own model."""
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -10,7 +11,7 @@ from support.adapters import adapt
 from support.blocks import row_error
 from support.checkpoints import edit_json, reference_logits
 from support.families import TOLERANCE, assert_matches, family_model, with_vision_tower
-from support.gguf_files import save_gguf
+from support.gguf_files import save_gguf, save_gguf_adapter
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gemma2"])
@@ -55,6 +56,34 @@ def test_an_adapters_options_match_peft(device, tmp_path, family, settings):
     assert_matches(
         adapt(model, tmp_path / "lora", **settings), tmp_path, device, lora=tmp_path / "lora"
     )
+
+
+@pytest.mark.parametrize(("family", "alpha"), [("llama", 32), ("qwen2", 0)])
+def test_an_adapter_in_gguf_matches_peft(device, tmp_path, family, alpha):
+    model = family_model(family)
+    file = save_gguf(model, tmp_path / "model.gguf")
+    adapted = adapt(model, tmp_path / "lora", lora_alpha=alpha or 16)  # 0 stands for the rank.
+    lora = save_gguf_adapter(tmp_path / "lora", model.config, tmp_path / "lora.gguf", alpha)
+    assert_matches(adapted, file, device, lora=lora)
+
+
+def test_an_adapter_in_gguf_must_suit_its_model(saved):
+    folder, peft_folder = saved
+    model = family_model("mistral")
+    file = save_gguf(model, folder / "model.gguf")
+    other = save_gguf(family_model("qwen2"), folder / "other.gguf")
+    lora = save_gguf_adapter(peft_folder, model.config, folder / "lora.gguf", 32)
+    invoked = {gguf.Keys.Adapter.ALORA_INVOCATION_TOKENS: [5]}
+    alora = save_gguf_adapter(peft_folder, model.config, folder / "alora.gguf", 32, invoked)
+    for path, adapter, message in [
+        (folder, lora, "is an adapter for a GGUF model"),
+        (other, lora, "general.architecture is llama, and the model's is qwen2"),
+        (file, file, "general.type is model, and must be adapter"),
+        (file, alora, "alora.invocation_tokens"),
+        (file, peft_folder / "adapter_model.safetensors", "not a GGUF file"),
+    ]:
+        with pytest.raises(OSError, match=message):
+            qmill.Model(path, "cpu", lora=adapter)
 
 
 def test_an_adapter_of_a_model_with_a_vision_tower(tmp_path):

@@ -76,7 +76,7 @@ LOADING = (
          _gpu_layers),
     Flag("-mg --main-gpu", "main_gpu", "the GPU to use", "N", integer(0), default=0),
     Flag("--quant", "load.quant", "quantize an unquantized model: Q8_0, Q4_0, ...", "TYPE"),
-    Flag("--lora", "load.lora", "the folder of a PEFT LoRA adapter", "PATH", repeat=Repeat.REFUSE),
+    Flag("--lora", "load.lora", "a LoRA adapter, from PEFT or GGUF", "PATH", repeat=Repeat.REFUSE),
     Flag("--kv-type", "load.kv_type", f"how the cache is stored: {', '.join(KV_TYPES)}", "TYPE",
          one_of(*KV_TYPES)),
     Flag("-ctk --cache-type-k", "key_type", "the same; q8_0 is int8", "TYPE", _cache_type),

@@ -89,6 +89,8 @@ class Engine:
                 " acceptance length is only for benchmarks",
                 stacklevel=3,
             )
+        for warning in info["warnings"]:
+            warnings.warn(warning, stacklevel=3)
         if self.context > (trained := info["trained_context"]):
             warnings.warn(
                 f"the context of {self.context} exceeds the {trained} tokens that the model was"

@@ -101,7 +101,7 @@ class LoadOptions:
 
     def __post_init__(self) -> None:
         if self.lora is not None and not os.fspath(self.lora):
-            raise ValueError("lora is empty, and must be an adapter's folder")
+            raise ValueError("lora is empty, and must be an adapter's folder or GGUF file")
         if self.kv_type not in KV_TYPES:
             raise ValueError(f"unknown KV cache type {self.kv_type!r}: use {', '.join(KV_TYPES)}")
         whole_number("chunk", self.chunk, 1)

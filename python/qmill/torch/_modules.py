@@ -76,6 +76,14 @@ class Linear(_Biased, nn.Linear):
         return cls(Weight.from_awq(qweight, *args, **options), bias)
 
     @classmethod
+    def from_tensors(cls, tensors: Mapping[str, Any], *args: Any, **options: Any) -> Linear:
+        """Takes the arguments of `Weight.from_tensors`, whose `tensors` may here have a "bias"."""
+        rest = {name: tensor for name, tensor in tensors.items() if name != "bias"}
+        codes = rest.get("weight", rest.get("weight_packed"))
+        options["device"] = _device(options.get("device"), codes)
+        return cls(Weight.from_tensors(rest, *args, **options), tensors.get("bias"))
+
+    @classmethod
     def from_linear(cls, linear: nn.Linear, format: str = "Q8_0", device: Any = None) -> Linear:
         """Quantizes `linear`, by default on its own device."""
         dense = linear.weight.dequantize() if isinstance(linear, Linear) else linear.weight

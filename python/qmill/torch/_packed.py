@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from qmill._named_tensors import NamedFormat
 from qmill._ops.torch_library import op_for
-from qmill._weight import Weight, _as_int32, _Grouped
+from qmill._weight import Weight, _as_int32, _Format, _Grouped
 from qmill.torch._tensor_like import TensorLike
 
 _DENSE_FORMATS = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
@@ -54,15 +55,15 @@ class PackedWeight(TensorLike):
     def stored(self) -> dict[str, Tensor]:
         """The tensors of the weight's standard format, on the CPU."""
         weight = self._weight()
-        grouped = isinstance(self._kind, _Grouped)
-        arrays = weight.to_tensors() if grouped else {"weight": weight.to_gguf()}
+        blocks = isinstance(self._kind, _Format)
+        arrays = {"weight": weight.to_gguf()} if blocks else weight.to_tensors()
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
     def stored_names(self, offered: Container[str]) -> list[str]:
         """Those that `restore` needs. GPTQ's g_idx also counts wherever it is `offered`."""
-        if not isinstance(self._kind, _Grouped):
+        if isinstance(self._kind, _Format):
             return ["weight"]
-        optional = ["g_idx"] if self.format != "AWQ" and "g_idx" in offered else []
+        optional = ["g_idx"] if self.format.startswith("GPTQ") and "g_idx" in offered else []
         return list(dict.fromkeys([*self._kind.tensors, *optional]))
 
     def restore(self, tensors: dict[str, Any], device: torch.device) -> None:
@@ -74,6 +75,8 @@ class PackedWeight(TensorLike):
             weight = Weight._from_grouped(
                 kind.name, tensors, kind.bits, kind.group_size, str(device)
             )
+        elif isinstance(kind, NamedFormat):
+            weight = Weight._from_named(tensors, kind.block_size, str(device), kind.name)
         elif dense := _DENSE_FORMATS.get(tensors["weight"].dtype):
             values = tensors["weight"].detach().contiguous()
             weight = Weight.from_gguf(values.view(torch.uint8), dense, str(device))
@@ -181,10 +184,10 @@ class QuantizedModule(nn.Module):
             found = {name: rest.pop(start + name) for name in names if start + name in rest}
             if len(found) < len(names):
                 continue
-            first = found[names[0]]
+            first = found["weight" if "weight" in names else names[0]]
             saved = local_metadata.get("formats", {}).get(start.removeprefix(prefix), weight.format)
             try:
-                if saved != weight.format and not first.is_floating_point():
+                if saved != weight.format and first.dtype not in _DENSE_FORMATS:
                     raise ValueError(f"it was saved as {saved}, and the module has {weight.format}")
                 weight.restore(found, first.device if weight.is_meta else weight.device)
             except ValueError as error:

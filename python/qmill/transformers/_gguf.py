@@ -224,6 +224,10 @@ class _Loader:
             raise ValueError(f"{tensors.path}: {gate.name} and {up.name} must have one type")
         blocks = np.stack([gate.rows, up.rows], axis=2).reshape(experts, 2 * width, -1)
         down = self._stack(down_stem, (experts, hidden, width))
+        scales, scale = (tensors.scale(gate), tensors.scale(up)), None
+        if any(own is not None for own in scales):
+            pair = [torch.ones(experts) if own is None else own for own in scales]
+            scale = torch.stack(pair, dim=1).repeat(1, width)
         biases = {}
         if self._model.config.model_type == "gpt_oss":
             both = [
@@ -232,8 +236,8 @@ class _Loader:
             biases["gate_up_bias"] = torch.stack(both, -1).flatten(1)
             biases["down_bias"] = tensors.floats(f"{down_stem}.bias", (experts, hidden))
         return Experts(
-            Weight.from_gguf(blocks, gate.type, tensors.device),
-            Weight.from_gguf(down.rows, down.type, tensors.device),
+            Weight.from_gguf(blocks, gate.type, tensors.device, scale),
+            Weight.from_gguf(down.rows, down.type, tensors.device, tensors.scale(down)),
             "gelu_tanh" if self._names is _GEMMA4_NAMES else "silu",
             swiglu=decoder.swiglu,
             biases=biases,

@@ -94,9 +94,10 @@ def _fused_projection(layer: Any, tensors: Tensors, at: str) -> nn.Module:
     ends = np.cumsum([layer.key_dim, layer.key_dim, layer.value_dim, layer.value_dim])
     runs = np.split(np.arange(ends[-1]), ends[:-1])
     order = np.hstack([run.reshape(layer.num_k_heads, -1) for run in runs]).ravel()
-    if qkv.type == z.type:
+    parts = [(part, tensors.scale(part)) for part in (qkv, z)]
+    if qkv.type == z.type and all(scale is None for _, scale in parts):
         return Linear(
             Weight.from_gguf(np.vstack([qkv.rows, z.rows])[order], z.type, tensors.device)
         )
-    weights = [Weight.from_gguf(part.rows, part.type, tensors.device) for part in (qkv, z)]
+    weights = [Weight.from_gguf(t.rows, t.type, tensors.device, scale) for t, scale in parts]
     return JoinedLinear(weights, torch.from_numpy(order).to(tensors.device))

@@ -31,7 +31,17 @@ class Tensors:
 
     def weight(self, name: str, shape: Sequence[int], order: Order = slice(None)) -> Weight:
         tensor = self.take(name, shape)
-        return Weight.from_gguf(tensor.rows[order], tensor.type, self.device)
+        return Weight.from_gguf(tensor.rows[order], tensor.type, self.device, self.scale(tensor))
+
+    def scale(self, tensor: StoredTensor) -> Tensor | None:
+        """What an FP8 or NVFP4 tensor is multiplied by, if anything, on the CPU."""
+        if tensor.type not in ("F8_E4M3", "NVFP4"):
+            return None
+        stem = tensor.name.removesuffix(".weight")
+        self.unused.pop(f"{stem}.input_scale", None)
+        if f"{stem}.scale" not in self.unused:
+            return None
+        return self.floats(f"{stem}.scale", tensor.shape[:-2] or (1,)).cpu()
 
     def floats(self, name: str, shape: Sequence[int]) -> Tensor:
         tensor = self.take(name, shape)
@@ -46,8 +56,12 @@ class Tensors:
         if whole not in self.unused:
             return
         tensor = self.take(whole, (*stack, sum(parts.values()), cols))
+        scale = self.scale(tensor)
         runs = np.split(tensor.rows, np.cumsum([*parts.values()])[:-1], axis=-2)
         for (name, rows), run in zip(parts.items(), runs, strict=True):
             if name in self.unused:
                 raise OSError(f"{self.path} has both {whole} and {name}")
             self.unused[name] = StoredTensor(name, tensor.type, (*stack, rows, cols), run.ravel())
+            if scale is not None:
+                own = name.removesuffix("weight") + "scale"
+                self.unused[own] = StoredTensor(own, "F32", scale.shape, scale.numpy().view("u1"))

@@ -76,7 +76,8 @@ class Group<V, F> {
     } else if constexpr (kSigned) {
       return scale_ * dot;
     } else {
-      return scale_ * V::fma(V::splat(static_cast<float>(E::level(0))), sum, dot);
+      constexpr float kSpacing = E::level(1) - E::level(0);
+      return scale_ * V::fma(V::splat(static_cast<float>(E::level(0))), sum, kSpacing * dot);
     }
   }
 
@@ -89,6 +90,9 @@ class Group<V, F> {
       // The product of two normal numbers, because the power itself may be subnormal.
       const I32x8 half = load_byte(block, 0, row) >> 1;
       scale_ = (F32x8)((half + 127) << 23) * (F32x8)((load_byte(block, 0, row) - half + 127) << 23);
+    } else if constexpr (E::kScaling == Scaling::kFloat8) {
+      const auto magnitude = (F32x8)((U32x8)V::load_e4m3(&block.bytes[group][row]) & 0x7FFFFFFF);
+      scale_ = magnitude * (0.5F / Float8::kInHalf);
     } else {
       scale_ = V::load(&block.halves[0][row]);
     }
@@ -101,7 +105,7 @@ class Group<V, F> {
     } else if constexpr (E::kScaling == Scaling::kScaleMin16) {
       scale_ *= __builtin_convertvector(load_byte(block, group, row) & 15, F32x8);
       offset_ *= -__builtin_convertvector((load_byte(block, group, row) >> 4) & 15, F32x8);
-    } else if constexpr (Block::kGroups > 1) {
+    } else if constexpr (Block::kHalves > 0 && Block::kGroups > 1) {
       scale_ *= __builtin_convertvector(load_byte(block, group, row), F32x8);
       if constexpr (Block::kHasOffset)
         offset_ *= -__builtin_convertvector(load_byte(block, Block::kGroups + group, row), F32x8);

@@ -95,16 +95,29 @@ void multiply_blocks(const PanelBlock<F>* blocks, const TokenTile& tile, PerRow<
   std::memcpy(out, sums, tokens * sizeof(*out));
 }
 
-/// Takes `Tokens` tokens at a time from `first` on, and then the rest with fewer.
-template <class V, class Block, int Tokens>
-void multiply_dense(const Block* blocks, const TokenTile& tile, int first, PerRow<float>* out) {
+/// Eight rows of a dense column. Those of FP8 are `Float8::kInHalf` times their values.
+template <class V, class T>
+[[gnu::always_inline]] inline F32x8 load_column(const T* values) {
+  if constexpr (std::is_same_v<T, Float8>) {
+    return V::load_e4m3(&values->bits);
+  } else {
+    return V::load(values);
+  }
+}
+
+/// The sums over the columns [begin, end). Takes `Tokens` tokens at a time from `first` on, and
+/// then the rest with fewer. Six tokens' sums, a column and an activation fill 15 of AVX2's 16
+/// registers.
+template <class V, class Block, int Tokens = 6>
+void multiply_dense(const Block* blocks, int64_t begin, int64_t end, const TokenTile& tile,
+                    int first, PerRow<float>* out) {
   for (; first + Tokens <= tile.tokens; first += Tokens) {
     const float* x = tile.values + first * tile.cols;
     F32x8 sums[Tokens][2] = {};
-    for (int64_t k = 0; k < tile.cols; ++k) {
+    for (int64_t k = begin; k < end; ++k) {
       prefetch_beyond<V, sizeof(Block)>(blocks, k);
-      const F32x8 low = V::load(&blocks[k].values[0]);
-      const F32x8 high = V::load(&blocks[k].values[kLanes]);
+      const F32x8 low = load_column<V>(&blocks[k].values[0]);
+      const F32x8 high = load_column<V>(&blocks[k].values[kLanes]);
 #pragma GCC unroll 6
       for (int t = 0; t < Tokens; ++t) {
         const F32x8 value = V::splat(x[t * tile.cols + k]);
@@ -118,7 +131,25 @@ void multiply_dense(const Block* blocks, const TokenTile& tile, int first, PerRo
       V::store(&out[first + t][kLanes], sums[t][1]);
     }
   }
-  if constexpr (Tokens > 1) multiply_dense<V, Block, Tokens / 2>(blocks, tile, first, out);
+  if constexpr (Tokens > 1)
+    multiply_dense<V, Block, Tokens / 2>(blocks, begin, end, tile, first, out);
+}
+
+/// Scales the sums of each run of columns that has an outer scale.
+template <class V, class F>
+void multiply_fp8(const PanelBlock<F>* blocks, const PerRow<float>* scales, const TokenTile& tile,
+                  PerRow<float>* out) {
+  constexpr int64_t kCols = kOuterScaleCols<typename F::Encoding>;
+  std::memset(out, 0, tile.tokens * sizeof(*out));
+  for (int64_t begin = 0; begin < tile.cols; begin += kCols, ++scales) {
+    PerRow<float> sums[TokenTile::kMaxTokens];
+    multiply_dense<V>(blocks, begin, std::min(begin + kCols, tile.cols), tile, 0, sums);
+    for (int row = 0; row < kPanelRows; row += kLanes) {
+      const F32x8 scale = V::load(&(*scales)[row]) / Float8::kInHalf;
+      for (int t = 0; t < tile.tokens; ++t)
+        V::store(&out[t][row], V::fma(V::load(&sums[t][row]), scale, V::load(&out[t][row])));
+    }
+  }
 }
 
 /// The `PanelKernel` of the format F.
@@ -126,13 +157,17 @@ template <class V, class F>
 void multiply_panel(const void* panel, const TokenTile& tile, PerRow<float>* sums) {
   static_assert(kPanelRows == 2 * kLanes);
   const auto* blocks = static_cast<const PanelBlock<F>*>(panel);
-  if constexpr (!BlockFormat<F>) {
-    // Six tokens' sums, a column and an activation fill 15 of AVX2's 16 registers.
-    multiply_dense<V, PanelBlock<F>, 6>(blocks, tile, 0, sums);
-  } else if (tile.tokens == 1) {
-    multiply_blocks<V, F, V::kHasWideRegisters>(blocks, tile, sums);
+  const auto* scales = reinterpret_cast<const PerRow<float>*>(blocks + tile.cols / F::kValues);
+  if constexpr (BlockFormat<F>) {
+    tile.tokens == 1 ? multiply_blocks<V, F, V::kHasWideRegisters>(blocks, tile, sums)
+                     : multiply_blocks<V, F, false>(blocks, tile, sums);
+    for (int t = 0; OuterScaledFormat<F> && t < tile.tokens; ++t) {
+      for (int row = 0; row < kPanelRows; ++row) sums[t][row] *= (*scales)[row];
+    }
+  } else if constexpr (OuterScaledFormat<F>) {
+    multiply_fp8<V>(blocks, scales, tile, sums);
   } else {
-    multiply_blocks<V, F, false>(blocks, tile, sums);
+    multiply_dense<V>(blocks, 0, tile.cols, tile, 0, sums);
   }
 }
 

@@ -35,6 +35,11 @@ struct Avx2 {
     return (F32x8)((U32x8)_mm256_cvtepu16_epi32(load_16_bytes(from)) << 16);
   }
   static F32x8 load(const Half* from) { return _mm256_cvtph_ps(load_16_bytes(from)); }
+  static F32x8 load_e4m3(const uint8_t* from) {
+    const __m128i wide =
+        _mm_cvtepi8_epi16(_mm_loadl_epi64(reinterpret_cast<const __m128i_u*>(from)));
+    return _mm256_cvtph_ps(_mm_andnot_si128(_mm_set1_epi16(0x4000), _mm_slli_epi16(wide, 7)));
+  }
   static I32x8 load_signed(const uint8_t* from) {
     return (I32x8)_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i_u*>(from)));
   }

@@ -18,14 +18,10 @@ struct Portable {
   static F32x8 load(const float* from) { return copy<F32x8>(from); }
   static U32x8 load(const uint32_t* from) { return copy<U32x8>(from); }
   static F32x8 load(const BFloat16* from) { return (F32x8)(widen(from) << 16); }
-  static F32x8 load(const Half* from) {
-    const U32x8 bits = widen(from);
-    const auto magnitude = (I32x8)(bits & 0x7FFF);
-    const I32x8 normal = (magnitude << 13) + 0x38000000 + ((magnitude >= 0x7C00) & 0x38000000);
-    const auto subnormal = (I32x8)(__builtin_convertvector(magnitude, F32x8) * 0x1p-24F);
-    const I32x8 is_subnormal = magnitude < 0x400;
-    return (F32x8)((U32x8)((subnormal & is_subnormal) | (normal & ~is_subnormal)) | (bits & 0x8000)
-                                                                                        << 16);
+  static F32x8 load(const Half* from) { return from_halves(widen(from)); }
+  /// Gives a 256th of each number, and reads a NaN as 480.
+  static F32x8 load_e4m3(const uint8_t* from) {
+    return from_halves((U32x8)load_signed(from) << 7 & 0xBF80);
   }
   static I32x8 load_signed(const uint8_t* from) {
     using I8x8 = int8_t __attribute__((vector_size(8)));
@@ -69,6 +65,14 @@ struct Portable {
   static U32x8 widen(const void* from) {
     using U16x8 = uint16_t __attribute__((vector_size(16)));
     return __builtin_convertvector(copy<U16x8>(from), U32x8);
+  }
+  static F32x8 from_halves(U32x8 bits) {
+    const auto magnitude = (I32x8)(bits & 0x7FFF);
+    const I32x8 normal = (magnitude << 13) + 0x38000000 + ((magnitude >= 0x7C00) & 0x38000000);
+    const auto subnormal = (I32x8)(__builtin_convertvector(magnitude, F32x8) * 0x1p-24F);
+    const I32x8 is_subnormal = magnitude < 0x400;
+    return (F32x8)((U32x8)((subnormal & is_subnormal) | (normal & ~is_subnormal)) | (bits & 0x8000)
+                                                                                        << 16);
   }
   static I16x16 even_bytes(U32x8 x) { return (I16x16)((U16x16)x << 8) >> 8; }
   static I16x16 odd_bytes(U32x8 x) { return (I16x16)x >> 8; }

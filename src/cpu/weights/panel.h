@@ -1,6 +1,7 @@
 // The CPU's layout of a weight: panels of 16 rows, the last one filled up with zeros. A panel is a
 // series of `PanelBlock`s, each of which interleaves one block of every row. A row then has a
-// vector lane to itself, so a product reads memory in order and never sums across lanes.
+// vector lane to itself, so a product reads memory in order and never sums across lanes. Any outer
+// scales follow the blocks, interleaved likewise.
 #pragma once
 
 #include <array>
@@ -60,9 +61,13 @@ struct PanelBlock<F> {
   static constexpr bool kHasOffset = kScaling == Scaling::kBlockOffset ||
                                      kScaling == Scaling::kScaleMin16 ||
                                      kScaling == Scaling::kScaleMin32;
-  static constexpr int kHalves = kHasOffset ? 2 : kScaling == Scaling::kExponent ? 0 : 1;
+  static constexpr int kHalves =
+      kHasOffset                                                             ? 2
+      : ScaledBy<typename F::Encoding, Scaling::kExponent, Scaling::kFloat8> ? 0
+                                                                             : 1;
   static constexpr int kBytes = [] {
-    if (kScaling == Scaling::kBlock || kScaling == Scaling::kBlockOffset) return 0;
+    if (ScaledBy<typename F::Encoding, Scaling::kBlock, Scaling::kBlockOffset, Scaling::kLongBlock>)
+      return 0;
     if (kScaling == Scaling::kBlockZero) return kBits / 4;
     return kScaling == Scaling::kScaleMin32 ? 2 * kGroups : kGroups;
   }();

@@ -20,24 +20,45 @@ namespace {
 constexpr int64_t kGatherColumns = 256;
 
 template <class F>
-PanelBlock<F>* panel_of(const Weight& weight, int64_t row) {
-  return static_cast<PanelBlock<F>*>(weight.data) + row / kPanelRows * (weight.cols / F::kValues);
+size_t panel_bytes(int64_t cols) {
+  return cols / F::kValues * sizeof(PanelBlock<F>) +
+         count_outer_scales<F>(cols) * sizeof(PerRow<float>);
 }
 
 template <class F>
-void pack_row(const std::byte* blocks, const Weight& weight, int64_t row) {
+PanelBlock<F>* panel_of(const Weight& weight, int64_t row) {
+  return reinterpret_cast<PanelBlock<F>*>(static_cast<std::byte*>(weight.data) +
+                                          row / kPanelRows * panel_bytes<F>(weight.cols));
+}
+
+template <class F>
+float& outer_scale(const Weight& weight, int64_t row, int64_t index) {
+  auto* scales =
+      reinterpret_cast<PerRow<float>*>(panel_of<F>(weight, row) + weight.cols / F::kValues);
+  return scales[index][row % kPanelRows];
+}
+
+template <class F>
+void pack_row(const std::byte* blocks, const float* outer_scales, const Weight& weight,
+              int64_t row) {
   PanelBlock<F>* panel = panel_of<F>(weight, row);
   const int lane = static_cast<int>(row % kPanelRows);
   for (int64_t i = 0; i < weight.cols / F::kValues; ++i)
     panel[i].set(lane, load_block<F>(blocks, i));
+  const int64_t count = count_outer_scales<F>(weight.cols);
+  for (int64_t i = 0; i < count; ++i)
+    outer_scale<F>(weight, row, i) = outer_scales[row * count + i];
 }
 
 template <class F>
-void unpack_row(const Weight& weight, int64_t row, std::byte* blocks) {
+void unpack_row(const Weight& weight, int64_t row, std::byte* blocks, float* outer_scales) {
   const PanelBlock<F>* panel = panel_of<F>(weight, row);
   const int lane = static_cast<int>(row % kPanelRows);
   for (int64_t i = 0; i < weight.cols / F::kValues; ++i)
     store_block<F>(blocks, i, panel[i].get(lane));
+  const int64_t count = count_outer_scales<F>(weight.cols);
+  for (int64_t i = 0; i < count; ++i)
+    outer_scales[row * count + i] = outer_scale<F>(weight, row, i);
 }
 
 template <class F>
@@ -46,6 +67,10 @@ void decode_columns(const Weight& weight, int64_t row, int64_t first, std::span<
   const int lane = static_cast<int>(row % kPanelRows);
   for (size_t i = 0; i < values.size() / F::kValues; ++i) {
     decode_block<F>(panel[i].get(lane), &values[i * F::kValues]);
+  }
+  if constexpr (OuterScaledFormat<F>) {
+    for (int64_t i = 0; i < std::ssize(values); ++i)
+      values[i] *= outer_scale<F>(weight, row, (first + i) / kOuterScaleCols<typename F::Encoding>);
   }
 }
 
@@ -64,14 +89,13 @@ int64_t count_panels(const Weight& weight) { return ceil_div(weight.rows, kPanel
 }  // namespace
 
 size_t panel_bytes(const Weight& weight) {
-  return visit_format(weight.format,
-                      [&]<class F>(F) { return weight.cols / F::kValues * sizeof(PanelBlock<F>); });
+  return visit_format(weight.format, [&]<class F>(F) { return panel_bytes<F>(weight.cols); });
 }
 
 size_t packed_bytes(const Weight& weight) { return count_panels(weight) * panel_bytes(weight); }
 
 void pack_weight(ThreadPool& pool, std::span<const std::byte* const> sources,
-                 const Weight& weight) {
+                 const float* outer_scales, const Weight& weight) {
   const size_t source_stride = row_bytes(weight.format, weight.cols);
   const size_t stride = panel_bytes(weight);
   prefer_huge_pages(weight.data, cpu::packed_bytes(weight));
@@ -83,16 +107,18 @@ void pack_weight(ThreadPool& pool, std::span<const std::byte* const> sources,
     for (int64_t row = panel * kPanelRows; row < end; ++row) {
       const std::byte* blocks =
           sources[row % sources.size()] + row / sources.size() * source_stride;
-      visit_format(weight.format, [&]<class F>(F) { pack_row<F>(blocks, weight, row); });
+      visit_format(weight.format,
+                   [&]<class F>(F) { pack_row<F>(blocks, outer_scales, weight, row); });
     }
   });
 }
 
-void unpack_weight(ThreadPool& pool, const Weight& weight, std::byte* blocks) {
+void unpack_weight(ThreadPool& pool, const Weight& weight, std::byte* blocks, float* outer_scales) {
   const size_t stride = row_bytes(weight.format, weight.cols);
   pool.run(weight.rows, [&](int64_t row, int) {
-    visit_format(weight.format,
-                 [&]<class F>(F) { unpack_row<F>(weight, row, blocks + row * stride); });
+    visit_format(weight.format, [&]<class F>(F) {
+      unpack_row<F>(weight, row, blocks + row * stride, outer_scales);
+    });
   });
 }
 

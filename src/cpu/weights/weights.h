@@ -15,8 +15,10 @@ size_t panel_bytes(const Weight& weight);
 size_t packed_bytes(const Weight& weight);
 
 /// Row r of `weight` is row r / n of `sources[r % n]`, where n is the number of sources.
-void pack_weight(ThreadPool& pool, std::span<const std::byte* const> sources, const Weight& weight);
-void unpack_weight(ThreadPool& pool, const Weight& weight, std::byte* blocks);
+/// `outer_scales` has those of each row of `weight` in turn, if its format has any.
+void pack_weight(ThreadPool& pool, std::span<const std::byte* const> sources,
+                 const float* outer_scales, const Weight& weight);
+void unpack_weight(ThreadPool& pool, const Weight& weight, std::byte* blocks, float* outer_scales);
 
 /// If there are `columns`, column i of `weight` goes to column `columns[i]` of `out`, or nowhere if
 /// that is negative.

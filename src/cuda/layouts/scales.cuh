@@ -106,6 +106,32 @@ class ScaleReader<E> : ScaleReaderBase<E> {
   Groups in_header_{};
 };
 
+template <ScaledBy<Scaling::kLongBlock> E>
+class ScaleReader<E> : ScaleReaderBase<E> {
+  using Fields = tiled::Scales<E>;
+  using D = PairFields<typename Fields::D>;
+
+ public:
+  __device__ ScaleReader(const std::byte* header, int pair) : ScaleReaderBase<E>(pair) {
+    if constexpr (Fields::kInHeader) in_header_ = D(header, pair);
+  }
+
+  __device__ Affine group(const std::byte* scales, int step, int /*group*/) const {
+    using Isolated = typename tiled::Layout<E>::Isolated;
+    // Two factors, because fp16 cannot hold half of the even row's unit.
+    constexpr float kLowest = E::level(0) * Fields::kScaleUnit;
+    constexpr uint32_t kLowests = half2_bits(kLowest, kLowest);
+    constexpr uint32_t kUnit = half2_bits(Isolated::unit(0), Isolated::unit(1));
+    const half2 d =
+        as_half2(Fields::kInHeader ? in_header_.at(step * tiled::kStepCols / E::kGroupValues)
+                                   : D(scales, this->pair_).at(0));
+    return {d, __hmul2(__hmul2(d, as_half2(kLowests)), as_half2(kUnit))};
+  }
+
+ private:
+  D in_header_{};
+};
+
 template <ScaledBy<Scaling::kExponent> E>
 class ScaleReader<E> : ScaleReaderBase<E> {
  public:

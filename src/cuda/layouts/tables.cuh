@@ -49,17 +49,20 @@ __device__ inline void stage_codebook(SharedTable table) {
   }
 }
 
+template <class E>
+inline constexpr bool kHasLevelPairs = tiled::Layout<E>::kShape.level_pair_bytes > 0;
+
 /// Whether `table` is for the level pairs of a mapped encoding. Unless each lane has a copy, they
 /// are found faster in registers.
 template <class E>
 __device__ inline bool takes_level_pairs(SharedTable table) {
-  return MappedEncoding<E> && table.copies == tiled::kLanes;
+  return kHasLevelPairs<E> && table.copies == tiled::kLanes;
 }
 
 /// Entry `first + 16 * second` has the levels of those two codes, plus 128, in its halves.
 template <class E, int Threads>
 __device__ inline void stage_level_pairs(SharedTable table) {
-  if constexpr (MappedEncoding<E>) {
+  if constexpr (kHasLevelPairs<E>) {
     if (!takes_level_pairs<E>(table)) return;
     table.fill<tiled::kLevelPairs, Threads>([](unsigned codes) -> uint32_t {
       return (E::level(codes % 16) + 128) | (E::level(codes / 16) + 128) << 16;

@@ -4,6 +4,7 @@
 
 #include <type_traits>
 
+#include "cuda/layouts/floats.cuh"
 #include "cuda/layouts/scales.cuh"
 #include "cuda/layouts/tables.cuh"
 #include "cuda/layouts/vectors.cuh"

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <tuple>
+#include <type_traits>
 #include <utility>
 
 #include "formats/list.h"
@@ -14,9 +15,10 @@ namespace qmill::cuda {
 /// Most files are made of these, so they are tried first. A small product feels each comparison,
 /// but searching by halves is slower still: each jump that is taken waits for its code.
 inline constexpr std::array kCommonFormats{
-    Format::kQ4_K,   Format::kQ4_0, format::ZeroPoint<4, 128>::kFormat,
-    Format::kQ6_K,   Format::kF16,  Format::kIQ4_XS,
-    Format::kIQ4_NL, Format::kQ8_0};
+    Format::kQ4_K,        Format::kQ4_0, format::ZeroPoint<4, 128>::kFormat,
+    Format::kQ6_K,        Format::kF16,  Format::kIQ4_XS,
+    Format::kIQ4_NL,      Format::kQ8_0, Format::kF8_E4M3,
+    Format::kF8_E4M3_128, Format::kNVFP4};
 
 template <size_t... Place>
 consteval auto search_order(std::index_sequence<Place...> /*places*/) {
@@ -30,14 +32,25 @@ consteval auto search_order(std::index_sequence<Place...> /*places*/) {
 inline constexpr auto kSearchOrder =
     search_order(std::make_index_sequence<std::tuple_size_v<format::All>>{});
 
+template <size_t Index>
+using FormatAt = std::tuple_element_t<kSearchOrder[Index], format::All>;
+
 /// Calls `f(E{})` for the encoding E of format `id`, which must be in the list.
 template <size_t Index = 0, class Visitor>
 __device__ __forceinline__ void visit_encoding(Format id, Visitor&& f) {
-  using F = std::tuple_element_t<kSearchOrder[Index], format::All>;
+  using F = FormatAt<Index>;
+  using E = typename F::Encoding;
   if constexpr (Index + 1 < std::tuple_size_v<format::All>) {
-    if (id != F::kFormat) return visit_encoding<Index + 1>(id, f);
+    if constexpr (std::is_same_v<E, typename FormatAt<Index + 1>::Encoding>) {
+      // Neighbours with one encoding share its code.
+      visit_encoding<Index + 1>(id == F::kFormat ? FormatAt<Index + 1>::kFormat : id, f);
+    } else {
+      if (id != F::kFormat) return visit_encoding<Index + 1>(id, f);
+      f(E{});
+    }
+  } else {
+    f(E{});
   }
-  f(typename F::Encoding{});
 }
 
 }  // namespace qmill::cuda

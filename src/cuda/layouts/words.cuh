@@ -30,8 +30,9 @@ template <class E>
 struct StepLevels {
   static constexpr int kGroupCols = E::kGroupValues == 16 ? 16 : 32;
   static constexpr int kGroups = tiled::kStepCols / kGroupCols;
-  static constexpr bool kHasOffsets = ScaledBy<E, Scaling::kBlockOffset, Scaling::kBlockZero,
-                                               Scaling::kScaleMin16, Scaling::kScaleMin32>;
+  static constexpr bool kHasOffsets =
+      ScaledBy<E, Scaling::kBlockOffset, Scaling::kBlockZero, Scaling::kLongBlock,
+               Scaling::kScaleMin16, Scaling::kScaleMin32>;
 
   /// From `fragments` that have each level plus `zero` in the low byte of its half, or for the odd
   /// row `odd_shift` bits higher.

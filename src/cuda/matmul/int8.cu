@@ -10,6 +10,7 @@
 #include "cuda/layouts/visit_encoding.cuh"
 #include "cuda/matmul/int8.h"
 #include "cuda/matmul/tile_sums.cuh"
+#include "cuda/ptx/forget.cuh"
 #include "cuda/ptx/imma.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/tile/warp.cuh"
@@ -163,11 +164,13 @@ __device__ __forceinline__ void multiply_step(const TileReader<Encoding>& reader
   }
 }
 
-template <class T>
-__device__ __forceinline__ void multiply_step(const TileReader<Dense<T>>& reader,
-                                              const Stages<Dense<T>>& stages, int step,
+template <DenseEncoding Encoding>
+__device__ __forceinline__ void multiply_step(const TileReader<Encoding>& reader,
+                                              const Stages<Encoding>& stages, int step,
                                               Sums& sums) {
   const int lane = threadIdx.x % kLanes;
+  int own = lane % 8 * stages.kSizes.token_pitch + 16 * (lane / 8);
+  ptx::forget(own);  // Or each half of a step would hold an address in a register throughout.
   StepFragments a;
   reader.unpack(stages.weights(step), step, a);
 #pragma unroll
@@ -176,7 +179,7 @@ __device__ __forceinline__ void multiply_step(const TileReader<Dense<T>>& reader
     for (int token = 0; token < kTokens; token += 8) {
       auto& eight = reinterpret_cast<float(&)[4]>(sums[token / 2]);
       uint32_t b[4];
-      ptx::ldmatrix_x4(b, stages.activations(step, token + lane % 8) + 32 * i + 16 * (lane / 8));
+      ptx::ldmatrix_x4(b, stages.activations(step, token) + own + 32 * i);
       ptx::mma_m16n8k16<half>(eight, a[i], b[0], b[1]);
       ptx::mma_m16n8k16<half>(eight, a[i + 1], b[2], b[3]);
     }

@@ -24,9 +24,14 @@ constexpr int kThreads = (kConsumerWarps + 4) * kLanes;
 constexpr int kProducerRegisters = 40;
 /// Narrow tiles leave a quarter of the registers free, for the kernel that prepares the next
 /// activations. Otherwise all of its blocks would wait for the first multiprocessor to finish.
+template <class Encoding>
+constexpr bool kWideValues = tiled::Layout<Encoding>::kShape.step_bytes >=
+                             sizeof(StepFragments) * kLanes;
 template <class Encoding, int TileTokens>
-constexpr int kLaunchRegisters =
-    TileTokens <= (DenseEncoding<Encoding> ? 32 : WgmmaPlan::kMaxNarrowTokens) ? 128 : 168;
+constexpr int kLaunchRegisters = TileTokens <=
+                                         (kWideValues<Encoding> ? 32 : WgmmaPlan::kMaxNarrowTokens)
+                                     ? 128
+                                     : 168;
 template <class Encoding, int TileTokens>
 constexpr int kConsumerRegisters = (3 * kLaunchRegisters<Encoding, TileTokens> -
                                     kProducerRegisters) /

@@ -155,7 +155,7 @@ __device__ inline void produce_weights(const Block& block) {
         const int left = slab_bytes - offset - filled;
         bytes = left > 0 ? min(left, slab_pitch) : part.shape.step_bytes;
         std::byte* to = block.weights + ring.stage * plan.weight_stage_bytes + filled;
-        const std::byte* from = first_slab + (left > 0 ? offset : 0);
+        const std::byte* from = first_slab + (left > 0 ? offset : part.shape.header_bytes);
 #pragma unroll 1
         for (int slab = 0; slab < slabs; ++slab, to += slab_pitch, from += slab_bytes) {
           ptx::cp_async_bulk(to, from, bytes, full, policy);

@@ -44,6 +44,10 @@ class Staging {
   std::byte* device_row_scales() const { return device_slab(slabs_); }
   size_t row_scales_bytes() const { return row_scales_.size() * sizeof(float); }
 
+  int64_t first_outer_scale(int64_t slab) const {
+    return slab * kSlabRows * count_outer_scales(weight_.format, weight_.cols);
+  }
+
   /// The addresses that `address_of(row)` gives for the rows of a slab.
   template <class AddressOf>
   auto rows_of(int64_t slab, AddressOf address_of) const {
@@ -71,7 +75,7 @@ size_t packed_bytes(const Weight& weight) {
 }
 
 void pack_weight(DeviceContext& ctx, std::span<const std::byte* const> sources,
-                 const Weight& weight, const ParallelFor& parallel_for) {
+                 const float* outer_scales, const Weight& weight, const ParallelFor& parallel_for) {
   Staging staging(weight);
   const size_t stride = row_bytes(weight.format, weight.cols);
   const auto source_row = [&](size_t row) {
@@ -80,6 +84,7 @@ void pack_weight(DeviceContext& ctx, std::span<const std::byte* const> sources,
   staging.for_each_batch([&](int64_t first, int64_t slabs) {
     parallel_for(slabs, [&](int64_t i) {
       tiled::pack_slab(weight.format, weight.cols, staging.rows_of(first + i, source_row),
+                       outer_scales + staging.first_outer_scale(first + i),
                        staging.host_slab(first + i), staging.host_row_scales(first + i));
     });
     copy_bytes(ctx, staging.device_slab(first), staging.host_slab(first), staging.bytes_of(slabs));
@@ -89,7 +94,7 @@ void pack_weight(DeviceContext& ctx, std::span<const std::byte* const> sources,
   synchronize(ctx);
 }
 
-void unpack_weight(DeviceContext& ctx, const Weight& weight, std::byte* blocks,
+void unpack_weight(DeviceContext& ctx, const Weight& weight, std::byte* blocks, float* outer_scales,
                    const ParallelFor& parallel_for) {
   Staging staging(weight);
   const size_t stride = row_bytes(weight.format, weight.cols);
@@ -102,7 +107,8 @@ void unpack_weight(DeviceContext& ctx, const Weight& weight, std::byte* blocks,
     parallel_for(slabs, [&](int64_t i) {
       tiled::unpack_slab(weight.format, weight.cols, staging.host_slab(first + i),
                          staging.host_row_scales(first + i),
-                         staging.rows_of(first + i, destination_row));
+                         staging.rows_of(first + i, destination_row),
+                         outer_scales + staging.first_outer_scale(first + i));
     });
   });
 }

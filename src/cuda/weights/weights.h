@@ -18,9 +18,10 @@ using ParallelFor = std::function<void(int64_t tasks, const std::function<void(i
 size_t packed_bytes(const Weight& weight);
 
 /// Row r of `weight` is row r / n of `sources[r % n]`, where n is the number of sources.
+/// `outer_scales` has those of each row of `weight` in turn, if its format has any.
 void pack_weight(DeviceContext& ctx, std::span<const std::byte* const> sources,
-                 const Weight& weight, const ParallelFor& parallel_for);
-void unpack_weight(DeviceContext& ctx, const Weight& weight, std::byte* blocks,
+                 const float* outer_scales, const Weight& weight, const ParallelFor& parallel_for);
+void unpack_weight(DeviceContext& ctx, const Weight& weight, std::byte* blocks, float* outer_scales,
                    const ParallelFor& parallel_for);
 
 /// If there are `columns`, column i of `weight` goes to column `columns[i]` of `out`, or nowhere if

@@ -56,7 +56,7 @@ struct Plane {
 template <int Bits, bool Mapped = false>
 struct Codes {
   static constexpr int kBits = Bits;
-  static constexpr int kLowBits = Bits == 8 ? 8 : Bits >= 4 ? 4 : 2;
+  static constexpr int kLowBits = Bits == 8 ? 8 : Bits >= 4 ? 4 : Bits >= 2 ? 2 : 1;
   using Low = Plane<kLowBits, 0>;
   using High = Plane<Bits - kLowBits, kLowBits>;
 

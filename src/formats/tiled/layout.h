@@ -14,6 +14,7 @@
 #include "formats/decode.h"
 #include "formats/list.h"
 #include "formats/tiled/codes.h"
+#include "formats/tiled/float_layouts.h"
 #include "formats/tiled/scales.h"
 #include "formats/tiled/shape.h"
 #include "formats/tiled/vector_layout.h"
@@ -33,7 +34,9 @@ struct Layout<E> {
   static constexpr Shape kShape{
       .header_bytes = Scales::kHeaderWords * kRowPairs * 4,
       .step_bytes = Codes::kBytes + Scales::kStepWords * kRowPairs * 4,
-      .short_tiles = Scales::kHeaderWords == 0 || ScaledBy<E, Scaling::kBlockZero>,
+      .short_tiles =
+          Scales::kHeaderWords == 0 ||
+          (ScaledBy<E, Scaling::kBlockZero, Scaling::kLongBlock> && E::kGroupValues < kTileCols),
       .level_pair_bytes = MappedEncoding<E> ? kLevelPairs * 4 : 0,
       .table_readers = MappedEncoding<E> ? kLanes : 1};
 

@@ -81,6 +81,8 @@ float lift_row(std::span<GroupScales> groups, int row) {
         L::Scales::row_scale(std::ranges::max(groups, {}, &GroupScales::scale).scale);
     for (GroupScales& group : groups) group.scale = L::Scales::top(row_scale) - group.scale;
     return row_scale;
+  } else if constexpr (E::kScaling == Scaling::kFloat8) {
+    return 1 / L::unit(row);
   } else {
     // The groups of a block repeat its d and m.
     constexpr size_t kRepeats = L::kShape.short_tiles ? 1 : kTileCols / E::kGroupValues;
@@ -135,6 +137,9 @@ void pack(int64_t cols, Rows rows, uint16_t* slab, float* row_scales) {
     } else {
       std::fill_n(odd, padded_cols, 0);
     }
+    if constexpr (std::is_same_v<Codes, E2M1Codes>) {
+      for (int64_t column = 0; column < cols; ++column) Codes::mix(even[column], odd[column]);
+    }
     for (int64_t column = 0; column < cols; column += kStepCols) {
       uint16_t* step = step_at<L>(slab, column);
       write_plane<Codes, typename Codes::Low>(even + column, odd + column, row / 2, step);
@@ -156,6 +161,24 @@ void pack(int64_t cols, Rows rows, uint16_t* slab, float* row_scales) {
       VectorParts parts = F::split(load_block<F>(rows[row], b));
       parts.d = scaled(parts.d, gain);
       L::write(tile_at<L>(slab, b * F::kValues), row, parts);
+    }
+  }
+}
+
+template <class F>
+concept Fp8Format = std::is_same_v<typename F::Block, Float8>;
+
+template <Fp8Format F>
+void pack(int64_t cols, Rows rows, uint16_t* slab, float* row_scales) {
+  using L = Layout<typename F::Encoding>;
+  for (int row = 0; row < std::ssize(rows); ++row) {
+    row_scales[row] = 1;
+    for (int64_t first = 0; first < cols; first += kStepCols) {
+      std::array<uint16_t, kStepCols / 2> pairs{};
+      std::memcpy(pairs.data(), rows[row] + first, std::min<int64_t>(kStepCols, cols - first));
+      uint16_t* step = step_at<L>(slab, first);
+#pragma GCC unroll 32
+      for (int i = 0; i < kStepCols / 2; ++i) step[L::pair_index(row, 2 * i)] = pairs[i];
     }
   }
 }
@@ -183,6 +206,25 @@ void pack(int64_t cols, Rows rows, uint16_t* slab, float* row_scales) {
       }
       if constexpr (L::kHasGain) step[L::kValueBytes / 2 + row] = BFloat16::from_float(gain).bits;
     }
+  }
+}
+
+/// Adds a row's outer scales to its packed slab, and returns the factor of its row scale.
+template <class E>
+float pack_outer_scales(std::span<const float> scales, uint16_t* slab, int row) {
+  using L = Layout<E>;
+  if constexpr (kOuterScaleCols<E> == kWholeRow) {
+    return scales[0];
+  } else {
+    Peak peak;
+    for (const float scale : scales) peak.add(scale);
+    const float gain = peak.gain(L::kScaleExponent);
+    for (int g = 0; g < std::ssize(scales); ++g) {
+      const float lifted = scales[g] * gain;
+      uint16_t* header = tile_at<L>(slab, int64_t{g} * kOuterScaleCols<E>);
+      std::memcpy(header + L::scale_index(row, g % L::kGroups), &lifted, sizeof(lifted));
+    }
+    return 1 / gain;
   }
 }
 
@@ -215,18 +257,35 @@ typename F::Block read_block(const uint16_t* slab, int row, int64_t first_column
 
 }  // namespace
 
-void pack_slab(Format format, int64_t cols, Rows rows, uint16_t* slab, float* row_scales) {
+void pack_slab(Format format, int64_t cols, Rows rows, const float* outer_scales, uint16_t* slab,
+               float* row_scales) {
   std::fill_n(slab, shape_of(format).slab_bytes(cols) / 2, 0);
   std::fill_n(row_scales, kSlabRows, 0.0F);
-  visit_format(format, [&]<class F>(F) { pack<F>(cols, rows, slab, row_scales); });
+  visit_format(format, [&]<class F>(F) {
+    pack<F>(cols, rows, slab, row_scales);
+    if constexpr (OuterScaledFormat<F>) {
+      const auto count = static_cast<size_t>(count_outer_scales<F>(cols));
+      for (int row = 0; row < std::ssize(rows); ++row) {
+        row_scales[row] *=
+            pack_outer_scales<typename F::Encoding>({outer_scales + row * count, count}, slab, row);
+      }
+    }
+  });
 }
 
 void unpack_slab(Format format, int64_t cols, const uint16_t* slab, const float* row_scales,
-                 std::span<std::byte* const> rows) {
+                 std::span<std::byte* const> rows, float* outer_scales) {
   visit_format(format, [&]<class F>(F) {
     for (int row = 0; row < std::ssize(rows); ++row) {
       for (int64_t b = 0; b < cols / F::kValues; ++b) {
         store_block<F>(rows[row], b, read_block<F>(slab, row, b * F::kValues, row_scales[row]));
+      }
+      if constexpr (OuterScaledFormat<F>) {
+        using L = Layout<typename F::Encoding>;
+        for (int64_t column = 0; column < cols; column += kOuterScaleCols<typename F::Encoding>) {
+          *outer_scales++ = L::outer_scale(tile_at<L>(slab, column), row,
+                                           static_cast<int>(column % kTileCols), row_scales[row]);
+        }
       }
     }
   });

@@ -109,6 +109,28 @@ struct Scales<E> {
   }
 };
 
+/// Each group's d, likewise. A kernel's levels are one apart, so those of one bit are halved.
+template <ScaledBy<Scaling::kLongBlock> E>
+struct Scales<E> {
+  static constexpr bool kInHeader = E::kGroupValues > kStepCols;
+  static constexpr int kGroups = kInHeader ? kTileCols / E::kGroupValues : 1;
+  using D = RowFields<16, kGroups>;
+
+  static constexpr int kHeaderWords = kInHeader ? D::kWords : 0;
+  static constexpr int kStepWords = kInHeader ? 0 : D::kWords;
+  static constexpr float kScaleUnit = 1.0F / (E::level(1) - E::level(0));
+
+  static constexpr void write(uint16_t* header, uint16_t* step, int row, int group,
+                              const GroupScales& scales) {
+    D::write(kInHeader ? header : step, row, group % kGroups, scales.d.bits);
+  }
+
+  static constexpr GroupScales read(const uint16_t* header, const uint16_t* step, int row,
+                                    int group) {
+    return {.d = {static_cast<uint16_t>(D::read(kInHeader ? header : step, row, group % kGroups))}};
+  }
+};
+
 /// Step: a byte for each of its groups.
 template <class E, int HeaderWords>
 struct BytePerGroup : ScaleWords<HeaderWords, kStepCols / E::kGroupValues / 2> {
@@ -124,10 +146,30 @@ struct BytePerGroup : ScaleWords<HeaderWords, kStepCols / E::kGroupValues / 2> {
   }
 };
 
+/// A group's byte is its `scale`, and there is no header.
+template <class E>
+struct ScaleBytes : BytePerGroup<E, 0> {
+  static constexpr void write(uint16_t* /*header*/, uint16_t* step, int row, int group,
+                              const GroupScales& scales) {
+    ScaleBytes::write_byte(step, row, group, scales.scale & 0xFF);
+  }
+
+  static constexpr GroupScales read(const uint16_t* /*header*/, const uint16_t* step, int row,
+                                    int group) {
+    return {.scale = ScaleBytes::read_byte(step, row, group)};
+  }
+};
+
+/// A kernel lifts the largest E4M3 number to the top of fp16's range.
+template <ScaledBy<Scaling::kFloat8> E>
+struct Scales<E> : ScaleBytes<E> {
+  static constexpr float kScaleUnit = 0x1p7F;
+};
+
 /// A group's byte, which is `scale` here, says how far its exponent lies below its row's top one.
 /// A kernel scales by 2^(15 - byte), or by zero once that is not a normal number.
 template <ScaledBy<Scaling::kExponent> E>
-struct Scales<E> : BytePerGroup<E, 0> {
+struct Scales<E> : ScaleBytes<E> {
   static constexpr float kScaleUnit = 1;
   /// A row's scale is 2^(top + kRise), which makes up for that 2^15 and the codes' 2^-24.
   static constexpr int kRise = 9;
@@ -142,16 +184,6 @@ struct Scales<E> : BytePerGroup<E, 0> {
   static constexpr int top(float row_scale) {
     const int exponent = (std::bit_cast<int>(row_scale) >> 23) - 127;
     return exponent > kMaxExponent ? kMaxExponent : exponent - kRise;
-  }
-
-  static constexpr void write(uint16_t* /*header*/, uint16_t* step, int row, int group,
-                              const GroupScales& scales) {
-    Scales::write_byte(step, row, group, scales.scale);
-  }
-
-  static constexpr GroupScales read(const uint16_t* /*header*/, const uint16_t* step, int row,
-                                    int group) {
-    return {.scale = Scales::read_byte(step, row, group)};
   }
 };
 

@@ -70,14 +70,15 @@ void Projection::load_bias(Loader& loader, const Spec& spec) {
 }
 
 void Projection::load_adapter(Loader& loader, const Spec& spec) {
-  const std::span parts = spec.adapted_parts.empty() ? spec.parts : spec.adapted_parts;
+  const bool as_stored = loader.has_gguf_adapter();
+  const std::span parts = as_stored || spec.adapted_parts.empty() ? spec.parts : spec.adapted_parts;
   std::vector<LowRank> terms;
   std::vector<float> a;
   for (const Part& part : parts) {
     const LowRank& term = terms.emplace_back(loader.low_rank(part.module, part.rows, spec.cols));
     for (int64_t row = 0; row < term.rank; ++row) {
       for (int64_t col = 0; col < spec.cols; ++col) {
-        a.push_back(term.a[row * spec.cols + stored(spec.adapted_cols, col)]);
+        a.push_back(term.a[row * spec.cols + (as_stored ? col : stored(spec.adapted_cols, col))]);
       }
     }
   }

@@ -60,8 +60,13 @@ DecoderConfig read_granite_4(Loader& loader, Settings& settings) {
   const int64_t width = config.feed_forward = settings.size("shared_intermediate_size", 1024);
   for (size_t i = 0; i < config.layers.size(); ++i) {
     const Name at = layer_prefix(i);
-    loader.split(at + "shared_mlp.input_linear.weight", {2 * width, config.hidden},
-                 {{at + "mlp.gate_proj.weight", width}, {at + "mlp.up_proj.weight", width}});
+    const Name both = at + "shared_mlp.input_linear";
+    const Name gate = at + "mlp.gate_proj", up = at + "mlp.up_proj";
+    if (!loader.find(both + ".weight_scale")) {
+      loader.split(both + ".weight", {2 * width, config.hidden},
+                   {{gate + ".weight", width}, {up + ".weight", width}});
+    }
+    loader.split_rest(both, {{gate, width}, {up, width}});
     loader.rename_all(at.hf + "shared_mlp.output_linear.", at.hf + "mlp.down_proj.");
   }
   return config;

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/float16.h"
+#include "io/printable.h"
 #include "models/load/settings.h"
 #include "models/load/text_model.h"
 
@@ -15,10 +16,30 @@ constexpr std::string_view kRoot = "base_model.model.";
 /// How it ends the name of the first matrix of a pair.
 constexpr std::string_view kEnd = ".lora_A.weight";
 
-/// Refuses the variants of LoRA that compute something else.
-io::Checkpoint open_plain_lora(const std::filesystem::path& folder) {
-  io::Checkpoint checkpoint = io::open_adapter(folder);
-  const io::Metadata& metadata = checkpoint.metadata;
+Name first_of(const Name& module) {
+  return {module.gguf + ".weight.lora_a", concat(kRoot, module.hf, kEnd)};
+}
+
+Name second_of(const Name& module) {
+  return {module.gguf + ".weight.lora_b", concat(kRoot, module.hf, ".lora_B.weight")};
+}
+
+/// Converting an adapter rearranges its rows as it does a model's, so it fits only such a model.
+void check_gguf_settings(const io::Checkpoint& adapter, const io::Checkpoint& model) {
+  Settings settings(adapter.metadata, "");
+  const std::string type = adapter.metadata.text("general.type", "model");
+  settings.expect(type == "adapter", "general.type", io::printable(type), "must be adapter");
+  settings.choice("adapter.type", "absent", {"lora"});
+  settings.within("adapter.alora").refuse_unread();
+  require<FileError>(model.container == io::Container::kGguf, adapter.name,
+                     " is an adapter for a GGUF model: with a folder, give the PEFT adapter");
+  const std::string own = adapter.metadata.text("general.architecture");
+  const std::string wanted = model.metadata.text("general.architecture");
+  settings.expect(own == wanted, "general.architecture", io::printable(own),
+                  "the model's is " + io::printable(wanted));
+}
+
+void check_peft_settings(const io::Metadata& metadata) {
   Settings settings(metadata, "");
   settings.choice("peft_type", "LORA", {"LORA"});
   settings.only("use_dora", false);
@@ -32,13 +53,20 @@ io::Checkpoint open_plain_lora(const std::filesystem::path& folder) {
   if (start != metadata.entries().end() && !std::holds_alternative<bool>(start->second)) {
     settings.choice(start->first, "", {"gaussian", "eva", "orthogonal"});
   }
+}
+
+/// Refuses the variants of LoRA that compute something else.
+io::Checkpoint open_plain_lora(const std::filesystem::path& path, const io::Checkpoint& model) {
+  io::Checkpoint checkpoint = io::open_adapter(path);
+  checkpoint.container == io::Container::kGguf ? check_gguf_settings(checkpoint, model)
+                                               : check_peft_settings(checkpoint.metadata);
   return checkpoint;
 }
 
 }  // namespace
 
-Adapter::Adapter(Context& ctx, const std::filesystem::path& folder)
-    : checkpoint_(open_plain_lora(folder)),
+Adapter::Adapter(Context& ctx, const std::filesystem::path& path, const io::Checkpoint& model)
+    : checkpoint_(open_plain_lora(path, model)),
       tensors_(ctx, checkpoint_),
       rank_(checkpoint_.metadata, "r", "rank_pattern"),
       alpha_(checkpoint_.metadata, "lora_alpha", "alpha_pattern") {
@@ -48,25 +76,32 @@ Adapter::Adapter(Context& ctx, const std::filesystem::path& folder)
 }
 
 bool Adapter::covers(const Name& module) const {
-  return tensors_.find({{}, concat(kRoot, module.hf, kEnd)}) != nullptr;
+  return tensors_.find(first_of(module)) != nullptr;
+}
+
+std::pair<int64_t, double> Adapter::rank_and_scale(const Name& a) const {
+  if (is_gguf()) {
+    const int rank = tensors_.rows_of(a, Settings::kMaxSize);
+    const double alpha = checkpoint_.metadata.number("adapter.lora.alpha", 0);
+    return {rank, alpha == 0 ? 1 : alpha / rank};
+  }
+  // Patterns speak of the module's name in the model that was trained, which may have had towers.
+  const std::string& stored = tensors_.find(a)->name;
+  const std::string trained =
+      stored.substr(kRoot.size(), stored.size() - kRoot.size() - kEnd.size());
+  const double rank = rank_.of(trained);
+  require<FileError>(rank >= 1 && rank <= Settings::kMaxSize, checkpoint_.name, ": ", trained,
+                     " has the impossible rank ", rank);
+  const bool stabilized = checkpoint_.metadata.flag("use_rslora", false);
+  return {static_cast<int64_t>(rank), alpha_.of(trained) / (stabilized ? std::sqrt(rank) : rank)};
 }
 
 LowRank Adapter::take(const Name& module, int64_t rows, int64_t cols) {
-  const Name stem{{}, concat(kRoot, module.hf)};
-  const io::StoredTensor* a = tensors_.find({{}, concat(stem.hf, kEnd)});
-  if (a == nullptr) return {};
-  // Patterns speak of the module's name in the model that was trained, which may have had towers.
-  const std::string trained =
-      a->name.substr(kRoot.size(), a->name.size() - kRoot.size() - kEnd.size());
-  const double rank = rank_.of(trained);
-  require<FileError>(rank >= 1 && rank <= Settings::kMaxSize, checkpoint_.name, ": ", module.hf,
-                     " has the impossible rank ", rank);
-  LowRank term{static_cast<int64_t>(rank)};
-  term.a = tensors_.floats(stem + ".lora_A.weight", {term.rank, cols});
-  term.b = tensors_.floats(stem + ".lora_B.weight", {rows, term.rank});
-  const bool stabilized = checkpoint_.metadata.flag("use_rslora", false);
-  const auto scale = static_cast<float>(alpha_.of(trained) / (stabilized ? std::sqrt(rank) : rank));
-  for (float& value : term.b) value *= scale;
+  if (!covers(module)) return {};
+  const auto [rank, scale] = rank_and_scale(first_of(module));
+  LowRank term{rank, tensors_.floats(first_of(module), {rank, cols}),
+               tensors_.floats(second_of(module), {rows, rank})};
+  for (float& value : term.b) value *= static_cast<float>(scale);
   const auto fits = [](float value) { return std::isfinite(Half::from_float(value).to_float()); };
   require<FileError>(std::ranges::all_of(term.a, fits) && std::ranges::all_of(term.b, fits),
                      checkpoint_.name, ": the matrices of ", module.hf, " are not finite in fp16");

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <utility>
 #include <vector>
 
 #include "io/checkpoint.h"
@@ -17,13 +18,15 @@ struct LowRank {
   std::vector<float> b{};  ///< [rows, rank], times the adapter's scale.
 };
 
-/// A LoRA adapter, as PEFT saves it. Each fault is a `FileError`.
+/// A LoRA adapter, as PEFT saves it or as llama.cpp converts that to GGUF. Each fault is a
+/// `FileError`.
 class Adapter {
  public:
-  Adapter(Context& ctx, const std::filesystem::path& folder);
+  Adapter(Context& ctx, const std::filesystem::path& path, const io::Checkpoint& model);
   Adapter(const Adapter&) = delete;
   Adapter& operator=(const Adapter&) = delete;
 
+  bool is_gguf() const { return tensors_.is_gguf(); }
   bool covers(const Name& module) const;
   /// The rank is 0 for a module that the adapter leaves alone.
   LowRank take(const Name& module, int64_t rows, int64_t cols);
@@ -31,6 +34,9 @@ class Adapter {
   void finish() const;
 
  private:
+  /// The rank of the pair whose first matrix is `a`, and the factor of its product.
+  std::pair<int64_t, double> rank_and_scale(const Name& a) const;
+
   io::Checkpoint checkpoint_;
   TensorSet tensors_;
   ModuleSetting rank_;

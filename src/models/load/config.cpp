@@ -94,7 +94,8 @@ DecoderConfig read_hf_config(Loader& loader, Settings& settings, const HfDefault
   config.norm_eps = static_cast<float>(settings.positive("rms_norm_eps", defaults.norm_eps));
   config.tied_head = settings.flag("tie_word_embeddings", defaults.tied_head);
   // Of two names for one tensor, safetensors' `save_model` keeps the first in the alphabet.
-  if (config.tied_head) loader.rename_all("lm_head.weight", "model.embed_tokens.weight");
+  if (config.tied_head && !loader.has_matrix({{}, "model.embed_tokens"}))
+    loader.rename_all("lm_head.weight", "model.embed_tokens.weight");
   if (defaults.activation == Activation::kSilu) {
     settings.choice("hidden_act", "silu", {"silu", "swish"});
   } else {

@@ -10,13 +10,29 @@
 namespace qmill::models {
 namespace {
 
-bool is_dense(Format format) { return format_info(format).block_values == 1; }
+bool is_dense(Format format) {
+  return format == Format::kF32 || format == Format::kF16 || format == Format::kBF16;
+}
 
-/// Entry `index` along the first axis.
-io::StoredTensor entry_of(const io::StoredTensor& tensor, int64_t index) {
-  io::StoredTensor entry = tensor.slice(index, 1);
-  entry.shape.erase(entry.shape.begin());
-  return entry;
+/// How the names end of what quantizes activations, and of what quantizes the KV cache. Kernels
+/// find their own scales for both.
+constexpr std::string_view kActivationScales[] = {
+    ".input_scale",      ".input_zero_point", ".input_global_scale",
+    ".activation_scale", ".output_scale",     ".output_zero_point",
+    ".q_scale",          ".prob_scale"};
+constexpr std::string_view kCacheScales[] = {
+    ".k_scale", ".v_scale", ".kv_scale", ".k_zero_point", ".v_zero_point", ".k_bias", ".v_bias"};
+
+bool ends_in(const io::StoredTensor& tensor, std::span<const std::string_view> ends) {
+  return std::ranges::any_of(ends,
+                             [&](std::string_view end) { return tensor.name.ends_with(end); });
+}
+
+Loader::Source scaled_source(const io::StoredTensor& codes, ScaledLayer layer) {
+  const Weight weight = describe_weight(layer, Device::cpu());
+  return {
+      .tensor = {codes.name, concat(weight.format), weight.format, {weight.rows, weight.cols}, {}},
+      .scaled = std::move(layer)};
 }
 
 }  // namespace
@@ -26,34 +42,73 @@ Loader::Loader(Context& ctx, const io::Checkpoint& checkpoint, const ModelOption
     : TensorSet(ctx, checkpoint),
       context_(options.context),
       quant_(options.quant),
-      scheme_(read_grouped_scheme(checkpoint)),
+      quantization_(read_quantization(checkpoint)),
       arena_(arena),
       progress_(std::move(progress)) {
-  if (!options.lora.empty()) adapter_.emplace(ctx, options.lora);
+  if (!options.lora.empty()) adapter_.emplace(ctx, options.lora, checkpoint);
   if (!quant_) return;
   require_quantizable(*quant_);
-  if (scheme_)
-    fail("cannot quantize ", checkpoint.name, " to ", *quant_, ": it is already ", scheme_->format);
+  require(quantization_.name.empty(), "cannot quantize ", checkpoint.name, " to ", *quant_,
+          ": it is already ", quantization_.name);
 }
 
 void Loader::finish() {
-  // Some quantizers give every layer a bias, of zeros if it had none.
-  skip_if([&](const io::StoredTensor& tensor) {
-    return scheme_ && tensor.name.ends_with(".bias") &&
-           std::ranges::all_of(tensor.data, [](std::byte byte) { return byte == std::byte{0}; });
-  });
+  bool scales_cache = quantization_.scales_cache;
+  if (!quantization_.name.empty() || has_scaled_layers_) {
+    skip_if([&](const io::StoredTensor& tensor) {
+      scales_cache |= ends_in(tensor, kCacheScales);
+      if (ends_in(tensor, kActivationScales) || ends_in(tensor, kCacheScales)) return true;
+      // Some quantizers give every layer a bias or zero points, of zeros if it had none.
+      return (tensor.name.ends_with(".bias") || tensor.name.ends_with(".weight_zero_point")) &&
+             std::ranges::all_of(tensor.data, [](std::byte byte) { return byte == std::byte{0}; });
+    });
+  }
+  if (scales_cache) {
+    warnings_.emplace_back(
+        "the checkpoint's scales for a quantized KV cache are not used: the cache has the type "
+        "that "
+        "kv_type names, and a quantized one finds a scale for each token");
+  }
   require_all_used("which the model that its settings describe does not use");
   if (adapter_) adapter_->finish();
 }
 
 bool Loader::has_matrix(const Name& module) const {
-  return find(module + ".weight") || (scheme_ && find(module + ".qweight"));
+  return find(module + ".weight") || find(module + ".weight_packed") ||
+         (quantization_.grouped && find_grouped(*this, *quantization_.grouped, module));
 }
 
 Loader::Source Loader::source(const Name& module, int64_t rows, int64_t cols) {
-  const io::StoredTensor* codes = scheme_ ? find(module + ".qweight") : nullptr;
+  if (const auto scaled = ScaledModule::find(*this, quantization_, module + ".weight")) {
+    has_scaled_layers_ = true;
+    scaled->use(*this, rows * cols);
+    return scaled_source(scaled->codes(), scaled->layer(rows, cols));
+  }
+  const std::optional<GroupedScheme>& scheme = quantization_.grouped;
+  const io::StoredTensor* codes = scheme ? find_grouped(*this, *scheme, module) : nullptr;
   if (codes == nullptr) return {use(module + ".weight", {rows, cols})};
-  return {*codes, use_grouped(*this, *scheme_, module, rows, cols)};
+  return {*codes, use_grouped(*this, *scheme, module, rows, cols)};
+}
+
+std::vector<Loader::Source> Loader::stacked_sources(const Name& name, int64_t count, int64_t parts,
+                                                    int64_t rows, int64_t cols) {
+  std::vector<Source> sources;
+  if (const auto scaled = ScaledModule::find(*this, quantization_, name)) {
+    has_scaled_layers_ = true;
+    scaled->use(*this, count * parts * rows * cols);
+    for (int64_t e = 0; e < count; ++e) {
+      const ScaledLayer layer = scaled->layer(parts * rows, cols, e, count);
+      for (int64_t part = 0; part < parts; ++part) {
+        sources.push_back(scaled_source(
+            scaled->codes(), parts == 1 ? layer : sliced_rows(layer, part * rows, rows)));
+      }
+    }
+    return sources;
+  }
+  const io::StoredTensor& stack = use(name, {count, parts * rows, cols});
+  for (int64_t i = 0; i < count * parts; ++i)
+    sources.push_back({stack.entry(i / parts).slice(i % parts * rows, rows)});
+  return sources;
 }
 
 bool Loader::can_alternate(const Source& gate, const Source& up) {
@@ -62,7 +117,7 @@ bool Loader::can_alternate(const Source& gate, const Source& up) {
 }
 
 Weight Loader::describe(Sources sources, Role role) const {
-  const auto& [tensor, grouped, make_data] = sources[0];
+  const auto& [tensor, grouped, scaled, make_data] = sources[0];
   Weight weight = grouped ? describe_weight(*grouped, device())
                           : Weight{*tensor.format, tensor.shape[0], tensor.shape[1], device()};
   weight.rows *= std::ssize(sources);
@@ -94,8 +149,10 @@ void Loader::pack(Sources sources, const Weight& weight) {
     if (sources.size() == 1) return pack_weight(ctx(), part(0), weight);
     pack_gated_weight(ctx(), part(0), part(1), weight);
   };
-  if (sources[0].grouped) {
+  if (sources[0].grouped || sources[0].scaled) {
     try {
+      if (sources[0].scaled)
+        return pack_parts([&](int i) -> const ScaledTensors& { return *sources[i].scaled; });
       return pack_parts([&](int i) -> const GroupedTensors& { return *sources[i].grouped; });
     } catch (const InvalidArgument& error) {
       fail<FileError>(checkpoint().name, ": the layer of ", sources[0].tensor.name, ": ",
@@ -132,16 +189,23 @@ void Loader::report() const {
 Weight Loader::matrix(const Name& module, int64_t rows, int64_t cols, Role role,
                       const Order& order) {
   Source own = source(module, rows, cols);
-  if (order && !own.grouped) own.make_data = [&] { return reordered_rows(own.tensor, order); };
-  if (order && own.grouped && !arena_.measuring())
-    own.grouped = reordered_rows(*own.grouped, order);
+  if (order && !arena_.measuring()) {
+    if (own.grouped) {
+      own.grouped = reordered_rows(*own.grouped, order);
+    } else if (own.scaled) {
+      own.scaled = reordered_rows(*own.scaled, order);
+    } else {
+      own.make_data = [&] { return reordered_rows(own.tensor, order); };
+    }
+  }
   return place({&own, 1}, role);
 }
 
 bool Loader::can_stack(const Name& upper, const Name& lower) const {
   const io::StoredTensor* a = find(upper + ".weight");
   const io::StoredTensor* b = find(lower + ".weight");
-  return a != nullptr && b != nullptr && a->type == b->type;
+  return a != nullptr && b != nullptr && a->type == b->type && a->format &&
+         !ScaledModule::find(*this, quantization_, upper + ".weight");
 }
 
 Weight Loader::stacked(const Name& upper, const Name& lower, int64_t rows, int64_t cols,
@@ -171,10 +235,8 @@ Loader::ExpertSources Loader::expert_sources(const Name& prefix, const std::vect
   const Name fused = prefix + (parts == 2 ? Name{"ffn_gate_up_exps.weight", "experts.gate_up_proj"}
                                           : Name{"ffn_down_exps.weight", "experts.down_proj"});
   if (find(fused)) {
-    const io::StoredTensor& stack = use(fused, {count, parts * rows, cols});
-    for (int64_t i = 0; i < count * parts; ++i) {
-      sources[i / parts].push_back({entry_of(stack, i / parts).slice(i % parts * rows, rows)});
-    }
+    std::vector<Source> stack = stacked_sources(fused, count, parts, rows, cols);
+    for (int64_t i = 0; i < count * parts; ++i) sources[i / parts].push_back(std::move(stack[i]));
     return sources;
   }
   // Otherwise a folder has a module for each expert. GGUF stacks them, except in early files.
@@ -184,9 +246,10 @@ Loader::ExpertSources Loader::expert_sources(const Name& prefix, const std::vect
                            concat("experts.", e, ".", module.hf)};
     };
     const bool stacked = is_gguf() && !has_matrix(own(0));
-    const auto* stack = stacked ? &use(prefix + module + ".weight", {count, rows, cols}) : nullptr;
+    std::vector<Source> stack;
+    if (stacked) stack = stacked_sources(prefix + module + ".weight", count, 1, rows, cols);
     for (int64_t e = 0; e < count; ++e) {
-      sources[e].push_back(stack ? Source{entry_of(*stack, e)} : source(own(e), rows, cols));
+      sources[e].push_back(stacked ? std::move(stack[e]) : source(own(e), rows, cols));
       if (auto& grouped = sources[e].back().grouped) grouped->allow_underflow = true;
     }
   }
@@ -195,9 +258,13 @@ Loader::ExpertSources Loader::expert_sources(const Name& prefix, const std::vect
 
 bool Loader::can_append(const ExpertSources& sources, const std::vector<Name>& modules) const {
   return std::ranges::equal(modules, sources[0], [&](const Name& module, const Source& expert) {
+    if (expert.grouped || (adapter_ && adapter_->covers(module))) return false;
+    if (const auto scaled = ScaledModule::find(*this, quantization_, module + ".weight")) {
+      const ScaledLayer layer = scaled->layer(expert.tensor.shape[0], expert.tensor.shape[1]);
+      return describe_weight(layer, device()).format == expert.tensor.format;
+    }
     const io::StoredTensor* own = find(module + ".weight");
-    return own != nullptr && !expert.grouped && own->type == expert.tensor.type &&
-           !(adapter_ && adapter_->covers(module));
+    return own != nullptr && own->type == expert.tensor.type;
   });
 }
 
@@ -228,7 +295,7 @@ ExpertWeights Loader::derived_experts(std::span<const float> values, Format form
   const io::StoredTensor stack{
       "of gates", "F32", Format::kF32, {count, rows, cols}, std::as_bytes(values)};
   ExpertSources sources;
-  for (int64_t e = 0; e < count; ++e) sources.push_back({Source{entry_of(stack, e)}});
+  for (int64_t e = 0; e < count; ++e) sources.push_back({Source{stack.entry(e)}});
   return place_experts({format, rows, cols, device()}, sources);
 }
 

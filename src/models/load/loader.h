@@ -5,12 +5,15 @@
 #include <functional>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "models/arena.h"
 #include "models/load/adapter.h"
 #include "models/load/grouped_layers.h"
 #include "models/load/order.h"
+#include "models/load/quantization.h"
+#include "models/load/scaled_layers.h"
 #include "models/load/tensor_set.h"
 #include "qmill/experts.h"
 #include "qmill/model.h"
@@ -31,8 +34,9 @@ class Loader : public TensorSet {
 
   /// A matrix as the checkpoint stores it.
   struct Source {
-    io::StoredTensor tensor;  ///< With `grouped`, its codes.
+    io::StoredTensor tensor;  ///< With `grouped`, its codes. With `scaled`, it has no data.
     std::optional<GroupedLayer> grouped{};
+    std::optional<ScaledLayer> scaled{};
     /// For a matrix that the file lays out otherwise: makes its bytes, once they are needed.
     std::function<std::vector<std::byte>()> make_data{};
   };
@@ -69,6 +73,8 @@ class Loader : public TensorSet {
   ExpertWeights derived_experts(std::span<const float> values, Format format, int64_t count,
                                 int64_t rows, int64_t cols);
 
+  /// Whether an adapter has the modules of a GGUF file, in that file's order of rows and columns.
+  bool has_gguf_adapter() const { return adapter_ && adapter_->is_gguf(); }
   /// What the adapter, if there is one, adds to a module.
   LowRank low_rank(const Name& module, int64_t rows, int64_t cols) {
     return adapter_ ? adapter_->take(module, rows, cols) : LowRank{};
@@ -84,12 +90,17 @@ class Loader : public TensorSet {
 
   /// Throws if a tensor that could affect the output was neither loaded nor skipped.
   void finish();
+  /// After `finish`: what the checkpoint states and the model does not follow.
+  const std::vector<std::string>& warnings() const { return warnings_; }
 
  private:
   /// One matrix, or two whose rows alternate.
   using Sources = std::span<const Source>;
 
   Source source(const Name& module, int64_t rows, int64_t cols);
+  /// For each of `count` experts in one tensor, its `parts` matrices, which lie above each other.
+  std::vector<Source> stacked_sources(const Name& name, int64_t count, int64_t parts, int64_t rows,
+                                      int64_t cols);
   static bool can_alternate(const Source& gate, const Source& up);
   Weight describe(Sources sources, Role role) const;
   Weight place(Weight weight, Sources sources);
@@ -102,7 +113,9 @@ class Loader : public TensorSet {
 
   int context_;
   std::optional<Format> quant_;
-  std::optional<GroupedScheme> scheme_;
+  Quantization quantization_;
+  bool has_scaled_layers_ = false;
+  std::vector<std::string> warnings_;
   std::optional<Adapter> adapter_;
   Arena arena_;
   Progress progress_;

@@ -3,7 +3,10 @@
 #include <algorithm>
 #include <memory>
 #include <numeric>
+#include <span>
 #include <utility>
+
+#include "base/rows.h"
 
 namespace qmill::models {
 namespace {
@@ -41,6 +44,34 @@ void reorder(GroupedLayer& layer, TensorView& view, Packing packing, const Order
   view.data = layer.copies.emplace_back(std::move(copy))->data();
 }
 
+/// The same for compressed-tensors, whose tensors have the rows on their first axis.
+void reorder_lines(GroupedLayer& layer, TensorView& view, const Order& order) {
+  if (!view.present() || view.strides[0] == 0) return;
+  const io::StoredTensor lines{
+      {},
+      {},
+      {},
+      {view.shape[0]},
+      {static_cast<const std::byte*>(view.data), view.elements() * size_of(view.dtype)}};
+  auto copy = std::make_shared<std::vector<std::byte>>(reordered_rows(lines, order));
+  view.data = layer.copies.emplace_back(std::move(copy))->data();
+}
+
+/// Gives the zero points of compressed-tensors, which a word holds for several rows, a byte each.
+void unpack_zeros(GroupedLayer& layer) {
+  const auto [rows, groups] = std::pair{layer.qweight.shape[0], layer.qzeros.shape[1]};
+  const int per_word = 32 / layer.bits;
+  auto bytes = std::make_shared<std::vector<std::byte>>();
+  for (int64_t row = 0; row < rows; ++row) {
+    for (const uint32_t word : std::span(row_of<uint32_t>(layer.qzeros, row / per_word), groups)) {
+      const uint32_t zero = (word >> row % per_word * layer.bits) % (1U << layer.bits);
+      bytes->push_back(static_cast<std::byte>(zero - (1U << (layer.bits - 1))));
+    }
+  }
+  layer.qzeros = TensorView::contiguous(layer.copies.emplace_back(std::move(bytes))->data(),
+                                        DType::kU8, Device::cpu(), {rows, groups});
+}
+
 }  // namespace
 
 Order by_runs(int64_t groups, std::vector<int64_t> lengths) {
@@ -67,6 +98,12 @@ std::vector<std::byte> reordered_rows(const io::StoredTensor& matrix, const Orde
 
 GroupedLayer reordered_rows(const GroupedLayer& layer, const Order& order) {
   GroupedLayer result = layer;
+  if (layer.format == Format::kCompressedInt) {
+    if (layer.qzeros.present() && layer.qzeros.dtype == DType::kI32) unpack_zeros(result);
+    for (TensorView* view : {&result.qweight, &result.qzeros, &result.scales})
+      reorder_lines(result, *view, order);
+    return result;
+  }
   const Packing fields{layer.bits, layer.format == Format::kAwq};
   reorder(result, result.qweight, fields.awq ? fields : Packing{32}, order);
   reorder(result, result.qzeros, fields, order);

@@ -141,6 +141,34 @@ void TensorSet::split(const Name& whole, std::initializer_list<int64_t> shape,
   }
 }
 
+void TensorSet::split_rest(const Name& module,
+                           std::initializer_list<std::pair<Name, int64_t>> parts) {
+  const std::string prefix = spelling(module) + ".";
+  int64_t total = 0;
+  for (const auto& [name, rows] : parts) total += rows;
+  for (auto entry = unused_.lower_bound(prefix);
+       entry != unused_.end() && entry->first.starts_with(prefix); entry = unused_.erase(entry)) {
+    const io::StoredTensor& tensor = *entry->second;
+    const bool shared = tensor.elements() <= 1 || tensor.name.ends_with("_g_idx") ||
+                        tensor.name.ends_with("_shape");
+    int64_t first = 0;
+    for (const auto& [name, rows] : parts) {
+      // An entry of the first axis may stand for several rows.
+      const int64_t entries = shared ? 0 : rows * tensor.shape[0] / total;
+      require<FileError>(
+          shared || (total % tensor.shape[0] == 0 && entries * total == rows * tensor.shape[0]),
+          checkpoint_.name, ": tensor ", io::printable(tensor.name), " is ", printed(tensor.shape),
+          ", and cannot be cut after ", rows, " of ", total, " rows");
+      const io::StoredTensor* part =
+          shared ? &tensor : &parts_.emplace_back(tensor.slice(first, entries));
+      const std::string own = concat(spelling(name), ".", entry->first.substr(prefix.size()));
+      require<FileError>(unused_.emplace(own, part).second, checkpoint_.name, " has both ",
+                         io::printable(tensor.name), " and ", io::printable(own));
+      first += entries;
+    }
+  }
+}
+
 void TensorSet::require_all_used(std::string_view reason) const {
   if (unused_.empty()) return;
   fail<FileError>(checkpoint_.name, " has tensor ", io::printable(unused_.begin()->second->name),

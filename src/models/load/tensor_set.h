@@ -59,6 +59,10 @@ class TensorSet {
   void split(const Name& whole, std::initializer_list<int64_t> shape,
              std::initializer_list<std::pair<Name, int64_t>> parts);
 
+  /// Likewise for those of a module's tensors that are left, whatever their shapes: its quantized
+  /// codes and scales. The parts share a tensor that has no axis for the rows.
+  void split_rest(const Name& module, std::initializer_list<std::pair<Name, int64_t>> parts);
+
   /// The tensors that were neither used nor skipped, by the names that `find` takes.
   const std::map<std::string, const io::StoredTensor*>& unused() const { return unused_; }
   /// Throws if a tensor was neither used nor skipped, giving `reason`.
@@ -76,7 +80,7 @@ class TensorSet {
   Context& ctx_;
   const io::Checkpoint& checkpoint_;
   std::map<std::string, const io::StoredTensor*> unused_;
-  std::deque<io::StoredTensor> parts_;  ///< What `make_row` and `split` have made.
+  std::deque<io::StoredTensor> parts_;  ///< What `make_row` and splitting have made.
   int64_t parameters_ = 0;
 };
 

@@ -84,6 +84,9 @@ void split_fused_qkv(TensorSet& tensors, const DecoderConfig& config) {
     };
     split(".weight", {query + 2 * kv, config.hidden});
     split(".bias", {query + 2 * kv});
+    const Name at = layer_prefix(layer);
+    tensors.split_rest(at + "attn_qkv",
+                       {{at + "attn_q", query}, {at + "attn_k", kv}, {at + "attn_v", kv}});
   }
 }
 

@@ -71,7 +71,8 @@ Loader::ExpertSources transposed_experts(TensorSet& tensors, const Name& name, i
                                          int64_t rows, int64_t cols) {
   if (tensors.find(name + "_blocks")) return mxfp4_experts(tensors, name, count, rows, cols);
   const io::StoredTensor& stack = tensors.use(name, {count, cols, rows});
-  const auto transpose = stack.format == Format::kF32 ? transposed<4> : transposed<2>;
+  const int bytes = format_info(*stack.format).block_bytes;
+  const auto transpose = bytes == 4 ? transposed<4> : bytes == 2 ? transposed<2> : transposed<1>;
   Loader::ExpertSources sources;
   for (int64_t e = 0; e < count; ++e) {
     sources.push_back(

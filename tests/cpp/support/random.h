@@ -9,6 +9,7 @@
 #include <initializer_list>
 #include <vector>
 
+#include "formats/kv_codes.h"
 #include "formats/list.h"
 
 namespace qmill::test {
@@ -62,6 +63,10 @@ class Random {
   uint64_t state_;
 };
 
+inline uint8_t nearest_e4m3(double value) {
+  return static_cast<uint8_t>(kv::E4M3::encode(static_cast<float>(value)));
+}
+
 /// The root mean square of the values of random bits when `d` is 1, offsets centring them.
 template <BlockFormat F>
 double spread_of_values() {
@@ -71,6 +76,8 @@ double spread_of_values() {
     return E::Codebook::kUnit * levels * (1.15 * (1 << F::scale(0).width));
   } else {
     const double levels = MappedEncoding<E> ? 0.52 * std::abs(E::level(15)) : 0.3 * (1 << E::kBits);
+    if (E::kScaling == Scaling::kLongBlock) return 1;
+    if (E::kScaling == Scaling::kFloat8) return levels / 2;
     if (E::kScaling == Scaling::kScale16) return levels * (E::kBits == 6 ? 74 : 18);
     if (E::kScaling == Scaling::kScale32) return levels * 18;
     if (E::kScaling == Scaling::kScaleMin16) return levels * 13;
@@ -94,6 +101,8 @@ typename F::Block random_block(Random& random, double scale) {
   } else if constexpr (requires { block.e; }) {
     if (d == 0) return {};
     block.e = static_cast<uint8_t>(128 + std::lround(std::log2(std::abs(d))));
+  } else if constexpr (ScaledBy<E, Scaling::kFloat8>) {
+    for (uint8_t& byte : block.scales) byte = nearest_e4m3(std::abs(d) * random.uniform(0.5, 1.5));
   } else {
     auto parts = F::split(block);
     parts.d = Half::from_float(static_cast<float>(d));
@@ -103,6 +112,8 @@ typename F::Block random_block(Random& random, double scale) {
     const double mid = E::kScaling == Scaling::kBlockOffset ? E::level(0) : -E::level(0);
     block.m = Half::from_float(static_cast<float>(d * mid * random.uniform(0.5, 1.25)));
   }
+  // TQ1_0 has several bytes for some codes.
+  if constexpr (F::kFormat == Format::kTQ1_0) block = F::join(F::split(block));
   return block;
 }
 
@@ -116,6 +127,8 @@ inline std::vector<std::byte> random_blocks(Format format, int64_t rows, int64_t
     for (size_t i = 0; i < blocks.size() / sizeof(Block); ++i) {
       if constexpr (BlockFormat<F>) {
         store_block<F>(blocks.data(), i, random_block<F>(random, scale));
+      } else if constexpr (std::is_same_v<Block, Float8>) {
+        store_block<F>(blocks.data(), i, {nearest_e4m3(scale * random.normal())});
       } else if constexpr (std::is_same_v<Block, float>) {
         store_block<F>(blocks.data(), i, static_cast<float>(scale * random.normal()));
       } else {

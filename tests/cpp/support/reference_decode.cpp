@@ -21,6 +21,16 @@ double half_value(uint32_t bits) {
   return (bits >= 0x8000 ? -size : size) * 0x1p-24;
 }
 
+double e4m3_size(int bits) {
+  const int exponent = bits / 8 % 16;
+  return exponent == 0 ? bits % 8 * 0x1p-9 : std::ldexp(8 + bits % 8, exponent - 10);
+}
+
+double e2m1_value(int code) {
+  constexpr std::array kSizes = {0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0};
+  return code < 8 ? kSizes[code] : -kSizes[code - 8];
+}
+
 /// The codebooks are the library's own, which formats_test.cpp pins to the `gguf` package.
 template <class Book>
 double entry(int index, int j) {
@@ -41,6 +51,11 @@ struct Reader {
     const int planes = 8 / width;
     return (byte(at + run * (t / (run * planes)) + t % run) >> (width * (t / run % planes))) %
            (1 << width);
+  }
+
+  /// Digit t in base three, where each of `run` bytes, read as a fraction, gives one in turn.
+  int trit(int at, int run, int t) const {
+    return static_cast<int>(byte(at + t % run) / 256.0 * std::pow(3, t / run + 1)) % 3;
   }
 
   /// `width` bits from bit `first` of the array.
@@ -111,10 +126,23 @@ Terms terms(Format format, Reader b, int i) {
     case Format::kQ6_K:
       return {b.half(208) * b.signed_byte(192 + u) *
               (b.planar(0, 4, 64, i) + 16 * b.planar(128, 2, 32, i) - 32)};
-    case Format::kMXFP4: {
-      constexpr std::array kSizes = {0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0};
-      const int code = b.planar(1, 4, 16, i);
-      return {std::ldexp(code < 8 ? kSizes[code] : -kSizes[code - 8], b.byte(0) - 127)};
+    case Format::kMXFP4:
+      return {std::ldexp(e2m1_value(b.planar(1, 4, 16, i)), b.byte(0) - 127)};
+    case Format::kNVFP4:
+      return {e4m3_size(b.byte(u)) * e2m1_value(b.planar(4, 4, 8, i))};
+    case Format::kF8_E4M3:
+      return {b.sign(0, 7) * e4m3_size(b.byte(0))};
+    case Format::kQ1_0:
+      return {b.half(0) * -b.sign(2, i)};
+    case Format::kQ2_0:
+      return {b.half(0) * (b.field(2, 2, i) - 1)};
+    case Format::kTQ2_0:
+      return {b.half(64) * (b.planar(0, 2, 32, i) - 1)};
+    case Format::kTQ1_0: {
+      const int trit = i < 160   ? b.trit(0, 32, i)
+                       : i < 240 ? b.trit(32, 16, i - 160)
+                                 : b.trit(48, 4, i - 240);
+      return {b.half(52) * (trit - 1)};
     }
     case Format::kIQ4_NL:
       return {b.half(0) * codebook::IQ4::kLevels[b.planar(2, 4, 16, i)]};

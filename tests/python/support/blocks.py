@@ -25,6 +25,8 @@ SCALE_OFFSETS = {
     "IQ1_S": [0],
     "IQ1_M": [],
     "MXFP4": [],
+    "NVFP4": [],
+    "TQ2_0": [64],
 }
 FORMATS = [*SCALE_OFFSETS, "F32", "F16", "BF16"]
 
@@ -55,6 +57,8 @@ def random_blocks(rng, format, rows, cols):
         blocks[..., 55] = blocks[..., 55] & 0x8F | 0x10
     if format == "MXFP4":
         blocks[..., 0] = rng.integers(118, 124, blocks.shape[:2])
+    if format == "NVFP4":
+        blocks[..., :4] %= 32
     return blocks.reshape(rows, -1)
 
 

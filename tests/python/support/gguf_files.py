@@ -4,6 +4,7 @@ import json
 
 import gguf
 import numpy as np
+from safetensors.numpy import load_file
 
 from support.checkpoints import load_reference, norm_offset
 from support.delta_gguf import add_delta_settings, delta_tensors
@@ -145,21 +146,28 @@ def _family_writer(path, config, **options):
     return writer
 
 
+def _name_map(writer, config):
+    known = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
+    return gguf.get_tensor_name_map(known[writer.arch], config.num_hidden_layers)
+
+
+def _paired_rows(writer, config, name, values):
+    """GGUF makes neighbours of the two rows that RoPE turns together."""
+    if writer.arch in {"llama", "mistral3", "granite"} and ("q_proj" in name or "k_proj" in name):
+        halves = np.arange(len(values)).reshape(-1, 2, _head_dim(config) // 2)
+        return values[halves.transpose(0, 2, 1).ravel()]
+    return values
+
+
 def _stored_tensors(writer, model):
     config = model.config
-    known = {name: kind for kind, name in gguf.MODEL_ARCH_NAMES.items()}
-    names = gguf.get_tensor_name_map(known[writer.arch], config.num_hidden_layers)
+    names = _name_map(writer, config)
     if writer.arch == "gemma4":
         yield from gemma4_tensors(model, names)
         return
     for name, tensor in _gguf_tensors(model):
         values = tensor.cpu().numpy() + norm_offset(config, name)
-        if writer.arch in {"llama", "mistral3", "granite"} and (
-            "q_proj" in name or "k_proj" in name
-        ):
-            # GGUF makes neighbours of the two rows that RoPE turns together.
-            halves = np.arange(len(values)).reshape(-1, 2, _head_dim(config) // 2)
-            values = values[halves.transpose(0, 2, 1).ravel()]
+        values = _paired_rows(writer, config, name, values)
         if "linear_attn" in name:
             layer, parameter = name.removeprefix("model.layers.").split(".linear_attn.")
             for own, part in delta_tensors(config, parameter, values).items():
@@ -195,6 +203,23 @@ def save_gguf_blocks(model, path, blocks_of):
     return path
 
 
+def save_gguf_adapter(folder, config, path, alpha, settings=None):
+    """A PEFT folder, for a model with this `config`."""
+    writer = gguf.GGUFWriter(path, _ARCHITECTURES.get(config.model_type, config.model_type))
+    writer.add_type("adapter")
+    writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+    writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, alpha)
+    for name, value in (settings or {}).items():
+        writer.add_array(name, value)
+    for name, values in load_file(folder / "adapter_model.safetensors").items():
+        module, matrix = name.removeprefix("base_model.model.").split(".lora_")
+        stored = _paired_rows(writer, config, name, values) if matrix[0] == "B" else values
+        own = _name_map(writer, config).get_name(module)
+        writer.add_tensor(f"{own}.weight.lora_{matrix[0].lower()}", stored)
+    finish(writer)
+    return path
+
+
 def convert_to_gguf(folder, path, format="F32", head_format=None, pre="gpt-2"):
     """A folder's model, and its vocabulary if it has one."""
     model = load_reference(folder)
@@ -206,10 +231,12 @@ def convert_to_gguf(folder, path, format="F32", head_format=None, pre="gpt-2"):
     return path
 
 
-def edit_gguf(source, path, settings=None, edit=lambda tensors: None, architecture=None):
+def edit_gguf(
+    source, path, settings=None, edit=lambda tensors: None, architecture=None, format=None
+):
     """Copies a file of F32 tensors, which `edit` may change. A setting of None is left out.
 
-    The settings' names are those under the architecture's.
+    The settings' names are those under the architecture's. Bytes are blocks of `format`.
     """
     reader = gguf.GGUFReader(source)
     original = reader.fields["general.architecture"].contents()
@@ -226,6 +253,7 @@ def edit_gguf(source, path, settings=None, edit=lambda tensors: None, architectu
     tensors = {tensor.name: np.array(tensor.data) for tensor in reader.tensors}
     edit(tensors)
     for name, values in tensors.items():
-        writer.add_tensor(name, np.ascontiguousarray(values))
+        kind = gguf.GGMLQuantizationType[format] if values.dtype == np.uint8 else None
+        writer.add_tensor(name, np.ascontiguousarray(values), raw_dtype=kind)
     finish(writer)
     return path
