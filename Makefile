@@ -2,6 +2,7 @@
 # make run        also answers PROMPT with MODEL
 # make test       runs every test; those for the GPU are skipped without one
 # make gpu-test   runs the GPU tests of an existing build, offline; FILTER picks some by name
+# make test-arm   tests the NEON kernels under qemu
 # make sanitize   runs the C++ tests on the CPU under ASan and UBSan, and then under TSan
 # make dist       builds the sdist, and from it the wheel for every GPU in RELEASE_ARCHS
 # make lint       checks layout, types, layers and likely bugs;  make format  mends the layout
@@ -21,6 +22,7 @@ CLANG_TIDY ?= clang-tidy-19
 
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 export PROMPT
+GTEST := /usr/src/googletest/googletest
 PYTHON := $(VENV)/bin/python
 SOURCES = $(shell git ls-files -co --exclude-standard '*.h' '*.cpp' '*.cuh' '*.cu')
 # The package is installed in place and without its library, which CMake builds in $(BUILD).
@@ -30,7 +32,7 @@ WITH_PYTHON := '-DPython_EXECUTABLE=$(abspath $(PYTHON))'
 CONFIGURE := $(VENV)/bin/cmake --preset release -B $(BUILD) '-DQMILL_CUDA_ARCHS=$(CUDA_ARCHS)' \
 	-DQMILL_WERROR=$(WERROR) -DQMILL_BUILD_PYTHON=ON $(WITH_PYTHON)
 
-.PHONY: all run test gpu-test sanitize dist lint format configure-tests gtest clean
+.PHONY: all run test gpu-test test-arm sanitize dist lint format configure-tests gtest clean
 .NOTPARALLEL:
 
 all: $(VENV)/.build
@@ -58,6 +60,15 @@ gpu-test:
 		--gtest_filter='*$(FILTER)*cuda*:*cuda*$(FILTER)*'; cpp=$$?; \
 	python3 -m pytest -m gpu $(if $(FILTER),-k '$(FILTER)'); python=$$?; \
 	test $$cpp = 0 && { test $$python = 0 || test $$python = 5; } # 5: the filter chose nothing.
+
+test-arm:
+	@scripts/install_packages.sh g++-aarch64-linux-gnu qemu-user googletest
+	mkdir -p build-arm
+	aarch64-linux-gnu-g++ -std=c++20 -O1 -Wall -Wextra -Wno-psabi -Werror -DQMILL_EXPECT_NEON \
+		-Iinclude -Isrc -Itests/cpp -isystem $(GTEST) -isystem $(GTEST)/include \
+		$(GTEST)/src/gtest-all.cc $(GTEST)/src/gtest_main.cc tests/cpp/cpu_kernels_test.cpp \
+		src/cpu/matmul/kernels_*.cpp src/formats/list.cpp -o build-arm/cpu_kernels_test
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build-arm/cpu_kernels_test
 
 # The thread sanitizer is slow, so it takes the tests that spread each op and model over threads.
 sanitize: $(VENV)/.build gtest

@@ -9,7 +9,7 @@
 
 #include "cpu/attention/loops.h"
 
-QMILL_END_AVX2
+QMILL_END_TARGET
 
 namespace qmill::cpu {
 

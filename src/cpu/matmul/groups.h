@@ -1,5 +1,5 @@
-// Unpacks one group of values in eight rows of a panel into registers. This is all that differs
-// between the block formats.
+// Unpacks one group of values in as many rows of a panel as a vector has lanes, into registers.
+// This is all that differs between the block formats.
 //
 // Like loops.h, this is compiled once for each instruction set `V`.
 #pragma once
@@ -20,28 +20,49 @@ struct GroupPlace {
 
 /// A group's codes, four to a lane in each of `Quads` vectors. Those of 8 bits are signed.
 template <class V, int Bits, int Quads>
-struct GroupCodes {
-  /// How many quads' products 16 bits can sum: each adds up to 2 * 127 * the largest code.
-  static constexpr int kShortQuads = std::clamp(128 >> Bits, 1, Quads);
-
-  /// The product with part `part` of `x`'s codes. It is an exact integer.
-  [[gnu::always_inline]] F32x8 dot(const Run& x, int part) const {
-    I32x8 total{};
-    I16x16 partial{};
-#pragma GCC unroll 8
-    for (int q = 0; q < Quads; ++q) {
-      const U32x8 other = V::splat(x.quads[part * Quads + q]);
-      partial += Bits == 8 ? V::multiply_signed_bytes(quads[q], other)
-                           : V::multiply_bytes(quads[q], other);
-      if ((q + 1) % kShortQuads == 0) {
-        total += V::add_pairs(partial);
-        partial = I16x16{};
-      }
-    }
-    return __builtin_convertvector(total, F32x8);
+class GroupCodes {
+ public:
+  [[gnu::always_inline]] void set(int quad, U32<V> codes) {
+    quads_[quad] = kBiased ? codes ^ 0x80808080 : codes;
   }
 
-  U32x8 quads[Quads];
+  /// The product with part `part` of `x`'s codes. It is an exact integer.
+  [[gnu::always_inline]] F32<V> dot(const Run& x, int part) const {
+    const F32<V> total = __builtin_convertvector(sum_products(&x.quads[part * Quads]), F32<V>);
+    return kBiased ? V::fma(V::splat(-128.0F), sum_of(x, part), total) : total;
+  }
+
+  /// Of those codes of `x`.
+  [[gnu::always_inline]] static F32<V> sum_of(const Run& x, int part) {
+    return V::splat(4 * Quads == Run::kValues ? x.sum : x.half_sums[part]);
+  }
+
+ private:
+  /// Whether 128 is added to each code, to make it unsigned.
+  static constexpr bool kBiased = Bits == 8 && V::kByteProducts == ByteProducts::kUnsignedQuads;
+
+  [[gnu::always_inline]] I32<V> sum_products(const uint32_t* x) const {
+    if constexpr (V::kByteProducts == ByteProducts::kPairs) {
+      // How many quads' products 16 bits can sum: each adds up to 2 * 127 * the largest code.
+      constexpr int kShortQuads = std::clamp(128 >> Bits, 1, Quads);
+      I32<V> total{};
+      I16x16 partial{};
+#pragma GCC unroll 8
+      for (int q = 0; q < Quads; ++q) {
+        partial += Bits == 8 ? V::multiply_signed_bytes(quads_[q], V::splat(x[q]))
+                             : V::multiply_bytes(quads_[q], V::splat(x[q]));
+        if ((q + 1) % kShortQuads == 0) {
+          total += V::add_pairs(partial);
+          partial = I16x16{};
+        }
+      }
+      return total;
+    } else {
+      return V::dot(quads_, x);
+    }
+  }
+
+  U32<V> quads_[Quads];
 };
 
 /// `times(x)` is the group's product with its share of `x`, in units of `x.step`. A group that is
@@ -62,13 +83,13 @@ class Group<V, F> {
     load_scales(block, place.run * kPerRun + place.part, place.row);
 #pragma GCC unroll 8
     for (int q = 0; q < kQuads; ++q) {
-      codes_.quads[q] = load_codes(block, place.run, place.part * kQuads + q, place.row);
+      codes_.set(q, load_codes(block, place.run, place.part * kQuads + q, place.row));
     }
   }
 
-  [[gnu::always_inline]] F32x8 times(const Run& x) const {
-    const F32x8 dot = codes_.dot(x, part_);
-    const F32x8 sum = V::splat(kPerRun == 1 ? x.sum : x.half_sums[part_]);
+  [[gnu::always_inline]] F32<V> times(const Run& x) const {
+    const F32<V> dot = codes_.dot(x, part_);
+    const F32<V> sum = codes_.sum_of(x, part_);
     if constexpr (Block::kHasOffset) {
       return V::fma(scale_, dot, offset_ * sum);
     } else if constexpr (E::kScaling == Scaling::kBlockZero) {
@@ -88,10 +109,11 @@ class Group<V, F> {
   [[gnu::always_inline]] void load_scales(const Block& block, int group, int row) {
     if constexpr (E::kScaling == Scaling::kExponent) {
       // The product of two normal numbers, because the power itself may be subnormal.
-      const I32x8 half = load_byte(block, 0, row) >> 1;
-      scale_ = (F32x8)((half + 127) << 23) * (F32x8)((load_byte(block, 0, row) - half + 127) << 23);
+      const I32<V> half = load_byte(block, 0, row) >> 1;
+      scale_ =
+          (F32<V>)((half + 127) << 23) * (F32<V>)((load_byte(block, 0, row) - half + 127) << 23);
     } else if constexpr (E::kScaling == Scaling::kFloat8) {
-      const auto magnitude = (F32x8)((U32x8)V::load_e4m3(&block.bytes[group][row]) & 0x7FFFFFFF);
+      const auto magnitude = (F32<V>)((U32<V>)V::load_e4m3(&block.bytes[group][row]) & 0x7FFFFFFF);
       scale_ = magnitude * (0.5F / Float8::kInHalf);
     } else {
       scale_ = V::load(&block.halves[0][row]);
@@ -99,28 +121,28 @@ class Group<V, F> {
     if constexpr (Block::kHasOffset) offset_ = V::load(&block.halves[1][row]);
 
     if constexpr (E::kScaling == Scaling::kBlockZero) {
-      I32x8 zero = load_byte(block, 0, row) & 255;
+      I32<V> zero = load_byte(block, 0, row) & 255;
       if constexpr (E::kBits == 8) zero += load_byte(block, 1, row) * 256 - 128;
-      offset_ = -__builtin_convertvector(zero, F32x8);
+      offset_ = -__builtin_convertvector(zero, F32<V>);
     } else if constexpr (E::kScaling == Scaling::kScaleMin16) {
-      scale_ *= __builtin_convertvector(load_byte(block, group, row) & 15, F32x8);
-      offset_ *= -__builtin_convertvector((load_byte(block, group, row) >> 4) & 15, F32x8);
+      scale_ *= __builtin_convertvector(load_byte(block, group, row) & 15, F32<V>);
+      offset_ *= -__builtin_convertvector((load_byte(block, group, row) >> 4) & 15, F32<V>);
     } else if constexpr (Block::kHalves > 0 && Block::kGroups > 1) {
-      scale_ *= __builtin_convertvector(load_byte(block, group, row), F32x8);
+      scale_ *= __builtin_convertvector(load_byte(block, group, row), F32<V>);
       if constexpr (Block::kHasOffset)
-        offset_ *= -__builtin_convertvector(load_byte(block, Block::kGroups + group, row), F32x8);
+        offset_ *= -__builtin_convertvector(load_byte(block, Block::kGroups + group, row), F32<V>);
     }
   }
 
-  [[gnu::always_inline]] static I32x8 load_byte(const Block& block, int index, int row) {
+  [[gnu::always_inline]] static I32<V> load_byte(const Block& block, int index, int row) {
     return V::load_signed(&block.bytes[index][row]);
   }
 
-  [[gnu::always_inline]] static U32x8 load_codes(const Block& block, int run, int quad, int row) {
-    const U32x8 low = V::load(&block.words[run][Words::low_word(quad)][row]);
-    U32x8 codes = (low >> Words::low_shift(quad)) & Words::kLowMask;
+  [[gnu::always_inline]] static U32<V> load_codes(const Block& block, int run, int quad, int row) {
+    const U32<V> low = V::load(&block.words[run][Words::low_word(quad)][row]);
+    U32<V> codes = (low >> Words::low_shift(quad)) & Words::kLowMask;
     if constexpr (Words::kHighBits > 0) {
-      const U32x8 high = V::load(&block.words[run][Words::high_word(quad)][row]);
+      const U32<V> high = V::load(&block.words[run][Words::high_word(quad)][row]);
       const int shift = Words::high_shift(quad);
       codes |= (shift >= 0 ? high >> shift : high << -shift) & Words::kHighMask;
     }
@@ -129,8 +151,8 @@ class Group<V, F> {
   }
 
   int part_;
-  F32x8 scale_;
-  F32x8 offset_{};  ///< Added to a value; with zero points, to a code.
+  F32<V> scale_;
+  F32<V> offset_{};  ///< Added to a value; with zero points, to a code.
   GroupCodes<V, kSigned ? 8 : E::kBits, kQuads> codes_;
 };
 
@@ -144,28 +166,28 @@ class Group<V, F> {
   [[gnu::always_inline]] Group(const PanelBlock<F>& block, GroupPlace place) : part_(place.part) {
     const Fields fields{block, place.row};
     const int group = place.run * kPerRun + place.part;
-    const auto odd_scale = (I32x8)(2 * fields.read(F::scale(group)) + 1);
+    const auto odd_scale = (I32<V>)(2 * fields.read(F::scale(group)) + 1);
     scale_ = V::load(&block.d[place.row]) * E::Codebook::kUnit *
-             __builtin_convertvector(odd_scale, F32x8);
+             __builtin_convertvector(odd_scale, F32<V>);
 #pragma GCC unroll 8
     for (int q = 0; q < kQuads; ++q) {
       const int vector = group * (E::kGroupValues / E::kVectorValues) + q / kVectorQuads;
-      const U32x8 index = fields.read(F::index_low(vector)) | fields.read(F::index_high(vector))
-                                                                  << 8;
-      const U32x8 levels = V::gather(kLevelQuads<E>[q % kVectorQuads].data(), index);
+      const U32<V> index = fields.read(F::index_low(vector)) | fields.read(F::index_high(vector))
+                                                                   << 8;
+      const U32<V> levels = V::gather(kLevelQuads<E>[q % kVectorQuads].data(), index);
       const int sign_field = (group * kQuads + q) / (E::kSignValues / 4);
-      codes_.quads[q] = with_signs(levels, fields.read(F::signs(sign_field)), q % 2);
+      codes_.set(q, with_signs(levels, fields.read(F::signs(sign_field)), q % 2));
     }
   }
 
-  [[gnu::always_inline]] F32x8 times(const Run& x) const { return scale_ * codes_.dot(x, part_); }
+  [[gnu::always_inline]] F32<V> times(const Run& x) const { return scale_ * codes_.dot(x, part_); }
 
  private:
   static constexpr int kQuads = E::kGroupValues / 4;
   static constexpr int kVectorQuads = E::kVectorValues / 4;
 
   struct Fields {
-    [[gnu::always_inline]] U32x8 read(BitField field) const {
+    [[gnu::always_inline]] U32<V> read(BitField field) const {
       return V::load(&block.words[field.first / 32][row]) >> field.first % 32 & field.mask();
     }
 
@@ -174,20 +196,20 @@ class Group<V, F> {
   };
 
   /// `levels` are the first (0) or second (1) quad of eight values.
-  [[gnu::always_inline]] static U32x8 with_signs(U32x8 levels, U32x8 signs, int quad) {
-    if constexpr (!E::kFlips) return (U32x8)((I8x32)levels + (I8x32)(-signs | 0x01010101));
+  [[gnu::always_inline]] static U32<V> with_signs(U32<V> levels, U32<V> signs, int quad) {
+    if constexpr (!E::kFlips) return (U32<V>)((I8<V>)levels + (I8<V>)(-signs | 0x01010101));
     if (E::kSigns == Signs::kEvenFlip && quad == 1) {
-      U32x8 parity = signs ^ signs >> 4;
+      U32<V> parity = signs ^ signs >> 4;
       parity ^= parity >> 2;
       signs |= (parity ^ parity >> 1) << 7;
     }
     // A product spreads four bits over the bytes. No level is zero, so negating carries nowhere.
-    const U32x8 ones = (signs >> 4 * quad & 15) * 0x00204081 & 0x01010101;
+    const U32<V> ones = (signs >> 4 * quad & 15) * 0x00204081 & 0x01010101;
     return (levels ^ ((ones << 8) - ones)) + ones;
   }
 
   int part_;
-  F32x8 scale_;
+  F32<V> scale_;
   GroupCodes<V, 8, kQuads> codes_;
 };
 

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 
+#include "cpu/simd/isa.h"
 #include "cpu/weights/panel.h"
 #include "qmill/weight.h"
 
@@ -52,7 +53,17 @@ struct MatmulKernels {
   PanelKernel (*panel_kernel)(Format format);
 };
 
-extern const MatmulKernels kPortableKernels;
-extern const MatmulKernels kAvx2Kernels;  ///< Defined on x86-64 alone.
+/// Each is defined only for the processors that `Isa` lists it for.
+extern const MatmulKernels kPortableKernels, kAvx2Kernels, kAvx512Kernels, kNeonKernels;
+
+inline const MatmulKernels& matmul_kernels([[maybe_unused]] Isa isa) {
+#if defined(__x86_64__)
+  if (isa == Isa::kAvx512) return kAvx512Kernels;
+  if (isa == Isa::kAvx2) return kAvx2Kernels;
+#elif defined(__aarch64__)
+  if (isa == Isa::kNeon) return kNeonKernels;
+#endif
+  return kPortableKernels;
+}
 
 }  // namespace qmill::cpu

@@ -10,15 +10,11 @@
 
 #include "cpu/matmul/loops.h"
 
-QMILL_END_AVX2
+QMILL_END_TARGET
 
 namespace qmill::cpu {
 
-const MatmulKernels kAvx2Kernels = {"AVX2", quantize_runs<Avx2>, [](Format format) {
-                                      return visit_format(format, []<class F>(F) -> PanelKernel {
-                                        return multiply_panel<Avx2, F>;
-                                      });
-                                    }};
+const MatmulKernels kAvx2Kernels = {"AVX2", quantize_runs<Avx2>, panel_kernel<Avx2>};
 
 }  // namespace qmill::cpu
 

@@ -6,10 +6,7 @@
 
 namespace qmill::cpu {
 
-const MatmulKernels kPortableKernels = {
-    "portable", quantize_runs<Portable>, [](Format format) {
-      return visit_format(format,
-                          []<class F>(F) -> PanelKernel { return multiply_panel<Portable, F>; });
-    }};
+const MatmulKernels kPortableKernels = {"portable", quantize_runs<Portable>,
+                                        panel_kernel<Portable>};
 
 }  // namespace qmill::cpu

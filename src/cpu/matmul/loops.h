@@ -11,8 +11,13 @@
 #include "cpu/matmul/groups.h"
 #include "cpu/matmul/kernels.h"
 #include "cpu/simd/vectors.h"
+#include "formats/list.h"
 
 namespace qmill::cpu {
+
+/// How many vectors hold a value for each row of a panel.
+template <class V>
+inline constexpr int kPanelVectors = kPanelRows / V::kLanes;
 
 /// Rounds to 8 bits with halves away from zero. A run with a NaN or an infinity gets that as its
 /// step, and so passes a NaN on.
@@ -59,10 +64,11 @@ template <class V, size_t PieceBytes>
 /// Unpacks a group once, and passes the tokens by it.
 template <class V, class F>
 [[gnu::always_inline]] inline void add_group(const PanelBlock<F>& block, GroupPlace place,
-                                             const Run* x, int tokens, F32x8 (*sums)[2]) {
+                                             const Run* x, int tokens,
+                                             F32<V> (*sums)[kPanelVectors<V>]) {
   const Group<V, F> group(block, place);
   for (int t = 0; t < tokens; ++t) {
-    F32x8& sum = sums[t][place.row / kLanes];
+    F32<V>& sum = sums[t][place.row / V::kLanes];
     sum = V::fma(group.times(x[t]), V::splat(x[t].step), sum);
   }
 }
@@ -72,8 +78,8 @@ template <class V, class F, bool Single>
 void multiply_blocks(const PanelBlock<F>* blocks, const TokenTile& tile, PerRow<float>* out) {
   constexpr int kRuns = F::kValues / Run::kValues;
   const int tokens = Single ? 1 : tile.tokens;
-  F32x8 sums[Single ? 1 : TokenTile::kMaxTokens][2];
-  for (int t = 0; t < tokens; ++t) sums[t][0] = sums[t][1] = F32x8{};
+  F32<V> sums[Single ? 1 : TokenTile::kMaxTokens][kPanelVectors<V>];
+  std::memset(sums, 0, tokens * sizeof(*sums));
 
   const Run* x = tile.runs;
   for (const auto* block = blocks; block < blocks + tile.cols / F::kValues; ++block) {
@@ -82,11 +88,12 @@ void multiply_blocks(const PanelBlock<F>* blocks, const TokenTile& tile, PerRow<
 #pragma GCC unroll 2
       for (int part = 0; part < Group<V, F>::kPerRun; ++part) {
         if constexpr (Single) {
-          add_group<V>(*block, {run, part, 0}, x, 1, sums);
-          add_group<V>(*block, {run, part, kLanes}, x, 1, sums);
+#pragma GCC unroll 4
+          for (int row = 0; row < kPanelRows; row += V::kLanes)
+            add_group<V>(*block, {run, part, row}, x, 1, sums);
         } else {
 #pragma GCC unroll 1
-          for (int row = 0; row < kPanelRows; row += kLanes)
+          for (int row = 0; row < kPanelRows; row += V::kLanes)
             add_group<V>(*block, {run, part, row}, x, tokens, sums);
         }
       }
@@ -95,9 +102,9 @@ void multiply_blocks(const PanelBlock<F>* blocks, const TokenTile& tile, PerRow<
   std::memcpy(out, sums, tokens * sizeof(*out));
 }
 
-/// Eight rows of a dense column. Those of FP8 are `Float8::kInHalf` times their values.
+/// A vector of a dense column's rows. Those of FP8 are `Float8::kInHalf` times their values.
 template <class V, class T>
-[[gnu::always_inline]] inline F32x8 load_column(const T* values) {
+[[gnu::always_inline]] inline F32<V> load_column(const T* values) {
   if constexpr (std::is_same_v<T, Float8>) {
     return V::load_e4m3(&values->bits);
   } else {
@@ -106,29 +113,32 @@ template <class V, class T>
 }
 
 /// The sums over the columns [begin, end). Takes `Tokens` tokens at a time from `first` on, and
-/// then the rest with fewer. Six tokens' sums, a column and an activation fill 15 of AVX2's 16
-/// registers.
-template <class V, class Block, int Tokens = 6>
+/// then the rest with fewer.
+template <class V, class Block, int Tokens = std::max(V::kSumRegisters / kPanelVectors<V>, 2)>
 void multiply_dense(const Block* blocks, int64_t begin, int64_t end, const TokenTile& tile,
                     int first, PerRow<float>* out) {
   for (; first + Tokens <= tile.tokens; first += Tokens) {
     const float* x = tile.values + first * tile.cols;
-    F32x8 sums[Tokens][2] = {};
+    F32<V> sums[Tokens][kPanelVectors<V>] = {};
     for (int64_t k = begin; k < end; ++k) {
       prefetch_beyond<V, sizeof(Block)>(blocks, k);
-      const F32x8 low = load_column<V>(&blocks[k].values[0]);
-      const F32x8 high = load_column<V>(&blocks[k].values[kLanes]);
-#pragma GCC unroll 6
+      F32<V> column[kPanelVectors<V>];
+#pragma GCC unroll 4
+      for (int i = 0; i < kPanelVectors<V>; ++i)
+        column[i] = load_column<V>(&blocks[k].values[i * V::kLanes]);
+#pragma GCC unroll 16
       for (int t = 0; t < Tokens; ++t) {
-        const F32x8 value = V::splat(x[t * tile.cols + k]);
-        sums[t][0] = V::fma(low, value, sums[t][0]);
-        sums[t][1] = V::fma(high, value, sums[t][1]);
+        const F32<V> value = V::splat(x[t * tile.cols + k]);
+#pragma GCC unroll 4
+        for (int i = 0; i < kPanelVectors<V>; ++i)
+          sums[t][i] = V::fma(column[i], value, sums[t][i]);
       }
     }
-#pragma GCC unroll 6
+#pragma GCC unroll 16
     for (int t = 0; t < Tokens; ++t) {
-      V::store(&out[first + t][0], sums[t][0]);
-      V::store(&out[first + t][kLanes], sums[t][1]);
+#pragma GCC unroll 4
+      for (int i = 0; i < kPanelVectors<V>; ++i)
+        V::store(&out[first + t][i * V::kLanes], sums[t][i]);
     }
   }
   if constexpr (Tokens > 1)
@@ -144,8 +154,8 @@ void multiply_fp8(const PanelBlock<F>* blocks, const PerRow<float>* scales, cons
   for (int64_t begin = 0; begin < tile.cols; begin += kCols, ++scales) {
     PerRow<float> sums[TokenTile::kMaxTokens];
     multiply_dense<V>(blocks, begin, std::min(begin + kCols, tile.cols), tile, 0, sums);
-    for (int row = 0; row < kPanelRows; row += kLanes) {
-      const F32x8 scale = V::load(&(*scales)[row]) / Float8::kInHalf;
+    for (int row = 0; row < kPanelRows; row += V::kLanes) {
+      const F32<V> scale = V::load(&(*scales)[row]) / Float8::kInHalf;
       for (int t = 0; t < tile.tokens; ++t)
         V::store(&out[t][row], V::fma(V::load(&sums[t][row]), scale, V::load(&out[t][row])));
     }
@@ -155,11 +165,10 @@ void multiply_fp8(const PanelBlock<F>* blocks, const PerRow<float>* scales, cons
 /// The `PanelKernel` of the format F.
 template <class V, class F>
 void multiply_panel(const void* panel, const TokenTile& tile, PerRow<float>* sums) {
-  static_assert(kPanelRows == 2 * kLanes);
   const auto* blocks = static_cast<const PanelBlock<F>*>(panel);
   const auto* scales = reinterpret_cast<const PerRow<float>*>(blocks + tile.cols / F::kValues);
   if constexpr (BlockFormat<F>) {
-    tile.tokens == 1 ? multiply_blocks<V, F, V::kHasWideRegisters>(blocks, tile, sums)
+    tile.tokens == 1 ? multiply_blocks<V, F, (V::kSumRegisters > 0)>(blocks, tile, sums)
                      : multiply_blocks<V, F, false>(blocks, tile, sums);
     for (int t = 0; OuterScaledFormat<F> && t < tile.tokens; ++t) {
       for (int row = 0; row < kPanelRows; ++row) sums[t][row] *= (*scales)[row];
@@ -169,6 +178,11 @@ void multiply_panel(const void* panel, const TokenTile& tile, PerRow<float>* sum
   } else {
     multiply_dense<V>(blocks, 0, tile.cols, tile, 0, sums);
   }
+}
+
+template <class V>
+PanelKernel panel_kernel(Format format) {
+  return visit_format(format, []<class F>(F) -> PanelKernel { return multiply_panel<V, F>; });
 }
 
 }  // namespace qmill::cpu

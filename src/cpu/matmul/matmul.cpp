@@ -27,13 +27,6 @@ constexpr size_t kMinChunkBytes = 16 << 10;
 constexpr size_t kMaxChunkBytes = 256 << 10;
 constexpr int kTasksPerThread = 8;
 
-const MatmulKernels& kernels_for([[maybe_unused]] Isa isa) {
-#ifdef __x86_64__
-  if (isa == Isa::kAvx2) return kAvx2Kernels;
-#endif
-  return kPortableKernels;
-}
-
 bool needs_runs(const MatmulArgs& args) {
   return std::ranges::any_of(args.weights,
                              [](const Weight& weight) { return has_blocks(weight.format); });
@@ -219,7 +212,7 @@ class Batch {
 size_t matmul_workspace_bytes(const MatmulArgs& args) { return Scratch(args).bytes(); }
 
 std::string describe_matmul(const ThreadPool& pool, const MatmulArgs& args) {
-  const MatmulKernels& kernels = kernels_for(best_isa());
+  const MatmulKernels& kernels = matmul_kernels(best_isa());
   return concat(kernels.name, ", ", needs_runs(args) ? "8-bit" : "fp32", " activations, ",
                 Chunks(args.weights, kernels, pool.size()).size(), " row chunks x ",
                 ceil_div(args.x.shape[0], kTileTokens), " token tiles on ", pool.size(),
@@ -227,7 +220,7 @@ std::string describe_matmul(const ThreadPool& pool, const MatmulArgs& args) {
 }
 
 void matmul(ThreadPool& pool, const MatmulArgs& args, Workspace workspace, Isa isa) {
-  const MatmulKernels& kernels = kernels_for(isa);
+  const MatmulKernels& kernels = matmul_kernels(isa);
   const Scratch scratch(args);
   const Chunks chunks(args.weights, kernels, pool.size());
   for (int64_t first = 0; first < args.x.shape[0]; first += kBatchTokens) {
@@ -243,7 +236,7 @@ void matmul(ThreadPool& pool, const MatmulArgs& args, Workspace workspace, Isa i
 int64_t quantized_row_bytes(int64_t cols) { return cols / Run::kValues * int64_t{sizeof(Run)}; }
 
 void quantize_activations(ThreadPool& pool, const QuantizeActivationsArgs& args) {
-  const MatmulKernels& kernels = kernels_for(best_isa());
+  const MatmulKernels& kernels = matmul_kernels(best_isa());
   const int64_t cols = args.x.shape[1];
   const auto* weights = static_cast<const float*>(args.norm_weight.data);
   pool.run(args.x.shape[0], [&](int64_t token, int) {

@@ -1,28 +1,20 @@
-// The operations of `Portable` in AVX2, FMA and F16C.
-//
-// A source file includes this after every header that other files share, and before its kernels'
-// header, which QMILL_END_AVX2 follows. Only the functions in between use these instructions.
-// Compiler flags would also reach shared inline functions, whose AVX2 copy the linker might keep.
+// The operations of `Portable` in AVX2, FMA and F16C. See target.h for where to include this.
 #pragma once
 
 #include <immintrin.h>
 
 #include "base/float16.h"
+#include "cpu/simd/target.h"
 #include "cpu/simd/vectors.h"
 
-#ifdef __clang__
-#pragma clang attribute push(__attribute__((target("avx2,fma,f16c"))), apply_to = function)
-#define QMILL_END_AVX2 _Pragma("clang attribute pop")
-#else
-#pragma GCC push_options
-#pragma GCC target("avx2,fma,f16c")
-#define QMILL_END_AVX2 _Pragma("GCC pop_options")
-#endif
+QMILL_BEGIN_TARGET("avx2,fma,f16c")
 
 namespace qmill::cpu {
 
 struct Avx2 {
-  static constexpr bool kHasWideRegisters = true;
+  static constexpr int kLanes = cpu::kLanes;
+  static constexpr int kSumRegisters = 12;
+  static constexpr ByteProducts kByteProducts = ByteProducts::kPairs;
 
   static F32x8 splat(float x) { return _mm256_set1_ps(x); }
   static U32x8 splat(uint32_t x) { return (U32x8)_mm256_set1_epi32(static_cast<int>(x)); }

@@ -9,8 +9,10 @@
 namespace qmill::cpu {
 
 struct Portable {
-  /// Whether a vector fits one register, so that loops are worth unrolling to keep sums there.
-  static constexpr bool kHasWideRegisters = false;
+  static constexpr int kLanes = cpu::kLanes;
+  /// How many vectors a loop may keep its sums in. These vectors fit no register.
+  static constexpr int kSumRegisters = 0;
+  static constexpr ByteProducts kByteProducts = ByteProducts::kPairs;
 
   static F32x8 splat(float x) { return F32x8{x, x, x, x, x, x, x, x}; }
   static U32x8 splat(uint32_t x) { return U32x8{} + x; }

@@ -112,32 +112,40 @@ typename F::Block random_block(Random& random, double scale) {
     const double mid = E::kScaling == Scaling::kBlockOffset ? E::level(0) : -E::level(0);
     block.m = Half::from_float(static_cast<float>(d * mid * random.uniform(0.5, 1.25)));
   }
+  if constexpr (requires { block.zero; }) {
+    block.zero = static_cast<uint16_t>(random.integer(0, 1 << E::kBits));
+    for (uint8_t& code : block.codes) code %= 1 << E::kBits;
+  }
   // TQ1_0 has several bytes for some codes.
   if constexpr (F::kFormat == Format::kTQ1_0) block = F::join(F::split(block));
   return block;
 }
 
 /// `rows` rows of valid blocks, whose values have a root mean square near `scale`.
+template <class F>
+std::vector<std::byte> random_blocks(int64_t rows, int64_t cols, Random& random,
+                                     double scale = 0.05) {
+  using Block = typename F::Block;
+  std::vector<std::byte> blocks(rows * cols / F::kValues * sizeof(Block));
+  for (size_t i = 0; i < blocks.size() / sizeof(Block); ++i) {
+    if constexpr (BlockFormat<F>) {
+      store_block<F>(blocks.data(), i, random_block<F>(random, scale));
+    } else if constexpr (std::is_same_v<Block, Float8>) {
+      store_block<F>(blocks.data(), i, {nearest_e4m3(scale * random.normal())});
+    } else if constexpr (std::is_same_v<Block, float>) {
+      store_block<F>(blocks.data(), i, static_cast<float>(scale * random.normal()));
+    } else {
+      const auto value = static_cast<float>(scale * random.normal());
+      store_block<F>(blocks.data(), i, Block::from_float(value));
+    }
+  }
+  return blocks;
+}
+
 inline std::vector<std::byte> random_blocks(Format format, int64_t rows, int64_t cols,
                                             Random& random, double scale = 0.05) {
-  std::vector<std::byte> blocks(rows * row_bytes(format, cols));
-  for_each_format([&]<class F>(F) {
-    if (F::kFormat != format) return;
-    using Block = typename F::Block;
-    for (size_t i = 0; i < blocks.size() / sizeof(Block); ++i) {
-      if constexpr (BlockFormat<F>) {
-        store_block<F>(blocks.data(), i, random_block<F>(random, scale));
-      } else if constexpr (std::is_same_v<Block, Float8>) {
-        store_block<F>(blocks.data(), i, {nearest_e4m3(scale * random.normal())});
-      } else if constexpr (std::is_same_v<Block, float>) {
-        store_block<F>(blocks.data(), i, static_cast<float>(scale * random.normal()));
-      } else {
-        const auto value = static_cast<float>(scale * random.normal());
-        store_block<F>(blocks.data(), i, Block::from_float(value));
-      }
-    }
-  });
-  return blocks;
+  return visit_format(format,
+                      [&]<class F>(F) { return random_blocks<F>(rows, cols, random, scale); });
 }
 
 }  // namespace qmill::test
