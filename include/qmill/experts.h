@@ -61,6 +61,7 @@ struct ExpertMatmulArgs {
   float norm_eps = 1e-5F;
   Activation gate = Activation::kNone;  ///< Takes experts from `pack_gated_weight`.
   MatmulPath path = MatmulPath::kAuto;
+  Precision precision = Precision::k16Bit;
 };
 
 /// The size of the workspace that `expert_matmul` needs. It also serves the same call with fewer
@@ -110,6 +111,7 @@ struct ExpertFeedForwardArgs {
   TensorView gate_up_bias{};  ///< Optional f32 [count, gate_up's rows], in the order of those rows.
   TensorView down_bias{};     ///< Optional f32 [count, down's rows].
   Swiglu swiglu{};            ///< For `Activation::kSilu` alone.
+  Precision precision = Precision::k16Bit;
 };
 
 /// As `expert_matmul_workspace_bytes`.

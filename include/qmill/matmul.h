@@ -7,6 +7,7 @@
 
 #include "qmill/activation.h"
 #include "qmill/context.h"
+#include "qmill/precision.h"
 #include "qmill/tensor.h"
 #include "qmill/weight.h"
 
@@ -52,6 +53,7 @@ struct MatmulArgs {
   /// Optional: the weight of the next product. With few tokens, a Hopper GPU brings the start of it
   /// into L2 as this product ends, while memory would otherwise be idle.
   const Weight* prefetch = nullptr;
+  Precision precision = Precision::k16Bit;
 };
 
 /// The size of the workspace that `matmul` needs. It also serves the same call with fewer tokens,

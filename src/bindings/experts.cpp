@@ -40,6 +40,7 @@ void list_fields(Fields& field, ExpertMatmulArgs& args) {
   field("ids", args.ids);
   field("out", args.y);
   field("path", args.path);
+  field("precision", args.precision);
 }
 
 template <>
@@ -65,6 +66,7 @@ void list_fields(Fields& field, ExpertFeedForwardArgs& args) {
   field("swiglu_alpha", args.swiglu.alpha);
   field("swiglu_beta", args.swiglu.beta);
   field("swiglu_limit", args.swiglu.limit);
+  field("precision", args.precision);
   field("out", args.y);
 }
 

@@ -44,6 +44,7 @@ void list_fields(Fields& field, MatmulCall& call) {
   field("activation", call.args.gate);
   field("accumulate", call.args.accumulate);
   field("path", call.args.path);
+  field("precision", call.args.precision);
 }
 
 namespace {

@@ -126,6 +126,8 @@ struct Products {
           args.norm_eps,
           args.gate};
     down = {up.y, args.down, args.ids, result(args.down.first.rows)};
+    check_path(kFeedForward, ctx, MatmulPath::kAuto, args.precision);
+    up.precision = down.precision = args.precision;
     check(kFeedForward, checks, up);
     check(kFeedForward, checks, down);
     if (args.gate_up_bias.present() || args.swiglu != Swiglu{}) {
@@ -203,7 +205,7 @@ void route(Context& ctx, const RouteArgs& args) {
 
 size_t expert_matmul_workspace_bytes(const Context& ctx, const ExpertMatmulArgs& args) {
   check(kMatmul, Checks(kMatmul, ctx, Checks::Scope::kShapes), args);
-  check_path(kMatmul, ctx, args.path);
+  check_path(kMatmul, ctx, args.path, args.precision);
   return workspace_bytes(ctx, args);
 }
 
@@ -220,7 +222,7 @@ std::string describe_expert_matmul(const Context& ctx, const ExpertMatmulArgs& a
 void expert_matmul(Context& ctx, const ExpertMatmulArgs& args, Workspace workspace) {
   const Checks checks(kMatmul, ctx);
   check(kMatmul, checks, args);
-  check_path(kMatmul, ctx, args.path);
+  check_path(kMatmul, ctx, args.path, args.precision);
   checks.apart({"y", args.y},
                {{"x", args.x}, {"ids", args.ids}, {"norm_weight", args.norm_weight}});
   checks.workspace(workspace, workspace_bytes(ctx, args));

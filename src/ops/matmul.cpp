@@ -24,7 +24,7 @@ void check_options(const Context& ctx, const MatmulArgs& args, int64_t rows) {
     require(args.weights.size() == 1, "matmul: a gate takes one weight, not ", args.weights.size());
     require(rows % 2 == 0, "matmul: a gate needs an even number of rows, not ", rows);
   }
-  check_path("matmul", ctx, args.path);
+  check_path("matmul", ctx, args.path, args.precision);
 }
 
 void check(const Context& ctx, const MatmulArgs& args, const Checks& checks) {

@@ -9,7 +9,9 @@
 
 namespace qmill {
 
-void check_path(std::string_view op, const Context& ctx, MatmulPath path) {
+void check_path(std::string_view op, const Context& ctx, MatmulPath path, Precision precision) {
+  require(precision <= Precision::kInt8, op, ": precision ", static_cast<int>(precision),
+          " does not exist");
   require(path <= MatmulPath::kInt8, op, ": path ", static_cast<int>(path), " does not exist");
   if (path == MatmulPath::kAuto) return;
   require(ctx.device().is_cuda(), op, ": a path can be forced on a GPU, not on the CPU");

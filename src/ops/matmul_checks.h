@@ -8,7 +8,7 @@
 
 namespace qmill {
 
-void check_path(std::string_view op, const Context& ctx, MatmulPath path);
+void check_path(std::string_view op, const Context& ctx, MatmulPath path, Precision precision);
 
 /// Passes if `weight` is absent.
 void check_norm(std::string_view op, const Checks& checks, const TensorView& weight, float eps,

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "formats/tiled/layout.h"
+#include "plan/matmul_wgmma8.h"
 #include "plan/table_copies.h"
 
 namespace qmill {
@@ -32,10 +33,16 @@ constexpr int kSpareSharedBytes = 2048;
 constexpr int kWantedWeightStages = 3;
 constexpr int kWantedActivationStages = 4;
 
-TilePlan plan_for_width(const MatmulShape& shape, int tile_tokens, const DeviceInfo& device) {
+/// Up to here, reading the weights bounds a product, and 8-bit operands gain nothing.
+constexpr int kMost16BitTokens = 64;
+/// Requantizing a weight costs about what int8 saves on 500 tokens.
+constexpr int kLeastRequantizedTokens = 768;
+constexpr int64_t kMostInt8Cols = INT32_MAX / (127 * 127);
+
+TilePlan plan_for_width(const MatmulShape& shape, tiled::Shape layout, int tile_tokens,
+                        const DeviceInfo& device) {
   const bool pairs = tile_tokens >= kMinClusterTokens && device.multiprocessors > 1 &&
                      shape.row_groups(TilePlan::kPanelRows) % 2 == 0;
-  const tiled::Shape layout = tiled::shape_of(shape.weights[0].format);
   const bool cached = layout.weight_bytes(shape.row_groups(1), shape.cols) <= kCachedWeightBytes;
   const int lone_read =
       cached ? 0 : TilePlan::kPanelSlabs * layout.tile_bytes() / kMemoryBytesPerClock;
@@ -47,6 +54,41 @@ TilePlan plan_for_width(const MatmulShape& shape, int tile_tokens, const DeviceI
         .contributor = int64_t{tile_tokens} * kHandOverClocksPerToken,
         .lone_read = lone_read};
   });
+}
+
+WgmmaPlan plan_for_layout(const MatmulShape& shape, tiled::Shape layout, int least_tile_tokens,
+                          const DeviceInfo& device) {
+  TilePlan best = plan_for_width(shape, layout, least_tile_tokens, device);
+  for (int width = 2 * best.tile_tokens; width <= widest_wgmma_tile(shape.tokens); width *= 2) {
+    if (const TilePlan wider = plan_for_width(shape, layout, width, device);
+        wider.clocks < best.clocks)
+      best = wider;
+  }
+  WgmmaPlan plan{best};
+  // An expert's tile may be mostly empty. Only for the widest does that repay smaller boxes.
+  const bool in_turns = shape.experts > 0 && plan.tile_tokens == WgmmaPlan::kMaxTileTokens;
+  plan.box_tokens = (in_turns ? WgmmaPlan::kWidthStep : plan.used_tokens) / plan.cluster;
+  plan.weight_stage_bytes =
+      layout.tile_bytes(WgmmaPlan::weight_steps(layout)) * WgmmaPlan::kPanelSlabs;
+  const int spare = plan.tile_tokens <= WgmmaPlan::kMaxNarrowTokens ? kSpareSharedBytes : 0;
+  int room = device.shared_bytes - WgmmaPlan::kControlBytes - spare;
+  const int wanted = kWantedWeightStages * plan.weight_stage_bytes +
+                     kWantedActivationStages * plan.activation_stage_bytes();
+  const int64_t block_tiles = int64_t{plan.schedule.tiles()} * WgmmaPlan::kPanelSlabs *
+                              ceil_div(shape.cols, tiled::kTileCols) / plan.schedule.workers();
+  plan.codebook_copies = codebook_copies(shape.weights[0].format, room - wanted, block_tiles);
+  plan.codebook_bytes = plan.codebook_copies * layout.codebook_bytes;
+  room -= plan.codebook_bytes;
+  // Activations come from L2 and weights from memory, so weights are fetched further ahead.
+  const int ahead = room / (plan.weight_stage_bytes + 2 * plan.activation_step_bytes());
+  const int most =
+      (room - kWantedActivationStages * plan.activation_stage_bytes()) / plan.weight_stage_bytes;
+  plan.weight_stages =
+      std::clamp(std::max(ahead, std::min(most, kWantedWeightStages)), 2, WgmmaPlan::kMaxStages);
+  plan.activation_stages = std::min(
+      (room - plan.weight_stages * plan.weight_stage_bytes) / plan.activation_stage_bytes(),
+      WgmmaPlan::kMaxStages);
+  return plan;
 }
 
 }  // namespace
@@ -75,37 +117,33 @@ int first_launch_share(const MatmulShape& first, const MatmulShape& rest,
 }
 
 WgmmaPlan plan_wgmma(const MatmulShape& shape, const DeviceInfo& device) {
-  TilePlan best = plan_for_width(shape, WgmmaPlan::kMinTileTokens, device);
-  for (int width = 2 * best.tile_tokens; width <= widest_wgmma_tile(shape.tokens); width *= 2) {
-    if (const TilePlan wider = plan_for_width(shape, width, device); wider.clocks < best.clocks)
-      best = wider;
+  return plan_for_layout(shape, tiled::shape_of(shape.weights[0].format), WgmmaPlan::kMinTileTokens,
+                         device);
+}
+
+WgmmaPlan plan_wgmma8(const MatmulShape& shape, const DeviceInfo& device) {
+  MatmulShape paired = shape;
+  paired.cols /= 2;
+  return plan_for_layout(paired, paired_shape(tiled::shape_of(shape.weights[0].format)),
+                         kWgmma8MinTileTokens, device);
+}
+
+Precision choose_precision(const MatmulShape& shape, Precision allowed, MatmulPath path,
+                           const DeviceInfo& device) {
+  if (allowed == Precision::k16Bit || !device.hopper || path == MatmulPath::kInt8 ||
+      shape.tokens <= int64_t{kMost16BitTokens} * std::max(shape.experts, 1)) {
+    return Precision::k16Bit;
   }
-  const tiled::Shape layout = tiled::shape_of(shape.weights[0].format);
-  WgmmaPlan plan{best};
-  // An expert's tile may be mostly empty. Only for the widest does that repay smaller boxes.
-  const bool in_turns = shape.experts > 0 && plan.tile_tokens == WgmmaPlan::kMaxTileTokens;
-  plan.box_tokens = (in_turns ? WgmmaPlan::kWidthStep : plan.used_tokens) / plan.cluster;
-  plan.weight_stage_bytes =
-      layout.tile_bytes(WgmmaPlan::weight_steps(layout)) * WgmmaPlan::kPanelSlabs;
-  const int spare = plan.tile_tokens <= WgmmaPlan::kMaxNarrowTokens ? kSpareSharedBytes : 0;
-  int room = device.shared_bytes - WgmmaPlan::kControlBytes - spare;
-  const int wanted = kWantedWeightStages * plan.weight_stage_bytes +
-                     kWantedActivationStages * plan.activation_stage_bytes();
-  const int64_t block_tiles = int64_t{plan.schedule.tiles()} * WgmmaPlan::kPanelSlabs *
-                              ceil_div(shape.cols, tiled::kTileCols) / plan.schedule.workers();
-  plan.codebook_copies = codebook_copies(shape.weights[0].format, room - wanted, block_tiles);
-  plan.codebook_bytes = plan.codebook_copies * layout.codebook_bytes;
-  room -= plan.codebook_bytes;
-  // Activations come from L2 and weights from memory, so weights are fetched further ahead.
-  const int ahead = room / (plan.weight_stage_bytes + 2 * plan.activation_step_bytes());
-  const int most =
-      (room - kWantedActivationStages * plan.activation_stage_bytes()) / plan.weight_stage_bytes;
-  plan.weight_stages =
-      std::clamp(std::max(ahead, std::min(most, kWantedWeightStages)), 2, WgmmaPlan::kMaxStages);
-  plan.activation_stages = std::min(
-      (room - plan.weight_stages * plan.weight_stage_bytes) / plan.activation_stage_bytes(),
-      WgmmaPlan::kMaxStages);
-  return plan;
+  // The producer of weights copies whole paired steps, and with scales in blocks whole tiles.
+  const auto fits_fp8 = [&](const Weight& weight) {
+    return (weight.format == Format::kF8_E4M3 && shape.cols % kWgmma8StepCols == 0) ||
+           (weight.format == Format::kF8_E4M3_128 && shape.cols % tiled::kTileCols == 0);
+  };
+  if (std::ranges::all_of(shape.weights, fits_fp8)) return Precision::kFp8;
+  const bool gains = shape.tokens >= kLeastRequantizedTokens || path == MatmulPath::kWgmma;
+  return allowed == Precision::kInt8 && shape.experts == 0 && shape.cols <= kMostInt8Cols && gains
+             ? Precision::kInt8
+             : Precision::k16Bit;
 }
 
 }  // namespace qmill

@@ -52,6 +52,7 @@ struct ExpertCase {
   int64_t inputs = 1;
   std::vector<double> ids{};  ///< Random by default, with some outside the range.
   int repeats = 1;            ///< Further calls, which must give the same bits.
+  Precision precision = Precision::k16Bit;
 };
 
 class Experts : public DeviceTest {
@@ -90,9 +91,15 @@ class Experts : public DeviceTest {
         DeviceTensor::of(ctx(), DType::kF32, {std::ssize(shared.norm_weight)}, shared.norm_weight);
     const DeviceTensor y(ctx(), spec.y_type, {spec.tokens, c.used, spec.outputs()},
                          spec.y_placement);
-    const ExpertMatmulArgs args{
-        x.view(),      w.experts(), chosen.view(), y.view(), spec.norm ? norm.view() : TensorView{},
-        spec.norm_eps, spec.gate,   path};
+    const ExpertMatmulArgs args{x.view(),
+                                w.experts(),
+                                chosen.view(),
+                                y.view(),
+                                spec.norm ? norm.view() : TensorView{},
+                                spec.norm_eps,
+                                spec.gate,
+                                path,
+                                c.precision};
     const std::string plan = describe_expert_matmul(ctx(), args);
     const GuardedBuffer workspace(ctx(), expert_matmul_workspace_bytes(ctx(), args));
     expert_matmul(ctx(), args, workspace.workspace());
@@ -130,6 +137,17 @@ TEST_P(Experts, EveryFormatMatchesReference) {
       ExpertCase c{{.weights = {{format, 70}}, .tokens = tokens, .cols = 512}, 3};
       if (tokens == 1) c.ids = {2, 0};
       check(c);
+    }
+  }
+}
+
+TEST_P(Experts, Fp8OperandsMatchReference) {
+  for (const Format format : {Format::kF8_E4M3, Format::kF8_E4M3_128}) {
+    for (const int64_t tokens : {150, 900}) {
+      check({.product =
+                 {.weights = {{format, 258}}, .tokens = tokens, .cols = 768, .norm = tokens == 150},
+             .experts = 4,
+             .precision = Precision::kFp8});
     }
   }
 }

@@ -5,7 +5,7 @@ import math
 from qmill._frameworks import DType, Tensor, export_named, framework_of
 from qmill._native import kernels, library, without_kernels
 from qmill._ops.tracing import traceable
-from qmill._options import ACTIVATIONS, PATHS, choice, integer, real
+from qmill._options import ACTIVATIONS, PATHS, PRECISIONS, choice, integer, real
 from qmill._records import records
 from qmill._weight import Weight
 
@@ -57,12 +57,18 @@ def route(
 
 @traceable()
 def expert_matmul(
-    x: Tensor, w: Weight, ids: Tensor, *, out_dtype: DType | None = None, path: str = "auto"
+    x: Tensor,
+    w: Weight,
+    ids: Tensor,
+    *,
+    out_dtype: DType | None = None,
+    path: str = "auto",
+    precision: str = "16-bit",
 ) -> Tensor:
     """`y[t, u] = x[t, u % inputs] @ w[ids[t, u]].T`: [T, inputs, K] -> [T, U, N].
 
     `ids` is int32 [T, U], and `inputs` divides U. An id outside [0, E) gives a row of zeros. `path`
-    is as for `matmul`.
+    and `precision` are as for `matmul`.
     """
     source = _operand("expert_matmul: x", x, "tokens", "inputs", "cols")
     chosen = _operand("expert_matmul: ids", ids, "tokens", "used")
@@ -70,16 +76,21 @@ def expert_matmul(
     framework = framework_of("expert_matmul: x", x)
     y = framework.empty(x, (x.shape[0], ids.shape[1], w.shape[1]), out_dtype)
     forced = choice("expert_matmul: path", path, PATHS)
+    operands = choice("expert_matmul: precision", precision, PRECISIONS)
     kernels().expert_matmul(
-        records.ExpertMatmulArgs(x=source, w=experts, ids=chosen, out=y, path=forced)
+        records.ExpertMatmulArgs(
+            x=source, w=experts, ids=chosen, out=y, path=forced, precision=operands
+        )
     )
     return framework.result(x, y)
 
 
-def describe_expert_matmul(x: Tensor, w: Weight, ids: Tensor, *, path: str = "auto") -> str:
+def describe_expert_matmul(
+    x: Tensor, w: Weight, ids: Tensor, *, path: str = "auto", precision: str = "16-bit"
+) -> str:
     """The kernel and work split that `expert_matmul` would use, as a line for people to read."""
     with without_kernels() as launches:
-        expert_matmul(x, w, ids, path=path)
+        expert_matmul(x, w, ids, path=path, precision=precision)
     return str(library().describe_expert_matmul(*launches[0]))
 
 
@@ -122,12 +133,14 @@ def expert_feed_forward(
     swiglu_alpha: float = 1.0,
     swiglu_beta: float = 0.0,
     swiglu_limit: float = math.inf,
+    precision: str = "16-bit",
 ) -> Tensor:
     """The gated feed-forward of each token's experts, summed with `weights`: [T, K] -> [T, N].
 
     Row 2i of an expert in `gate_up` is row i of its gate matrix, and row 2i + 1 is row i of its up
     matrix. `weights` and `ids` are as `route` gives them. `activation` is "silu" or "gelu_tanh".
     The biases are float32, with an entry for each row of each expert.
+    `precision` is as for `matmul`.
 
     With "silu" and `g = min(gate, limit)`, the gated product is
     `g * sigmoid(alpha * g) * (clamp(up, -limit, limit) + beta)`.
@@ -143,6 +156,7 @@ def expert_feed_forward(
         "swiglu_alpha": real(f"{op}: swiglu_alpha", swiglu_alpha),
         "swiglu_beta": real(f"{op}: swiglu_beta", swiglu_beta),
         "swiglu_limit": real(f"{op}: swiglu_limit", swiglu_limit),
+        "precision": choice(f"{op}: precision", precision, PRECISIONS),
         **export_named(op, gate_up_bias=gate_up_bias, down_bias=down_bias),
     }
     framework = framework_of(f"{op}: x", x)

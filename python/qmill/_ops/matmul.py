@@ -3,7 +3,7 @@
 from qmill._frameworks import DType, Tensor, export_output, export_strided, framework_of
 from qmill._native import kernels, library, without_kernels
 from qmill._ops.tracing import traceable
-from qmill._options import ACTIVATIONS, PATHS, choice, real
+from qmill._options import ACTIVATIONS, PATHS, PRECISIONS, choice, real
 from qmill._records import records
 from qmill._weight import Weight
 
@@ -24,6 +24,7 @@ def matmul(
     accumulate: bool = False,
     out_dtype: DType | None = None,
     path: str = "auto",
+    precision: str = "16-bit",
 ) -> Tensor:
     """`x @ w.T`: [..., K] -> [..., N], summed in float32, with its neighbours fused in. In order:
 
@@ -36,7 +37,8 @@ def matmul(
     `x` is float32, float16 or bfloat16, on `w`'s device, with any strides; or what
     `quantize_activations` gave. The output has `x`'s type (float32 if that is quantized), unless
     `out_dtype` names another of `x`'s framework. `path` forces a GPU kernel: "stream", "wgmma" or
-    "int8".
+    "int8". On a Hopper GPU, `precision` "fp8" lets many tokens meet FP8 weights in FP8, and "int8"
+    also lets them meet any other weights in int8.
 
     A Torch tensor on a GPU is multiplied on the current stream without waiting, so a CUDA graph
     can capture the call.
@@ -68,15 +70,16 @@ def matmul(
         else choice("matmul: activation", activation, ACTIVATIONS),
         accumulate=bool(accumulate),
         path=choice("matmul: path", path, PATHS),
+        precision=choice("matmul: precision", precision, PRECISIONS),
     )
     kernels().matmul(call)
     return framework.result(x, y) if out is None else out
 
 
-def describe_matmul(x: Tensor, w: Weight, *, path: str = "auto") -> str:
+def describe_matmul(x: Tensor, w: Weight, *, path: str = "auto", precision: str = "16-bit") -> str:
     """The kernel and work split that `matmul` would use, as a line for people to read."""
     with without_kernels() as launches:
-        matmul(x, w, out_dtype="float32", path=path)
+        matmul(x, w, out_dtype="float32", path=path, precision=precision)
     return str(library().describe_matmul(*launches[0]))
 
 

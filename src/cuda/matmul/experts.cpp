@@ -6,6 +6,7 @@
 #include "cuda/matmul/stream.h"
 #include "cuda/matmul/tiled_product.h"
 #include "cuda/overlap.h"
+#include "plan/matmul_wgmma8.h"
 
 namespace qmill::cuda {
 namespace {
@@ -15,6 +16,12 @@ MatmulShape shape_of(const ExpertMatmulArgs& args) {
           args.experts.first.cols,
           {&args.experts.first, 1},
           static_cast<int>(args.experts.count)};
+}
+
+TiledProduct sorted_product(const DeviceContext& ctx, const ExpertMatmulArgs& args) {
+  const MatmulShape shape = shape_of(args);
+  return {shape, args.path, choose_precision(shape, args.precision, args.path, ctx.info()),
+          ctx.info()};
 }
 
 struct SortedScratch : Scratch {
@@ -35,7 +42,7 @@ struct SortedScratch : Scratch {
 
 void sorted_matmul(const DeviceContext& ctx, const ExpertMatmulArgs& args, Workspace workspace) {
   const MatmulShape shape = shape_of(args);
-  const TiledProduct product(shape, args.path, ctx.info());
+  const TiledProduct product = sorted_product(ctx, args);
   const SortedScratch scratch(shape, workspace);
   const Rows rows = product.in_own_form(scratch.prepared);
   const Routing routing(args);
@@ -65,7 +72,7 @@ size_t expert_matmul_workspace_bytes(const DeviceContext& ctx, const ExpertMatmu
 
 std::string describe_expert_matmul(const DeviceContext& ctx, const ExpertMatmulArgs& args) {
   if (const auto plan = plan_stream(shape_of(args), args.path, ctx.info())) return concat(*plan);
-  return concat("sorted, then ", TiledProduct(shape_of(args), args.path, ctx.info()), " at most");
+  return concat("sorted, then ", sorted_product(ctx, args), " at most");
 }
 
 void expert_matmul(const DeviceContext& ctx, const ExpertMatmulArgs& args, Workspace workspace,

@@ -1,12 +1,15 @@
 #include "cuda/matmul/matmul.h"
 
 #include <algorithm>
+#include <functional>
 
 #include "base/require.h"
+#include "cuda/matmul/requantize.h"
 #include "cuda/matmul/stream.h"
 #include "cuda/matmul/tiled_product.h"
 #include "cuda/overlap.h"
 #include "formats/tiled/layout.h"
+#include "plan/matmul_wgmma8.h"
 
 namespace qmill::cuda {
 namespace {
@@ -64,8 +67,45 @@ void adapted_matmul(const DeviceContext& ctx, const MatmulArgs& args, const Adap
   launch_stream_matmul(ctx, product, &reduction);
 }
 
+/// The weights that a tiled kernel reads, and the workspace, which also serves fewer tokens.
+struct TiledOperands : Scratch {
+  TiledOperands(const DeviceContext& ctx, const MatmulArgs& args, Workspace workspace = {})
+      : Scratch(workspace),
+        precision(choose_precision(shape_of(args), args.precision, path_of(args), ctx.info())),
+        prepared(take_rows(is_quantized(args) ? 0 : args.x.shape[0], args.weights[0].cols)),
+        given_(args.weights) {
+    const bool wgmma = TiledProduct::takes_wgmma(path_of(args), ctx.info());
+    const int blocks =
+        ctx.info().multiprocessors * (wgmma ? 1 : Int8Plan::kMaxBlocksPerMultiprocessor);
+    block_sums = int64_t{TilePlan::kPanelRows} *
+                 (wgmma ? widest_wgmma_tile(args.x.shape[0]) : Int8Plan::kTileTokens);
+    partial_sums = take<float>(blocks * block_sums);
+    for (size_t i = 0; precision == Precision::kInt8 && i < given_.size(); ++i) {
+      Weight& weight = requantized_[i];
+      weight = {Format::kF8_E4M3, given_[i].rows, round_up(given_[i].cols, kWgmma8StepCols),
+                given_[i].device};
+      weight.data =
+          take<std::byte>(tiled::shape_of(weight.format).weight_bytes(weight.rows, weight.cols));
+    }
+  }
+
+  std::span<const Weight> weights() const {
+    return precision == Precision::kInt8 ? std::span(requantized_).first(given_.size()) : given_;
+  }
+
+  Precision precision;  ///< That all of the weights get. Unless it is int8, some may get FP8.
+  Rows prepared;
+  int64_t block_sums;
+  float* partial_sums;
+
+ private:
+  std::span<const Weight> given_;
+  std::array<Weight, MatmulArgs::kMaxWeights> requantized_{};
+};
+
 /// A tiled kernel unpacks one format, so each run of weights that share theirs gets a launch. Those
-/// of the wgmma kernel run side by side, on multiprocessors of their own.
+/// of the wgmma kernel run side by side, on multiprocessors of their own, if they read the same
+/// rows.
 struct Launch {
   TiledProduct product;
   std::span<const Weight> weights;
@@ -74,11 +114,20 @@ struct Launch {
 };
 
 template <class Visitor>
-void for_each_launch(const DeviceContext& ctx, const MatmulArgs& args, Visitor visit) {
-  const bool side_by_side = TiledProduct::takes_wgmma(path_of(args), ctx.info());
+void for_each_launch(const DeviceContext& ctx, const MatmulArgs& args,
+                     const TiledOperands& operands, Visitor visit) {
+  const std::span weights = operands.weights();
+  const auto precision_of = [&](const Weight& weight) {
+    if (operands.precision == Precision::kInt8) return Precision::kInt8;
+    return choose_precision({args.x.shape[0], weight.cols, {&weight, 1}},
+                            std::min(args.precision, Precision::kFp8), path_of(args), ctx.info());
+  };
+  const bool side_by_side =
+      TiledProduct::takes_wgmma(path_of(args), ctx.info()) &&
+      std::ranges::adjacent_find(weights, std::not_equal_to{}, precision_of) == weights.end();
   int first_row = 0;
   int first_block = 0;
-  for (MatmulShape rest = shape_of(args); !rest.weights.empty();) {
+  for (MatmulShape rest{args.x.shape[0], weights[0].cols, weights}; !rest.weights.empty();) {
     size_t count = 1;
     while (count < rest.weights.size() && rest.weights[count].format == rest.weights[0].format)
       ++count;
@@ -88,30 +137,15 @@ void for_each_launch(const DeviceContext& ctx, const MatmulArgs& args, Visitor v
     share.multiprocessors -= first_block;
     if (side_by_side && !rest.weights.empty())
       share.multiprocessors = first_launch_share(run, rest, share);
-    const Launch launch{{run, path_of(args), share}, run.weights, first_row, first_block};
+    const Launch launch{{run, path_of(args), precision_of(run.weights[0]), share},
+                        run.weights,
+                        first_row,
+                        first_block};
     visit(launch);
     first_row += static_cast<int>(run.row_groups(1));
     if (side_by_side) first_block += launch.product.plan().blocks();
   }
 }
-
-/// It also serves any plan for fewer tokens.
-struct TiledScratch : Scratch {
-  TiledScratch(const DeviceContext& ctx, const MatmulArgs& args, Workspace workspace = {})
-      : Scratch(workspace),
-        prepared(take_rows(is_quantized(args) ? 0 : args.x.shape[0], args.weights[0].cols)) {
-    const bool wgmma = TiledProduct::takes_wgmma(path_of(args), ctx.info());
-    const int blocks =
-        ctx.info().multiprocessors * (wgmma ? 1 : Int8Plan::kMaxBlocksPerMultiprocessor);
-    block_sums = int64_t{TilePlan::kPanelRows} *
-                 (wgmma ? widest_wgmma_tile(args.x.shape[0]) : Int8Plan::kTileTokens);
-    partial_sums = take<float>(blocks * block_sums);
-  }
-
-  Rows prepared;
-  int64_t block_sums;
-  float* partial_sums;
-};
 
 /// x, if the tensor cores can take it as it is.
 std::optional<Rows> given_rows(const DeviceContext& ctx, const MatmulArgs& args, const Input& in) {
@@ -131,12 +165,17 @@ std::optional<Rows> given_rows(const DeviceContext& ctx, const MatmulArgs& args,
 }
 
 void tiled_matmul(const DeviceContext& ctx, const MatmulArgs& args, Workspace workspace) {
-  const TiledScratch scratch(ctx, args, workspace);
+  const TiledOperands operands(ctx, args, workspace);
+  if (operands.precision == Precision::kInt8) {
+    launch_requantize(ctx, {WeightList(args.weights, tiled::kSlabRows),
+                            WeightList(operands.weights(), tiled::kSlabRows)});
+    ctx.overlap().continue_op();
+  }
   const Input in(args);
   std::optional<Rows> rows = given_rows(ctx, args, in);
-  for_each_launch(ctx, args, [&](const Launch& launch) {
+  for_each_launch(ctx, args, operands, [&](const Launch& launch) {
     if (!rows || !launch.product.reads(rows->form)) {
-      rows = launch.product.in_own_form(scratch.prepared);
+      rows = launch.product.in_own_form(operands.prepared);
       launch_prepare_activations(ctx, {in, *rows});
       ctx.overlap().continue_op();
     }
@@ -148,7 +187,7 @@ void tiled_matmul(const DeviceContext& ctx, const MatmulArgs& args, Workspace wo
          .tokens = static_cast<int>(in.tokens),
          .weights = WeightList(launch.weights, TilePlan::kPanelRows, launch.first_row),
          .out = Output(args),
-         .partial_sums = scratch.partial_sums + launch.first_block * scratch.block_sums,
+         .partial_sums = operands.partial_sums + launch.first_block * operands.block_sums,
          .flags = ctx.counters() + int64_t{launch.first_block} * TilePlan::kPanelSlabs,
          .ticket_counter = splits ? ctx.ticket_counter() : nullptr},
         launch.first_block > 0);
@@ -163,7 +202,7 @@ bool takes_adapter(const DeviceContext& ctx, const MatmulArgs& args) {
 
 size_t matmul_workspace_bytes(const DeviceContext& ctx, const MatmulArgs& args) {
   if (always_streams(shape_of(args), path_of(args), ctx.info())) return 0;
-  return TiledScratch(ctx, args).bytes();
+  return TiledOperands(ctx, args).bytes();
 }
 
 std::string describe_matmul(const DeviceContext& ctx, const MatmulArgs& args) {
@@ -171,7 +210,7 @@ std::string describe_matmul(const DeviceContext& ctx, const MatmulArgs& args) {
     return concat(plan->product, ", and ", plan->reduction.grid, " for the adapter");
   if (const auto plan = stream_plan(ctx, args)) return concat(*plan);
   std::string text;
-  for_each_launch(ctx, args, [&](const Launch& launch) {
+  for_each_launch(ctx, args, TiledOperands(ctx, args), [&](const Launch& launch) {
     if (!text.empty()) text += launch.first_block > 0 ? "; beside " : "; then ";
     text += concat(launch.product);
   });

@@ -1,13 +1,14 @@
 // Converts activations to the rows that the kernels for many tokens read, with their norm applied:
-// fp16 with one scale for each token, or 8-bit codes. A block takes a token and reads it once, if
-// it fits the registers. With experts it takes one input of a token, and writes a row for each slot
-// that uses it.
+// fp16, FP8 or int8 with one scale for each token, or int8 with one for each 32 values. A block
+// takes a token and reads it once, if it fits the registers. With experts it takes one input of a
+// token, and writes a row for each slot that uses it.
 
 #include "cuda/launch.cuh"
 #include "cuda/matmul/input.cuh"
 #include "cuda/matmul/prepare.h"
 #include "cuda/ptx/sync.cuh"
 #include "cuda/ptx/wgmma.cuh"
+#include "cuda/tile/byte_codes.cuh"
 #include "cuda/tile/warp.cuh"
 #include "formats/int8_rows.h"
 
@@ -19,6 +20,8 @@ constexpr int kMaxThreads = 512;
 constexpr int kGuestThreads = 256;
 constexpr int kMaxHeldRuns = 4;  // By each thread.
 constexpr int kRunCols = Run::kCols;
+
+using Form = Rows::Form;
 
 /// From each thread's peak and each warp's sum of squares, leaves the block's in every thread.
 __device__ void reduce_over_block(Peak& peak, double& squares) {
@@ -68,13 +71,73 @@ __device__ void for_each_row(const PrepareParams& p, int64_t token, int input, W
   }
 }
 
+/// Unlike `Peak::add`, this counts a NaN as the largest.
+__device__ void add_bits(Peak& peak, const Run& values) {
+#pragma unroll
+  for (const float value : values.value) peak.bits = max(peak.bits, __float_as_uint(fabsf(value)));
+}
+
+/// Two neighbouring lanes hold the codes of 16 columns, whose pairs they interleave.
+__device__ uint2 interleaved(const uint32_t (&words)[2]) {
+  const bool second = threadIdx.x % 2 != 0;
+  const uint32_t other = __shfl_xor_sync(kAllLanes, second ? words[0] : words[1], 1);
+  const uint32_t low = second ? other : words[0];
+  const uint32_t high = second ? words[1] : other;
+  return {__byte_perm(low, high, 0x5410), __byte_perm(low, high, 0x7632)};
+}
+
+/// The Hadamard transform of the 64 columns that eight lanes hold, divided by 64.
+__device__ void mix(Run& values) {
+#pragma unroll
+  for (float& value : values.value) value *= 1.0F / tiled::kStepCols;
+  hadamard(values.value);
+#pragma unroll
+  for (int distance = 1; distance < tiled::kStepCols / kRunCols; distance *= 2) {
+    const float sign = (threadIdx.x & distance) != 0 ? -1 : 1;
+#pragma unroll
+    for (float& value : values.value)
+      value = fmaf(sign, value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+}
+
+/// Rounds a token's values to the 8-bit form F.
+template <Form F>
+class ByteCoder {
+ public:
+  __device__ explicit ByteCoder(Peak peak) {
+    const float largest = __uint_as_float(peak.bits);
+    if constexpr (F == Form::kFp8) {
+      // A power of two takes the peak into [224, 448). A NaN or an infinity spoils the scale.
+      const Peak raised{__float_as_uint(largest * (512.0F / 448))};
+      gain_ = raised.gain() / 64;
+      scale_ = fmaf(largest, 0, raised.scale() * 64);
+    } else {
+      constexpr float kLeast = 0x1p-100F;  // It keeps the gain finite.
+      scale_ = (largest < kLeast ? kLeast : largest) / 127;
+      gain_ = 1 / scale_;
+    }
+  }
+
+  __device__ float scale() const { return scale_; }
+
+  /// Called by whole warps.
+  __device__ uint2 codes(const Run& values) const {
+    const auto word = [&](const float* four) {
+      return F == Form::kFp8 ? to_e4m3(four, gain_) : to_int8(four, gain_);
+    };
+    return interleaved({word(values.value), word(values.value + 4)});
+  }
+
+ private:
+  float gain_, scale_;
+};
+
 /// Writes a thread's share of a `tiled::Int8Record`, with zeros up to the row's end. Called by
 /// whole warps: four lanes hold a run.
 __device__ void store_codes(std::byte* row, int column, int cols, const Run& values, float factor) {
   using tiled::Int8Record;
-  Peak peak;  // Its gain keeps the reciprocal in range. Among bits, a NaN is the largest.
-#pragma unroll
-  for (const float value : values.value) peak.bits = max(peak.bits, __float_as_uint(fabsf(value)));
+  Peak peak;  // Its gain keeps the reciprocal in range.
+  add_bits(peak, values);
   peak.reduce_over<4>();
   const uint32_t largest = peak.bits;
   const float to_code = largest == 0 ? 0 : __fdividef(127, __uint_as_float(largest) * peak.gain());
@@ -88,17 +151,12 @@ __device__ void store_codes(std::byte* row, int column, int cols, const Run& val
     sum += rounded;
   }
   sum = warp_sum<4>(sum);
-  // Two neighbours hold 16 columns, whose pairs they interleave.
-  const bool second = column % 16 != 0;
-  const uint32_t other = __shfl_xor_sync(kAllLanes, second ? words[0] : words[1], 1);
-  const uint32_t low = second ? other : words[0];
-  const uint32_t high = second ? words[1] : other;
+  const uint2 codes = interleaved(words);
 
   const int in_step = column % tiled::kStepCols;
   if (column - in_step >= cols) return;
   Int8Record& record = reinterpret_cast<Int8Record*>(row)[column / tiled::kStepCols];
-  reinterpret_cast<uint2&>(record.codes[in_step]) = {__byte_perm(low, high, 0x5410),
-                                                     __byte_perm(low, high, 0x7632)};
+  reinterpret_cast<uint2&>(record.codes[in_step]) = codes;
   if (in_step % Int8Record::kRunCols == 0) {
     const float size = __uint_as_float(largest) * factor * (1.0F / 127);
     record.runs[in_step / Int8Record::kRunCols] = {size, size * static_cast<float>(sum)};
@@ -106,8 +164,9 @@ __device__ void store_codes(std::byte* row, int column, int cols, const Run& val
   if (column == cols) *reinterpret_cast<uint4*>(&record + 1) = {};
 }
 
-template <class T, bool Aligned, bool Int8>
+template <class T, bool Aligned, Form F>
 __device__ void prepare_token(const PrepareParams& p, int64_t token, int input) {
+  constexpr bool kBytes = F == Form::kFp8 || F == Form::kMixedInt8;
   constexpr int kHeldRuns = Aligned ? kMaxHeldRuns : 1;
   const Input& in = p.in;
   const T* const x =
@@ -123,6 +182,7 @@ __device__ void prepare_token(const PrepareParams& p, int64_t token, int input) 
     if (in.norm_weight != nullptr) {
       values.multiply(Run(load_run<Aligned>(in.norm_weight, column(run), in.cols)));
     }
+    if constexpr (F == Form::kMixedInt8) mix(values);
     return values;
   };
   const auto for_each_held = [&](auto f) {
@@ -139,7 +199,7 @@ __device__ void prepare_token(const PrepareParams& p, int64_t token, int input) 
   Peak peak;
   double squares = 0;
   const auto measure = [&](const Packed<T>& stored, int run) {
-    peak.add(weighted(stored, run).value);
+    kBytes ? add_bits(peak, weighted(stored, run)) : peak.add(weighted(stored, run).value);
     if (in.norm_weight != nullptr) squares += warp_sum_of_squares(Run(stored));
   };
 #pragma unroll
@@ -149,14 +209,20 @@ __device__ void prepare_token(const PrepareParams& p, int64_t token, int input) 
   for_each_other([&](int run) { measure(load(run), run); });
   reduce_over_block(peak, squares);
   const float factor = in.norm_weight != nullptr ? norm_factor(in, squares) : 1;
+  const ByteCoder<F> coder(peak);
 
   for_each_row(p, token, input, [&](int64_t row) {
     std::byte* const out = p.rows.data + row * p.rows.stride;
-    if (threadIdx.x == 0 && !Int8) p.rows.scales[row] = peak.scale() * factor;
+    if (threadIdx.x == 0 && F != Form::kInt8)
+      p.rows.scales[row] = (kBytes ? coder.scale() : peak.scale()) * factor;
     const auto store = [&](const Packed<T>& stored, int run) {
       const Run values = weighted(stored, run);
-      if constexpr (Int8) {
+      if constexpr (F == Form::kInt8) {
         store_codes(out, column(run), in.cols, values, factor);
+      } else if constexpr (kBytes) {
+        const uint2 codes = coder.codes(values);
+        if (column(run) < round_up(in.cols, tiled::kStepCols))
+          *reinterpret_cast<uint2*>(out + column(run)) = codes;
       } else if (column(run) < in.cols) {
         *reinterpret_cast<uint4*>(out + 2 * column(run)) = values.to_fp16(peak);
       }
@@ -169,8 +235,12 @@ __device__ void prepare_token(const PrepareParams& p, int64_t token, int input) 
   });
 }
 
-template <class T, bool Aligned, bool Int8>
-__global__ void __launch_bounds__(kMaxThreads, Int8 ? 1 : 2)
+/// Whether a thread fits the 64 registers that two of the largest blocks leave it.
+template <class T, Form F>
+constexpr bool kIsLight = F == Form::kFp16 || (F != Form::kInt8 && sizeof(T) == 2);
+
+template <class T, bool Aligned, Form F>
+__global__ void __launch_bounds__(kMaxThreads, (kIsLight<T, F> ? 2 : 1))
     prepare_activations(const __grid_constant__ PrepareParams p) {
   // The product reads the list of tiles without waiting, so it may start only once that is
   // complete.
@@ -179,19 +249,25 @@ __global__ void __launch_bounds__(kMaxThreads, Int8 ? 1 : 2)
   prefetch_norm_weights(p.in);
   ptx::griddep_wait();
   const unsigned inputs = max(p.routing.inputs, 1);
-  prepare_token<T, Aligned, Int8>(p, blockIdx.x / inputs, blockIdx.x % inputs);
+  prepare_token<T, Aligned, F>(p, blockIdx.x / inputs, blockIdx.x % inputs);
 }
 
-template <class T, bool Int8>
+template <class T, Form F>
 auto kernel_for(bool aligned) {
-  return aligned ? prepare_activations<T, true, Int8> : prepare_activations<T, false, Int8>;
+  return aligned ? prepare_activations<T, true, F> : prepare_activations<T, false, F>;
 }
 
-template <bool Int8>
+template <Form F>
 auto kernel_for(const Input& in) {
-  if (in.dtype == DType::kF32) return kernel_for<float, Int8>(in.aligned);
-  return in.dtype == DType::kF16 ? kernel_for<half, Int8>(in.aligned)
-                                 : kernel_for<nv_bfloat16, Int8>(in.aligned);
+  if (in.dtype == DType::kF32) return kernel_for<float, F>(in.aligned);
+  return in.dtype == DType::kF16 ? kernel_for<half, F>(in.aligned)
+                                 : kernel_for<nv_bfloat16, F>(in.aligned);
+}
+
+auto kernel_for(Form form, const Input& in) {
+  if (form == Form::kInt8) return kernel_for<Form::kInt8>(in);
+  if (form == Form::kFp8) return kernel_for<Form::kFp8>(in);
+  return form == Form::kMixedInt8 ? kernel_for<Form::kMixedInt8>(in) : kernel_for<Form::kFp16>(in);
 }
 
 }  // namespace
@@ -202,9 +278,7 @@ void launch_prepare_activations(const DeviceContext& ctx, const PrepareParams& p
   const bool few = static_cast<int>(blocks) <= ctx.info().multiprocessors;
   const int wanted = round_up(ceil_div(params.in.cols, (few ? 1 : kMaxHeldRuns) * kRunCols), 32);
   const int threads = std::min(wanted, few ? kGuestThreads : kMaxThreads);
-  const auto kernel = params.rows.form == Rows::Form::kInt8 ? kernel_for<true>(params.in)
-                                                            : kernel_for<false>(params.in);
-  launch(ctx, kernel, {dim3(blocks), dim3(threads)}, params);
+  launch(ctx, kernel_for(params.rows.form, params.in), {dim3(blocks), dim3(threads)}, params);
 }
 
 }  // namespace qmill::cuda

@@ -3,9 +3,10 @@
 #include <ostream>
 
 #include "cuda/matmul/int8.h"
-#include "cuda/matmul/wgmma.h"
+#include "cuda/matmul/wgmma8.h"
 #include "cuda/tensor_map.h"
 #include "formats/list.h"
+#include "plan/matmul_wgmma8.h"
 
 namespace qmill::cuda {
 namespace {
@@ -40,14 +41,24 @@ void stage_results_if_faster(WgmmaParams& p) {
   p.result_stages = TilePlan::kPanelRows * out.row_bytes / (2 * tiled::kStepCols);
 }
 
+void pair_columns(WeightList& weights) {
+  weights.steps = ceil_div(weights.steps, 2);
+  weights.tiles = ceil_div(weights.steps, tiled::kTileSteps);
+  for (WeightList::Part& part : weights.parts) part.shape = paired_shape(part.shape);
+}
+
 }  // namespace
 
-TiledProduct::TiledProduct(const MatmulShape& shape, MatmulPath path, const DeviceInfo& device)
-    : cols_(shape.cols),
-      int8_rows_(!takes_wgmma(path, device) && has_blocks(shape.weights[0].format)) {
-  if (takes_wgmma(path, device)) {
+TiledProduct::TiledProduct(const MatmulShape& shape, MatmulPath path, Precision operands,
+                           const DeviceInfo& device)
+    : cols_(shape.cols), operands_(operands), form_(Rows::Form::kFp16) {
+  if (operands != Precision::k16Bit) {
+    form_ = operands == Precision::kFp8 ? Rows::Form::kFp8 : Rows::Form::kMixedInt8;
+    plan_ = plan_wgmma8(shape, device);
+  } else if (takes_wgmma(path, device)) {
     plan_ = plan_wgmma(shape, device);
   } else {
+    if (has_blocks(shape.weights[0].format)) form_ = Rows::Form::kInt8;
     plan_ = plan_int8(shape, device);
   }
 }
@@ -57,30 +68,38 @@ const TilePlan& TiledProduct::plan() const {
 }
 
 Rows TiledProduct::in_own_form(Rows rows) const {
-  rows.form = int8_rows_ ? Rows::Form::kInt8 : Rows::Form::kFp16;
-  if (int8_rows_) rows.scales = nullptr;
+  rows.form = form_;
+  if (form_ == Rows::Form::kInt8) rows.scales = nullptr;
   return rows;
 }
 
 void TiledProduct::launch(const DeviceContext& ctx, const Rows& rows, const TileParams& params,
                           bool joins_previous) const {
   if (const auto* plan = std::get_if<Int8Plan>(&plan_)) {
-    const int64_t row_bytes = int8_rows_ ? tiled::int8_row_bytes(cols_) : 2 * cols_;
+    const int64_t row_bytes = form_ == Rows::Form::kInt8 ? tiled::int8_row_bytes(cols_) : 2 * cols_;
     launch_int8_matmul(ctx, {params, rows.data, rows.stride, row_bytes, *plan});
     return;
   }
   const DeviceGuard guard(ctx.index());
   const auto& plan = std::get<WgmmaPlan>(plan_);
+  const bool wide = operands_ == Precision::k16Bit;
   WgmmaParams own{params,
-                  swizzled_tensor_map(rows.data, rows.count, cols_, rows.stride, plan.box_tokens),
+                  swizzled_tensor_map(rows.data, rows.count, wide ? cols_ : cols_ / 2, rows.stride,
+                                      plan.box_tokens),
                   plan, rows.form == Rows::Form::kBf16, joins_previous};
   stage_results_if_faster(own);
-  launch_for_width(ctx, own);
+  if (wide) return launch_for_width(ctx, own);
+  pair_columns(own.weights);
+  launch_wgmma8_matmul(ctx, own, operands_);
 }
 
 std::ostream& operator<<(std::ostream& out, const TiledProduct& product) {
   const bool wgmma = std::holds_alternative<WgmmaPlan>(product.plan_);
-  return out << (wgmma ? "wgmma: " : product.int8_rows_ ? "int8: " : "mma: ") << product.plan();
+  const char* name = wgmma ? "wgmma" : "mma";
+  if (product.form_ == Rows::Form::kInt8) name = "int8";
+  if (product.form_ == Rows::Form::kFp8) name = "wgmma in FP8";
+  if (product.form_ == Rows::Form::kMixedInt8) name = "requantize, then wgmma in int8";
+  return out << name << ": " << product.plan();
 }
 
 }  // namespace qmill::cuda

@@ -1,4 +1,4 @@
-// The host's side of the two kernels for many tokens: which one runs, and what it reads.
+// The host's side of the kernels for many tokens: which one runs, and what it reads.
 #pragma once
 
 #include <cstddef>
@@ -26,7 +26,7 @@ class Scratch {
     return array;
   }
 
-  /// Room for `count` rows of either form.
+  /// Room for `count` rows of any form.
   Rows take_rows(int64_t count, int64_t cols) {
     const int64_t stride = 2 * round_up(cols, tiled::kStepCols);
     return {take<std::byte>(count * stride), stride, count,
@@ -47,10 +47,14 @@ class TiledProduct {
     return device.hopper && path != MatmulPath::kInt8;
   }
 
-  TiledProduct(const MatmulShape& shape, MatmulPath path, const DeviceInfo& device);
+  /// With 8-bit operands, which are what `choose_precision` gave, the weights have an FP8 layout.
+  TiledProduct(const MatmulShape& shape, MatmulPath path, Precision operands,
+               const DeviceInfo& device);
 
   const TilePlan& plan() const;
-  bool reads(Rows::Form form) const { return (form == Rows::Form::kInt8) == int8_rows_; }
+  bool reads(Rows::Form form) const {
+    return form == form_ || (form == Rows::Form::kBf16 && form_ == Rows::Form::kFp16);
+  }
   /// `rows`, marked with the form that this launch reads.
   Rows in_own_form(Rows rows) const;
 
@@ -62,7 +66,8 @@ class TiledProduct {
 
  private:
   int64_t cols_;
-  bool int8_rows_;
+  Precision operands_;
+  Rows::Form form_;
   std::variant<WgmmaPlan, Int8Plan> plan_;
 };
 

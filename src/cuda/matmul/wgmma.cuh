@@ -10,18 +10,12 @@
 
 #include "cuda/launch.cuh"
 #include "cuda/layouts/unpack.cuh"
-#include "cuda/matmul/wgmma_block.cuh"
-#include "cuda/matmul/wgmma_results.cuh"
-#include "cuda/ptx/wgmma.cuh"
+#include "cuda/matmul/wgmma_roles.cuh"
 #include "cuda/tile/params.cuh"
 
 namespace qmill::cuda {
 namespace wgmma_matmul {
 
-constexpr int kConsumerThreads = kConsumerWarps * kLanes;
-/// The producers' warpgroup gives most of its registers to the consumers.
-constexpr int kThreads = (kConsumerWarps + 4) * kLanes;
-constexpr int kProducerRegisters = 40;
 /// Narrow tiles leave a quarter of the registers free, for the kernel that prepares the next
 /// activations. Otherwise all of its blocks would wait for the first multiprocessor to finish.
 template <class Encoding>
@@ -32,49 +26,14 @@ constexpr int kLaunchRegisters = TileTokens <=
                                          (kWideValues<Encoding> ? 32 : WgmmaPlan::kMaxNarrowTokens)
                                      ? 128
                                      : 168;
-template <class Encoding, int TileTokens>
-constexpr int kConsumerRegisters = (3 * kLaunchRegisters<Encoding, TileTokens> -
-                                    kProducerRegisters) /
-                                   16 * 8;
 
 /// `Operand` is `half`, or `nv_bfloat16` for BF16 weights that are multiplied as they are stored.
 template <class Encoding, int TileTokens, class Operand>
-class Consumer {
+class Consumer : public ConsumerWarp<Consumer<Encoding, TileTokens, Operand>, TileTokens> {
  public:
-  __device__ Consumer(const Block& block, int warp)
-      : block_(block), p_(block.p), warp_(warp), lane_(threadIdx.x % kLanes) {}
-
-  __device__ __forceinline__ void run(const Piece& piece) {
-    TileSums<TileTokens> sums(p_, p_.plan, piece, warp_, kUnpacks);
-    block_.wait_for_input();
-    sums.prefetch_token_data();
-    multiply_within<TileTokens>(piece, sums.values);
-    if constexpr (WgmmaPlan::may_stage_results(TileTokens)) {
-      sums.finish(StagedResults<TileTokens>(block_, piece, warp_, activations_));
-      if (p_.result_stages > 0) hand_over_results(block_, piece);
-    } else {
-      sums.finish();
-    }
-  }
-
- private:
   static constexpr bool kUnpacks = std::is_same_v<Operand, half>;
-  static constexpr int kSums = TileTokens / 2;
-  static constexpr int kStageSteps = WgmmaPlan::activation_steps(TileTokens);
-  static constexpr int kStepBytes = TileTokens * tiled::kStepCols * 2;
-  using StageFragments = StepFragments[kStageSteps];
 
-  /// Multiplies at the least width, up to `Width`, that holds the piece's tokens.
-  template <int Width>
-  __device__ __forceinline__ void multiply_within(const Piece& piece, float (&sums)[kSums]) {
-    if constexpr (constexpr int kNarrower = Width - WgmmaPlan::kWidthStep; kNarrower > 0) {
-      if (uniform(piece.tokens.count) <= kNarrower) return multiply_within<kNarrower>(piece, sums);
-    }
-    float own[Width / 2] = {};
-    multiply(piece, own);
-#pragma unroll
-    for (int i = 0; i < kSums; ++i) sums[i] = i < Width / 2 ? own[i] : 0;
-  }
+  using Consumer::ConsumerWarp::ConsumerWarp;
 
   template <int Sums>
   __device__ __forceinline__ void multiply(const Piece& piece, float (&sums)[Sums]) {
@@ -88,14 +47,15 @@ class Consumer {
     int tiles = uniform(piece.end - piece.begin);
     ptx::pin(sums);
     do {
-      const std::byte* data = wait_for_weights(kSlabPitch);
-      const Reader reader(data, lane_, VectorEncoding<Encoding> ? block_.codebook : SharedTable{});
+      const std::byte* data = this->wait_for_weights(kSlabPitch);
+      const Reader reader(data, this->lane_,
+                          VectorEncoding<Encoding> ? this->block_.codebook : SharedTable{});
 #pragma unroll
       for (int stage = 0; stage < kTileSteps / kStageSteps; ++stage) {
 #pragma unroll
         for (int i = 0; i < kStageSteps; ++i) {
           const int step = stage * kStageSteps + i;
-          if (step > 0 && step % kWeightSteps == 0) data = wait_for_weights(kSlabPitch);
+          if (step > 0 && step % kWeightSteps == 0) data = this->wait_for_weights(kSlabPitch);
           const std::byte* const bytes = data + kShape.tile_bytes(step % kWeightSteps);
           if constexpr (kUnpacks) {
             reader.unpack(bytes, step, fragments[stage % 2][i]);
@@ -104,29 +64,32 @@ class Consumer {
           }
         }
         start_stage(fragments[stage % 2], sums);
-        // Not earlier: only the wgmmas wait for the loads of the weights, and an arrival does not.
 #pragma unroll
         for (int i = 1; i <= kStageSteps; ++i) {
-          if ((stage * kStageSteps + i) % kWeightSteps == 0) release_weights();
+          if ((stage * kStageSteps + i) % kWeightSteps == 0) this->release_weights();
         }
         ptx::wgmma_wait<1>();  // Frees the previous stage's fragments and activations.
-        if (stage > 0 || in_flight >= 0) release_activations(in_flight);
-        in_flight = activations_.stage;
-        activations_.advance(p_.plan.activation_stages);
+        if (stage > 0 || in_flight >= 0) this->release_activations(in_flight);
+        in_flight = this->pass_activations();
       }
       // ptxas reserves fragments that are in flight here for the whole kernel, and beside the
       // widest sums it has room for one loop's.
-      if constexpr (TileTokens == WgmmaPlan::kMaxTileTokens && Sums < kSums) ptx::wgmma_wait<0>();
+      if constexpr (TileTokens == WgmmaPlan::kMaxTileTokens && Sums < TileTokens / 2)
+        ptx::wgmma_wait<0>();
     } while (--tiles > 0);
     ptx::wgmma_wait<0>();
     ptx::pin(sums);
-    release_activations(in_flight);
+    this->release_activations(in_flight);
   }
+
+ private:
+  using Consumer::ConsumerWarp::kStageSteps;
+  using Consumer::ConsumerWarp::kStepBytes;
+  using StageFragments = StepFragments[kStageSteps];
 
   template <int Sums>
   __device__ __forceinline__ void start_stage(StageFragments& a, float (&sums)[Sums]) const {
-    const auto b = first_stage_.advanced(activations_.stage * kStageSteps * kStepBytes);
-    ptx::mbarrier_wait(&block_.control.activations.full[activations_.stage], activations_.parity);
+    const ptx::MatrixDescriptor b = this->wait_for_activations();
 #pragma unroll
     for (StepFragments& step : a) {
 #pragma unroll
@@ -142,32 +105,6 @@ class Consumer {
     }
     ptx::wgmma_commit();
   }
-
-  __device__ const std::byte* wait_for_weights(int slab_pitch) {
-    const int stage = weights_.stage;
-    ptx::mbarrier_wait(&block_.control.weights.full[stage], weights_.parity);
-    weights_.advance(p_.plan.weight_stages);
-    return block_.weights + (stage * kConsumerWarps + warp_) * slab_pitch;
-  }
-
-  __device__ void release_weights() {
-    if (lane_ == 0) ptx::mbarrier_arrive(&block_.control.weights.empty[held_weights_]);
-    if (++held_weights_ == p_.plan.weight_stages) held_weights_ = 0;
-  }
-
-  __device__ void release_activations(int stage) const {
-    ptx::Mbarrier* const empty = &block_.control.activations.empty[stage];
-    if (lane_ < p_.plan.cluster) ptx::mbarrier_arrive_cluster(empty, lane_);
-  }
-
-  const Block& block_;
-  const WgmmaParams& p_;
-  int warp_;
-  int lane_;
-  ptx::MatrixDescriptor first_stage_ = ptx::MatrixDescriptor::swizzle128(block_.activations);
-  RingPosition weights_;
-  int held_weights_ = 0;  // The oldest stage that is not released.
-  RingPosition activations_;
 };
 
 template <class Encoding, int TileTokens, class Operand = half>
@@ -180,22 +117,16 @@ __global__ void __maxnreg__((kLaunchRegisters<Encoding, TileTokens>))
     const Block block(p, shared);
     block.initialize();
     if (warp >= kConsumerWarps) {
-      ptx::setmaxnreg_dec<kProducerRegisters>();
-      if (warp == kConsumerWarps && ptx::elect_one()) produce_weights(block);
-      if (warp == kConsumerWarps + 1 && ptx::elect_one()) produce_activations<TileTokens>(block);
-      if (warp == kConsumerWarps + 2 && ptx::elect_one()) produce_pieces(block);
-      if constexpr (WgmmaPlan::may_stage_results(TileTokens)) {
-        if (warp == kConsumerWarps + 3 && p.result_stages > 0 && ptx::elect_one())
-          store_results(block);
-      }
+      produce<TileTokens>(block, warp);
     } else {
-      ptx::setmaxnreg_inc<kConsumerRegisters<Encoding, TileTokens>>();
+      ptx::setmaxnreg_inc<consumer_registers(kLaunchRegisters<Encoding, TileTokens>)>();
       if constexpr (VectorEncoding<Encoding>) {  // While the first weights are on their way.
         stage_codebook<Encoding, kConsumerThreads>(block.codebook);
         ptx::bar_sync(1, kConsumerThreads);
       }
       Consumer<Encoding, TileTokens, Operand> consumer(block, warp);
-      block.for_each_piece<true>([&](const Piece& piece) { consumer.run(piece); });
+      block.for_each_piece<true>(
+          [&](const Piece& piece) { consumer.run(piece, consumer.kUnpacks); });
     }
   }
 }

@@ -34,7 +34,8 @@ MatmulCall::MatmulCall(Context& ctx, const MatmulProblem& problem, const MatmulK
           .bias = upload(bias_, problem.bias),
           .gate = c.gate,
           .accumulate = c.accumulate,
-          .path = kernel.path};
+          .path = kernel.path,
+          .precision = kernel.precision};
   workspace_.emplace(ctx, matmul_workspace_bytes(ctx, args));
 }
 

@@ -17,6 +17,7 @@ struct MatmulKernel {
   Device device;
   MatmulPath path = MatmulPath::kAuto;
   bool portable = false;  ///< The CPU's fallback, in place of its best instruction set.
+  Precision precision = Precision::k16Bit;
 };
 
 inline constexpr MatmulKernel kCpuBest = {"cpu", Device::cpu()};

@@ -73,10 +73,15 @@ struct MatmulProblem {
 struct Arithmetic {
   /// `plan` is the product's description.
   Arithmetic(Device device, const std::string& plan)
-      : fp16(device.is_cuda()), eight_bit(!fp16 || plan.find("int8") != std::string::npos) {}
+      : fp16(device.is_cuda()),
+        fp8(plan.find("in FP8") != std::string::npos),
+        requantized(plan.find("requantize") != std::string::npos),
+        eight_bit(!fp16 || (!requantized && plan.find("int8") != std::string::npos)) {}
 
-  bool fp16;       ///< Scales, weights and activations.
-  bool eight_bit;  ///< The activations that meet a block format.
+  bool fp16;         ///< Scales, weights and activations.
+  bool fp8;          ///< All activations, and the sums.
+  bool requantized;  ///< Weights and activations, to int8.
+  bool eight_bit;    ///< The activations that meet a block format.
 };
 
 /// Whether `y` is as close to the float64 result as `arithmetic` allows, in each

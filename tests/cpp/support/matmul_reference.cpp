@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "base/require.h"
+#include "support/eight_bit_errors.h"
 #include "support/matmul_problem.h"
 #include "support/reference_decode.h"
 
@@ -56,10 +57,16 @@ std::vector<std::vector<Estimate>> distinct_products(const MatmulProblem& proble
   const double roundoff =
       (arithmetic.fp16 ? 3 * kHalfRoundoff : 0) + static_cast<double>(cols + 8) * kFloatRoundoff;
 
+  std::vector<Int8Row> int8_rows;
+  for (size_t row = 0; arithmetic.requantized && row < w.values.size(); row += cols)
+    int8_rows.emplace_back(std::span(w.values).subspan(row, cols));
+
   std::vector<std::vector<Estimate>> products(problem.distinct_x.size() / cols);
   for (size_t token = 0; token < products.size(); ++token) {
     const std::vector<double> h = normalized(problem, static_cast<int64_t>(token));
     const std::vector<double> steps = eight_bit ? steps_of(h) : std::vector<double>(cols);
+    const Fp8Errors fp8_token(std::span(h).first(arithmetic.fp8 ? cols : 0), problem.spec.norm);
+    const Int8Row int8_token(std::span(h).first(arithmetic.requantized ? cols : 0));
     for (size_t row = 0; row < w.values.size(); row += cols) {
       double sum = 0, magnitude = 0, half_steps = 0, variance = 0;
       for (int64_t k = 0; k < cols; ++k) {
@@ -69,7 +76,11 @@ std::vector<std::vector<Estimate>> distinct_products(const MatmulProblem& proble
         half_steps += step / 2;
         variance += step * step;
       }
-      products[token].push_back({sum, roundoff * magnitude + half_steps, std::sqrt(variance / 12)});
+      RoundingError error{half_steps, variance / 12};
+      if (arithmetic.fp8) error = fp8_token.with(std::span(w.values).subspan(row, cols));
+      if (arithmetic.requantized) error = int8_token.with(int8_rows[row / cols]);
+      products[token].push_back(
+          {sum, roundoff * magnitude + error.bound, std::sqrt(error.variance)});
     }
   }
   return products;

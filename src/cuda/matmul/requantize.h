@@ -1,0 +1,17 @@
+#pragma once
+
+#include "cuda/device_context.h"
+#include "cuda/matmul/operands.h"
+
+namespace qmill::cuda {
+
+/// Both lists are in slabs, and have the same rows.
+struct RequantizeParams {
+  WeightList from;
+  /// Is written: int8 codes in the layout of `kF8_E4M3`, with zeros in any further columns.
+  WeightList to;
+};
+
+void launch_requantize(const DeviceContext& ctx, const RequantizeParams& params);
+
+}  // namespace qmill::cuda

@@ -1,0 +1,29 @@
+// When and how the wgmma kernel for 8-bit operands runs a product.
+//
+// Byte for byte, that kernel moves what the 16-bit one moves for half as many columns. So the two
+// share their plan and their producers, for which two neighbouring columns count as one.
+#pragma once
+
+#include "plan/matmul_wgmma.h"
+#include "qmill/matmul.h"
+
+namespace qmill {
+
+/// The columns that a stage of activations holds, and that share a scale in `kF8_E4M3_128`.
+inline constexpr int kWgmma8StepCols = 2 * tiled::kStepCols;
+inline constexpr int kWgmma8MinTileTokens = 128;
+
+/// The type of the operands that all weights of `shape` can get, if it may round as far as
+/// `allowed`.
+Precision choose_precision(const MatmulShape& shape, Precision allowed, MatmulPath path,
+                           const DeviceInfo& device);
+
+/// An FP8 layout in pairs of columns. Two of these steps are one tile of it, with the header.
+constexpr tiled::Shape paired_shape(tiled::Shape fp8) {
+  return {.header_bytes = 0, .step_bytes = fp8.tile_bytes() / 2, .short_tiles = true};
+}
+
+/// The weights of `shape` have one of the FP8 layouts.
+WgmmaPlan plan_wgmma8(const MatmulShape& shape, const DeviceInfo& device);
+
+}  // namespace qmill
