@@ -29,37 +29,40 @@ SWEEP_TOKENS = sorted({n for p in range(14) for n in (2**p, 2**p + 1, 3 * 2**p /
 
 PEERS = {
     "cuBLAS bf16": matmul_peers.cublas,
+    "cuBLAS FP8": matmul_peers.cublas_fp8,
     "Torch int4": matmul_peers.torch_int4,
     "Humming int4": matmul_peers.humming,
 }
 
 
 def tolerance(dtype: torch.dtype, plan: str) -> float:
-    """Four roundings to `dtype`. Rounding to 8 bits adds about 0.6%, and more to some tokens."""
-    return 2 * float(torch.finfo(dtype).eps) + (0.025 if "int8" in plan else 0)
+    """Four roundings to `dtype`. Rounding to int8 adds about 1%, and to FP8 about 2.7%."""
+    rounding = 0.04 if "FP8" in plan else 0.025 if "int8" in plan else 0
+    return 2 * float(torch.finfo(dtype).eps) + rounding
 
 
 class Product:
-    def __init__(self, format: str, rows: int, cols: int, path: str) -> None:
-        self.format, self.rows, self.cols, self.path = format, rows, cols, path
+    def __init__(self, format: str, rows: int, cols: int, options: argparse.Namespace) -> None:
+        self.format, self.rows, self.cols = format, rows, cols
+        self.options = {"path": options.path, "precision": options.precision}
         self.random = random_weight(format, rows, cols)
         self.weights = self.random.copies(copies_to_rotate(self.random.stored_bytes))
 
     def time(self, tokens: int, dtype: torch.dtype) -> tuple[Timing, str]:
         x = torch.randn(tokens, self.cols, device="cuda", dtype=dtype)
-        plan = qmill.describe_matmul(x, self.weights[0], path=self.path)
-        y = qmill.matmul(x, self.weights[0], path=self.path)
+        plan = qmill.describe_matmul(x, self.weights[0], **self.options)
+        y = qmill.matmul(x, self.weights[0], **self.options)
         check(f"{self.format}, {plan}", y, self.random.reference(x), tolerance(dtype, plan))
         # With many tokens, the activations and results alone push the weights out of L2.
         weights = self.weights[: max(2, len(self.weights) * 512 // max(tokens, 512))]
-        calls = [partial(qmill.matmul, x, w, out=y, path=self.path) for w in weights]
+        calls = [partial(qmill.matmul, x, w, out=y, **self.options) for w in weights]
         return time_calls(calls), plan
 
 
 def run_formats(report: Report, options: argparse.Namespace) -> None:
     shapes = [(format, 14336, 4096) for format in options.formats] + [("Q4_K", 4096, 4096)]
     for format, rows, cols in shapes:
-        product = Product(format, rows, cols, options.path)
+        product = Product(format, rows, cols, options)
         for tokens in options.tokens:
             half, _ = product.time(tokens, torch.float16)
             timing, plan = product.time(tokens, torch.bfloat16)
@@ -120,7 +123,7 @@ def run_sweep(report: Report, options: argparse.Namespace) -> None:
     """Looks for a count of tokens that takes longer than a larger one."""
     for model, shapes in PROJECTIONS.items():
         for rows, cols in shapes:
-            product = Product("Q4_K", rows, cols, options.path)
+            product = Product("Q4_K", rows, cols, options)
             times = [product.time(tokens, torch.bfloat16)[0].median for tokens in SWEEP_TOKENS]
             ratio, tokens = max(
                 (t / min(times[i + 1 :]), SWEEP_TOKENS[i]) for i, t in enumerate(times[:-1])
@@ -146,6 +149,7 @@ def main() -> None:
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
     parser.add_argument("--tokens", nargs="+", type=int, default=TOKENS)
     parser.add_argument("--path", choices=["auto", "stream", "wgmma", "int8"], default="auto")
+    parser.add_argument("--precision", choices=["16-bit", "fp8", "int8"], default="16-bit")
     options = parser.parse_args()
     report = Report(options.json)
     for suite in options.suites:

@@ -22,6 +22,17 @@ def cublas(tokens: int, rows: int, cols: int) -> float:
 
 
 @functools.cache
+def cublas_fp8(tokens: int, rows: int, cols: int) -> float | None:
+    """FP8 weights and activations that are already rounded, with one scale each and fast sums."""
+    if tokens <= 64 or torch.cuda.get_device_capability() < (8, 9):
+        return None
+    x, one = _activations(tokens, cols).to(torch.float8_e4m3fn), torch.ones((), device="cuda")
+    weights = [_activations(rows, cols).to(x.dtype) for _ in range(copies_to_rotate(rows * cols))]
+    product = functools.partial(torch._scaled_mm, out_dtype=torch.bfloat16, use_fast_accum=True)
+    return time_calls([functools.partial(product, x, w.T, one, one) for w in weights]).median
+
+
+@functools.cache
 def torch_int4(tokens: int, rows: int, cols: int) -> float | None:
     """PyTorch's kernel, which is meant for few tokens."""
     if tokens > 64:

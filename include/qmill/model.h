@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "qmill/kv_cache.h"
+#include "qmill/precision.h"
 #include "qmill/tensor.h"
 #include "qmill/weight.h"
 
@@ -64,6 +65,9 @@ struct ModelOptions {
   /// For an `Engine` with the device to itself: in place of a modest pool, it takes what fits.
   bool fill_memory = false;
   Speculation speculation{};  ///< For an `Engine`.
+  /// How far the layers' products may round their operands; the head and routers never do. By
+  /// default it is `kFp8` for a checkpoint that states FP8 activations, and otherwise `k16Bit`.
+  std::optional<Precision> activations{};
 };
 
 struct ModelInfo {
@@ -84,6 +88,7 @@ struct ModelInfo {
   int max_drafts = 0;
   /// What the checkpoint states and the model does not follow, for the user to read.
   std::vector<std::string> warnings{};
+  Precision activations = Precision::k16Bit;  ///< What `ModelOptions` or the checkpoint allows.
 };
 
 /// How a sequence's next token is chosen. The filters apply in the order below, each to what the

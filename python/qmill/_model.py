@@ -71,6 +71,9 @@ class Model:
     to what fits in memory. `chunk` is the most prompt tokens that one step takes. `sequences` is
     the most answers that are computed at once, and `threads` counts on the CPU.
 
+    `activations` is "f16", or "fp8" or "int8" for 8-bit products with many tokens on Hopper. "auto"
+    takes "fp8" for a checkpoint that states it, and otherwise "f16".
+
     `spec_type` chooses what drafts tokens for speculative decoding: "none", "ngram-simple",
     "draft-simple" or "draft-mtp". "auto" takes `draft_model` if that is given, and otherwise the
     model's own MTP layer if it has one. `max_drafts` is the most tokens to draft at once.
@@ -90,6 +93,7 @@ class Model:
         sequences: int | None = None,
         threads: int | None = None,
         *,
+        activations: str = "auto",
         spec_type: str = "auto",
         draft_model: str | os.PathLike[str] | None = None,
         max_drafts: int | None = None,
@@ -97,7 +101,9 @@ class Model:
         from qmill._text import load_optional_tokenizer
 
         options = LoadOptions(device, quant, lora, kv_type, context, chunk, sequences, threads)
-        options = replace(options, spec_type=spec_type, max_drafts=max_drafts)
+        options = replace(
+            options, activations=activations, spec_type=spec_type, max_drafts=max_drafts
+        )
         files = locate(path)
         if draft_model is not None:
             options = replace(options, draft_model=locate(draft_model))

@@ -16,7 +16,7 @@ namespace qmill {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ModelInfo, vocab_size, context, trained_context, chunk,
                                    sequences, parameters, weight_bytes, cache_bytes, cache_tokens,
-                                   stop_ids, drafter, max_drafts, warnings)
+                                   stop_ids, drafter, max_drafts, warnings, activations)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(EngineStats, running, waiting, cache_use, failed, prompt_tokens,
                                    cached_tokens, generated_tokens, preemptions, steps,
                                    drafted_rows, drafted_tokens, accepted_tokens,
@@ -85,6 +85,7 @@ void list_fields(Fields& field, ModelOptions& options) {
   field("quant", quant);
   field("lora", lora);
   field("kv_type", kv_type);
+  field("activations", options.activations);
   field("context", options.context);
   field("chunk", options.chunk);
   field("sequences", options.sequences);

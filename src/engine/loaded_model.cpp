@@ -41,7 +41,8 @@ LoadedModel::LoadedModel(const io::Checkpoint& checkpoint, const ModelOptions& o
            .stop_ids = models::stop_ids(checkpoint),
            .drafter = draft.type,
            .max_drafts = draft.drafts,
-           .warnings = networks_->warnings};
+           .warnings = networks_->warnings,
+           .activations = networks_->activations};
 }
 
 DraftSource LoadedModel::plan(const io::Checkpoint& checkpoint, const ModelOptions& options,

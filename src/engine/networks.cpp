@@ -14,12 +14,14 @@
 namespace qmill::engine {
 namespace {
 
-/// The target's options, less its adapter, and less quantizing what is quantized already.
+/// The target's options, less its adapter and its activations, and less quantizing what is
+/// quantized already.
 ModelOptions options_for(const DraftSource& draft, ModelOptions options) {
   const auto is_unquantized = [](const io::StoredTensor& tensor) {
     return tensor.type == "F32" || tensor.type == "F16" || tensor.type == "BF16";
   };
   options.lora.clear();
+  options.activations.reset();
   if (draft.file && !std::ranges::all_of(draft.file->tensors, is_unquantized)) options.quant = {};
   return options;
 }
@@ -44,6 +46,7 @@ Networks load_networks(Context& ctx, const io::Checkpoint& checkpoint, const Mod
                     .parameters = target_loader.parameters(),
                     .bytes = target_loader.bytes(),
                     .warnings = target_loader.warnings(),
+                    .activations = target_loader.precision(),
                     .drafts = draft.drafts,
                     .synthetic_rate = draft.synthetic_rate};
   if (draft.type == DrafterType::kNone) return networks;

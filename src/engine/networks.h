@@ -18,7 +18,8 @@ struct Networks {
   models::Decoder decoder;
   int64_t parameters = 0;  ///< Of the model alone.
   size_t bytes = 0;
-  std::vector<std::string> warnings{};  ///< The loader's, about the model.
+  std::vector<std::string> warnings{};  ///< These two are the loader's, about the model.
+  Precision activations{};
 
   std::unique_ptr<Drafter> drafter{};
   int drafts = 0;  ///< These two are the `DraftSource`'s.

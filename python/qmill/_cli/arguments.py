@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from qmill._cli.flags import Command, Flag, Repeat, UsageError, integer, integers, number, one_of
-from qmill._engine import DEFAULT_KEEP, KV_TYPES, SPEC_TYPES
+from qmill._engine import ACTIVATION_TYPES, DEFAULT_KEEP, KV_TYPES, SPEC_TYPES
 
 PENALTY_WINDOW = 64
 """The tokens that llama.cpp's penalties count, unless a flag says otherwise."""
@@ -81,6 +81,8 @@ LOADING = (
          one_of(*KV_TYPES)),
     Flag("-ctk --cache-type-k", "key_type", "the same; q8_0 is int8", "TYPE", _cache_type),
     Flag("-ctv --cache-type-v", "value_type", "the same", "TYPE", _cache_type),
+    Flag("--activations", "load.activations", "how far long prompts are rounded: f16, fp8 or int8",
+         "TYPE", one_of("auto", *ACTIVATION_TYPES)),
     Flag("-t --threads", "load.threads", "CPU threads; 0 takes all cores", "N",
          integer(-1, default_below=1)),
     Flag("--chunk -ub --ubatch-size", "load.chunk", "the most prompt tokens in one step", "N",

@@ -2,6 +2,7 @@
 
 from qmill._engine.engine import Client, Engine, Stats
 from qmill._engine.options import (
+    ACTIVATION_TYPES,
     DEFAULT_CHUNK,
     DEFAULT_KEEP,
     KV_TYPES,
@@ -13,6 +14,7 @@ from qmill._engine.options import (
 from qmill._engine.request import Logprobs, Request, Update
 
 __all__ = [
+    "ACTIVATION_TYPES",
     "DEFAULT_CHUNK",
     "DEFAULT_KEEP",
     "KV_TYPES",

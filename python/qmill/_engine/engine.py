@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import numpy.typing as npt
 
-from qmill._engine.options import SPEC_TYPES, LoadOptions
+from qmill._engine.options import ACTIVATION_TYPES, SPEC_TYPES, LoadOptions
 from qmill._engine.request import Request, Update, token_array
 from qmill._native import ffi, library, resolve_device
 from qmill._records import records
@@ -63,6 +63,8 @@ class Engine:
         fields["draft_model"] = os.fsencode(options.draft_model or "")
         fields["spec_type"] = SPEC_TYPES.index(options.spec_type)
         self.device = resolve_device(fields.pop("device"))
+        asked = options.activations
+        fields["activations"] = None if asked == "auto" else ACTIVATION_TYPES.index(asked)
         record = records.ModelOptions(**fields | {"sequences": options.sequences or 0})
         self._handle = library().engine_load(
             os.fsencode(path), ffi().device(self.device), record, progress
@@ -81,6 +83,7 @@ class Engine:
         self.parameters: int = info["parameters"]
         self.weight_bytes: int = info["weight_bytes"]
         self.cache_bytes: int = info["cache_bytes"]
+        self.activations = ACTIVATION_TYPES[info["activations"]]
         self.spec_type: str = SPEC_TYPES[info["drafter"]]
         self.max_drafts: int = info["max_drafts"]
         if options.synthetic_length is not None:

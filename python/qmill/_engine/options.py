@@ -10,6 +10,8 @@ from typing import Any
 DEFAULT_KEEP = 4
 """The tokens that a context shift keeps: models park their spare attention on the first few."""
 KV_TYPES = ("f16", "bf16", "int8", "fp8", "nvfp4")
+ACTIVATION_TYPES = ("f16", "fp8", "int8")
+"""In the order of the library's `Precision`."""
 DEFAULT_CHUNK = 2048
 PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 SPEC_TYPES = ("auto", "none", "ngram-simple", "draft-simple", "draft-mtp")
@@ -92,6 +94,7 @@ class LoadOptions:
     """Sets the size of that pool."""
     fill_memory: bool = False
     """In place of a modest pool, takes what fits."""
+    activations: str = "auto"
     spec_type: str = "auto"
     """These are the fields of `Speculation` in include/qmill/model.h."""
     draft_model: str | os.PathLike[str] | None = None
@@ -104,6 +107,10 @@ class LoadOptions:
             raise ValueError("lora is empty, and must be an adapter's folder or GGUF file")
         if self.kv_type not in KV_TYPES:
             raise ValueError(f"unknown KV cache type {self.kv_type!r}: use {', '.join(KV_TYPES)}")
+        if self.activations not in (choices := ("auto", *ACTIVATION_TYPES)):
+            raise ValueError(
+                f"activations is {self.activations!r}, and must be {' or '.join(choices)}"
+            )
         whole_number("chunk", self.chunk, 1)
         for name in ("context", "sequences", "cache_tokens"):
             if getattr(self, name) is not None:

@@ -68,6 +68,7 @@ std::vector<float> gate_up_bias(Loader& loader, const Name& at, int64_t count, i
 Experts::Experts(Loader& loader, const DecoderConfig& config, const BlockNames& names)
     : config_(config.experts),
       activation_(config.activation),
+      precision_(loader.precision()),
       norm_(names.load_input_norm(loader, config)),
       router_(load_router(loader, config, names.prefix, norm_)) {
   const Name& at = names.prefix;
@@ -145,7 +146,8 @@ void Experts::compute(Runner& run, const TensorView& residual, const TensorView&
                            .accumulate = accumulate,
                            .gate_up_bias = gate_up_bias_,
                            .down_bias = down_bias_,
-                           .swiglu = config_.swiglu});
+                           .swiglu = config_.swiglu,
+                           .precision = precision_});
   if (separate_) separate_->down.add_to(run, shared, y);
 }
 

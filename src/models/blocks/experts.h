@@ -29,6 +29,7 @@ class Experts final : public Block {
 
   ExpertConfig config_;
   Activation activation_;
+  Precision precision_;
   Norm norm_;
   Projection router_;  ///< With a shared expert, its gate is the last row.
   ExpertWeights gate_up_;

@@ -31,7 +31,11 @@ Norm::Norm(Loader& loader, std::vector<float> weights, float factor, float epsil
 }
 
 Projection::Projection(Loader& loader, const Spec& spec)
-    : norm_(spec.norm), gate_(spec.gate), largest_biases_(spec.parts.size()) {
+    : norm_(spec.norm),
+      gate_(spec.gate),
+      precision_(spec.parts[0].role == Loader::Role::kOther ? loader.precision()
+                                                            : Precision::k16Bit),
+      largest_biases_(spec.parts.size()) {
   const std::span parts = spec.parts;
   if (gate_ != Activation::kNone) {
     weights_ = loader.gated(parts[0].module, parts[1].module, parts[0].rows, spec.cols);
@@ -106,7 +110,8 @@ void Projection::multiply(Runner& run, const TensorView& x, const TensorView& y,
               .lora = lora_ ? &*lora_ : nullptr,
               .gate = interleaved() ? gate_ : Activation::kNone,
               .accumulate = accumulate,
-              .prefetch = next != nullptr ? next->weights_.data() : nullptr});
+              .prefetch = next != nullptr ? next->weights_.data() : nullptr,
+              .precision = precision_});
 }
 
 void Projection::operator()(Runner& run, const TensorView& x, const TensorView& y,

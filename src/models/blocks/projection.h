@@ -80,6 +80,7 @@ class Projection {
   int64_t rows_ = 0;
   Norm norm_;
   Activation gate_;
+  Precision precision_;
   std::vector<Weight> weights_;
   TensorView bias_{};
   std::vector<float> largest_biases_;

@@ -43,6 +43,8 @@ Loader::Loader(Context& ctx, const io::Checkpoint& checkpoint, const ModelOption
       context_(options.context),
       quant_(options.quant),
       quantization_(read_quantization(checkpoint)),
+      precision_(options.activations.value_or(quantization_.fp8_activations ? Precision::kFp8
+                                                                            : Precision::k16Bit)),
       arena_(arena),
       progress_(std::move(progress)) {
   if (!options.lora.empty()) adapter_.emplace(ctx, options.lora, checkpoint);
@@ -66,8 +68,7 @@ void Loader::finish() {
   if (scales_cache) {
     warnings_.emplace_back(
         "the checkpoint's scales for a quantized KV cache are not used: the cache has the type "
-        "that "
-        "kv_type names, and a quantized one finds a scale for each token");
+        "that kv_type names, and a quantized one finds a scale for each token");
   }
   require_all_used("which the model that its settings describe does not use");
   if (adapter_) adapter_->finish();

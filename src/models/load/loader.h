@@ -50,6 +50,8 @@ class Loader : public TensorSet {
   size_t bytes() const { return arena_.peak(); }
   /// The context that the caller asked for, or 0.
   int context() const { return context_; }
+  /// How far the layers' products may round their operands.
+  Precision precision() const { return precision_; }
 
   /// Whether the checkpoint holds a module's weight, in any form.
   bool has_matrix(const Name& module) const;
@@ -114,6 +116,7 @@ class Loader : public TensorSet {
   int context_;
   std::optional<Format> quant_;
   Quantization quantization_;
+  Precision precision_;
   bool has_scaled_layers_ = false;
   std::vector<std::string> warnings_;
   std::optional<Adapter> adapter_;

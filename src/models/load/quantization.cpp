@@ -70,6 +70,8 @@ void read_fp8(Settings& settings, Quantization& quantization) {
   settings.nullable({"fmt"});
   settings.choice("fmt", "e4m3", {"e4m3"});
   read_block(settings, "weight_block_size", quantization);
+  quantization.fp8_activations =
+      quantization.name == "fbgemm_fp8" || settings.has("activation_scheme");
 }
 
 void read_modelopt(const io::Metadata& metadata, Settings& settings, Quantization& quantization) {
@@ -79,9 +81,11 @@ void read_modelopt(const io::Metadata& metadata, Settings& settings, Quantizatio
     names.insert(object + ".quant_algo");
   for (const std::string& name : names) {
     if (!settings.has(name) || name.find("kv_cache") != name.npos) continue;
-    settings.choice(name, "",
-                    {"FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "NVFP4", "W4A16_NVFP4",
-                     "W4A8_NVFP4_FP8", "MIXED_PRECISION"});
+    const std::string algorithm =
+        settings.choice(name, "",
+                        {"FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "NVFP4", "W4A16_NVFP4",
+                         "W4A8_NVFP4_FP8", "MIXED_PRECISION"});
+    quantization.fp8_activations |= algorithm == "FP8" || algorithm == "FP8_PER_CHANNEL_PER_TOKEN";
   }
   quantization.scales_cache |=
       settings.has("kv_cache_quant_algo") || settings.has("quantization.kv_cache_quant_algo");
@@ -125,6 +129,8 @@ void read_compressed(const io::Metadata& metadata, Settings& settings, Quantizat
       weights.expect(bits == 4 ? size == 16 : size <= 0 || size % 128 == 0, "group_size", size);
       if (bits == 8 && size > 0) quantization.block_cols = size;
       read_block(weights, "block_structure", quantization);
+      quantization.fp8_activations |=
+          bits == 8 && group.within("input_activations").has("num_bits");
       continue;
     }
     weights.expect(!weights.has("block_structure"), "block_structure", "set for integers");
