@@ -149,7 +149,7 @@ def main() -> None:
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
     parser.add_argument("--tokens", nargs="+", type=int, default=TOKENS)
     parser.add_argument("--path", choices=["auto", "stream", "wgmma", "int8"], default="auto")
-    parser.add_argument("--precision", choices=["16-bit", "fp8", "int8"], default="16-bit")
+    parser.add_argument("--precision", choices=["16-bit", "native", "int8"], default="16-bit")
     options = parser.parse_args()
     report = Report(options.json)
     for suite in options.suites:

@@ -66,7 +66,7 @@ struct ModelOptions {
   bool fill_memory = false;
   Speculation speculation{};  ///< For an `Engine`.
   /// How far the layers' products may round their operands; the head and routers never do. By
-  /// default it is `kFp8` for a checkpoint that states FP8 activations, and otherwise `k16Bit`.
+  /// default it is `kNative` for a checkpoint that states 8-bit activations, and else `k16Bit`.
   std::optional<Precision> activations{};
 };
 

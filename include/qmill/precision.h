@@ -8,10 +8,10 @@ namespace qmill {
 /// twice as fast. It does so only where it has enough tokens to gain. Other devices ignore this.
 enum class Precision : uint8_t {
   k16Bit,
-  /// FP8 weights meet E4M3 activations, with a scale for each token.
-  kFp8,
-  /// The same, and weights of any other format are rounded to int8 with a scale for each row, as
-  /// are their activations with one for each token. Experts take no such path.
+  /// The FP8 and int8 weights of qmill/scaled.h meet activations of their own type, with a scale
+  /// for each token.
+  kNative,
+  /// The same, and any other weights but experts are rounded to int8 with a scale for each row.
   kInt8,
 };
 

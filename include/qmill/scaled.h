@@ -1,4 +1,4 @@
-// Weights from FP8 and NVFP4 checkpoints. Once packed, they are `Weight`s like any other.
+// Weights from FP8, int8 and NVFP4 checkpoints. Once packed, they are `Weight`s like any other.
 #pragma once
 
 #include <cstdint>
@@ -12,11 +12,13 @@ namespace qmill {
 /// A linear layer's tensors as its checkpoint stores them: on the host, and contiguous.
 ///
 ///     FP8:    W[n, k] = scale of the block that holds (n, k) * E4M3 code
+///     int8:   W[n, k] = scale of row n * code
 ///     NVFP4:  W[n, k] = scale of row n * group_scales[n, k / 16] * E2M1 code
 struct ScaledTensors {
-  Format format = Format::kF8_E4M3;  ///< Or `kNVFP4`.
-  /// u8. For FP8, [rows, cols] with no NaN. For NVFP4, [rows, cols / 2] with the even column in the
-  /// low nibble, or without `group_scales` the rows of GGUF blocks. Its `cols` is a multiple of 64.
+  Format format = Format::kF8_E4M3;  ///< Or `kI8` or `kNVFP4`.
+  /// u8. For FP8 and int8, [rows, cols] with no NaN. For NVFP4, [rows, cols / 2] with the even
+  /// column in the low nibble, or without `group_scales` the rows of GGUF blocks. Its `cols` is a
+  /// multiple of 64.
   TensorView codes{};
   TensorView group_scales{};  ///< Only NVFP4: u8 [rows, cols / 16], E4M3 from 0 to 448.
   /// f32 of two axes, each less than 2^64 in magnitude. An axis has one entry for the whole of the

@@ -38,8 +38,8 @@ enum class Format : int32_t {
   kTQ1_0 = 34,
   kTQ2_0 = 35,
   kMXFP4 = 39,
-  kNVFP4 =
-      40,  ///< Its scale for the tensor, if it has one, is not in its blocks: see qmill/scaled.h.
+  /// Its scale for the tensor, if it has one, is not in its blocks: see qmill/scaled.h.
+  kNVFP4 = 40,
   kQ1_0 = 41,
   kQ2_0 = 42,
   kF8_E4M3 = 43,  ///< Likewise its scale for the tensor or for each row.
@@ -48,8 +48,9 @@ enum class Format : int32_t {
   kGptqV2 = 1001,
   kAwq = 1002,
   kCompressedInt = 1003,  ///< The integers of compressed-tensors.
-  /// FP8 with a scale for each 128 columns of a row: see qmill/scaled.h.
-  kF8_E4M3_128 = 1010,
+  // So do these: see qmill/scaled.h.
+  kF8_E4M3_128 = 1010,  ///< FP8 with a scale for each 128 columns of a row.
+  kI8 = 1011,           ///< int8 with a scale for each row.
 };
 
 struct FormatInfo {

@@ -71,8 +71,8 @@ class Model:
     to what fits in memory. `chunk` is the most prompt tokens that one step takes. `sequences` is
     the most answers that are computed at once, and `threads` counts on the CPU.
 
-    `activations` is "f16", or "fp8" or "int8" for 8-bit products with many tokens on Hopper. "auto"
-    takes "fp8" for a checkpoint that states it, and otherwise "f16".
+    `activations` is "f16", or "native" or "int8" for 8-bit products with many tokens on Hopper.
+    "auto" takes "native" for a checkpoint that states 8-bit activations, and otherwise "f16".
 
     `spec_type` chooses what drafts tokens for speculative decoding: "none", "ngram-simple",
     "draft-simple" or "draft-mtp". "auto" takes `draft_model` if that is given, and otherwise the

@@ -15,7 +15,7 @@ from qmill._records import records
 
 Arrays = Mapping[str, npt.NDArray[Any]]
 
-_IDS = {"NVFP4": 40, "F8_E4M3": 43, "COMPRESSED_INT": 1003}
+_IDS = {"NVFP4": 40, "F8_E4M3": 43, "COMPRESSED_INT": 1003, "I8": 1011}
 _SCALES = ("weight_scale_2", "weight_global_scale", "weight_scale_inv", "weight_scale", "scale")
 """The names of a layer's float scales. NVFP4's `weight_scale` comes second to its own."""
 _KEPT = (
@@ -43,7 +43,12 @@ def format_name(arrays: Arrays) -> str:
     """The format that a layer's tensors show."""
     if "weight_scale_2" in arrays or "weight_global_scale" in arrays:
         return "NVFP4"
-    return "COMPRESSED_INT" if _codes(arrays).dtype.kind == "i" else "F8_E4M3"
+    codes = _codes(arrays)
+    if codes.dtype.kind != "i":
+        return "F8_E4M3"
+    by_row = "weight_scale" in arrays and arrays["weight_scale"].shape[-1:] in ((), (1,))
+    symmetric = arrays.keys().isdisjoint({"weight_zero_point", "weight_g_idx"})
+    return "I8" if codes.dtype == np.int8 and by_row and symmetric else "COMPRESSED_INT"
 
 
 def pack(
@@ -123,7 +128,8 @@ class _Layer:
 
     def floats(self, scales: npt.NDArray[np.float32]) -> object:
         """A record of `ScaledTensors`, or a list with each expert's."""
-        tensors = {"codes": self._codes, "scales": scales}
+        codes = self._codes.view(np.uint8) if self._name == "I8" else self._codes
+        tensors = {"codes": codes, "scales": scales}
         if self._name == "NVFP4" and self.scale_name != "scale":  # Only GGUF's blocks hold them.
             tensors["group_scales"] = self._take("weight_scale")
         rows, cols = self._block_size

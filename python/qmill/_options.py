@@ -7,7 +7,7 @@ from typing import Any
 
 ACTIVATIONS = {"silu": 1, "gelu_tanh": 2}
 PATHS = {"auto": 0, "stream": 1, "wgmma": 2, "int8": 3}
-PRECISIONS = {"16-bit": 0, "fp8": 1, "int8": 2}
+PRECISIONS = {"16-bit": 0, "native": 1, "int8": 2}
 
 
 def choice(name: str, value: str, choices: Mapping[str, int]) -> int:

@@ -26,7 +26,7 @@ std::string all_names() {
 }  // namespace
 
 void fail_unknown_format(Format id) {
-  require(!is_grouped(id) && id != Format::kF8_E4M3_128, id,
+  require(!is_grouped(id) && !needs_scales(id), id,
           " has no GGUF blocks: its weights come as several tensors");
   fail("weight format ", static_cast<int>(id), " is not supported: qmill reads ", all_names());
 }
@@ -55,6 +55,7 @@ std::ostream& operator<<(std::ostream& out, Format format) {
   if (format == Format::kAwq) return out << "AWQ";
   if (format == Format::kCompressedInt) return out << "COMPRESSED_INT";
   if (format == Format::kF8_E4M3_128) return out << format::F8_E4M3_128::kName;
+  if (format == Format::kI8) return out << format::I8::kName;
   const auto found = std::ranges::find(kFormats, format, &FormatInfo::format);
   if (found == kFormats.end()) return out << "format " << static_cast<int>(format);
   return out << found->name;

@@ -5,9 +5,9 @@
 #include <tuple>
 #include <utility>
 
+#include "formats/bytes.h"
 #include "formats/decode.h"
 #include "formats/dense.h"
-#include "formats/fp8.h"
 #include "formats/iq1_m.h"
 #include "formats/iq1_s.h"
 #include "formats/iq2_s.h"
@@ -48,8 +48,11 @@ using Gguf = std::tuple<F32, F16, BF16, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K
 using Grouped = std::tuple<ZeroPoint<4, 32>, ZeroPoint<4, 64>, ZeroPoint<4, 128>, ZeroPoint<8, 32>,
                            ZeroPoint<8, 128>>;
 
+/// Those of qmill/scaled.h that GGUF lacks.
+using Scaled = std::tuple<F8_E4M3_128, I8>;
+
 /// What a back end handles.
-using All = decltype(std::tuple_cat(Gguf{}, Grouped{}, std::tuple<F8_E4M3_128>{}));
+using All = decltype(std::tuple_cat(Gguf{}, Grouped{}, Scaled{}));
 
 }  // namespace format
 
@@ -75,6 +78,9 @@ auto visit_format(Format id, Visitor&& f) {
 
 /// Whether this is a format of qmill/grouped.h, which back ends see as one of `format::Grouped`.
 constexpr bool is_grouped(Format id) { return id >= Format::kGptq && id <= Format::kCompressedInt; }
+
+/// Whether this is one of `format::Scaled`.
+constexpr bool needs_scales(Format id) { return id == Format::kF8_E4M3_128 || id == Format::kI8; }
 
 inline bool has_blocks(Format id) {
   return visit_format(id, []<class F>(F) { return BlockFormat<F>; });

@@ -79,9 +79,16 @@ struct Dense {
   using Value = T;
 };
 
-/// The encoding of FP8 values, of which each `ScaleCols` in a row share an outer scale.
-template <int ScaleCols>
-struct Fp8 : Dense<Float8> {};
+struct Int8 {
+  uint8_t bits;
+
+  constexpr float to_float() const { return static_cast<int8_t>(bits); }
+};
+
+/// The encoding of `Float8` or `Int8` values, of which each `ScaleCols` in a row share an outer
+/// scale.
+template <class T, int ScaleCols>
+struct ByteCodes : Dense<T> {};
 
 template <class E>
 concept DenseEncoding = requires {
@@ -110,8 +117,8 @@ inline constexpr int kWholeRow = 1 << 24;
 template <class E>
 inline constexpr int kOuterScaleCols = ScaledBy<E, Scaling::kFloat8> ? kWholeRow : 0;
 
-template <int ScaleCols>
-inline constexpr int kOuterScaleCols<Fp8<ScaleCols>> = ScaleCols;
+template <class T, int ScaleCols>
+inline constexpr int kOuterScaleCols<ByteCodes<T, ScaleCols>> = ScaleCols;
 
 template <class F>
 concept OuterScaledFormat = kOuterScaleCols<typename F::Encoding>

@@ -39,10 +39,10 @@ class Layer {
       require(view.shape[0] <= 1 || view.strides[0] == view.shape[1], op, ": ", name,
               " must be contiguous");
     };
-    const bool fp8 = t.format == Format::kF8_E4M3;
-    require(fp8 || t.format == Format::kNVFP4, op, ": the tensors' format is ", t.format,
-            ", and must be F8_E4M3 or NVFP4");
-    require(!fp8 || !t.group_scales.present(), op, ": FP8 has no group_scales");
+    const bool nvfp4 = t.format == Format::kNVFP4;
+    require(nvfp4 || t.format == Format::kF8_E4M3 || t.format == Format::kI8, op,
+            ": the tensors' format is ", t.format, ", and must be F8_E4M3, I8 or NVFP4");
+    require(nvfp4 || !t.group_scales.present(), op, ": ", t.format, " has no group_scales");
     matrix("codes", t.codes, DType::kU8);
     matrix("scales", t.scales, DType::kF32);
     find_shape();
@@ -118,7 +118,9 @@ class Layer {
   void find_shape() {
     weight_.rows = t_.codes.shape[0];
     const int64_t width = t_.codes.shape[1];
-    if (t_.group_scales.present()) {
+    if (t_.format != Format::kNVFP4) {
+      weight_.cols = width;
+    } else if (t_.group_scales.present()) {
       weight_.cols = 2 * width;
     } else {
       const FormatInfo& info = format_info(t_.format);

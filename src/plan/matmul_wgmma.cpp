@@ -128,22 +128,25 @@ WgmmaPlan plan_wgmma8(const MatmulShape& shape, const DeviceInfo& device) {
                          kWgmma8MinTileTokens, device);
 }
 
-Precision choose_precision(const MatmulShape& shape, Precision allowed, MatmulPath path,
-                           const DeviceInfo& device) {
+OperandType choose_operands(const MatmulShape& shape, Precision allowed, MatmulPath path,
+                            const DeviceInfo& device) {
   if (allowed == Precision::k16Bit || !device.hopper || path == MatmulPath::kInt8 ||
       shape.tokens <= int64_t{kMost16BitTokens} * std::max(shape.experts, 1)) {
-    return Precision::k16Bit;
+    return OperandType::k16Bit;
   }
   // The producer of weights copies whole paired steps, and with scales in blocks whole tiles.
-  const auto fits_fp8 = [&](const Weight& weight) {
-    return (weight.format == Format::kF8_E4M3 && shape.cols % kWgmma8StepCols == 0) ||
+  const bool whole_steps = shape.cols % kWgmma8StepCols == 0;
+  const auto is_fp8 = [&](const Weight& weight) {
+    return weight.format == Format::kF8_E4M3 ||
            (weight.format == Format::kF8_E4M3_128 && shape.cols % tiled::kTileCols == 0);
   };
-  if (std::ranges::all_of(shape.weights, fits_fp8)) return Precision::kFp8;
+  const auto is_int8 = [](const Weight& weight) { return weight.format == Format::kI8; };
+  if (whole_steps && std::ranges::all_of(shape.weights, is_fp8)) return OperandType::kFp8;
+  if (shape.cols > kMostInt8Cols) return OperandType::k16Bit;
+  if (whole_steps && std::ranges::all_of(shape.weights, is_int8)) return OperandType::kInt8;
   const bool gains = shape.tokens >= kLeastRequantizedTokens || path == MatmulPath::kWgmma;
-  return allowed == Precision::kInt8 && shape.experts == 0 && shape.cols <= kMostInt8Cols && gains
-             ? Precision::kInt8
-             : Precision::k16Bit;
+  return allowed == Precision::kInt8 && shape.experts == 0 && gains ? OperandType::kRequantized
+                                                                    : OperandType::k16Bit;
 }
 
 }  // namespace qmill

@@ -13,17 +13,24 @@ namespace qmill {
 inline constexpr int kWgmma8StepCols = 2 * tiled::kStepCols;
 inline constexpr int kWgmma8MinTileTokens = 128;
 
-/// The type of the operands that all weights of `shape` can get, if it may round as far as
-/// `allowed`.
-Precision choose_precision(const MatmulShape& shape, Precision allowed, MatmulPath path,
-                           const DeviceInfo& device);
+enum class OperandType : uint8_t {
+  k16Bit,
+  kFp8,          ///< The weights as they are stored.
+  kInt8,         ///< Likewise.
+  kRequantized,  ///< To int8, in each call.
+};
 
-/// An FP8 layout in pairs of columns. Two of these steps are one tile of it, with the header.
+/// The type that all weights of `shape` can get, if it may round as far as `allowed`.
+OperandType choose_operands(const MatmulShape& shape, Precision allowed, MatmulPath path,
+                            const DeviceInfo& device);
+
+/// A layout of `ByteCodes` in pairs of columns. Two of these steps are one tile of it, with the
+/// header.
 constexpr tiled::Shape paired_shape(tiled::Shape fp8) {
   return {.header_bytes = 0, .step_bytes = fp8.tile_bytes() / 2, .short_tiles = true};
 }
 
-/// The weights of `shape` have one of the FP8 layouts.
+/// The weights of `shape` are `ByteCodes`.
 WgmmaPlan plan_wgmma8(const MatmulShape& shape, const DeviceInfo& device);
 
 }  // namespace qmill

@@ -22,14 +22,14 @@ namespace {
 /// Experts that own their buffer, between guards.
 class DeviceExperts {
  public:
-  /// `blocks_of(e)` gives an expert's rows.
-  template <class BlocksOf>
-  DeviceExperts(Context& ctx, WeightShape shape, int64_t cols, int64_t count, BlocksOf blocks_of)
+  /// `pack(e, weight)` fills an expert.
+  template <class Pack>
+  DeviceExperts(Context& ctx, WeightShape shape, int64_t cols, int64_t count, Pack pack)
       : experts_{{shape.format, shape.rows, cols, ctx.device()}, count},
         buffer_(ctx, packed_bytes(experts_)) {
     experts_.first.data = buffer_.data();
     synchronize(ctx);
-    for (int64_t e = 0; e < count; ++e) pack_weight(ctx, blocks_of(e), experts_[e]);
+    for (int64_t e = 0; e < count; ++e) pack(e, experts_[e]);
   }
 
   const ExpertWeights& experts() const { return experts_; }
@@ -83,7 +83,7 @@ class Experts : public DeviceTest {
         c.ids.empty() ? random_ids(random, slots, -1, c.experts) : c.ids;
 
     const DeviceExperts w(ctx(), spec.weights[0], spec.cols, c.experts,
-                          [&](int64_t e) { return problems[e].blocks(0); });
+                          [&](int64_t e, const Weight& own) { problems[e].pack(ctx(), 0, own); });
     const auto x = DeviceTensor::of(ctx(), spec.x_type, {spec.tokens, c.inputs, spec.cols},
                                     shared.x(), spec.x_placement);
     const auto chosen = DeviceTensor::of(ctx(), DType::kI32, {spec.tokens, c.used}, ids, {1, 1});
@@ -141,13 +141,13 @@ TEST_P(Experts, EveryFormatMatchesReference) {
   }
 }
 
-TEST_P(Experts, Fp8OperandsMatchReference) {
-  for (const Format format : {Format::kF8_E4M3, Format::kF8_E4M3_128}) {
+TEST_P(Experts, EightBitOperandsMatchReference) {
+  for (const Format format : {Format::kF8_E4M3, Format::kF8_E4M3_128, Format::kI8}) {
     for (const int64_t tokens : {150, 900}) {
       check({.product =
                  {.weights = {{format, 258}}, .tokens = tokens, .cols = 768, .norm = tokens == 150},
              .experts = 4,
-             .precision = Precision::kFp8});
+             .precision = Precision::kNative});
     }
   }
 }

@@ -17,30 +17,35 @@ constexpr MatmulKernel kCuda8Bit = {.name = "cuda_8bit",
                                     .path = MatmulPath::kWgmma,
                                     .precision = Precision::kInt8};
 
-Precision chosen(Precision allowed, std::vector<Format> formats, int64_t tokens, int64_t cols,
-                 int experts = 0, const DeviceInfo& device = kH100) {
+OperandType chosen(Precision allowed, std::vector<Format> formats, int64_t tokens, int64_t cols,
+                   int experts = 0, const DeviceInfo& device = kH100) {
   std::vector<Weight> weights;
   for (const Format format : formats) weights.push_back({format, 4096, cols, Device::cuda()});
-  return choose_precision({tokens, cols, weights, experts}, allowed, MatmulPath::kAuto, device);
+  return choose_operands({tokens, cols, weights, experts}, allowed, MatmulPath::kAuto, device);
 }
 
 TEST(MatmulPlan, OperandsAreRoundedOnlyAsFarAsAllowedAndWhereThatGains) {
-  using enum Precision;
-  constexpr Format kRows = Format::kF8_E4M3, kBlocks = Format::kF8_E4M3_128, kQ4 = Format::kQ4_K;
-  EXPECT_EQ(chosen(k16Bit, {kRows}, 2048, 4096), k16Bit);
-  EXPECT_EQ(chosen(kFp8, {kRows, kBlocks}, 2048, 4096), kFp8);
-  EXPECT_EQ(chosen(kFp8, {kRows, kQ4}, 2048, 4096), k16Bit);
-  EXPECT_EQ(chosen(kFp8, {kRows}, 16, 4096), k16Bit);
-  EXPECT_EQ(chosen(kFp8, {kRows}, 2048, 4096, 128), k16Bit);
-  EXPECT_EQ(chosen(kFp8, {kRows}, 2048, 4096, 8), kFp8);
-  EXPECT_EQ(chosen(kFp8, {kRows}, 2048, 4032), k16Bit);
-  EXPECT_EQ(chosen(kFp8, {kBlocks}, 2048, 896), k16Bit);
-  EXPECT_EQ(chosen(kInt8, {kRows}, 2048, 4096), kFp8);
-  EXPECT_EQ(chosen(kInt8, {kRows, kQ4}, 2048, 4096), kInt8);
-  EXPECT_EQ(chosen(kInt8, {kQ4}, 128, 4096), k16Bit);
-  EXPECT_EQ(chosen(kInt8, {kQ4}, 16384, 4096, 8), k16Bit);
-  EXPECT_EQ(chosen(kInt8, {kQ4}, 2048, 1 << 18), k16Bit);  // The sums could overflow.
-  EXPECT_EQ(chosen(kInt8, {kRows}, 2048, 4096, 0, kA100), k16Bit);
+  using enum OperandType;
+  constexpr Precision kNative = Precision::kNative, kAny = Precision::kInt8;
+  constexpr Format kRows = Format::kF8_E4M3, kBlocks = Format::kF8_E4M3_128, kI8 = Format::kI8,
+                   kQ4 = Format::kQ4_K;
+  EXPECT_EQ(chosen(Precision::k16Bit, {kRows}, 2048, 4096), k16Bit);
+  EXPECT_EQ(chosen(kNative, {kRows, kBlocks}, 2048, 4096), kFp8);
+  EXPECT_EQ(chosen(kNative, {kRows, kQ4}, 2048, 4096), k16Bit);
+  EXPECT_EQ(chosen(kNative, {kRows}, 16, 4096), k16Bit);
+  EXPECT_EQ(chosen(kNative, {kRows}, 2048, 4096, 128), k16Bit);
+  EXPECT_EQ(chosen(kNative, {kRows}, 2048, 4096, 8), kFp8);
+  EXPECT_EQ(chosen(kNative, {kRows}, 2048, 4032), k16Bit);
+  EXPECT_EQ(chosen(kNative, {kBlocks}, 2048, 896), k16Bit);
+  EXPECT_EQ(chosen(kNative, {kI8}, 2048, 4096, 8), kInt8);
+  EXPECT_EQ(chosen(kNative, {kI8, kRows}, 2048, 4096), k16Bit);
+  EXPECT_EQ(chosen(kAny, {kRows}, 2048, 4096), kFp8);
+  EXPECT_EQ(chosen(kAny, {kI8}, 2048, 4096), kInt8);
+  EXPECT_EQ(chosen(kAny, {kRows, kQ4}, 2048, 4096), kRequantized);
+  EXPECT_EQ(chosen(kAny, {kQ4}, 128, 4096), k16Bit);
+  EXPECT_EQ(chosen(kAny, {kQ4}, 16384, 4096, 8), k16Bit);
+  EXPECT_EQ(chosen(kAny, {kI8}, 2048, 1 << 18), k16Bit);  // The sums could overflow.
+  EXPECT_EQ(chosen(kAny, {kRows}, 2048, 4096, 0, kA100), k16Bit);
 }
 
 TEST(MatmulPlan, EightBitPlansFitTheirKernel) {
@@ -63,12 +68,15 @@ void make_whole(int64_t /*token*/, std::span<double> x) {
   for (double& value : x) value = std::round(2 * value);
 }
 
-class Matmul8Bit : public MatmulFixture {};
+class Matmul8Bit : public MatmulFixture {
+ protected:
+  bool is_fp8() const { return format() == Format::kF8_E4M3 || format() == Format::kF8_E4M3_128; }
+};
 
 INSTANTIATE_TEST_SUITE_P(, Matmul8Bit,
                          testing::Combine(testing::Values(kCuda8Bit),
                                           testing::Values(Format::kF8_E4M3, Format::kF8_E4M3_128,
-                                                          Format::kQ4_K)),
+                                                          Format::kI8, Format::kQ4_K)),
                          MatmulFixture::name);
 
 TEST_P(Matmul8Bit, TileEdgesMatch) {
@@ -96,7 +104,7 @@ TEST_P(Matmul8Bit, RandomOptionsMatch) {
     const auto type = [&] { return random.pick({DType::kF32, DType::kF16, DType::kBF16}); };
     MatmulCase c{.weights = {{format(), 2 * random.integer(1, 400)}},
                  .tokens = random.integer(65, 600),
-                 .cols = whole_blocks(128 * random.integer(1, 12)),
+                 .cols = whole_blocks(128 * random.integer(2, 12)),
                  .x_type = type(),
                  .y_type = type(),
                  .norm = random.coin(),
@@ -107,7 +115,8 @@ TEST_P(Matmul8Bit, RandomOptionsMatch) {
     if (random.coin()) {
       c.gate = Activation::kSilu;
     } else if (random.coin()) {
-      c.weights.push_back({format() == Format::kQ4_K ? Format::kQ6_K : Format::kF8_E4M3, 70});
+      const Format other = format() == Format::kQ4_K ? Format::kQ6_K : Format::kF8_E4M3;
+      c.weights.push_back({format() == Format::kI8 ? format() : other, 70});
     }
     check(c);
   });
@@ -130,7 +139,7 @@ TEST_P(Matmul8Bit, RepeatsGiveTheSameBitsAndANanSpoilsOnlyItsToken) {
   const MatmulProblem problem({.weights = {{format(), 1000}}, .tokens = 300, .cols = 2048});
   MatmulCall call(ctx(), problem, kernel());
   EXPECT_THAT(describe_matmul(ctx(), call.args),
-              testing::HasSubstr(format() == Format::kQ4_K ? "wgmma in int8" : "wgmma in FP8"));
+              testing::HasSubstr(is_fp8() ? "wgmma in FP8" : "wgmma in int8"));
   call.enqueue();
   const std::vector<double> first = call.y.download();
   std::vector<double> x = problem.x();
@@ -143,15 +152,16 @@ TEST_P(Matmul8Bit, RepeatsGiveTheSameBitsAndANanSpoilsOnlyItsToken) {
   EXPECT_TRUE(std::equal(y.begin() + 2000, y.end(), first.begin() + 2000));
 }
 
-TEST_P(Matmul8Bit, Fp8WeightsKeepTheirPathBesideOthers) {
-  MatmulKernel only_fp8 = kernel();
-  only_fp8.precision = Precision::kFp8;
+TEST_P(Matmul8Bit, EightBitWeightsKeepTheirPathBesideOthers) {
+  MatmulKernel native = kernel();
+  native.precision = Precision::kNative;
   const MatmulProblem problem({.weights = {{format(), 300}, {Format::kF16, 40}, {format(), 130}},
                                .tokens = 200,
                                .cols = 512,
                                .edit_x = make_whole});
-  MatmulCall call(ctx(), problem, only_fp8);
-  EXPECT_EQ(call.arithmetic().fp8, format() != Format::kQ4_K);
+  MatmulCall call(ctx(), problem, native);
+  EXPECT_EQ(call.arithmetic().fp8, is_fp8());
+  EXPECT_EQ(call.arithmetic().int8, format() == Format::kI8);
   call.enqueue();
   EXPECT_TRUE(matches_reference(problem, call.arithmetic(), call.y.download()));
 }

@@ -1,4 +1,4 @@
-// FP8 and NVFP4 weights with their outer scales.
+// FP8, int8 and NVFP4 weights with their outer scales.
 #include "qmill/scaled.h"
 
 #include <array>
@@ -27,7 +27,6 @@ struct ScaledLayer {
         scales(ceil_div(rows, down) * ceil_div(cols, across)),
         values(reference_decode(format, codes).values) {
     const double size = random.pick({1e-20, 1e-4, 1e3});
-
     for (float& scale : scales) scale = static_cast<float>(size * std::exp2(random.uniform(-6, 0)));
     for (int64_t i = 0; i < rows * cols; ++i)
       values[i] *= scales[i / cols / down * ceil_div(cols, across) + i % cols / across];
@@ -58,7 +57,7 @@ class Scaled : public MatmulFixture {
     const int64_t rows = random.pick({1, 17, 140});
     const int64_t cols = whole_blocks(random.pick({3, 129, 320, 449, 1088}));
     const int64_t down = random.pick({1, 128, 1000});
-    const int64_t across = format() == Format::kNVFP4 ? cols : random.pick({128, 128, 256, 2000});
+    const int64_t across = format() == Format::kF8_E4M3 ? random.pick({128, 128, 256, 2000}) : cols;
     return {ScaledLayer(random, format(), rows, cols, down, across),
             ScaledLayer(random, format(), rows, cols, down, across)};
   }
@@ -78,11 +77,11 @@ class Scaled : public MatmulFixture {
   std::deque<GuardedBuffer> buffers_;
 };
 
-INSTANTIATE_TEST_SUITE_P(, Scaled,
-                         testing::Combine(testing::Values(kCpuBest, kCudaStream, kCudaWgmma,
-                                                          kCudaInt8),
-                                          testing::Values(Format::kF8_E4M3, Format::kNVFP4)),
-                         MatmulFixture::name);
+INSTANTIATE_TEST_SUITE_P(
+    , Scaled,
+    testing::Combine(testing::Values(kCpuBest, kCudaStream, kCudaWgmma, kCudaInt8),
+                     testing::Values(Format::kF8_E4M3, Format::kI8, Format::kNVFP4)),
+    MatmulFixture::name);
 
 // Activations are -1, 0 or 1, which 8 bits hold exactly.
 TEST_P(Scaled, RandomProductsOfInterleavedLayersMatch) {
@@ -149,10 +148,11 @@ TEST_P(Scaled, BadTensorsAreNamed) {
 // A GPU's layout, read on the host.
 TEST(TiledLayout, HoldsScaledValuesAndGivesBackTheirBytes) {
   Random random(2);
-  for_each_format<std::tuple<format::F8_E4M3, format::F8_E4M3_128, format::NVFP4>>([&]<class F>(F) {
+  using Formats = std::tuple<format::F8_E4M3, format::F8_E4M3_128, format::I8, format::NVFP4>;
+  for_each_format<Formats>([&]<class F>(F) {
     using Layout = tiled::Layout<typename F::Encoding>;
     constexpr int kRows = 15, kCols = 576;
-    const Format stored = F::kValues == 1 ? Format::kF8_E4M3 : F::kFormat;
+    const Format stored = F::kFormat == Format::kF8_E4M3_128 ? Format::kF8_E4M3 : F::kFormat;
     ScaledLayer layer(random, stored, kRows, kCols, 1, kOuterScaleCols<typename F::Encoding>);
     ScaledLayer back(random, stored, kRows, kCols, 1, layer.block_cols);
     std::vector<std::byte*> from, to;

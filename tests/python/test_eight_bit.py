@@ -13,11 +13,12 @@ from support.named_layers import compressed_config, save_quantized
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 FLOAT8 = {"num_bits": 8, "type": "float", "strategy": "channel"}
+INT8 = FLOAT8 | {"type": "int"}
 SIZES = {"intermediate_size": 512, "max_position_embeddings": 1024}
 
 
-def compressed(activations):
-    config = compressed_config(FLOAT8, format="float-quantized")
+def compressed(activations, weights=FLOAT8):
+    config = compressed_config(weights, format=f"{weights['type']}-quantized")
     for group in config["config_groups"].values():
         group["input_activations"] = activations
     return config
@@ -26,16 +27,18 @@ def compressed(activations):
 @pytest.mark.parametrize(
     ("config", "stated"),
     [
-        (FP8, "fp8"),
+        (FP8, "native"),
         ({"quant_method": "fp8"}, "f16"),
-        ({"quant_method": "fbgemm_fp8"}, "fp8"),
-        ({"quant_method": "modelopt", "quant_algo": "FP8"}, "fp8"),
+        ({"quant_method": "fbgemm_fp8"}, "native"),
+        ({"quant_method": "modelopt", "quant_algo": "FP8"}, "native"),
         ({"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}, "f16"),
-        (compressed(FLOAT8 | {"strategy": "token", "dynamic": True}), "fp8"),
+        (compressed(FLOAT8 | {"strategy": "token", "dynamic": True}), "native"),
         (compressed(None), "f16"),
+        (compressed(INT8 | {"strategy": "token", "dynamic": True}, INT8), "native"),
+        (compressed(INT8 | {"symmetric": False}, INT8), "f16"),
     ],
 )
-def test_only_a_checkpoint_that_states_fp8_activations_gets_them(tmp_path, config, stated):
+def test_only_a_checkpoint_that_states_8_bit_activations_gets_them(tmp_path, config, stated):
     save_quantized(family_model("llama"), tmp_path, config, lambda module: "fp8-row")
     for asked, expected in (("auto", stated), ("f16", "f16"), ("int8", "int8")):
         options = parse(["run", "m", "Q", "--device", "cpu", "--activations", asked]).load
@@ -55,7 +58,12 @@ def test_an_unknown_choice_is_named(tiny):
 @pytest.mark.parametrize(
     ("kind", "activations", "rounding"),
     # E4M3 rounds by 2.7% on average, and int8 rounds each of two operands by about 0.8%.
-    [("fp8-row", "auto", 0.027), ("fp8-block", "auto", 0.027), ("int4-zeros", "int8", 0.012)],
+    [
+        ("fp8-row", "auto", 0.027),
+        ("fp8-block", "auto", 0.027),
+        ("int8-row", "auto", 0.008),
+        ("int4-zeros", "int8", 0.012),
+    ],
 )
 def test_a_long_prompt_matches_transformers_within_the_roundings(
     tmp_path, kind, activations, rounding
@@ -63,7 +71,8 @@ def test_a_long_prompt_matches_transformers_within_the_roundings(
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("no wgmma")
     int4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 64}
-    config = FP8 if "fp8" in kind else compressed_config(int4, format="pack-quantized")
+    configs = {"int8-row": compressed(INT8, INT8), "int4-zeros": compressed_config(int4)}
+    config = configs.get(kind, FP8)
     model = save_quantized(family_model("llama", **SIZES), tmp_path, config, lambda module: kind)
     ids = random_ids(model, 0, 900)
     expected = reference_logits(model, ids)

@@ -64,7 +64,7 @@ def test_products_match_float64_and_repeat(device, kind):
         assert torch.equal(qmill.matmul(x.to(device), w, out_dtype=torch.float32), y)
 
 
-@pytest.mark.parametrize("kind", FLOAT_LAYERS)
+@pytest.mark.parametrize("kind", [*FLOAT_LAYERS, "int8-row"])
 def test_experts_have_scales_of_their_own(device, kind):
     layers = [LAYERS[kind](torch.randn(72, 320) * size) for size in (1, 0.01, 30)]
     tensors = {name: torch.stack([own[name] for own, _ in layers]) for name in layers[0][0]}
@@ -91,7 +91,7 @@ def test_a_module_is_saved_moved_and_loaded_under_the_checkpoints_names(device, 
     assert row_error(linear(x.to(device)).cpu(), x.double() @ values.T + bias["bias"]) < TOLERANCE
 
 
-@pytest.mark.parametrize("kind", [*FLOAT_LAYERS, "int4", "int8-bytes"])
+@pytest.mark.parametrize("kind", [*FLOAT_LAYERS, "int4", "int8-bytes", "int8-row"])
 def test_a_packed_weight_is_about_as_small_as_its_tensors(device, kind):
     tensors, _ = make_layer(kind, 128, 2048)
     packed = qmill.torch.Linear.from_tensors(tensors, device=device).weight.packed

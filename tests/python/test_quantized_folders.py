@@ -58,7 +58,9 @@ def test_every_kind_of_layer_mixes_in_one_model(device, tmp_path):
     assert_matches(model, tmp_path, device, tolerance(device))
 
 
-@pytest.mark.parametrize("kind", ["nvfp4-modelopt", "nvfp4-compressed", "int4-zeros", "int8-bytes"])
+@pytest.mark.parametrize(
+    "kind", ["nvfp4-modelopt", "nvfp4-compressed", "int4-zeros", "int8-bytes", "int8-row"]
+)
 @pytest.mark.parametrize("family", ["qwen3_next", "granitemoehybrid"])
 def test_experts_and_rearranged_rows_match(device, tmp_path, family, kind):
     # With every expert chosen, no rounding can change the choice.

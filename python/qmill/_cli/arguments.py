@@ -81,7 +81,7 @@ LOADING = (
          one_of(*KV_TYPES)),
     Flag("-ctk --cache-type-k", "key_type", "the same; q8_0 is int8", "TYPE", _cache_type),
     Flag("-ctv --cache-type-v", "value_type", "the same", "TYPE", _cache_type),
-    Flag("--activations", "load.activations", "how far long prompts are rounded: f16, fp8 or int8",
+    Flag("--activations", "load.activations", "how far prompts are rounded: f16, native or int8",
          "TYPE", one_of("auto", *ACTIVATION_TYPES)),
     Flag("-t --threads", "load.threads", "CPU threads; 0 takes all cores", "N",
          integer(-1, default_below=1)),

@@ -10,7 +10,7 @@ from typing import Any
 DEFAULT_KEEP = 4
 """The tokens that a context shift keeps: models park their spare attention on the first few."""
 KV_TYPES = ("f16", "bf16", "int8", "fp8", "nvfp4")
-ACTIVATION_TYPES = ("f16", "fp8", "int8")
+ACTIVATION_TYPES = ("f16", "native", "int8")
 """In the order of the library's `Precision`."""
 DEFAULT_CHUNK = 2048
 PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")

@@ -37,8 +37,8 @@ def matmul(
     `x` is float32, float16 or bfloat16, on `w`'s device, with any strides; or what
     `quantize_activations` gave. The output has `x`'s type (float32 if that is quantized), unless
     `out_dtype` names another of `x`'s framework. `path` forces a GPU kernel: "stream", "wgmma" or
-    "int8". On a Hopper GPU, `precision` "fp8" lets many tokens meet FP8 weights in FP8, and "int8"
-    also lets them meet any other weights in int8.
+    "int8". On a Hopper GPU, `precision` "native" lets many tokens meet FP8 and I8 weights in the
+    weights' own type, and "int8" also lets them meet any other weights in int8.
 
     A Torch tensor on a GPU is multiplied on the current stream without waiting, so a CUDA graph
     can capture the call.

@@ -107,6 +107,8 @@ template <class V, class T>
 [[gnu::always_inline]] inline F32<V> load_column(const T* values) {
   if constexpr (std::is_same_v<T, Float8>) {
     return V::load_e4m3(&values->bits);
+  } else if constexpr (std::is_same_v<T, Int8>) {
+    return __builtin_convertvector(V::load_signed(&values->bits), F32<V>);
   } else {
     return V::load(values);
   }
@@ -147,15 +149,16 @@ void multiply_dense(const Block* blocks, int64_t begin, int64_t end, const Token
 
 /// Scales the sums of each run of columns that has an outer scale.
 template <class V, class F>
-void multiply_fp8(const PanelBlock<F>* blocks, const PerRow<float>* scales, const TokenTile& tile,
-                  PerRow<float>* out) {
+void multiply_bytes(const PanelBlock<F>* blocks, const PerRow<float>* scales, const TokenTile& tile,
+                    PerRow<float>* out) {
   constexpr int64_t kCols = kOuterScaleCols<typename F::Encoding>;
+  constexpr float kUnit = std::is_same_v<typename F::Block, Float8> ? Float8::kInHalf : 1;
   std::memset(out, 0, tile.tokens * sizeof(*out));
   for (int64_t begin = 0; begin < tile.cols; begin += kCols, ++scales) {
     PerRow<float> sums[TokenTile::kMaxTokens];
     multiply_dense<V>(blocks, begin, std::min(begin + kCols, tile.cols), tile, 0, sums);
     for (int row = 0; row < kPanelRows; row += V::kLanes) {
-      const F32<V> scale = V::load(&(*scales)[row]) / Float8::kInHalf;
+      const F32<V> scale = V::load(&(*scales)[row]) / kUnit;
       for (int t = 0; t < tile.tokens; ++t)
         V::store(&out[t][row], V::fma(V::load(&sums[t][row]), scale, V::load(&out[t][row])));
     }
@@ -174,7 +177,7 @@ void multiply_panel(const void* panel, const TokenTile& tile, PerRow<float>* sum
       for (int row = 0; row < kPanelRows; ++row) sums[t][row] *= (*scales)[row];
     }
   } else if constexpr (OuterScaledFormat<F>) {
-    multiply_fp8<V>(blocks, scales, tile, sums);
+    multiply_bytes<V>(blocks, scales, tile, sums);
   } else {
     multiply_dense<V>(blocks, 0, tile.cols, tile, 0, sums);
   }

@@ -4,7 +4,7 @@
 
 #include <type_traits>
 
-#include "cuda/layouts/floats.cuh"
+#include "cuda/layouts/scaled.cuh"
 #include "cuda/layouts/scales.cuh"
 #include "cuda/layouts/tables.cuh"
 #include "cuda/layouts/vectors.cuh"

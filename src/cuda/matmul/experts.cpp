@@ -20,7 +20,7 @@ MatmulShape shape_of(const ExpertMatmulArgs& args) {
 
 TiledProduct sorted_product(const DeviceContext& ctx, const ExpertMatmulArgs& args) {
   const MatmulShape shape = shape_of(args);
-  return {shape, args.path, choose_precision(shape, args.precision, args.path, ctx.info()),
+  return {shape, args.path, choose_operands(shape, args.precision, args.path, ctx.info()),
           ctx.info()};
 }
 

@@ -71,7 +71,7 @@ void adapted_matmul(const DeviceContext& ctx, const MatmulArgs& args, const Adap
 struct TiledOperands : Scratch {
   TiledOperands(const DeviceContext& ctx, const MatmulArgs& args, Workspace workspace = {})
       : Scratch(workspace),
-        precision(choose_precision(shape_of(args), args.precision, path_of(args), ctx.info())),
+        type(choose_operands(shape_of(args), args.precision, path_of(args), ctx.info())),
         prepared(take_rows(is_quantized(args) ? 0 : args.x.shape[0], args.weights[0].cols)),
         given_(args.weights) {
     const bool wgmma = TiledProduct::takes_wgmma(path_of(args), ctx.info());
@@ -80,20 +80,21 @@ struct TiledOperands : Scratch {
     block_sums = int64_t{TilePlan::kPanelRows} *
                  (wgmma ? widest_wgmma_tile(args.x.shape[0]) : Int8Plan::kTileTokens);
     partial_sums = take<float>(blocks * block_sums);
-    for (size_t i = 0; precision == Precision::kInt8 && i < given_.size(); ++i) {
+    for (size_t i = 0; requantizes() && i < given_.size(); ++i) {
       Weight& weight = requantized_[i];
-      weight = {Format::kF8_E4M3, given_[i].rows, round_up(given_[i].cols, kWgmma8StepCols),
+      weight = {Format::kI8, given_[i].rows, round_up(given_[i].cols, kWgmma8StepCols),
                 given_[i].device};
       weight.data =
           take<std::byte>(tiled::shape_of(weight.format).weight_bytes(weight.rows, weight.cols));
     }
   }
 
+  bool requantizes() const { return type == OperandType::kRequantized; }
   std::span<const Weight> weights() const {
-    return precision == Precision::kInt8 ? std::span(requantized_).first(given_.size()) : given_;
+    return requantizes() ? std::span(requantized_).first(given_.size()) : given_;
   }
 
-  Precision precision;  ///< That all of the weights get. Unless it is int8, some may get FP8.
+  OperandType type;  ///< That all of the weights get. If it is 16-bit, some may get their own.
   Rows prepared;
   int64_t block_sums;
   float* partial_sums;
@@ -117,14 +118,14 @@ template <class Visitor>
 void for_each_launch(const DeviceContext& ctx, const MatmulArgs& args,
                      const TiledOperands& operands, Visitor visit) {
   const std::span weights = operands.weights();
-  const auto precision_of = [&](const Weight& weight) {
-    if (operands.precision == Precision::kInt8) return Precision::kInt8;
-    return choose_precision({args.x.shape[0], weight.cols, {&weight, 1}},
-                            std::min(args.precision, Precision::kFp8), path_of(args), ctx.info());
+  const auto type_of = [&](const Weight& weight) {
+    if (operands.requantizes()) return operands.type;
+    return choose_operands({args.x.shape[0], weight.cols, {&weight, 1}},
+                           std::min(args.precision, Precision::kNative), path_of(args), ctx.info());
   };
   const bool side_by_side =
       TiledProduct::takes_wgmma(path_of(args), ctx.info()) &&
-      std::ranges::adjacent_find(weights, std::not_equal_to{}, precision_of) == weights.end();
+      std::ranges::adjacent_find(weights, std::not_equal_to{}, type_of) == weights.end();
   int first_row = 0;
   int first_block = 0;
   for (MatmulShape rest{args.x.shape[0], weights[0].cols, weights}; !rest.weights.empty();) {
@@ -137,10 +138,8 @@ void for_each_launch(const DeviceContext& ctx, const MatmulArgs& args,
     share.multiprocessors -= first_block;
     if (side_by_side && !rest.weights.empty())
       share.multiprocessors = first_launch_share(run, rest, share);
-    const Launch launch{{run, path_of(args), precision_of(run.weights[0]), share},
-                        run.weights,
-                        first_row,
-                        first_block};
+    const Launch launch{
+        {run, path_of(args), type_of(run.weights[0]), share}, run.weights, first_row, first_block};
     visit(launch);
     first_row += static_cast<int>(run.row_groups(1));
     if (side_by_side) first_block += launch.product.plan().blocks();
@@ -166,7 +165,7 @@ std::optional<Rows> given_rows(const DeviceContext& ctx, const MatmulArgs& args,
 
 void tiled_matmul(const DeviceContext& ctx, const MatmulArgs& args, Workspace workspace) {
   const TiledOperands operands(ctx, args, workspace);
-  if (operands.precision == Precision::kInt8) {
+  if (operands.requantizes()) {
     launch_requantize(ctx, {WeightList(args.weights, tiled::kSlabRows),
                             WeightList(operands.weights(), tiled::kSlabRows)});
     ctx.overlap().continue_op();

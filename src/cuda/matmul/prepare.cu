@@ -166,7 +166,7 @@ __device__ void store_codes(std::byte* row, int column, int cols, const Run& val
 
 template <class T, bool Aligned, Form F>
 __device__ void prepare_token(const PrepareParams& p, int64_t token, int input) {
-  constexpr bool kBytes = F == Form::kFp8 || F == Form::kMixedInt8;
+  constexpr bool kBytes = F != Form::kFp16 && F != Form::kInt8;
   constexpr int kHeldRuns = Aligned ? kMaxHeldRuns : 1;
   const Input& in = p.in;
   const T* const x =
@@ -267,6 +267,7 @@ auto kernel_for(const Input& in) {
 auto kernel_for(Form form, const Input& in) {
   if (form == Form::kInt8) return kernel_for<Form::kInt8>(in);
   if (form == Form::kFp8) return kernel_for<Form::kFp8>(in);
+  if (form == Form::kPlainInt8) return kernel_for<Form::kPlainInt8>(in);
   return form == Form::kMixedInt8 ? kernel_for<Form::kMixedInt8>(in) : kernel_for<Form::kFp16>(in);
 }
 

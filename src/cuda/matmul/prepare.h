@@ -11,8 +11,9 @@ struct Rows {
     kFp16,
     kInt8,  ///< `tiled::Int8Record`s, without a scale.
     kBf16,  ///< The caller's own, for BF16 weights in the wgmma kernel.
-    /// These two are for the 8-bit wgmma kernel, in the order of `Int8Record::codes`.
+    /// These three are for the 8-bit wgmma kernel, in the order of `Int8Record::codes`.
     kFp8,
+    kPlainInt8,
     kMixedInt8,  ///< After the Hadamard transform that requantize.cu describes.
   };
 

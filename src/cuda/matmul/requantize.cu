@@ -28,7 +28,7 @@ using tiled::kTileSteps;
 constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kLanes;
 
-/// A lane's values of a step: [fragment][row of its pair][value], as the FP8 layout orders them.
+/// A lane's values of a step: [fragment][row of its pair][value], in the order of `kI8`.
 using StepValues = float[kStepFragments][2][4];
 
 /// Entry (k, n) of Sylvester's Hadamard matrix is -1 if k and n share an odd number of bits.

@@ -8,7 +8,7 @@ namespace qmill::cuda {
 /// Both lists are in slabs, and have the same rows.
 struct RequantizeParams {
   WeightList from;
-  /// Is written: int8 codes in the layout of `kF8_E4M3`, with zeros in any further columns.
+  /// Is written: weights of `kI8`, with zeros in any further columns.
   WeightList to;
 };
 

@@ -6,7 +6,6 @@
 #include "cuda/matmul/wgmma8.h"
 #include "cuda/tensor_map.h"
 #include "formats/list.h"
-#include "plan/matmul_wgmma8.h"
 
 namespace qmill::cuda {
 namespace {
@@ -49,11 +48,13 @@ void pair_columns(WeightList& weights) {
 
 }  // namespace
 
-TiledProduct::TiledProduct(const MatmulShape& shape, MatmulPath path, Precision operands,
+TiledProduct::TiledProduct(const MatmulShape& shape, MatmulPath path, OperandType operands,
                            const DeviceInfo& device)
     : cols_(shape.cols), operands_(operands), form_(Rows::Form::kFp16) {
-  if (operands != Precision::k16Bit) {
-    form_ = operands == Precision::kFp8 ? Rows::Form::kFp8 : Rows::Form::kMixedInt8;
+  if (operands != OperandType::k16Bit) {
+    form_ = operands == OperandType::kFp8    ? Rows::Form::kFp8
+            : operands == OperandType::kInt8 ? Rows::Form::kPlainInt8
+                                             : Rows::Form::kMixedInt8;
     plan_ = plan_wgmma8(shape, device);
   } else if (takes_wgmma(path, device)) {
     plan_ = plan_wgmma(shape, device);
@@ -82,7 +83,7 @@ void TiledProduct::launch(const DeviceContext& ctx, const Rows& rows, const Tile
   }
   const DeviceGuard guard(ctx.index());
   const auto& plan = std::get<WgmmaPlan>(plan_);
-  const bool wide = operands_ == Precision::k16Bit;
+  const bool wide = operands_ == OperandType::k16Bit;
   WgmmaParams own{params,
                   swizzled_tensor_map(rows.data, rows.count, wide ? cols_ : cols_ / 2, rows.stride,
                                       plan.box_tokens),
@@ -90,7 +91,7 @@ void TiledProduct::launch(const DeviceContext& ctx, const Rows& rows, const Tile
   stage_results_if_faster(own);
   if (wide) return launch_for_width(ctx, own);
   pair_columns(own.weights);
-  launch_wgmma8_matmul(ctx, own, operands_);
+  launch_wgmma8_matmul(ctx, own);
 }
 
 std::ostream& operator<<(std::ostream& out, const TiledProduct& product) {
@@ -98,6 +99,7 @@ std::ostream& operator<<(std::ostream& out, const TiledProduct& product) {
   const char* name = wgmma ? "wgmma" : "mma";
   if (product.form_ == Rows::Form::kInt8) name = "int8";
   if (product.form_ == Rows::Form::kFp8) name = "wgmma in FP8";
+  if (product.form_ == Rows::Form::kPlainInt8) name = "wgmma in int8";
   if (product.form_ == Rows::Form::kMixedInt8) name = "requantize, then wgmma in int8";
   return out << name << ": " << product.plan();
 }

@@ -9,7 +9,7 @@
 #include "cuda/matmul/prepare.h"
 #include "cuda/matmul/tiles.h"
 #include "plan/matmul_int8.h"
-#include "plan/matmul_wgmma.h"
+#include "plan/matmul_wgmma8.h"
 #include "qmill/matmul.h"
 
 namespace qmill::cuda {
@@ -47,8 +47,8 @@ class TiledProduct {
     return device.hopper && path != MatmulPath::kInt8;
   }
 
-  /// With 8-bit operands, which are what `choose_precision` gave, the weights have an FP8 layout.
-  TiledProduct(const MatmulShape& shape, MatmulPath path, Precision operands,
+  /// `operands` is what `choose_operands` gave. Weights that it requantizes are `kI8` here.
+  TiledProduct(const MatmulShape& shape, MatmulPath path, OperandType operands,
                const DeviceInfo& device);
 
   const TilePlan& plan() const;
@@ -66,7 +66,7 @@ class TiledProduct {
 
  private:
   int64_t cols_;
-  Precision operands_;
+  OperandType operands_;
   Rows::Form form_;
   std::variant<WgmmaPlan, Int8Plan> plan_;
 };

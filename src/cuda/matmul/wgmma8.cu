@@ -1,6 +1,6 @@
 // Y = X W^T on Hopper's 8-bit tensor cores, in FP8 or int8. It is the kernel of wgmma.cuh with
-// another inner loop: a step has 128 columns, and the weights need no unpacking, since the FP8
-// layout is operand A as it lies in the registers.
+// another inner loop: a step has 128 columns, and the weights need no unpacking, since the
+// layout of `ByteCodes` is operand A as it lies in the registers.
 #include "cuda/launch.cuh"
 #include "cuda/layouts/words.cuh"
 #include "cuda/matmul/wgmma8.h"
@@ -25,7 +25,7 @@ class Consumer : public ConsumerWarp<Consumer<Sum, ScaleCols, TileTokens>, TileT
 
   template <int Sums>
   __device__ __forceinline__ void multiply(const Piece& piece, Sum (&sums)[Sums]) {
-    constexpr tiled::Shape kStored = tiled::Layout<Fp8<ScaleCols>>::kShape;
+    constexpr tiled::Shape kStored = tiled::Layout<ByteCodes<Float8, ScaleCols>>::kShape;
     static_assert(WgmmaPlan::weight_steps(paired_shape(kStored)) == 2);
     StepFragments fragments[2];
     int in_flight = -1;  // The stage of activations that unfinished wgmmas read.
@@ -123,7 +123,7 @@ __global__ void __maxnreg__(kLaunchRegisters) kernel8(const __grid_constant__ Wg
     prefetch_params(p, warp);
     const Block block(p, shared);
     block.initialize();
-    // An earlier kernel writes int8 weights, so they cannot be read ahead.
+    // An earlier kernel may be requantizing into int8 weights, so they cannot be read ahead.
     if constexpr (std::is_same_v<Sum, int32_t>) ptx::griddep_wait();
     if (warp >= kConsumerWarps) {
       produce<TileTokens>(block, warp);
@@ -136,8 +136,8 @@ __global__ void __maxnreg__(kLaunchRegisters) kernel8(const __grid_constant__ Wg
 }
 
 template <int TileTokens>
-auto kernel_for(Precision precision, Format format) {
-  if (precision == Precision::kInt8) return kernel8<int32_t, kWholeRow, TileTokens>;
+auto kernel_for(Format format) {
+  if (format == Format::kI8) return kernel8<int32_t, kWholeRow, TileTokens>;
   return format == Format::kF8_E4M3 ? kernel8<float, kWholeRow, TileTokens>
                                     : kernel8<float, kWgmma8StepCols, TileTokens>;
 }
@@ -147,15 +147,13 @@ auto kernel_for(Precision precision, Format format) {
 
 namespace qmill::cuda {
 
-void launch_wgmma8_matmul(const DeviceContext& ctx, const WgmmaParams& params,
-                          Precision precision) {
+void launch_wgmma8_matmul(const DeviceContext& ctx, const WgmmaParams& params) {
   using wgmma_matmul::kernel_for;
   const WgmmaPlan& plan = params.plan;
   const Format format = params.weights.parts[0].format;
   launch(ctx,
-         plan.tile_tokens == kWgmma8MinTileTokens
-             ? kernel_for<kWgmma8MinTileTokens>(precision, format)
-             : kernel_for<WgmmaPlan::kMaxTileTokens>(precision, format),
+         plan.tile_tokens == kWgmma8MinTileTokens ? kernel_for<kWgmma8MinTileTokens>(format)
+                                                  : kernel_for<WgmmaPlan::kMaxTileTokens>(format),
          {dim3(plan.blocks()), dim3(wgmma_matmul::kThreads), plan.shared_bytes(), plan.cluster},
          params);
 }

@@ -46,8 +46,8 @@ class ConsumerWarp {
     block_.wait_for_input();
     sums.prefetch_token_data();
     multiply_within<TileTokens>(piece, sums.values);
-    if constexpr (std::is_integral_v<Sum>) {  // Only here, so that all widths share their
-                                              // registers.
+    // Integers become floats only here, so that all widths share their registers.
+    if constexpr (std::is_integral_v<Sum>) {
 #pragma unroll
       for (int i = 0; i < kSums; ++i)
         sums.values[i] = __int2float_rn(__float_as_int(sums.values[i]));

@@ -14,7 +14,7 @@
 #include "formats/decode.h"
 #include "formats/list.h"
 #include "formats/tiled/codes.h"
-#include "formats/tiled/float_layouts.h"
+#include "formats/tiled/scaled_layouts.h"
 #include "formats/tiled/scales.h"
 #include "formats/tiled/shape.h"
 #include "formats/tiled/vector_layout.h"

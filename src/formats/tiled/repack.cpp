@@ -166,9 +166,9 @@ void pack(int64_t cols, Rows rows, uint16_t* slab, float* row_scales) {
 }
 
 template <class F>
-concept Fp8Format = std::is_same_v<typename F::Block, Float8>;
+concept ByteCoded = (sizeof(typename F::Block) == 1);
 
-template <Fp8Format F>
+template <ByteCoded F>
 void pack(int64_t cols, Rows rows, uint16_t* slab, float* row_scales) {
   using L = Layout<typename F::Encoding>;
   for (int row = 0; row < std::ssize(rows); ++row) {

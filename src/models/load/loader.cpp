@@ -43,8 +43,8 @@ Loader::Loader(Context& ctx, const io::Checkpoint& checkpoint, const ModelOption
       context_(options.context),
       quant_(options.quant),
       quantization_(read_quantization(checkpoint)),
-      precision_(options.activations.value_or(quantization_.fp8_activations ? Precision::kFp8
-                                                                            : Precision::k16Bit)),
+      precision_(options.activations.value_or(
+          quantization_.native_activations ? Precision::kNative : Precision::k16Bit)),
       arena_(arena),
       progress_(std::move(progress)) {
   if (!options.lora.empty()) adapter_.emplace(ctx, options.lora, checkpoint);

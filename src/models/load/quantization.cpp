@@ -70,7 +70,7 @@ void read_fp8(Settings& settings, Quantization& quantization) {
   settings.nullable({"fmt"});
   settings.choice("fmt", "e4m3", {"e4m3"});
   read_block(settings, "weight_block_size", quantization);
-  quantization.fp8_activations =
+  quantization.native_activations =
       quantization.name == "fbgemm_fp8" || settings.has("activation_scheme");
 }
 
@@ -85,7 +85,8 @@ void read_modelopt(const io::Metadata& metadata, Settings& settings, Quantizatio
         settings.choice(name, "",
                         {"FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "NVFP4", "W4A16_NVFP4",
                          "W4A8_NVFP4_FP8", "MIXED_PRECISION"});
-    quantization.fp8_activations |= algorithm == "FP8" || algorithm == "FP8_PER_CHANNEL_PER_TOKEN";
+    quantization.native_activations |=
+        algorithm == "FP8" || algorithm == "FP8_PER_CHANNEL_PER_TOKEN";
   }
   quantization.scales_cache |=
       settings.has("kv_cache_quant_algo") || settings.has("quantization.kv_cache_quant_algo");
@@ -101,6 +102,13 @@ void refuse_online_transforms(const io::Metadata& metadata, const Settings& tran
                         io::printable(name), concat("a transform at the location ", location));
     }
   }
+}
+
+/// Whether a group states symmetric 8-bit activations. Others would need a zero point.
+bool has_native_activations(const Settings& group) {
+  Settings activations = group.within("input_activations");
+  activations.nullable({"symmetric"});
+  return activations.has("num_bits") && activations.flag("symmetric", true);
 }
 
 void read_compressed(const io::Metadata& metadata, Settings& settings, Quantization& quantization) {
@@ -124,13 +132,12 @@ void read_compressed(const io::Metadata& metadata, Settings& settings, Quantizat
     const int bits = weights.size("num_bits");
     weights.expect(bits == 4 || bits == 8, "num_bits", bits);
     const int64_t size = read_group_size(weights, -1);
+    quantization.native_activations |= bits == 8 && has_native_activations(group);
     if (weights.choice("type", "int", {"int", "float"}) == "float") {
       weights.only("symmetric", true);
       weights.expect(bits == 4 ? size == 16 : size <= 0 || size % 128 == 0, "group_size", size);
       if (bits == 8 && size > 0) quantization.block_cols = size;
       read_block(weights, "block_structure", quantization);
-      quantization.fp8_activations |=
-          bits == 8 && group.within("input_activations").has("num_bits");
       continue;
     }
     weights.expect(!weights.has("block_structure"), "block_structure", "set for integers");

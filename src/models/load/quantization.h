@@ -25,8 +25,9 @@ struct Quantization {
   /// The block that shares a scale, for FP8 layers that have such blocks.
   int64_t block_rows = 128;
   int64_t block_cols = 128;
-  bool scales_cache = false;     ///< Whether it was calibrated for a quantized KV cache.
-  bool fp8_activations = false;  ///< Whether its FP8 layers are meant to take FP8 activations.
+  bool scales_cache = false;  ///< Whether it was calibrated for a quantized KV cache.
+  /// Whether its FP8 and int8 layers are meant to take activations of their own type.
+  bool native_activations = false;
 };
 
 /// Throws `FileError`, with its name, for a scheme that qmill lacks.

@@ -54,6 +54,19 @@ std::vector<float> values_of(const io::StoredTensor& scales) {
   return values;
 }
 
+/// Whether each row of int8 codes has one scale and no zero point. Other integers are held in
+/// groups.
+bool is_plain_int8(const TensorSet& tensors, const Quantization& quantization, const Name& weight) {
+  if (!quantization.grouped || quantization.grouped->act_order) return false;
+  const io::StoredTensor* scales = tensors.find(weight + "_scale");
+  const io::StoredTensor* zeros = tensors.find(weight + "_zero_point");
+  const auto is_zero = [](std::byte byte) { return byte == std::byte{0}; };
+  const bool symmetric =
+      zeros ? std::ranges::all_of(zeros->data, is_zero) : !quantization.grouped->asymmetric;
+  return symmetric && scales && (scales->elements() == 1 || scales->shape.back() == 1) &&
+         !tensors.find(weight + "_g_idx");
+}
+
 }  // namespace
 
 std::optional<ScaledModule> ScaledModule::find(const TensorSet& tensors,
@@ -83,6 +96,9 @@ std::optional<ScaledModule> ScaledModule::find(const TensorSet& tensors,
     module.scales_ = part(weight + "_scale_inv");
     if (module.scales_ == nullptr)
       module.scales_ = quantization.name.empty() ? part(weight + "_scale") : needed("_scale");
+  } else if (codes->type == "I8") {
+    module.scales_ = part(weight + "_scale");
+    if (!is_plain_int8(tensors, quantization, weight)) return std::nullopt;
   } else {
     module.group_scales_ = part(weight + "_scale");
     if (codes->type != "U8" || !module.group_scales_ || module.group_scales_->type != "F8_E4M3")
@@ -100,7 +116,8 @@ ScaledLayer ScaledModule::unchecked_layer(std::optional<int64_t> expert, int64_t
             " experts on its first axis");
     return tensor.entry(*expert);
   };
-  ScaledLayer layer{{.format = codes_->format.value_or(Format::kNVFP4),
+  const Format unnamed = codes_->type == "I8" ? Format::kI8 : Format::kNVFP4;
+  ScaledLayer layer{{.format = codes_->format.value_or(unnamed),
                      .codes = byte_matrix(own(*codes_)),
                      .block_rows = quantization_->block_rows,
                      .block_cols = quantization_->block_cols}};

@@ -1,4 +1,4 @@
-// The layers of FP8 and NVFP4 checkpoints, from either container.
+// The layers of FP8, int8 and NVFP4 checkpoints, from either container.
 #pragma once
 
 #include <cstdint>
@@ -21,8 +21,8 @@ struct ScaledLayer : ScaledTensors {
 /// The tensors of one matrix, or of a stack of experts' matrices.
 class ScaledModule {
  public:
-  /// Nothing if the tensor `weight` is not FP8 or NVFP4 under any of its names. This uses no
-  /// tensor.
+  /// Nothing if the tensor `weight` has no format of qmill/scaled.h under any of its names. This
+  /// uses no tensor.
   static std::optional<ScaledModule> find(const TensorSet& tensors,
                                           const Quantization& quantization, const Name& weight);
 

@@ -3,6 +3,7 @@
 #include "base/integer.h"
 #include "base/require.h"
 #include "cpu/matmul/matmul.h"
+#include "formats/list.h"
 #include "runtime/context_state.h"
 
 namespace qmill::test {
@@ -16,8 +17,8 @@ MatmulCall::MatmulCall(Context& ctx, const MatmulProblem& problem, const MatmulK
       portable_(kernel.portable) {
   const MatmulCase& c = problem.spec;
   for (size_t i = 0; i < c.weights.size(); ++i) {
-    buffers_.emplace_back(ctx, c.weights[i].format, c.weights[i].rows, c.cols, problem.blocks(i));
-    weights_.push_back(buffers_.back().weight());
+    buffers_.emplace_back(ctx, c.weights[i].format, c.weights[i].rows, c.cols);
+    problem.pack(ctx, i, weights_.emplace_back(buffers_.back().weight()));
   }
   const auto upload = [&](std::optional<DeviceTensor>& tensor, const std::vector<double>& values) {
     if (values.empty()) return TensorView{};
@@ -58,7 +59,7 @@ void MatmulFixture::SetUp() {
 }
 
 int64_t MatmulFixture::whole_blocks(int64_t cols) const {
-  return round_up(cols, format_info(format()).block_values);
+  return round_up(cols, visit_format(format(), []<class F>(F) { return F::kValues; }));
 }
 
 void MatmulFixture::check(const MatmulCase& c) {

@@ -1,8 +1,10 @@
 #include "support/matmul_problem.h"
 
 #include <algorithm>
+#include <cmath>
 #include <ostream>
 
+#include "qmill/scaled.h"
 #include "support/random.h"
 
 namespace qmill::test {
@@ -10,6 +12,7 @@ namespace {
 
 constexpr int64_t kDistinctRows = 48;
 constexpr int64_t kDistinctTokens = 12;
+constexpr double kCodeSize = 64;  ///< Of 8-bit codes that have scales.
 
 /// Each of `distinct` sources in order, and then random ones. Neighbours always differ.
 std::vector<int64_t> draw_sources(int64_t count, int64_t distinct, Random& random) {
@@ -61,9 +64,14 @@ MatmulProblem::MatmulProblem(const MatmulCase& c) : spec(c) {
   Random random(c.seed);
   for (const auto [format, rows] : c.weights) {
     std::vector<std::byte>& distinct = distinct_blocks.emplace_back();
+    std::vector<float>& scales = distinct_scales.emplace_back();
+    const int64_t row_scales = needs_scales(format) ? count_outer_scales(format, c.cols) : 0;
     for (int64_t row = 0; row < std::min(rows, kDistinctRows); ++row) {
       const double scale = c.weight_scales[row % c.weight_scales.size()];
-      const std::vector<std::byte> drawn = random_blocks(format, 1, c.cols, random, scale);
+      const std::vector<std::byte> drawn =
+          random_blocks(format, 1, c.cols, random, row_scales > 0 ? kCodeSize : scale);
+      for (int64_t i = 0; i < row_scales; ++i)
+        scales.push_back(static_cast<float>(scale / kCodeSize * std::exp2(random.uniform(-4, 1))));
       distinct.insert(distinct.end(), drawn.begin(), drawn.end());
     }
     row_sources.push_back(draw_sources(rows, kDistinctRows, random));
@@ -87,6 +95,18 @@ MatmulProblem::MatmulProblem(const MatmulCase& c) : spec(c) {
 std::vector<std::byte> MatmulProblem::blocks(size_t index) const {
   return expand(distinct_blocks[index], row_sources[index],
                 row_bytes(spec.weights[index].format, spec.cols));
+}
+
+void MatmulProblem::pack(Context& ctx, size_t index, const Weight& weight) const {
+  std::vector<std::byte> codes = blocks(index);
+  if (!needs_scales(weight.format)) return pack_weight(ctx, codes, weight);
+  const int64_t count = count_outer_scales(weight.format, weight.cols);
+  std::vector<float> scales = expand(distinct_scales[index], row_sources[index], count);
+  const ScaledTensors tensors{
+      .format = weight.format == Format::kI8 ? Format::kI8 : Format::kF8_E4M3,
+      .codes = TensorView::contiguous(codes.data(), DType::kU8, {}, {weight.rows, weight.cols}),
+      .scales = TensorView::contiguous(scales.data(), DType::kF32, {}, {weight.rows, count})};
+  pack_weight(ctx, tensors, weight);
 }
 
 std::vector<double> MatmulProblem::x() const {

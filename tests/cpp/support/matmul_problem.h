@@ -56,12 +56,15 @@ struct MatmulProblem {
 
   /// The blocks of all rows of weight `index`.
   std::vector<std::byte> blocks(size_t index) const;
+  /// Packs weight `index`, with its scales if it has any.
+  void pack(Context& ctx, size_t index, const Weight& weight) const;
   /// [tokens, cols].
   std::vector<double> x() const;
 
   MatmulCase spec;
   std::vector<std::vector<std::byte>> distinct_blocks;  ///< For each weight.
-  std::vector<std::vector<int64_t>> row_sources;  ///< For each weight, each row's distinct row.
+  std::vector<std::vector<float>> distinct_scales;  ///< Likewise, for the formats that need them.
+  std::vector<std::vector<int64_t>> row_sources;    ///< For each weight, each row's distinct row.
   std::vector<double> distinct_x;
   std::vector<int64_t> token_sources;
   std::vector<double> norm_weight;
@@ -76,11 +79,13 @@ struct Arithmetic {
       : fp16(device.is_cuda()),
         fp8(plan.find("in FP8") != std::string::npos),
         requantized(plan.find("requantize") != std::string::npos),
+        int8(!requantized && plan.find("in int8") != std::string::npos),
         eight_bit(!fp16 || (!requantized && plan.find("int8") != std::string::npos)) {}
 
   bool fp16;         ///< Scales, weights and activations.
   bool fp8;          ///< All activations, and the sums.
   bool requantized;  ///< Weights and activations, to int8.
+  bool int8;         ///< All activations, with one scale for each token.
   bool eight_bit;    ///< The activations that meet a block format.
 };
 

@@ -4,6 +4,7 @@
 #include <numbers>
 
 #include "base/require.h"
+#include "formats/list.h"
 #include "support/eight_bit_errors.h"
 #include "support/matmul_problem.h"
 #include "support/reference_decode.h"
@@ -35,15 +36,26 @@ std::vector<double> normalized(const MatmulProblem& problem, int64_t token) {
   return h;
 }
 
-/// For each activation, the step between the 8-bit codes of its run of 32.
-std::vector<double> steps_of(const std::vector<double>& h) {
+/// For each activation, the step between the 8-bit codes of its run.
+std::vector<double> steps_of(std::span<const double> h, size_t run) {
   std::vector<double> steps(h.size());
-  for (size_t run = 0; run < h.size(); run += 32) {
-    double peak = 0;
-    for (size_t k = run; k < run + 32; ++k) peak = std::max(peak, std::abs(h[k]));
-    std::fill_n(&steps[run], 32, peak / 127);
-  }
+  for (size_t first = 0; first < h.size(); first += run)
+    std::fill_n(&steps[first], run, largest_magnitude(h.subspan(first, run)) / 127);
   return steps;
+}
+
+DecodedWeights distinct_weights(const MatmulProblem& problem, size_t index) {
+  const Format format = problem.spec.weights[index].format;
+  DecodedWeights w = reference_decode(format, problem.distinct_blocks[index]);
+  if (!needs_scales(format)) return w;
+  const int64_t cols = problem.spec.cols, run = format == Format::kI8 ? cols : 128;
+  for (int64_t i = 0; i < std::ssize(w.values); ++i) {
+    const double scale =
+        problem.distinct_scales[index][i / cols * ceil_div(cols, run) + i % cols / run];
+    w.values[i] *= scale;
+    w.magnitudes[i] *= scale;
+  }
+  return w;
 }
 
 /// The products [distinct token][distinct row] of one weight.
@@ -51,8 +63,8 @@ std::vector<std::vector<Estimate>> distinct_products(const MatmulProblem& proble
                                                      Arithmetic arithmetic) {
   const int64_t cols = problem.spec.cols;
   const Format format = problem.spec.weights[index].format;
-  const DecodedWeights w = reference_decode(format, problem.distinct_blocks[index]);
-  const bool eight_bit = arithmetic.eight_bit && format_info(format).block_values > 1;
+  const DecodedWeights w = distinct_weights(problem, index);
+  const bool eight_bit = arithmetic.int8 || (arithmetic.eight_bit && has_blocks(format));
   // A GPU rounds an activation, a weight's scale and the weight to fp16. All sums are fp32.
   const double roundoff =
       (arithmetic.fp16 ? 3 * kHalfRoundoff : 0) + static_cast<double>(cols + 8) * kFloatRoundoff;
@@ -64,7 +76,8 @@ std::vector<std::vector<Estimate>> distinct_products(const MatmulProblem& proble
   std::vector<std::vector<Estimate>> products(problem.distinct_x.size() / cols);
   for (size_t token = 0; token < products.size(); ++token) {
     const std::vector<double> h = normalized(problem, static_cast<int64_t>(token));
-    const std::vector<double> steps = eight_bit ? steps_of(h) : std::vector<double>(cols);
+    const std::vector<double> steps =
+        eight_bit ? steps_of(h, arithmetic.int8 ? cols : 32) : std::vector<double>(cols);
     const Fp8Errors fp8_token(std::span(h).first(arithmetic.fp8 ? cols : 0), problem.spec.norm);
     const Int8Row int8_token(std::span(h).first(arithmetic.requantized ? cols : 0));
     for (size_t row = 0; row < w.values.size(); row += cols) {

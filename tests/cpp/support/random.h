@@ -132,6 +132,8 @@ std::vector<std::byte> random_blocks(int64_t rows, int64_t cols, Random& random,
       store_block<F>(blocks.data(), i, random_block<F>(random, scale));
     } else if constexpr (std::is_same_v<Block, Float8>) {
       store_block<F>(blocks.data(), i, {nearest_e4m3(scale * random.normal())});
+    } else if constexpr (std::is_same_v<Block, Int8>) {  // They take their whole range.
+      store_block<F>(blocks.data(), i, {static_cast<uint8_t>(random.bits())});
     } else if constexpr (std::is_same_v<Block, float>) {
       store_block<F>(blocks.data(), i, static_cast<float>(scale * random.normal()));
     } else {

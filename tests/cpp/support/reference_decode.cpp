@@ -10,6 +10,7 @@
 #include "formats/codebooks/iq2.h"
 #include "formats/codebooks/iq3.h"
 #include "formats/codebooks/iq4.h"
+#include "formats/list.h"
 
 namespace qmill::test {
 namespace {
@@ -131,7 +132,10 @@ Terms terms(Format format, Reader b, int i) {
     case Format::kNVFP4:
       return {e4m3_size(b.byte(u)) * e2m1_value(b.planar(4, 4, 8, i))};
     case Format::kF8_E4M3:
+    case Format::kF8_E4M3_128:
       return {b.sign(0, 7) * e4m3_size(b.byte(0))};
+    case Format::kI8:
+      return {1.0 * b.signed_byte(0)};
     case Format::kQ1_0:
       return {b.half(0) * -b.sign(2, i)};
     case Format::kQ2_0:
@@ -187,7 +191,7 @@ Terms terms(Format format, Reader b, int i) {
 }  // namespace
 
 DecodedWeights reference_decode(Format format, std::span<const std::byte> blocks) {
-  const FormatInfo& info = format_info(format);
+  const FormatInfo info = needs_scales(format) ? FormatInfo{format, "", 1, 1} : format_info(format);
   DecodedWeights decoded;
   decoded.values.reserve(blocks.size() / info.block_bytes * info.block_values);
   decoded.magnitudes.reserve(decoded.values.capacity());

@@ -52,7 +52,9 @@ def integers(w, bits, group, symmetric=True, packed=True, ordered=False):
     zeros = torch.randint(-1, 2, scales.shape) * (not symmetric)
     step, zero = (spread(each)[:, order.argsort()] for each in (scales, zeros))
     codes = (w / step + zero).round().clamp(-half, half - 1)
-    tensors = {"weight": codes.to(torch.int8), "weight_zero_point": zeros.to(torch.int8)}
+    tensors = {"weight": codes.to(torch.int8)}
+    if not symmetric:
+        tensors["weight_zero_point"] = zeros.to(torch.int8)
     if packed:
         tensors = {
             "weight_packed": torch.from_numpy(pack(codes.numpy() + half, bits)),
@@ -79,6 +81,7 @@ LAYERS = {
     "int4-ordered": partial(integers, bits=4, group=64, ordered=True),
     "int8-zeros": partial(integers, bits=8, group=64, symmetric=False),
     "int8-bytes": partial(integers, bits=8, group=0, symmetric=False, packed=False),
+    "int8-row": partial(integers, bits=8, group=0, packed=False),
 }
 
 

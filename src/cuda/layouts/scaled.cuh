@@ -1,5 +1,7 @@
-// The readers of formats/tiled/float_layouts.h.
+// The readers of formats/tiled/scaled_layouts.h.
 #pragma once
+
+#include <type_traits>
 
 #include "cuda/layouts/tables.cuh"
 #include "cuda/layouts/words.cuh"
@@ -11,9 +13,9 @@
 
 namespace qmill::cuda {
 
-template <int ScaleCols>
-class TileReader<Fp8<ScaleCols>> {
-  using Layout = tiled::Layout<Fp8<ScaleCols>>;
+template <class T, int ScaleCols>
+class TileReader<ByteCodes<T, ScaleCols>> {
+  using Layout = tiled::Layout<ByteCodes<T, ScaleCols>>;
   static constexpr int kGroups = Layout::kGroups;
 
  public:
@@ -37,7 +39,7 @@ class TileReader<Fp8<ScaleCols>> {
       const int column_pair = i / 2;
       const int odd = i % 2;
       uint32_t& pair = fragment_register(fragments, column_pair, odd);
-      pair = ptx::cvt_f16x2_e4m3x2(words[column_pair / 2 * 2 + odd] >> 16 * (column_pair % 2));
+      pair = widen(words[column_pair / 2 * 2 + odd], column_pair % 2);
       if constexpr (kGroups > 0) {
         const half2 scales = as_half2(scales_[step * tiled::kStepCols / ScaleCols]);
         pair = as_word(__hmul2(as_half2(pair), broadcast(scales, odd)));
@@ -46,6 +48,18 @@ class TileReader<Fp8<ScaleCols>> {
   }
 
  private:
+  /// The low or the high two codes of a word, as fp16.
+  __device__ static uint32_t widen(uint32_t word, int high) {
+    if constexpr (std::is_same_v<T, Float8>) {
+      return ptx::cvt_f16x2_e4m3x2(word >> 16 * high);
+    } else {
+      // From 1024 on, an fp16's low bits count in ones.
+      constexpr uint32_t kBias = half2_bits(1024 + 128, 1024 + 128);
+      const uint32_t raised = __byte_perm(word ^ 0x80808080, 0x64, high != 0 ? 0x4342 : 0x4140);
+      return as_word(__hsub2(as_half2(raised), as_half2(kBias)));
+    }
+  }
+
   uint32_t scales_[kGroups == 0 ? 1 : kGroups] = {};  ///< Each has both rows', as fp16.
   int lane_;
 };

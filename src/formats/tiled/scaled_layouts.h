@@ -1,5 +1,5 @@
-// The tiled layouts of FP8 and NVFP4, whose codes are floats. A whole row's outer scale becomes a
-// factor of the row's scale.
+// The tiled layouts of the formats with outer scales: FP8, int8 and NVFP4. A whole row's outer
+// scale becomes a factor of the row's scale.
 #pragma once
 
 #include <bit>
@@ -19,8 +19,8 @@ namespace qmill::tiled {
 ///
 /// Where a row has several outer scales, the header holds those of the tile as f32, [row pair]
 /// [group][row], times a power of two that the row's scale undoes.
-template <int ScaleCols>
-struct Layout<Fp8<ScaleCols>> {
+template <class T, int ScaleCols>
+struct Layout<ByteCodes<T, ScaleCols>> {
   static constexpr int kGroups = kTileCols / ScaleCols;  ///< In the header.
   /// A row's largest scale is stored with this exponent, so that 448 times it fits fp16.
   static constexpr int kScaleExponent = 6;
@@ -43,7 +43,7 @@ struct Layout<Fp8<ScaleCols>> {
     return 2 * (2 * (row / 2 * kGroups + group) + row % 2);
   }
 
-  static constexpr Float8 stored(const uint16_t* tile, int row, int column) {
+  static constexpr T stored(const uint16_t* tile, int row, int column) {
     const uint16_t pair = step_of(kShape, tile, column)[pair_index(row, column % kStepCols)];
     return {static_cast<uint8_t>(pair >> 8 * (column % 2))};
   }
