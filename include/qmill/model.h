@@ -58,7 +58,7 @@ struct ModelOptions {
   /// The tokens that the cache holds over all sequences. 0 gives each its whole context; an
   /// `Engine` cuts that to what fits, and takes a modest pool if it picks the number of sequences.
   int64_t cache_tokens = 0;
-  /// The CPU back end's threads. 0 takes one for each core.
+  /// The threads that compute on the CPU. 0 takes one for each core.
   int threads = 0;
   /// Told how many of the weights' bytes are loaded. What it throws cancels the load.
   std::function<void(size_t done, size_t total)> progress{};
@@ -68,6 +68,10 @@ struct ModelOptions {
   /// How far the layers' products may round their operands; the head and routers never do. By
   /// default it is `kNative` for a checkpoint that states 8-bit activations, and else `k16Bit`.
   std::optional<Precision> activations{};
+  /// On a GPU, the last layers whose matrices lie there. The head counts as the very last, and the
+  /// others lie on the host. If neither this nor the next is set, the host takes what does not fit.
+  std::optional<int> gpu_layers{};
+  std::optional<int> cpu_expert_layers{};  ///< The first layers whose experts lie on the host.
 };
 
 struct ModelInfo {
@@ -89,6 +93,11 @@ struct ModelInfo {
   /// What the checkpoint states and the model does not follow, for the user to read.
   std::vector<std::string> warnings{};
   Precision activations = Precision::k16Bit;  ///< What `ModelOptions` or the checkpoint allows.
+  size_t host_bytes = 0;                      ///< Of the weights that a GPU leaves to the host:
+  int host_layers = 0;                        ///< those of the first layers,
+  int host_expert_layers = 0;                 ///< and the experts of as many or more.
+  /// Whether the host holds them twice, so that the GPU can take long prompts.
+  bool streams_weights = false;
 };
 
 /// How a sequence's next token is chosen. The filters apply in the order below, each to what the

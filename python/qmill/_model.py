@@ -71,6 +71,9 @@ class Model:
     to what fits in memory. `chunk` is the most prompt tokens that one step takes. `sequences` is
     the most answers that are computed at once, and `threads` counts on the CPU.
 
+    A GPU keeps the last `gpu_layers` layers, counting the head as one, and leaves the experts of
+    the first `cpu_expert_layers` to the CPU. With neither, the CPU takes what does not fit.
+
     `activations` is "f16", or "native" or "int8" for 8-bit products with many tokens on Hopper.
     "auto" takes "native" for a checkpoint that states 8-bit activations, and otherwise "f16".
 
@@ -94,6 +97,8 @@ class Model:
         threads: int | None = None,
         *,
         activations: str = "auto",
+        gpu_layers: int | None = None,
+        cpu_expert_layers: int | None = None,
         spec_type: str = "auto",
         draft_model: str | os.PathLike[str] | None = None,
         max_drafts: int | None = None,
@@ -104,6 +109,7 @@ class Model:
         options = replace(
             options, activations=activations, spec_type=spec_type, max_drafts=max_drafts
         )
+        options = replace(options, gpu_layers=gpu_layers, cpu_expert_layers=cpu_expert_layers)
         files = locate(path)
         if draft_model is not None:
             options = replace(options, draft_model=locate(draft_model))

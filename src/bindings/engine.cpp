@@ -16,7 +16,8 @@ namespace qmill {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ModelInfo, vocab_size, context, trained_context, chunk,
                                    sequences, parameters, weight_bytes, cache_bytes, cache_tokens,
-                                   stop_ids, drafter, max_drafts, warnings, activations)
+                                   stop_ids, drafter, max_drafts, warnings, activations, host_bytes,
+                                   host_layers, host_expert_layers, streams_weights)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(EngineStats, running, waiting, cache_use, failed, prompt_tokens,
                                    cached_tokens, generated_tokens, preemptions, steps,
                                    drafted_rows, drafted_tokens, accepted_tokens,
@@ -86,6 +87,8 @@ void list_fields(Fields& field, ModelOptions& options) {
   field("lora", lora);
   field("kv_type", kv_type);
   field("activations", options.activations);
+  field("gpu_layers", options.gpu_layers);
+  field("cpu_expert_layers", options.cpu_expert_layers);
   field("context", options.context);
   field("chunk", options.chunk);
   field("sequences", options.sequences);

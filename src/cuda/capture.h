@@ -3,6 +3,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <memory>
 #include <optional>
 
 #include "cuda/check.h"
@@ -34,6 +35,20 @@ inline std::optional<Capture> capture_of(void* handle) {
   if (status != cudaStreamCaptureStatusActive) return {};
   if (count == 1) capture.predecessor = nodes[0];
   return capture;
+}
+
+/// Takes `object`, and calls `dispose` on it when the graph and all that is made of it have ended.
+/// That call comes from a thread of CUDA's, which may neither call CUDA nor throw.
+template <class T>
+T* give_to_graph(cudaGraph_t graph, std::unique_ptr<T>& object, cudaHostFn_t dispose) {
+  cudaUserObject_t owner = nullptr;
+  check(cudaUserObjectCreate(&owner, object.get(), dispose, 1, cudaUserObjectNoDestructorSync),
+        "give a graph a resource");
+  T* const kept = object.release();
+  const cudaError_t status = cudaGraphRetainUserObject(graph, owner);
+  cudaUserObjectRelease(owner);
+  check(status, "give a graph a resource");
+  return kept;
 }
 
 /// Lets this thread allocate and synchronize without breaking a capture in progress.

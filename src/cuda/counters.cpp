@@ -4,7 +4,6 @@
 
 #include <map>
 #include <mutex>
-#include <tuple>
 #include <type_traits>
 
 #include "cuda/capture.h"
@@ -87,14 +86,8 @@ uint32_t* Counters::give_to(void* graph) const {
   if (!set) set = allocate();
   auto entry = std::make_unique<IdleSets::List::node_type>(
       IdleSets::List{{context, set.get()}}.extract(context));
-  cudaUserObject_t owner = nullptr;
-  check(cudaUserObjectCreate(&owner, entry.get(), IdleSets::put, 1, cudaUserObjectNoDestructorSync),
-        "give a graph its counters");
-  std::ignore = entry.release();
   uint32_t* const counters = set.release();
-  const cudaError_t status = cudaGraphRetainUserObject(static_cast<cudaGraph_t>(graph), owner);
-  cudaUserObjectRelease(owner);
-  check(status, "give a graph its counters");
+  give_to_graph(static_cast<cudaGraph_t>(graph), entry, IdleSets::put);
   return counters;
 }
 

@@ -2,6 +2,11 @@
 
 #include <cuda_runtime_api.h>
 
+#include <memory>
+#include <tuple>
+#include <utility>
+
+#include "cuda/capture.h"
 #include "cuda/check.h"
 
 namespace qmill::cuda {
@@ -48,6 +53,32 @@ void copy_bytes(const DeviceContext& ctx, void* destination, const void* source,
         "copy memory");
 }
 
+void copy_rows(const DeviceContext& ctx, void* destination, size_t destination_pitch,
+               const void* source, size_t source_pitch, size_t row_bytes, size_t rows) {
+  const DeviceGuard guard(ctx.index());
+  check(cudaMemcpy2DAsync(destination, destination_pitch, source, source_pitch, row_bytes, rows,
+                          cudaMemcpyDefault, stream_of(ctx)),
+        "copy memory");
+}
+
+void call_on_host(const DeviceContext& ctx, std::function<void()> function) {
+  using Function = std::function<void()>;
+  const DeviceGuard guard(ctx.index());
+  auto owned = std::make_unique<Function>(std::move(function));
+  if (const std::optional<Capture> capture = capture_of(ctx.stream())) {
+    Function* const kept = give_to_graph(capture->graph, owned, [](void* pointer) {
+      const std::unique_ptr<Function> last(static_cast<Function*>(pointer));
+    });
+    const auto call = [](void* pointer) { (*static_cast<Function*>(pointer))(); };
+    return check(cudaLaunchHostFunc(stream_of(ctx), call, kept), "enqueue work for the host");
+  }
+  const auto call_once = [](void* pointer) {
+    (*std::unique_ptr<Function>(static_cast<Function*>(pointer)))();
+  };
+  check(cudaLaunchHostFunc(stream_of(ctx), call_once, owned.get()), "enqueue work for the host");
+  std::ignore = owned.release();
+}
+
 void fill_bytes(const DeviceContext& ctx, void* destination, uint8_t value, size_t bytes) {
   const DeviceGuard guard(ctx.index());
   check(cudaMemsetAsync(destination, value, bytes, stream_of(ctx)), "fill memory");
@@ -86,6 +117,11 @@ void wait_for_event(void* event) {
   check(cudaEventSynchronize(static_cast<cudaEvent_t>(event)), "finish the GPU's work");
 }
 
+void enqueue_wait(const DeviceContext& ctx, void* event) {
+  const DeviceGuard guard(ctx.index());
+  check(cudaStreamWaitEvent(stream_of(ctx), static_cast<cudaEvent_t>(event)), "wait for an event");
+}
+
 double seconds_between(void* start, void* end) {
   float milliseconds = 0;
   check(cudaEventElapsedTime(&milliseconds, static_cast<cudaEvent_t>(start),
@@ -93,6 +129,8 @@ double seconds_between(void* start, void* end) {
         "time two events");
   return milliseconds * 1e-3;
 }
+
+bool is_capturing(const DeviceContext& ctx) { return capture_of(ctx.stream()).has_value(); }
 
 void* capture_graph(const DeviceContext& ctx, const std::function<void()>& enqueue) {
   const DeviceGuard guard(ctx.index());

@@ -1,4 +1,5 @@
-// The CUDA runtime's services behind ops/runtime.h. Streams, events and graphs are CUDA's handles.
+// The CUDA runtime's services behind runtime/runtime.h. Streams, events and graphs are CUDA's
+// handles.
 #pragma once
 
 #include <cstddef>
@@ -17,6 +18,9 @@ void release_pinned(void* memory);
 size_t free_memory(int device);
 
 void copy_bytes(const DeviceContext& ctx, void* destination, const void* source, size_t bytes);
+void copy_rows(const DeviceContext& ctx, void* destination, size_t destination_pitch,
+               const void* source, size_t source_pitch, size_t row_bytes, size_t rows);
+void call_on_host(const DeviceContext& ctx, std::function<void()> function);
 void fill_bytes(const DeviceContext& ctx, void* destination, uint8_t value, size_t bytes);
 void synchronize(const DeviceContext& ctx);
 
@@ -27,8 +31,10 @@ void* create_event(int device, bool timed);
 void destroy_event(void* event);
 void record_event(const DeviceContext& ctx, void* event);
 void wait_for_event(void* event);
+void enqueue_wait(const DeviceContext& ctx, void* event);
 double seconds_between(void* start, void* end);
 
+bool is_capturing(const DeviceContext& ctx);
 void* capture_graph(const DeviceContext& ctx, const std::function<void()>& enqueue);
 void destroy_graph(void* graph);
 void launch_graph(const DeviceContext& ctx, void* graph);

@@ -42,12 +42,12 @@ TensorView list_of(const TensorView& matrix, int64_t row) {
 }  // namespace
 
 Executor::Executor(Context& ctx, const Networks& networks, const Limits& limits, KvType kv_type,
-                   models::Arena step_memory, models::Arena& cache)
+                   models::Arena step_memory, models::Arena& cache, models::Offload* offload)
     : ctx_(ctx),
       decoder_(networks.decoder),
       drafter_(networks.drafter.get()),
       limits_(limits),
-      run_(ctx, step_memory),
+      run_(ctx, step_memory, offload),
       state_(cache, networks.states(kv_type), limits),
       tables_(run_.scratch(), limits),
       residual_(

@@ -20,7 +20,7 @@ class Executor final : public StepQueue {
  public:
   /// If the arenas only measure, `measure` is all that may be called.
   Executor(Context& ctx, const Networks& networks, const Limits& limits, KvType kv_type,
-           models::Arena step_memory, models::Arena& cache);
+           models::Arena step_memory, models::Arena& cache, models::Offload* offload);
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
 
@@ -29,8 +29,8 @@ class Executor final : public StepQueue {
 
   DeviceState& state() { return state_; }
   StepTables& tables() { return tables_; }
-  /// The step memory that holds nothing between steps.
-  models::Arena scratch() { return run_.scratch(); }
+  /// One whose arena is the step memory that holds nothing between steps.
+  models::Runner runner() const { return run_; }
 
   /// `start` needs fewer than `kTurns`.
   int in_flight() const override { return in_flight_; }

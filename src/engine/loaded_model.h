@@ -36,6 +36,7 @@ class LoadedModel {
   Buffer cache_;
   Buffer step_memory_;
   std::unique_ptr<Networks> networks_;
+  std::unique_ptr<models::Offload> offload_;
   std::unique_ptr<Executor> executor_;
   std::unique_ptr<Speculator> speculator_;
   ModelInfo info_;

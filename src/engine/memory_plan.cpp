@@ -2,12 +2,15 @@
 
 #include <algorithm>
 #include <iomanip>
+#include <memory>
+#include <optional>
 #include <set>
 #include <string>
 
 #include "base/require.h"
 #include "engine/drafters/speculator.h"
 #include "engine/executor.h"
+#include "engine/placement.h"
 
 namespace qmill::engine {
 namespace {
@@ -34,6 +37,11 @@ constexpr int kCpuSchedulerChunk = 256;
 /// requests, which a window does not spare any pages, and the prefix cache.
 constexpr int kWindowPoolDivisor = 6;
 
+/// Weights move to the host rather than leave the pool with fewer tokens than this.
+constexpr int64_t kLeastPoolTokens = 4096;
+/// Copies for streaming are pinned, so they are made only if much of the host's memory stays free.
+constexpr double kMostHostShareWithCopies = 0.6;
+
 /// Each running request holds one, and leaves up to three behind.
 constexpr int snapshots_for(int sequences) { return 2 * sequences + 4; }
 
@@ -55,6 +63,8 @@ void check(const ModelOptions& options, Driver driver) {
   require_range("sequences", options.sequences, driver == Driver::kScheduler ? 0 : 1,
                 kMaxSequences);
   require_range("cache_tokens", options.cache_tokens, 0, kMaxContext * kMaxSequences);
+  require_range("gpu_layers", options.gpu_layers.value_or(1), 1, INT32_MAX);
+  require_range("cpu_expert_layers", options.cpu_expert_layers.value_or(0), 0, INT32_MAX);
   require(options.cache_tokens == 0 || options.cache_tokens >= options.context, "cache_tokens is ",
           options.cache_tokens, ", less than the context of ", options.context);
 }
@@ -124,13 +134,32 @@ class Planner {
 
   MemoryPlan plan(const Sizes& sizes) const {
     const Limits limits = limits_for(sizes);
+    models::HostWeights* const host = networks_.host.get();
+    const auto offload = host ? std::make_unique<models::Offload>(ctx_, *host) : nullptr;
     models::Arena cache(ctx_.device());
     Executor executor(ctx_, networks_, limits, options_.kv_type, models::Arena(ctx_.device()),
-                      cache);
+                      cache, offload.get());
     const size_t round_bytes =
         networks_.drafter ? Speculator(ctx_, networks_, limits, executor, cache).measure() : 0;
-    return {limits, sizes.pool_pages * kPageTokens, networks_.bytes, cache.peak(),
-            std::max(executor.measure(), round_bytes)};
+    MemoryPlan plan{limits, sizes.pool_pages * kPageTokens, networks_.bytes, cache.peak(),
+                    std::max(executor.measure(), round_bytes)};
+    if (host == nullptr) return plan;
+    plan.placement = host->placement();
+    plan.host_weight_bytes = host->bytes();
+    plan.host_copy_bytes = host->copy_bytes();
+    plan.offload = offload->measured();
+    return plan;
+  }
+
+  /// The largest plan for `usable` bytes, or else the smallest of all.
+  MemoryPlan best_plan(size_t usable) const {
+    // What nobody asked for leaves a tenth of the memory beyond the weights to others.
+    const size_t budget = usable - (usable - std::min(usable, networks_.bytes)) / 10;
+    Sizes sizes = wanted();
+    while (networks_.bytes > usable && shrink(sizes)) continue;  // No plan need be measured.
+    MemoryPlan best = plan(sizes);
+    while (best.total_bytes() > budget && shrink(sizes)) best = plan(sizes);
+    return best;
   }
 
  private:
@@ -146,8 +175,9 @@ class Planner {
                   .sequences = sizes.sequences,
                   .state_floats = state_floats_,
                   .drafts = networks_.drafts};
-    if (scheduled_ && !ctx_.device().is_cuda())
-      limits.chunk = std::min(limits.chunk, kCpuSchedulerChunk);
+    const bool cpu_takes_prompts =
+        networks_.host ? !networks_.host->placement().streams : !ctx_.device().is_cuda();
+    if (scheduled_ && cpu_takes_prompts) limits.chunk = std::min(limits.chunk, kCpuSchedulerChunk);
     if (scheduled_ && limits.recurrent()) limits.snapshots = snapshots_for(sizes.sequences);
 
     // A caller may rewind any sequence but a recurrent one, and so needs the pages behind windows.
@@ -182,30 +212,86 @@ class Planner {
   int64_t state_floats_ = 0;
 };
 
+/// Plans a model for one amount of free memory, with and without the host's help.
+class Fitter {
+ public:
+  Fitter(Context& ctx, const io::Checkpoint& checkpoint, const ModelOptions& options, size_t usable,
+         Driver driver, const DraftSource& draft)
+      : ctx_(ctx),
+        checkpoint_(checkpoint),
+        options_(options),
+        usable_(usable),
+        driver_(driver),
+        draft_(draft),
+        whole_(measure({})),
+        least_tokens_(
+            std::min(planner(whole_).wanted().pool_pages * kPageTokens, kLeastPoolTokens)) {}
+
+  /// It may not fit.
+  MemoryPlan plan(size_t host_free) const {
+    MemoryPlan alone = planner(whole_).best_plan(usable_);
+    const std::optional<models::Placement> asked = asked_placement(options_, config());
+    if (!ctx_.device().is_cuda() || (asked ? !asked->any() : fits(alone))) return alone;
+
+    MemoryPlan shared = with_host(asked, /*streams=*/true);
+    const double share = static_cast<double>(shared.host_bytes()) / static_cast<double>(host_free);
+    if (!fits(shared) || shared.offload.slot_bytes == 0 || share > kMostHostShareWithCopies)
+      shared = with_host(asked, /*streams=*/false);
+    const bool helps = fits(shared) && shared.host_bytes() <= host_free;
+    return asked || helps || alone.total_bytes() > usable_ ? shared : alone;
+  }
+
+ private:
+  const models::DecoderConfig& config() const { return whole_.decoder.config(); }
+  Networks measure(const models::Placement& placement) const {
+    return load_networks(ctx_, checkpoint_, options_, draft_, placement,
+                         models::Arena(ctx_.device()));
+  }
+  Planner planner(const Networks& networks) const { return {ctx_, networks, options_, driver_}; }
+  MemoryPlan plan_for(const models::Placement& placement) const {
+    return planner(measure(placement)).best_plan(usable_);
+  }
+  bool fits(const MemoryPlan& plan) const {
+    return plan.total_bytes() <= usable_ && plan.cache_tokens >= least_tokens_;
+  }
+
+  MemoryPlan with_host(const std::optional<models::Placement>& asked, bool streams) const {
+    if (asked) return plan_for({asked->host_layers, asked->host_expert_layers, streams});
+    return plan_for(least_placement(
+        config(), streams, [&](const models::Placement& tried) { return fits(plan_for(tried)); }));
+  }
+
+  Context& ctx_;
+  const io::Checkpoint& checkpoint_;
+  const ModelOptions& options_;
+  size_t usable_;
+  Driver driver_;
+  const DraftSource& draft_;
+  Networks whole_;
+  int64_t least_tokens_;
+};
+
 }  // namespace
 
 MemoryPlan plan_memory(Context& ctx, const io::Checkpoint& checkpoint, const ModelOptions& options,
                        size_t free_bytes, Driver driver, const DraftSource& draft) {
   check(options, driver);
   const Device device = ctx.device();
-  const Networks networks = load_networks(ctx, checkpoint, options, draft, models::Arena(device));
-  const Planner planner(ctx, networks, options, driver);
-
   const size_t usable = free_bytes - std::min(free_bytes, device.is_cuda() ? kGpuReserve : 0);
-  // What nobody asked for leaves a tenth of the memory beyond the weights to others.
-  const size_t budget = usable - (usable - std::min(usable, networks.bytes)) / 10;
-  Sizes sizes = planner.wanted();
-  MemoryPlan plan = planner.plan(sizes);
-  while (plan.total_bytes() > budget && planner.shrink(sizes)) plan = planner.plan(sizes);
+  const size_t host_free = free_memory(Device::cpu());
+  MemoryPlan plan = Fitter(ctx, checkpoint, options, usable, driver, draft).plan(host_free);
 
+  const int sequences = plan.limits.sequences;
   require<OutOfMemory>(
       plan.total_bytes() <= usable, checkpoint.name, " does not fit on ", device, ": it needs ",
       gigabytes(plan.weight_bytes), " for weights and ",
-      gigabytes(plan.cache_bytes + plan.step_bytes), " for a context of ", sizes.context,
-      sizes.sequences > 1
-          ? concat(" (", plan.cache_tokens, " tokens over ", sizes.sequences, " sequences)")
-          : "",
+      gigabytes(plan.total_bytes() - plan.weight_bytes), " for a context of ", plan.limits.context,
+      sequences > 1 ? concat(" (", plan.cache_tokens, " tokens over ", sequences, " sequences)")
+                    : "",
       ", and ", gigabytes(usable), " are free");
+  require<OutOfMemory>(plan.host_bytes() <= host_free, checkpoint.name, " does not fit on ", device,
+                       " and the CPU: it needs ", gigabytes(plan.host_bytes()),
+                       " of the host's memory, and ", gigabytes(host_free), " are free");
   return plan;
 }
 

@@ -39,10 +39,19 @@ std::vector<models::StateSpec> Networks::states(KvType kv_type) const {
 }
 
 Networks load_networks(Context& ctx, const io::Checkpoint& checkpoint, const ModelOptions& options,
-                       const DraftSource& draft, models::Arena arena,
-                       const models::Loader::Progress& progress) {
-  models::Loader target_loader(ctx, checkpoint, options, arena, progress);
-  Networks networks{.decoder = models::load_decoder(target_loader),
+                       const DraftSource& draft, const models::Placement& placement,
+                       models::Arena arena, const models::Loader::Progress& progress) {
+  auto owned_host = placement.any() ? std::make_unique<models::HostWeights>(
+                                          ctx, placement, options.threads, arena.measuring())
+                                    : nullptr;
+  models::HostWeights* const host = owned_host.get();
+  const auto with_host = [host](size_t bytes) { return bytes + (host ? host->bytes() : 0); };
+  const auto report = [&](size_t bytes) {
+    if (progress) progress(with_host(bytes));
+  };
+  models::Loader target_loader(ctx, checkpoint, options, arena, report, host);
+  Networks networks{.host = std::move(owned_host),
+                    .decoder = models::load_decoder(target_loader),
                     .parameters = target_loader.parameters(),
                     .bytes = target_loader.bytes(),
                     .warnings = target_loader.warnings(),
@@ -51,17 +60,19 @@ Networks load_networks(Context& ctx, const io::Checkpoint& checkpoint, const Mod
                     .synthetic_rate = draft.synthetic_rate};
   if (draft.type == DrafterType::kNone) return networks;
 
-  const Workload target{networks.decoder.config(), bytes_each(networks.bytes, networks.parameters)};
+  const Workload target{networks.decoder.config(),
+                        bytes_each(with_host(networks.bytes), networks.parameters)};
+  const Device slowest = placement.any() ? Device::cpu() : ctx.device();
   arena.take(networks.bytes);
   models::Loader loader(ctx, draft.file ? *draft.file : checkpoint, options_for(draft, options),
-                        arena, progress);
+                        arena, report);
   if (draft.type == DrafterType::kNgrams) {
-    networks.policy = policy_for(ctx.device(), target, nullptr);
+    networks.policy = policy_for(slowest, target, nullptr);
     networks.drafter = std::make_unique<NgramDrafter>();
   } else if (draft.type == DrafterType::kMtp) {
     models::MtpLayer layer(loader, networks.decoder);
     const Workload own{layer.config(), target.bytes_per_parameter};
-    networks.policy = policy_for(ctx.device(), target, &own);
+    networks.policy = policy_for(slowest, target, &own);
     networks.drafter = std::make_unique<MtpDrafter>(std::move(layer));
   } else {
     models::Decoder model = models::load_decoder(loader);
@@ -72,7 +83,7 @@ Networks load_networks(Context& ctx, const io::Checkpoint& checkpoint, const Mod
       require_same_vocabulary(checkpoint, target.config.vocab, *draft.file, own.config.vocab);
     require(std::ranges::none_of(own.config.layers, &models::LayerConfig::recurrent),
             draft.file->name, " is recurrent, and qmill drafts only with models that are not");
-    networks.policy = policy_for(ctx.device(), target, &own);
+    networks.policy = policy_for(slowest, target, &own);
     networks.drafter = std::make_unique<ModelDrafter>(std::move(model), options.chunk);
   }
   networks.policy.fixed = options.speculation.fixed || options.speculation.synthetic_length;

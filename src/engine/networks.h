@@ -15,9 +15,10 @@ namespace qmill::engine {
 
 /// All that has weights: a model, and its drafter if it has one.
 struct Networks {
+  std::unique_ptr<models::HostWeights> host;  ///< Null if all lies on the device.
   models::Decoder decoder;
-  int64_t parameters = 0;  ///< Of the model alone.
-  size_t bytes = 0;
+  int64_t parameters = 0;               ///< Of the model alone.
+  size_t bytes = 0;                     ///< On the device.
   std::vector<std::string> warnings{};  ///< These two are the loader's, about the model.
   Precision activations{};
 
@@ -30,9 +31,9 @@ struct Networks {
   std::vector<models::StateSpec> states(KvType kv_type) const;
 };
 
-/// Loads them into `arena`, which is empty and may only measure.
+/// Loads them into `arena`, which is empty and may only measure. A drafter is never on the host.
 Networks load_networks(Context& ctx, const io::Checkpoint& checkpoint, const ModelOptions& options,
-                       const DraftSource& draft, models::Arena arena,
-                       const models::Loader::Progress& progress = {});
+                       const DraftSource& draft, const models::Placement& placement,
+                       models::Arena arena, const models::Loader::Progress& progress = {});
 
 }  // namespace qmill::engine

@@ -21,6 +21,7 @@ class Arena {
   explicit Arena(const Buffer& buffer)
       : device_(buffer.device()), data_(buffer.data()), capacity_(buffer.bytes()) {}
 
+  Device device() const { return device_; }
   bool measuring() const { return data_ == nullptr; }
   size_t used() const { return used_; }
   size_t peak() const { return peak_; }

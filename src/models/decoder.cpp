@@ -29,7 +29,10 @@ Decoder::Decoder(Loader& loader, DecoderConfig config, const Name& final_norm)
   }
   const bool tied = config_.tied_head && !loader.has_matrix(head);
   using enum Loader::Role;
-  embedding_ = loader.matrix(embedding, config_.vocab, config_.hidden, tied ? kHead : kOther);
+  {
+    const Loader::Placing placing(loader, tied ? Site::kDevice : loader.placement().of_embedding());
+    embedding_ = loader.matrix(embedding, config_.vocab, config_.hidden, tied ? kHead : kOther);
+  }
   head_ = tied ? embedding_ : loader.matrix(head, config_.vocab, config_.hidden, kHead);
   head_bias_ = suppressing_bias(loader, config_);
   if (config_.layer_input > 0) layer_embedding_.emplace(loader, config_);

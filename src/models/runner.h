@@ -3,7 +3,8 @@
 #include <cstddef>
 #include <span>
 
-#include "models/arena.h"
+#include "models/offload.h"
+#include "models/op.h"
 #include "ops/glue.h"
 #include "ops/norm.h"
 #include "ops/round.h"
@@ -20,7 +21,9 @@ namespace qmill::models {
 /// measures, so does this: nothing runs.
 class Runner {
  public:
-  Runner(Context& ctx, Arena scratch) : ctx_(ctx), scratch_(scratch) {}
+  /// `offload` takes the ops whose weights lie on the host.
+  Runner(Context& ctx, Arena scratch, Offload* offload = nullptr)
+      : ctx_(ctx), scratch_(scratch), offload_(offload) {}
 
   Arena& scratch() { return scratch_; }
 
@@ -35,12 +38,20 @@ class Runner {
   /// takes f16 as it is.
   static DType delta_type(Device device) { return device.is_cuda() ? DType::kF16 : DType::kF32; }
 
-  void matmul(const MatmulArgs& args) { run(qmill::matmul, matmul_workspace_bytes, args); }
+  bool is_on_host(const Weight& weight) const {
+    return offload_ != nullptr && offload_->holds(weight);
+  }
+
+  void matmul(const MatmulArgs& args) {
+    if (is_on_host(args.weights[0])) return offload_->matmul(args, scratch_);
+    run(qmill::matmul, matmul_workspace_bytes, args);
+  }
   void self_attention(const SelfAttentionArgs& args) {
     run(qmill::self_attention, self_attention_workspace_bytes, args);
   }
   void route(const RouteArgs& args) { run(qmill::route, args); }
   void expert_feed_forward(const ExpertFeedForwardArgs& args) {
+    if (is_on_host(args.gate_up.first)) return offload_->expert_feed_forward(args, scratch_);
     run(qmill::expert_feed_forward, expert_feed_forward_workspace_bytes, args);
   }
   void expert_matmul(const ExpertMatmulArgs& args) {
@@ -65,6 +76,7 @@ class Runner {
   void pack_drafts(const PackDraftsArgs& args) { run(qmill::pack_drafts, args); }
   void judge_drafts(const JudgeDraftsArgs& args) { run(qmill::judge_drafts, args); }
   void gather_rows(const Weight& weight, const TensorView& ids, const TensorView& out) {
+    if (is_on_host(weight)) return offload_->gather_rows(weight, ids, out);
     if (!scratch_.measuring()) qmill::gather_rows(ctx_, weight, ids, out);
   }
 
@@ -86,16 +98,12 @@ class Runner {
   template <class Args>
   void run(void (*op)(Context&, const Args&, Workspace),
            size_t (*workspace_bytes)(const Context&, const Args&), const Args& args) {
-    if (scratch_.measuring()) {
-      const Arena::Scope scope(scratch_);
-      scratch_.take(workspace_bytes(ctx_, args));
-    } else {
-      op(ctx_, args, scratch_.rest());
-    }
+    Op<Args>{op, workspace_bytes}(ctx_, scratch_, args);
   }
 
   Context& ctx_;
   Arena scratch_;
+  Offload* offload_;
 };
 
 }  // namespace qmill::models

@@ -50,6 +50,34 @@ void copy_bytes(Context& ctx, void* destination, const void* source, size_t byte
       [&](auto& gpu) { cuda::copy_bytes(gpu, destination, source, bytes); });
 }
 
+void copy_rows(Context& ctx, const TensorView& destination, const TensorView& source) {
+  const size_t size = size_of(source.dtype), bytes = source.shape[source.rank - 1] * size;
+  const int64_t rows = source.rank == 1 ? 1 : source.shape[0];
+  const size_t to_pitch = destination.strides[0] * size, from_pitch = source.strides[0] * size;
+  if (rows <= 1 || (to_pitch == bytes && from_pitch == bytes))
+    return copy_bytes(ctx, destination.data, source.data, rows * bytes);
+  auto* const to = static_cast<std::byte*>(destination.data);
+  const auto* const from = static_cast<const std::byte*>(source.data);
+  dispatch(
+      ctx,
+      [&](auto&) {
+        for (int64_t row = 0; row < rows; ++row)
+          std::memcpy(to + row * to_pitch, from + row * from_pitch, bytes);
+      },
+      [&](auto& gpu) { cuda::copy_rows(gpu, to, to_pitch, from, from_pitch, bytes, rows); });
+}
+
+void call_on_host(Context& ctx, std::function<void()> function) {
+  dispatch(
+      ctx, [&](auto&) { function(); },
+      [&](auto& gpu) { cuda::call_on_host(gpu, std::move(function)); });
+}
+
+bool is_recording(Context& ctx) {
+  return dispatch(
+      ctx, [](auto&) { return false; }, [](auto& gpu) { return cuda::is_capturing(gpu); });
+}
+
 void fill_bytes(Context& ctx, void* destination, uint8_t value, size_t bytes) {
   if (bytes == 0) return;
   dispatch(
@@ -91,6 +119,11 @@ void Event::record(Context& ctx) {
 void Event::wait() const {
   dispatch(
       device_, [] {}, [&](auto) { cuda::wait_for_event(event_.get()); });
+}
+
+void Event::hold_up(Context& ctx) const {
+  dispatch(
+      ctx, [](auto&) {}, [&](auto& gpu) { cuda::enqueue_wait(gpu, event_.get()); });
 }
 
 double Event::seconds_since(const Event& start) const {

@@ -50,6 +50,17 @@ class Buffer {
 /// pinned may be reused at once; a host destination is valid after `synchronize`.
 void copy_bytes(Context& ctx, void* destination, const void* source, size_t bytes);
 
+/// Likewise between two tensors of one shape and type, with one or two axes. The last is
+/// contiguous.
+void copy_rows(Context& ctx, const TensorView& destination, const TensorView& source);
+
+/// Enqueues a call of `function`, which may neither throw nor use a GPU. A GPU's driver makes that
+/// call from a thread of its own, and in a graph makes it at each replay.
+void call_on_host(Context& ctx, std::function<void()> function);
+
+/// Whether what is enqueued now goes into a GPU's graph.
+bool is_recording(Context& ctx);
+
 /// Enqueues setting each of `bytes` bytes on the context's device to `value`.
 void fill_bytes(Context& ctx, void* destination, uint8_t value, size_t bytes);
 
@@ -82,6 +93,8 @@ class Event {
   void record(Context& ctx);
   /// Waits for the work before the last `record`.
   void wait() const;
+  /// Makes the context's later work wait for it, where the host need not.
+  void hold_up(Context& ctx) const;
   /// Waits for this event. Both are timed and recorded.
   double seconds_since(const Event& start) const;
 

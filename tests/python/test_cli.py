@@ -219,7 +219,6 @@ def test_control_characters_in_an_answer_reach_a_pipe_and_no_terminal(folder):
         (["-p", "Hi", "--temp", "-1"], "temperature"),
         (["-p", "Hi", "-c", 2**40], "context"),
         (["-p", "Hi", "--novel"], "--novel"),
-        (["-p", "Hi", "-ngl", 1], "-ngl 1 .* all 2 layers"),
         (["-p", "Hi", "-sys", "Be brief", "--raw"], "drop -sys or --raw"),
         (["-p", "Hi", "-rea", "off", "--raw"], "no chat template .* enable_thinking"),
         (["-f", "/dev/zero"], "zero bytes"),

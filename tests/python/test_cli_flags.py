@@ -27,7 +27,7 @@ def parsed(line):
 @pytest.mark.parametrize(
     ("theirs", "ours"),
     [
-        ("run -m m -ngl all -fa -b 4096 --jinja --no-mmap --color -st -p Q", "run m Q"),
+        ("run -m m -ngl auto -fa -b 4096 --jinja --no-mmap --color -st -p Q", "run m Q"),
         ("run -fa on -co off m --flash-attn=auto --mlock Q -mg 0 -sm none -ts 1,0", "run m Q"),
         ("run -hf m Q -c 0 -n -1 -s -1 -t -1 -np 1 -ngl -1", "run m Q"),
         ("run m Q --mirostat 0 --typical 1.0 --top-nsigma -1 --dry-base 1.75", "run m Q"),
@@ -55,6 +55,10 @@ def test_flags_set_the_fields_of_the_options():
     args = parse(shlex.split("run m Q -l 5+1.5 -l 6-inf --repeat-penalty 1.1 --repeat-last-n -1"))
     assert args.sampling == Sampling(repetition_penalty=1.1, logit_bias={5: 1.5, 6: -math.inf})
     assert parsed("run m Q").sampling == Sampling(penalty_window=64)
+    assert parsed("run m Q -ngl 20").load.gpu_layers == 20
+    assert parsed("run m Q -ngl all").load.gpu_layers > 1000
+    assert parsed("serve m -ngl 99 -ncmoe 7").load.cpu_expert_layers == 7
+    assert parsed("bench m -cmoe").load.cpu_expert_layers > 1000
     assert parsed("run m Q -mg 2").load.device == "cuda:2"
     assert not parsed("run m Q -n -2 --context-shift").context_shift
 
@@ -75,7 +79,7 @@ def test_flags_set_the_fields_of_the_options():
         ("run m -ctk q8_0 -ctv f16", "-ctk and -ctv differ"),
         ("run m -ctk f16 --kv-type fp8", "-ctk asks for f16, and another flag for fp8"),
         ("run m -ngl 0 --device cuda", "-ngl 0 asks for cpu"),
-        ("run m -dev CUDA0,CUDA1", "one device"),
+        ("run m -dev CUDA0,CUDA1", "at most one GPU"),
         ("run m --lora a --lora b", "--lora differs .* only one PATH"),
         ("run m -p a --prompt b", "--prompt differs from the -p"),
         ("run -m a -hf b", "-hf differs from the -m"),

@@ -13,16 +13,20 @@ from qmill._engine import ACTIVATION_TYPES, DEFAULT_KEEP, KV_TYPES, SPEC_TYPES
 PENALTY_WINDOW = 64
 """The tokens that llama.cpp's penalties count, unless a flag says otherwise."""
 
+_ALL_LAYERS = 2**31 - 1
+
 
 def _device(text: str) -> str:
     """Also reads llama.cpp's names for devices."""
     if re.search("[,/]", text):
-        raise ValueError("qmill runs a model on one device")
+        raise ValueError("qmill runs a model on at most one GPU")
     return "cpu" if text == "none" else re.sub("^CUDA([0-9]+)$", r"cuda:\1", text)
 
 
 def _gpu_layers(text: str) -> int | None:
-    return None if text in {"all", "auto"} else integer(-2, default_below=0)(text)
+    if text in {"all", "-2"}:
+        return _ALL_LAYERS
+    return None if text == "auto" else integer(-1, default_below=0)(text)
 
 
 def _cache_type(text: str) -> str:
@@ -72,8 +76,11 @@ _DEVICE = Flag("-dev --device", "load.device", "auto, cpu, cuda or cuda:N", "DEV
 
 LOADING = (
     _DEVICE,
-    Flag("-ngl --gpu-layers --n-gpu-layers", "gpu_layers", "0 for the CPU, or all", "N",
-         _gpu_layers),
+    Flag("-ngl --gpu-layers --n-gpu-layers", "load.gpu_layers",
+         "the layers on the GPU: a number, all, or auto for what fits", "N", _gpu_layers),
+    Flag("-ncmoe --n-cpu-moe", "load.cpu_expert_layers",
+         "keep the experts of the first N layers on the CPU", "N", integer(0)),
+    Flag("-cmoe --cpu-moe", "cpu_experts", "keep all experts there"),
     Flag("-mg --main-gpu", "main_gpu", "the GPU to use", "N", integer(0), default=0),
     Flag("--quant", "load.quant", "quantize an unquantized model: Q8_0, Q4_0, ...", "TYPE"),
     Flag("--lora", "load.lora", "a LoRA adapter, from PEFT or GGUF", "PATH", repeat=Repeat.REFUSE),
@@ -266,8 +273,11 @@ def reconcile(given: dict[str, Any]) -> None:
             raise UsageError(f"{flag} asks for {value}, and another flag for {given[dest]}")
         given[dest] = value
 
-    if given.get("gpu_layers") == 0:
+    if given.get("load.gpu_layers") == 0:
         settle("load.device", "cpu", "-ngl 0", ("auto",))
+        del given["load.gpu_layers"]
+    if given.get("cpu_experts"):
+        given["load.cpu_expert_layers"] = _ALL_LAYERS
     if given.get("main_gpu"):
         settle("load.device", f"cuda:{given['main_gpu']}", "-mg", ("auto", "cuda"))
 

@@ -32,13 +32,14 @@ _ONE = r"1(\.0*)?"
 SWITCH_VALUES = f"({_EITHER})(,[01])*"
 """What counts as the value of a flag that may stand without one, as in `-fa on`."""
 
-_ONE_DEVICE = "qmill runs a model on one device: choose it with --device"
+_ONE_GPU = "qmill runs a model on at most one GPU: choose it with --device"
 _SAMPLERS = "qmill lacks this sampler: use --temp, --top-k, --top-p and --min-p"
 _ROPE = "qmill takes RoPE's settings from the model: change them in its config.json or GGUF file"
 _TEMPLATE = "qmill uses the model's own template: for another, format the text and use `run --raw`"
 _THINKING = "qmill prints the answer as the model gives it, with any reasoning: drop the flag"
 _PROXY = "put a reverse proxy in front of the server"
 _DRAFTS = "qmill sets the length of a draft by the acceptance that it measures: drop the flag"
+_WHOLE_DRAFT = "a draft model lies whole on the device of --device: drop the flag"
 _SERVE = ("serve",)
 
 LLAMA_FLAGS = (
@@ -56,13 +57,11 @@ LLAMA_FLAGS = (
     # Placement and memory
     LlamaFlag("-fa --flash-attn", _ON, "qmill always uses flash attention: drop the flag"),
     LlamaFlag("-b --batch-size", "[0-9]+", "give one number; -ub sets the tokens in a step"),
-    LlamaFlag("-sm --split-mode", "none|layer", _ONE_DEVICE),
-    LlamaFlag("-ts --tensor-split", r"[0-9.]+([,/]0)*", _ONE_DEVICE),
-    LlamaFlag("-ncmoe --n-cpu-moe", "0", _ONE_DEVICE),
-    LlamaFlag("-cmoe --cpu-moe -ncffn --n-cpu-ffn", _NEVER, _ONE_DEVICE),
-    LlamaFlag("-ot --override-tensor", _NEVER, _ONE_DEVICE),
-    LlamaFlag("-rpc --rpc", _NEVER, _ONE_DEVICE),
-    LlamaFlag("-nkvo --no-kv-offload", "0", "the cache lies with the weights: shrink it with -c"),
+    LlamaFlag("-sm --split-mode", "none|layer", _ONE_GPU),
+    LlamaFlag("-ts --tensor-split", r"[0-9.]+([,/]0)*", _ONE_GPU),
+    LlamaFlag("-ot --override-tensor -ncffn --n-cpu-ffn", _NEVER, "use -ngl or --n-cpu-moe"),
+    LlamaFlag("-rpc --rpc", _NEVER, _ONE_GPU),
+    LlamaFlag("-nkvo --no-kv-offload", "0", "the cache stays on the GPU: shrink it with -c"),
     LlamaFlag("-kvo --kv-offload -kvu --kv-unified --swa-full -cb --cont-batching", _BARE),
     LlamaFlag("-bs --backend-sampling", _BARE),
     LlamaFlag("--repack --op-offload -nopo --no-op-offload --no-host", _EITHER, "give one value"),
@@ -72,7 +71,7 @@ LLAMA_FLAGS = (
     ),
     LlamaFlag("-lm --load-mode -lzm --lazy-mode", _ANY),
     LlamaFlag("--mlock", _BARE),
-    LlamaFlag("-fit --fit", _ON, "qmill fits the default context to the memory: set one with -c"),
+    LlamaFlag("-fit --fit", _ON, "qmill fits what -c and -ngl leave open"),
     LlamaFlag("-fitt --fit-target -fitc --fit-ctx", _NEVER, "set the context with -c"),
     LlamaFlag("-dt --defrag-thold -cram --cache-ram -ctxcp --ctx-checkpoints", _ANY),
     LlamaFlag("--list-devices", _NEVER, "`nvidia-smi -L` lists the GPUs for --device cuda:N"),
@@ -97,8 +96,8 @@ LLAMA_FLAGS = (
     LlamaFlag("--no-mmproj --no-mmproj-auto --no-mmproj-offload", _BARE),
     LlamaFlag("-embd --embedding --embeddings", "0", "qmill gives no embeddings: drop the flag"),
     # Speculation
-    LlamaFlag("-ngld --gpu-layers-draft --spec-draft-ngl", "all|auto|-1|99+", _ONE_DEVICE),
-    LlamaFlag("-devd --device-draft --spec-draft-device", _NEVER, _ONE_DEVICE),
+    LlamaFlag("-ngld --gpu-layers-draft --spec-draft-ngl", "all|auto|-1|99+", _WHOLE_DRAFT),
+    LlamaFlag("-devd --device-draft --spec-draft-device", _NEVER, _WHOLE_DRAFT),
     LlamaFlag("--draft-min --spec-draft-n-min --draft-p-min --spec-draft-p-min", _ZERO, _DRAFTS),
     # Sampling
     LlamaFlag("--typical --typical-p", _ONE, _SAMPLERS),

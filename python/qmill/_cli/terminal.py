@@ -2,21 +2,15 @@
 
 import argparse
 import dataclasses
-import re
 import sys
 from pathlib import Path
 
 from rich.console import Console
 
-from qmill._checkpoint import read_checkpoint
-from qmill._cli.flags import UsageError
 from qmill._engine import Engine, LoadOptions
 from qmill._hub import locate
 from qmill._printable import printable
 from qmill._progress import progress_bar
-
-_LAYER = re.compile(r"(?:blk|.*model\.layers)\.([0-9]+)\.")
-"""A language model's layer in a tensor's name."""
 
 
 def console(stderr: bool = False) -> Console:
@@ -48,14 +42,6 @@ def find_model(args: argparse.Namespace) -> Path:
     if args.load.draft_model is not None:
         draft = locate(args.load.draft_model, offline=args.offline, token=args.hub_token)
         args.load = dataclasses.replace(args.load, draft_model=draft)
-    if offloaded := getattr(args, "gpu_layers", None):
-        matches = (_LAYER.match(tensor.name) for tensor in read_checkpoint(path).tensors)
-        layers = len({match[1] for match in matches if match})
-        if offloaded < layers:
-            raise UsageError(
-                f"-ngl {offloaded} is not supported: qmill keeps all {layers} layers on one device,"
-                " so use -ngl all, or -ngl 0 for the CPU"
-            )
     return path
 
 
@@ -71,7 +57,8 @@ def describe(engine: Engine) -> str:
     drafts = (
         f", up to {engine.max_drafts} drafts by {engine.spec_type}" if engine.max_drafts else ""
     )
+    placement = f"; {engine.placement}" if engine.placement else ""
     return (
         f"{engine.device}: {size(engine.weight_bytes)} of weights, "
-        f"{size(engine.cache_bytes)} of cache, context {engine.context}{drafts}"
+        f"{size(engine.cache_bytes)} of cache, context {engine.context}{drafts}{placement}"
     )

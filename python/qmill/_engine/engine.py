@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -52,6 +53,20 @@ class Stats:
     scheduling_seconds: float
 
 
+def _placement(info: dict[str, Any]) -> str:
+    layers, expert_layers = info["host_layers"], info["host_expert_layers"]
+    parts = [f"the first {layers} layers"] if layers else []
+    if expert_layers > layers:
+        parts.append(f"the experts of {expert_layers - layers} {'more' if layers else 'layers'}")
+    if not parts:
+        return ""
+    prompts = "stream through the GPU" if info["streams_weights"] else "stay there"
+    return (
+        f"{' and '.join(parts)} run on the CPU ({info['host_bytes'] / 1e9:.2f} GB),"
+        f" and {prompts} for long prompts"
+    )
+
+
 class Engine:
     def __init__(
         self,
@@ -84,6 +99,11 @@ class Engine:
         self.weight_bytes: int = info["weight_bytes"]
         self.cache_bytes: int = info["cache_bytes"]
         self.activations = ACTIVATION_TYPES[info["activations"]]
+        self.host_bytes: int = info["host_bytes"]
+        self.placement = _placement(info)
+        """Which weights a GPU leaves to the CPU, in words, if there are any."""
+        if self.placement and options.gpu_layers is None and options.cpu_expert_layers is None:
+            warnings.warn(f"the model does not fit {self.device}: {self.placement}", stacklevel=3)
         self.spec_type: str = SPEC_TYPES[info["drafter"]]
         self.max_drafts: int = info["max_drafts"]
         if options.synthetic_length is not None:

@@ -95,6 +95,8 @@ class LoadOptions:
     fill_memory: bool = False
     """In place of a modest pool, takes what fits."""
     activations: str = "auto"
+    gpu_layers: int | None = None
+    cpu_expert_layers: int | None = None
     spec_type: str = "auto"
     """These are the fields of `Speculation` in include/qmill/model.h."""
     draft_model: str | os.PathLike[str] | None = None
@@ -112,12 +114,13 @@ class LoadOptions:
                 f"activations is {self.activations!r}, and must be {' or '.join(choices)}"
             )
         whole_number("chunk", self.chunk, 1)
-        for name in ("context", "sequences", "cache_tokens"):
+        for name in ("context", "sequences", "cache_tokens", "gpu_layers"):
             if getattr(self, name) is not None:
                 whole_number(name, getattr(self, name), 1)
         if self.threads is not None:
             whole_number("threads", self.threads, 0, 4096)
         if self.spec_type not in SPEC_TYPES:
             raise ValueError(f"unknown spec_type {self.spec_type!r}: use {', '.join(SPEC_TYPES)}")
-        if self.max_drafts is not None:
-            whole_number("max_drafts", self.max_drafts, 0)
+        for name in ("max_drafts", "cpu_expert_layers"):
+            if getattr(self, name) is not None:
+                whole_number(name, getattr(self, name), 0)

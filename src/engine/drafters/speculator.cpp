@@ -30,7 +30,7 @@ Speculator::Speculator(Context& ctx, const Networks& networks, const Limits& lim
       networks_(networks),
       limits_(limits),
       executor_(executor),
-      run_(ctx, executor.scratch()),
+      run_(executor.runner()),
       memory_{.round = place_round(cache),
               .texts = cache.tensor(DType::kI32, {limits.sequences, limits.context + 1}),
               .lengths = cache.tensor(DType::kI32, {limits.sequences})} {

@@ -90,6 +90,7 @@ Experts::Experts(Loader& loader, const DecoderConfig& config, const BlockNames& 
                                      .gate = activation_}),
                  Projection(loader, {.parts = {{shared_down, config.hidden}}, .cols = width})};
   }
+  const Loader::Placing placing(loader, loader.placement().of_experts(at));
   gate_up_ = loader.experts(gate_up);
   down_ = loader.experts(down);
   // GGUF keeps these as scales of the down matrices, and a converter may fold them into those.

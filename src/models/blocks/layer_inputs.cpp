@@ -21,6 +21,7 @@ Projection load_projection(Loader& loader, const DecoderConfig& config) {
 LayerEmbedding::LayerEmbedding(Loader& loader, const DecoderConfig& config)
     : width_(config.layer_input), projection_(load_projection(loader, config)) {
   const Name table{"per_layer_token_embd", "model.embed_tokens_per_layer"};
+  const Loader::Placing placing(loader, loader.placement().of_embedding());
   table_ = loader.matrix(table, loader.rows_of(table + ".weight", Settings::kMaxSize),
                          projection_.rows());
   // The norm's weights, its epsilon and the scale after it stand for the formula's three factors.

@@ -37,6 +37,9 @@ Projection::Projection(Loader& loader, const Spec& spec)
                                                             : Precision::k16Bit),
       largest_biases_(spec.parts.size()) {
   const std::span parts = spec.parts;
+  const bool steers = parts[0].role == Loader::Role::kSteering;
+  const Loader::Placing placing(
+      loader, steers ? Site::kDevice : loader.placement().of_projection(parts[0].module));
   if (gate_ != Activation::kNone) {
     weights_ = loader.gated(parts[0].module, parts[1].module, parts[0].rows, spec.cols);
   } else {
@@ -101,6 +104,7 @@ void Projection::load_adapter(Loader& loader, const Spec& spec) {
 
 void Projection::multiply(Runner& run, const TensorView& x, const TensorView& y, bool accumulate,
                           const Projection* next) const {
+  const bool prefetches = next != nullptr && !run.is_on_host(next->weights_[0]);
   run.matmul({.x = x,
               .weights = weights_,
               .y = y,
@@ -110,7 +114,7 @@ void Projection::multiply(Runner& run, const TensorView& x, const TensorView& y,
               .lora = lora_ ? &*lora_ : nullptr,
               .gate = interleaved() ? gate_ : Activation::kNone,
               .accumulate = accumulate,
-              .prefetch = next != nullptr ? next->weights_.data() : nullptr,
+              .prefetch = prefetches ? next->weights_.data() : nullptr,
               .precision = precision_});
 }
 

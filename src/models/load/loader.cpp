@@ -38,7 +38,7 @@ Loader::Source scaled_source(const io::StoredTensor& codes, ScaledLayer layer) {
 }  // namespace
 
 Loader::Loader(Context& ctx, const io::Checkpoint& checkpoint, const ModelOptions& options,
-               Arena arena, Progress progress)
+               Arena arena, Progress progress, HostWeights* host)
     : TensorSet(ctx, checkpoint),
       context_(options.context),
       quant_(options.quant),
@@ -46,7 +46,8 @@ Loader::Loader(Context& ctx, const io::Checkpoint& checkpoint, const ModelOption
       precision_(options.activations.value_or(
           quantization_.native_activations ? Precision::kNative : Precision::k16Bit)),
       arena_(arena),
-      progress_(std::move(progress)) {
+      progress_(std::move(progress)),
+      host_(host) {
   if (!options.lora.empty()) adapter_.emplace(ctx, options.lora, checkpoint);
   if (!quant_) return;
   require_quantizable(*quant_);
@@ -131,24 +132,33 @@ Weight Loader::describe(Sources sources, Role role) const {
 }
 
 Weight Loader::place(Weight weight, Sources sources) {
-  weight.data = arena_.take(packed_bytes(weight));
-  if (!arena_.measuring()) pack(sources, weight);
-  report();
-  return weight;
+  const auto fill = [&](Context& packer, const ExpertWeights& one) {
+    pack(packer, sources, one[0]);
+  };
+  return place_stack({weight, 1}, fill).first;
 }
 
 ExpertWeights Loader::place_experts(const Weight& first, const ExpertSources& sources) {
-  ExpertWeights experts{first, std::ssize(sources)};
-  experts.first.data = arena_.take(packed_bytes(experts));
-  for (int64_t e = 0; e < experts.count && !arena_.measuring(); ++e) pack(sources[e], experts[e]);
-  report();
-  return experts;
+  return place_stack({first, std::ssize(sources)}, [&](Context& packer, const ExpertWeights& all) {
+    for (int64_t e = 0; e < all.count; ++e) pack(packer, sources[e], all[e]);
+  });
 }
 
-void Loader::pack(Sources sources, const Weight& weight) {
+ExpertWeights Loader::place_stack(ExpertWeights stack, const HostWeights::Pack& fill) {
+  if (site_ == Site::kDevice) {
+    stack.first.data = arena_.take(packed_bytes(stack));
+    if (!arena_.measuring()) fill(ctx(), stack);
+  } else {
+    stack = host_->add(stack, site_, fill);
+  }
+  report();
+  return stack;
+}
+
+void Loader::pack(Context& packer, Sources sources, const Weight& weight) {
   const auto pack_parts = [&](const auto& part) {
-    if (sources.size() == 1) return pack_weight(ctx(), part(0), weight);
-    pack_gated_weight(ctx(), part(0), part(1), weight);
+    if (sources.size() == 1) return pack_weight(packer, part(0), weight);
+    pack_gated_weight(packer, part(0), part(1), weight);
   };
   if (sources[0].grouped || sources[0].scaled) {
     try {

@@ -6,11 +6,13 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "models/arena.h"
 #include "models/load/adapter.h"
 #include "models/load/grouped_layers.h"
+#include "models/load/host_weights.h"
 #include "models/load/order.h"
 #include "models/load/quantization.h"
 #include "models/load/scaled_layers.h"
@@ -43,8 +45,25 @@ class Loader : public TensorSet {
   /// For each expert, one matrix or the two of a gated product.
   using ExpertSources = std::vector<std::vector<Source>>;
 
+  /// While it lives, the loader's matrices go to this site.
+  class Placing {
+   public:
+    Placing(Loader& loader, Site site)
+        : loader_(loader), before_(std::exchange(loader.site_, site)) {}
+    Placing(const Placing&) = delete;
+    Placing& operator=(const Placing&) = delete;
+    ~Placing() { loader_.site_ = before_; }
+
+   private:
+    Loader& loader_;
+    Site before_;
+  };
+
+  /// Without `host`, all matrices go to the device.
   Loader(Context& ctx, const io::Checkpoint& checkpoint, const ModelOptions& options, Arena arena,
-         Progress progress = {});
+         Progress progress = {}, HostWeights* host = nullptr);
+
+  Placement placement() const { return host_ != nullptr ? host_->placement() : Placement{}; }
 
   Device device() const { return ctx().device(); }
   size_t bytes() const { return arena_.peak(); }
@@ -108,7 +127,9 @@ class Loader : public TensorSet {
   Weight place(Weight weight, Sources sources);
   Weight place(Sources sources, Role role) { return place(describe(sources, role), sources); }
   ExpertWeights place_experts(const Weight& first, const ExpertSources& sources);
-  void pack(Sources sources, const Weight& weight);
+  /// Finds memory for `stack` at the current site, and unless it only measures fills that.
+  ExpertWeights place_stack(ExpertWeights stack, const HostWeights::Pack& fill);
+  void pack(Context& packer, Sources sources, const Weight& weight);
   /// The tensor's rows in `format`. They are the file's bytes, or written to `storage`.
   std::span<const std::byte> blocks(const io::StoredTensor& tensor, Format format, Buffer& storage);
   void report() const;
@@ -122,6 +143,8 @@ class Loader : public TensorSet {
   std::optional<Adapter> adapter_;
   Arena arena_;
   Progress progress_;
+  HostWeights* host_;
+  Site site_ = Site::kDevice;
 };
 
 }  // namespace qmill::models

@@ -1,0 +1,29 @@
+#include "models/load/host_weights.h"
+
+#include <utility>
+
+namespace qmill::models {
+
+ExpertWeights HostWeights::add(const ExpertWeights& stack, Site site, const Pack& pack) {
+  ExpertWeights own = stack;
+  own.first.device = Device::cpu();
+  const size_t own_bytes = packed_bytes(own);
+  const size_t copy_bytes = site == Site::kStreamed ? packed_bytes(stack) : 0;
+  bytes_ += own_bytes;
+  copy_bytes_ += copy_bytes;
+
+  // Even while measuring, a stack needs an address by which it is known.
+  Memory memory{.own = Buffer(Device::cpu(), measuring_ ? 1 : own_bytes), .copy = {}};
+  own.first.data = memory.own.data();
+  if (!measuring_) pack(cpu_, own);
+  if (!measuring_ && site == Site::kStreamed) {
+    memory.copy = Buffer::pinned(device_.device(), copy_bytes);
+    ExpertWeights copy = stack;
+    copy.first.data = memory.copy.data();
+    pack(device_, copy);
+  }
+  stacks_.emplace(own.first.data, std::move(memory));
+  return own;
+}
+
+}  // namespace qmill::models
