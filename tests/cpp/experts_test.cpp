@@ -246,11 +246,12 @@ class ExpertFeedForward : public DeviceTest {
   void prepare(int64_t tokens, int64_t hidden, int64_t width = 96) {
     const auto make = [&](std::optional<DeviceExperts>& experts, int64_t rows, int64_t cols) {
       std::vector<std::vector<double>> values;
-      experts.emplace(ctx(), WeightShape{Format::kF16, rows}, cols, kExperts, [&](int64_t) {
+      const auto pack = [&](int64_t /*expert*/, const Weight& weight) {
         auto blocks = random_blocks(Format::kF16, rows, cols, random_, 1 / std::sqrt(cols));
         values.push_back(reference_decode(Format::kF16, blocks).values);
-        return blocks;
-      });
+        pack_weight(ctx(), blocks, weight);
+      };
+      experts.emplace(ctx(), WeightShape{Format::kF16, rows}, cols, kExperts, pack);
       return values;
     };
     gate_up_values_ = make(gate_up_, 2 * width, hidden);

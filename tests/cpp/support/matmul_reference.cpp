@@ -78,8 +78,8 @@ std::vector<std::vector<Estimate>> distinct_products(const MatmulProblem& proble
     const std::vector<double> h = normalized(problem, static_cast<int64_t>(token));
     const std::vector<double> steps =
         eight_bit ? steps_of(h, arithmetic.int8 ? cols : 32) : std::vector<double>(cols);
-    const Fp8Errors fp8_token(std::span(h).first(arithmetic.fp8 ? cols : 0), problem.spec.norm);
-    const Int8Row int8_token(std::span(h).first(arithmetic.requantized ? cols : 0));
+    const Fp8Errors fp8_token{std::span(h).first(arithmetic.fp8 ? cols : 0), problem.spec.norm};
+    const Int8Row int8_token{std::span(h).first(arithmetic.requantized ? cols : 0)};
     for (size_t row = 0; row < w.values.size(); row += cols) {
       double sum = 0, magnitude = 0, half_steps = 0, variance = 0;
       for (int64_t k = 0; k < cols; ++k) {
