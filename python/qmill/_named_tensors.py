@@ -124,7 +124,7 @@ class _Layer:
         down = stored.shape[len(experts) :][:1] or (1,)
         scales = stored.astype(np.float32).reshape(*experts, *down, -1)
         with np.errstate(divide="ignore"):  # The library refuses the infinity.
-            return 1 / scales if self.scale_name == "weight_global_scale" else scales
+            return np.reciprocal(scales) if self.scale_name == "weight_global_scale" else scales
 
     def floats(self, scales: npt.NDArray[np.float32]) -> object:
         """A record of `ScaledTensors`, or a list with each expert's."""
