@@ -173,9 +173,9 @@ def test_samples_have_the_models_distribution_whatever_the_draft_models(device, 
         return folder
 
     wanted = [0.5, 0.3, 0.15, 0.05]
-    engine = load(
-        save(tmp_path / "a", wanted), device, draft_model=save(tmp_path / "b", wanted[::-1])
-    )
+    draft = save(tmp_path / "b", wanted[::-1])
+    # More sequences than these would run without drafts.
+    engine = load(save(tmp_path / "a", wanted), device, draft_model=draft, sequences=16)
     requests = [
         Request([2], 100, Sampling(0.7, 0, 0.9, 0, seed), ignore_eos=True) for seed in range(200)
     ]

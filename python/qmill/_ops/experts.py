@@ -34,7 +34,7 @@ def route(
     """
     source = _operand("route: logits", logits, "tokens", "experts")
     shared = bool(shared)
-    tokens, experts = logits.shape[0], logits.shape[1] - shared
+    tokens, experts = logits.shape[0], logits.shape[1] - int(shared)
     top_k = integer("route: top_k", top_k)
     if not 1 <= top_k <= experts:
         raise ValueError(f"route: top_k is {top_k}, and must be from 1 to {experts}")

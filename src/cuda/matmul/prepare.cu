@@ -107,15 +107,16 @@ class ByteCoder {
   __device__ explicit ByteCoder(Peak peak) {
     const float largest = __uint_as_float(peak.bits);
     if constexpr (F == Form::kFp8) {
-      // A power of two takes the peak into [224, 448). A NaN or an infinity spoils the scale.
+      // A power of two takes the peak into [224, 448).
       const Peak raised{__float_as_uint(largest * (512.0F / 448))};
       gain_ = raised.gain() / 64;
-      scale_ = fmaf(largest, 0, raised.scale() * 64);
+      scale_ = raised.scale() * 64;
     } else {
       constexpr float kLeast = 0x1p-100F;  // It keeps the gain finite.
       scale_ = (largest < kLeast ? kLeast : largest) / 127;
       gain_ = 1 / scale_;
     }
+    scale_ = fmaf(largest, 0, scale_);  // A NaN or an infinity makes it NaN.
   }
 
   __device__ float scale() const { return scale_; }

@@ -72,7 +72,7 @@ def random_matrix(rng, format, rows, cols):
     elif format == "MXFP4":
         blocks[..., 0] = 127 + np.round(np.log2(scales / 2.93))
     else:
-        deviation = {"Q6_K": 1370, "Q8_0": 74}[format]
+        deviation = {"Q5_0": 9.2, "Q6_K": 1370, "Q8_0": 74}[format]
         set_scale(blocks, SCALE_OFFSETS[format][0], scales / deviation)
     return blocks.reshape(rows, -1)
 

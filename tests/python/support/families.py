@@ -1,5 +1,6 @@
 """A small random model of each family, and the check of its logits."""
 
+import contextlib
 import copy
 
 import numpy as np
@@ -163,17 +164,29 @@ def with_vision_tower(text):
     return whole
 
 
+@torch.no_grad()
+def _router_logits(model, ids):
+    batch = torch.tensor(ids[None], device=model.device)
+    if "gemma4" not in model.config.model_type:
+        return model(batch, output_router_logits=True).router_logits
+    # Gemma 4's routers give probabilities, which not every version of transformers passes on.
+    logits = []
+    with contextlib.ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if name.endswith(".router"):
+                hook = module.register_forward_hook(lambda *call: logits.append(call[2][0].log()))
+                hooks.enter_context(hook)
+        model(batch)
+    return logits
+
+
 def random_ids(model, seed, length=LENGTH, margin=0.03):
     """Ids for which no router is so close to a tie that rounding could choose another expert."""
     rng = np.random.default_rng(seed)
     ids = rng.integers(VOCAB, size=length)
-    gemma_used = getattr(model.config, "top_k_experts", 0)
-    while used := gemma_used or getattr(model.config, "num_experts_per_tok", 0):
-        with torch.no_grad():
-            batch = torch.tensor(ids[None], device=model.device)
-            routers = model(batch, output_router_logits=True).router_logits
-        ranked = torch.stack(routers).cpu().sort(descending=True).values
-        ranked = ranked.log() if gemma_used else ranked  # Gemma 4 gives probabilities.
+    config = model.config
+    while used := getattr(config, "top_k_experts", 0) or getattr(config, "num_experts_per_tok", 0):
+        ranked = torch.stack(_router_logits(model, ids)).cpu().sort(descending=True).values
         close = (ranked[..., used - 1] - ranked[..., used] < margin).any(0).numpy()
         if not close.any():
             break
