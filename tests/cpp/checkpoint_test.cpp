@@ -130,11 +130,11 @@ TEST_F(GgufReader, NamesAnImpossibleTensor) {
 
 TEST_F(GgufReader, ListsTypesThatItCannotRun) {
   file_.tensors = {{"a", {999, {7}, std::string(64, 'a')}},
-                   {"b", {42, {1, 64}, std::string(18, 'b')}},
+                   {"b", {31, {1, 32}, std::string(18, 'b')}},
                    {"c", {1000, {7}, std::string(32, 'c')}}};
   const io::Checkpoint checkpoint = io::open_checkpoint(saved());
   const std::pair<const char*, std::string> expected[] = {{"ggml type 999", std::string(64, 'a')},
-                                                          {"Q2_0", std::string(18, 'b')},
+                                                          {"Q4_0_4_4", std::string(18, 'b')},
                                                           {"ggml type 1000", std::string(32, 'c')}};
   for (size_t i = 0; i < std::size(expected); ++i) {
     const io::StoredTensor& tensor = checkpoint.tensors.at(i);
