@@ -18,9 +18,13 @@ constexpr int kThreads = 256;
 constexpr int kBlocksPerMultiprocessor = 32;
 
 /// A thread for each element of `out`, as far as that fills the GPU several times.
-LaunchShape shape_for(const DeviceContext& ctx, const TensorView& out) {
+int64_t blocks_for(const DeviceContext& ctx, const TensorView& out) {
   const int64_t most = int64_t{ctx.info().multiprocessors} * kBlocksPerMultiprocessor;
-  return between_products(ctx, std::min(ceil_div(out.elements(), kThreads), most), kThreads);
+  return std::min(ceil_div(out.elements(), kThreads), most);
+}
+
+LaunchShape shape_for(const DeviceContext& ctx, const TensorView& out) {
+  return between_products(ctx, blocks_for(ctx, out), kThreads);
 }
 
 /// Calls `body(row, col)` for this thread's elements of `out`, once the kernel before has ended.
@@ -98,7 +102,9 @@ void scale_queries(const DeviceContext& ctx, const ScaleQueriesArgs& args) {
 }
 
 void rescale(const DeviceContext& ctx, const RescaleArgs& args) {
-  launch(ctx, rescale_kernel, shape_for(ctx, args.x), args);
+  // This comes before a step's first product, and would end while that one's blocks are being
+  // placed, which leaves them uneven. With a plain shape, the product waits for an empty GPU.
+  launch(ctx, rescale_kernel, {dim3(blocks_for(ctx, args.x)), dim3(kThreads)}, args);
 }
 
 void patch(const DeviceContext& ctx, const PatchArgs& args) {
