@@ -368,6 +368,14 @@ TEST_P(PrefixCache, ASystemPromptIsComputedOnceForQuestionsInTurn) {
   }
 }
 
+TEST_P(PrefixCache, SnapshotsCostAPromptWithinAChunkOneStep) {
+  Limits wide = limits();
+  wide.chunk = 1024;
+  Simulation simulation(wide);
+  simulation.answer({random_ids(random_, 800), 1});
+  EXPECT_EQ(simulation.scheduler.stats().steps, wide.recurrent() ? 2 : 1);
+}
+
 TEST_P(PrefixCache, ASystemPromptIsComputedOnceForQuestionsAtOnce) {
   Simulation simulation(limits());
   const Ids system = random_ids(random_, 600);

@@ -6,11 +6,16 @@
 namespace qmill::engine {
 namespace {
 
-/// Later prompts mostly differ from an earlier one near its end. So its last whole page is a likely
-/// start, and so is its last multiple of this many pages.
-constexpr int kCoarsePages = 8;
+constexpr int kLeastCoarsePages = 8;
 
 int whole_pages(size_t tokens) { return static_cast<int>(tokens / kPageTokens); }
+
+/// Later prompts mostly differ from an earlier one near its end. So its last whole page is a likely
+/// start, and so is its last multiple of this many pages. A snapshot ends a step, and each further
+/// step reads the weights again, so a recurrent model waits for a whole chunk.
+int coarse_pages(const Limits& limits) {
+  return std::max(limits.recurrent() ? whole_pages(limits.chunk) : 0, int{kLeastCoarsePages});
+}
 
 }  // namespace
 
@@ -36,7 +41,7 @@ void CacheManager::enter(Sequence& sequence, std::span<const int32_t> prompt, in
   }
   const int last = whole_pages(prompt.size() - 1);
   mark_likely(known_to_others);
-  mark_likely(last - last % kCoarsePages);
+  mark_likely(last - last % coarse_pages(limits_));
   mark_likely(last);
 }
 
