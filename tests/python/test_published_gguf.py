@@ -268,7 +268,9 @@ def test_what_is_not_implemented_is_named(tmp_path, load, family, settings, mess
 
 
 @pytest.mark.parametrize("load", [qmill.Model, qmill.transformers.from_gguf])
-@pytest.mark.parametrize(("kind", "name"), [(31, "Q4_0_4_4"), (15, "Q8_K"), (77, "ggml type 77")])
+@pytest.mark.parametrize(
+    ("kind", "name"), [(31, "Q4_0_4_4"), (36, "IQ4_NL_4_4"), (77, "ggml type 77")]
+)
 def test_a_type_that_is_not_implemented_is_named(tmp_path, load, kind, name):
     writer = llama_writer(tmp_path / "m.gguf", family_model("llama").config, 1e4)
     writer.add_tensor("token_embd.weight", np.zeros((320, 256), np.int8))
