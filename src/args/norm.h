@@ -33,10 +33,30 @@ struct AddNormedSumArgs {
     float first, second;
   };
 
-  constexpr void add_moments(Moments& sums, int64_t token, int64_t col) const {
-    const double a = row_of<float>(first, token)[col], b = row_of<float>(second, token)[col];
-    const double u = a * row_of<float>(first_weight)[col],
-                 v = b * row_of<float>(second_weight)[col];
+  /// All that one result depends on, besides the factors.
+  struct Column {
+    float first, second, residual, first_weight, second_weight, weight;
+  };
+
+  /// The same in fewer registers: the outer norm's weight is folded into the other two.
+  struct Terms {
+    float first, second, residual, first_weight, second_weight;
+  };
+
+  static constexpr Terms terms_of(const Column& column) {
+    return {column.first, column.second, column.residual, column.first_weight * column.weight,
+            column.second_weight * column.weight};
+  }
+
+  constexpr Column load(int64_t token, int64_t col) const {
+    return {row_of<float>(first, token)[col],    row_of<float>(second, token)[col],
+            row_of<float>(residual, token)[col], row_of<float>(first_weight)[col],
+            row_of<float>(second_weight)[col],   row_of<float>(weight)[col]};
+  }
+
+  static constexpr void add_moments(Moments& sums, const Column& column) {
+    const double a = column.first, b = column.second;
+    const double u = a * column.first_weight, v = b * column.second_weight;
     sums[0] += a * a;
     sums[1] += b * b;
     sums[2] += u * u;
@@ -54,12 +74,10 @@ struct AddNormedSumArgs {
     return {static_cast<float>(f * outer), static_cast<float>(g * outer)};
   }
 
-  constexpr void apply(Factors factors, int64_t token, int64_t col) const {
-    const float sum =
-        row_of<float>(first, token)[col] * factors.first * row_of<float>(first_weight)[col] +
-        row_of<float>(second, token)[col] * factors.second * row_of<float>(second_weight)[col];
-    float& result = row_of<float>(residual, token)[col];
-    result = (result + sum * row_of<float>(weight)[col]) * scale;
+  constexpr void store(Factors factors, const Terms& terms, int64_t token, int64_t col) const {
+    const float sum = terms.first * factors.first * terms.first_weight +
+                      terms.second * factors.second * terms.second_weight;
+    row_of<float>(residual, token)[col] = (terms.residual + sum) * scale;
   }
 };
 

@@ -50,9 +50,11 @@ void add_normed_sum(ThreadPool& pool, const AddNormedSumArgs& args) {
   const int64_t cols = args.residual.shape[1];
   pool.run(args.residual.shape[0], [&](int64_t token, int) {
     AddNormedSumArgs::Moments sums = {};
-    for (int64_t col = 0; col < cols; ++col) args.add_moments(sums, token, col);
+    for (int64_t col = 0; col < cols; ++col)
+      AddNormedSumArgs::add_moments(sums, args.load(token, col));
     const auto factors = args.factors(sums);
-    for (int64_t col = 0; col < cols; ++col) args.apply(factors, token, col);
+    for (int64_t col = 0; col < cols; ++col)
+      args.store(factors, AddNormedSumArgs::terms_of(args.load(token, col)), token, col);
   });
 }
 

@@ -61,7 +61,7 @@ QMILL_TEST_ON_EVERY_DEVICE(RmsNorm);
 TEST_P(RmsNorm, RandomCasesMatchReference) {
   for_random_cases(60, [&](Random& random, uint64_t) {
     expect_matches({.tokens = random.pick({1, 3, 140}),
-                    .cols = random.pick({1, 31, 256, 513, 5376}),
+                    .cols = random.pick({1, 31, 256, 513, 5376, 7001}),
                     .deviation = random.pick({1e-3, 1.0, 300.0}),
                     .x_type = random_float_type(random),
                     .y_type = random_float_type(random),
@@ -75,7 +75,7 @@ TEST_P(RmsNorm, RandomCasesMatchReference) {
 
 TEST_P(RmsNorm, RandomSumsOfTwoNormedInputsMatchReference) {
   for_random_cases(20, [&](Random& random, uint64_t) {
-    const int64_t tokens = random.pick({0, 1, 3, 140}), cols = random.pick({31, 513, 2816});
+    const int64_t tokens = random.pick({0, 1, 3, 140}), cols = random.pick({31, 513, 2816, 3700});
     const float eps = random.pick({1e-6F, 0.5F}), scale = 0.3F;
     std::vector<std::vector<double>> x, w;  // The first input, the second, and the residual.
     std::deque<DeviceTensor> rows, weights;

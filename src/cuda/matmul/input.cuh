@@ -11,6 +11,7 @@
 #include "cuda/tile/half2.cuh"
 #include "cuda/tile/packed.cuh"
 #include "cuda/tile/peak.cuh"
+#include "cuda/tile/prefetch.cuh"
 
 namespace qmill::cuda {
 
@@ -58,10 +59,7 @@ __device__ inline Packed<T> load_run(const T* row, int column, int cols) {
 }
 
 __device__ inline void prefetch_norm_weights(const Input& in) {
-  if (in.norm_weight == nullptr) return;
-#pragma unroll 1
-  for (int i = 32 * threadIdx.x; i < in.cols; i += 32 * blockDim.x)
-    ptx::prefetch_l2(in.norm_weight + i);
+  if (in.norm_weight != nullptr) prefetch_floats(in.norm_weight, in.cols);
 }
 
 __device__ inline float norm_factor(const Input& in, double squares) {

@@ -1,8 +1,0 @@
-#include "cuda/matmul/stream.cuh"
-
-namespace qmill::cuda {
-
-template void launch_stream_kernel<8, true>(const DeviceContext&, const StreamProduct&,
-                                            const StreamProduct*);
-
-}  // namespace qmill::cuda
