@@ -6,6 +6,10 @@
 
 namespace qmill::cuda {
 
+inline bool fits_between_products(const DeviceContext& ctx, int64_t blocks) {
+  return ctx.info().dependent_launch && blocks <= ctx.info().multiprocessors;
+}
+
 /// The shape of a kernel between two products, with at least `blocks` blocks. The others must
 /// wait for the kernel before them, and may then end.
 ///
@@ -14,7 +18,7 @@ namespace qmill::cuda {
 inline LaunchShape between_products(const DeviceContext& ctx, int64_t blocks, int threads,
                                     int shared_bytes = 0) {
   const DeviceInfo& info = ctx.info();
-  if (info.dependent_launch && blocks <= info.multiprocessors) {
+  if (fits_between_products(ctx, blocks)) {
     return {dim3(info.multiprocessors), dim3(threads), info.half_shared_bytes()};
   }
   return {dim3(blocks), dim3(threads), shared_bytes};

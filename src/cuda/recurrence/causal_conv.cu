@@ -2,10 +2,11 @@
 // channels, and reads the inputs just before the run again, from L2.
 //
 // Only a sequence's first run reads the state, so the same thread also writes the new one.
-#include "cuda/launch.cuh"
+#include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/sync.cuh"
 #include "cuda/recurrence/channels.cuh"
 #include "cuda/recurrence/recurrence.h"
+#include "cuda/small_launch.cuh"
 #include "cuda/tile/activation.cuh"
 #include "qmill/recurrence.h"
 
@@ -23,7 +24,18 @@ static_assert(kRunTokens >= CausalConvArgs::kMaxWidth - 1);
 struct Params {
   CausalConv op;
   int strips;
+  unsigned blocks;  ///< Those that have work.
+  bool prefetch;
 };
+
+/// Asks L2 for a thread's taps and state while the kernel before this one still runs.
+template <class T>
+__device__ void prefetch_channel(const CausalConv& op, int place, int channel) {
+  ptx::prefetch_l2(static_cast<const T*>(op.weight) + channel * op.weight_stride);
+  const int slot = likely_slot(op.batch, min(place, op.batch.size - 1));
+  for (int token = 0; slot >= 0 && token < op.width - 1; ++token)
+    ptx::prefetch_l2(op.state + slot * op.slot_stride + token * op.state_token_stride + channel);
+}
 
 /// Serves any width up to `kTaps`. Tap j weighs the token j before the output's.
 template <class C, int kTaps>
@@ -32,10 +44,14 @@ __global__ __launch_bounds__(kThreads) void convolve(const __grid_constant__ Par
   using One = Channels<typename C::Element, 1>;
   const CausalConv& op = p.op;
   const int channel = (blockIdx.x % p.strips * kThreads + threadIdx.x) * N;
+  const bool idle = blockIdx.x >= p.blocks || channel >= op.channels;
   ptx::griddep_launch_dependents();
+  if (p.prefetch && !idle)
+    prefetch_channel<typename C::Element>(op, blockIdx.x / p.strips, channel);
   ptx::griddep_wait();
+  if (idle) return;
   const Chunk chunk = op.batch.chunk(blockIdx.x / p.strips, kRunTokens);
-  if (!chunk.exists(kRunTokens) || channel >= op.channels) return;
+  if (!chunk.exists(kRunTokens)) return;
   const Sequence& sequence = chunk.sequence;
   const int first = chunk.number * kRunTokens;
 
@@ -112,8 +128,11 @@ void causal_conv(const DeviceContext& ctx, const CausalConv& op) {
   visit_channels(op.dtype, aligned, [&]<class C>(C) {
     const int strips = ceil_div(op.channels, kThreads * C::kCount);
     const unsigned grid = grid_of("causal_conv", op.batch.chunk_places(kRunTokens), strips);
-    launch(ctx, op.width <= 4 ? convolve<C, 4> : convolve<C, CausalConvArgs::kMaxWidth>,
-           {.grid = grid, .block = kThreads, .prefer_l1 = true}, {op, strips});
+    const bool few = fits_between_products(ctx, grid);
+    LaunchShape shape = between_products(ctx, grid, kThreads);
+    shape.prefer_l1 = !few;
+    launch(ctx, op.width <= 4 ? convolve<C, 4> : convolve<C, CausalConvArgs::kMaxWidth>, shape,
+           {op, strips, grid, few});
   });
 }
 

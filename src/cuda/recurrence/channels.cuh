@@ -131,6 +131,13 @@ void visit_channels(DType dtype, bool aligned, const Visit& visit) {
   }
 }
 
+/// A sequence's slot, or a negative number, as read before the previous kernel has ended. It may
+/// not be final yet, so it serves only to prefetch.
+__device__ inline int likely_slot(const recurrence::Batch& batch, int index) {
+  const int slot = batch.slots ? __ldcg(batch.slots + index) : index;
+  return slot < batch.slot_count ? slot : -1;
+}
+
 /// A grid with a block for each strip of channels in each of `places`, strips first.
 inline unsigned grid_of(const char* op, int64_t places, int strips) {
   require(places * strips <= INT32_MAX, op, ": the batch is too large for one call");

@@ -3,9 +3,10 @@
 // A block keeps one head's state in registers: a warp has 16 rows, and a lane 4 columns. One pass
 // over the old state gives both S^T k and S^T q, since the output is the latter plus (q . k) times
 // the update. So a token needs one exchange between the warps.
-#include "cuda/launch.cuh"
 #include "cuda/ptx/forget.cuh"
+#include "cuda/recurrence/channels.cuh"
 #include "cuda/recurrence/delta/inputs.cuh"
+#include "cuda/small_launch.cuh"
 #include "cuda/tile/activation.cuh"
 #include "cuda/tile/warp.cuh"
 
@@ -136,13 +137,12 @@ struct State {
   }
 };
 
-/// Asks L2 for the block's state while the kernel before this one still runs. The slot may not be
-/// final yet, which at worst wastes the request.
+/// Asks L2 for the block's state while the kernel before this one still runs.
 __device__ void prefetch_state(const GatedDeltaRule& op, int index, int head) {
   constexpr int kLineFloats = 32, kRowLines = kHeadDim / kLineFloats;
-  const int slot = op.batch.slots ? __ldcg(op.batch.slots + index) : index;
+  const int slot = likely_slot(op.batch, index);
   const int col = threadIdx.x % kRowLines * kLineFloats;
-  if (slot < 0 || slot >= op.batch.slot_count || col >= op.value_dim) return;
+  if (slot < 0 || col >= op.value_dim) return;
   for (int row = threadIdx.x / kRowLines; row < op.key_dim; row += kThreads / kRowLines) {
     ptx::prefetch_l2(op.state_of(slot, head) + row * op.state_row_stride + col);
   }
@@ -217,12 +217,14 @@ __device__ void advance(const GatedDeltaRule& op, const Sequence& sequence, int 
 template <class T>
 __global__ __launch_bounds__(kThreads, kBlocksPerMultiprocessor) void step(
     const __grid_constant__ StepParams p) {
-  __shared__ Shared shared;
+  extern __shared__ uint4 memory[];
+  auto& shared = *reinterpret_cast<Shared*>(memory);
   const GatedDeltaRule& op = p.op;
   const int index = blockIdx.x / op.value_heads;
   int head = blockIdx.x % op.value_heads;
 
   ptx::griddep_launch_dependents();
+  if (index >= op.batch.size) return ptx::griddep_wait();
   if (p.prefetch) prefetch_state(op, index, head);
   ptx::griddep_wait();
   const Sequence sequence = op.batch[index];
@@ -253,12 +255,13 @@ void step_tokens(const DeviceContext& ctx, const Params& p) {
   // Only blocks that fit on the GPU at once can start early.
   const bool prefetch = p.records == nullptr && ctx.info().dependent_launch &&
                         blocks <= kBlocksPerMultiprocessor * ctx.info().multiprocessors;
+  LaunchShape shape = between_products(ctx, blocks, kThreads, sizeof(Shared));
+  shape.prefer_l1 = !fits_between_products(ctx, blocks);
   launch(ctx,
          op.dtype == DType::kF32   ? step<float>
          : op.dtype == DType::kF16 ? step<half>
                                    : step<nv_bfloat16>,
-         {.grid = static_cast<unsigned>(blocks), .block = kThreads, .prefer_l1 = true},
-         {p, aligned, prefetch});
+         shape, {p, aligned, prefetch});
 }
 
 }  // namespace qmill::cuda::delta
