@@ -5,9 +5,13 @@
 
 namespace qmill::attn {
 
-/// Four channels of a `Partial`.
+/// A warp covers so many channels of a row with four in each lane.
+inline constexpr int kWarpChannels = 4 * 32;
+
+/// A lane's part of a `Partial`: `Quads` times four channels, `kWarpChannels` apart.
+template <int Quads>
 struct Slice {
-  float4 out = {};
+  float4 out[Quads] = {};
   float max = -FLT_MAX;
   float sum = 0;
 };
@@ -15,22 +19,26 @@ struct Slice {
 /// Merges the slices at `channel` of `count` partial results in their order, `Batch` at a time.
 /// They lie `Stride` bytes apart from `parts` on. Each `Batch` neighbouring lanes have the same
 /// row, and work out one weight each.
-template <int Batch, size_t Stride, int Dim, class Load>
-__device__ Slice merge(const Partial<Dim>* parts, int count, int channel, Load load) {
+template <int Quads, int Batch, size_t Stride, int Dim, class Load>
+__device__ Slice<Quads> merge(const Partial<Dim>* parts, int count, int channel, Load load) {
   const auto part = [&](int index) {
     return reinterpret_cast<const Partial<Dim>*>(reinterpret_cast<const std::byte*>(parts) +
                                                  index * Stride);
   };
-  Slice total;
+  Slice<Quads> total;
 #pragma unroll 1
   for (; count > 0; count -= Batch, parts = part(Batch)) {
     float2 state = {-FLT_MAX, 0};
     if (const int own = threadIdx.x % Batch; own < count)
       state = load(reinterpret_cast<const float2*>(&part(own)->max));
-    float4 outs[Batch] = {};
+    float4 outs[Batch][Quads] = {};
 #pragma unroll
     for (int i = 0; i < Batch; ++i) {
-      if (i < count) outs[i] = load(reinterpret_cast<const float4*>(&part(i)->out[channel]));
+#pragma unroll
+      for (int q = 0; q < Quads; ++q) {
+        const float* const quad = &part(i)->out[channel + q * kWarpChannels];
+        if (i < count) outs[i][q] = load(reinterpret_cast<const float4*>(quad));
+      }
     }
     float max = fmaxf(total.max, state.x);
 #pragma unroll
@@ -38,15 +46,20 @@ __device__ Slice merge(const Partial<Dim>* parts, int count, int channel, Load l
       max = fmaxf(max, __shfl_xor_sync(kAllLanes, max, distance));
     const float own_weight = ptx::ex2_approx(state.x - max);
     const float shrink = ptx::ex2_approx(total.max - max);
-    float4& out = total.out;
-    out = {shrink * out.x, shrink * out.y, shrink * out.z, shrink * out.w};
+#pragma unroll
+    for (float4& out : total.out)
+      out = {shrink * out.x, shrink * out.y, shrink * out.z, shrink * out.w};
     total.max = max;
     total.sum = fmaf(shrink, total.sum, cuda::warp_sum<Batch>(own_weight * state.y));
 #pragma unroll
     for (int i = 0; i < Batch; ++i) {
       const float weight = __shfl_sync(kAllLanes, own_weight, i, Batch);
-      out = {fmaf(weight, outs[i].x, out.x), fmaf(weight, outs[i].y, out.y),
-             fmaf(weight, outs[i].z, out.z), fmaf(weight, outs[i].w, out.w)};
+#pragma unroll
+      for (int q = 0; q < Quads; ++q) {
+        float4& out = total.out[q];
+        out = {fmaf(weight, outs[i][q].x, out.x), fmaf(weight, outs[i][q].y, out.y),
+               fmaf(weight, outs[i][q].z, out.z), fmaf(weight, outs[i][q].w, out.w)};
+      }
     }
   }
   return total;
@@ -54,35 +67,44 @@ __device__ Slice merge(const Partial<Dim>* parts, int count, int channel, Load l
 
 /// Calls `body(row, channel)` for this thread's share of the slices of `rows` rows. A warp's lanes
 /// make their calls together, so those beyond the last row repeat it.
-template <class C, class Body>
+template <class C, int Quads, class Body>
 __device__ void for_each_slice(int rows, Body body) {
-  constexpr int kWarpChannels = 4 * 32;
+  constexpr int kChannels = Quads * kWarpChannels;
 #pragma unroll 1
-  for (unsigned first = cuda::warp_index() * kWarpChannels; first < rows * C::kDim;
-       first += kWarpChannels * C::kWarps) {
+  for (unsigned first = cuda::warp_index() * kChannels; first < rows * C::kDim;
+       first += kChannels * C::kWarps) {
     const unsigned own = first + threadIdx.x % 32 * 4;
-    body(C::kDim < kWarpChannels ? min(own / C::kDim, rows - 1) : first / C::kDim, own % C::kDim);
+    body(C::kDim < kChannels ? min(own / C::kDim, rows - 1) : first / C::kDim, own % C::kDim);
   }
 }
 
-template <class T>
-__device__ void store_slice(const Problem& p, int outer, const Query& query, int channel,
-                            const Slice& slice) {
-  const float factor =
-      p.finish(outer, query.token, query.head, slice.max, slice.sum, channel == 0, FastDivide());
-  const float out[4] = {slice.out.x * factor, slice.out.y * factor, slice.out.z * factor,
-                        slice.out.w * factor};
+template <class T, int Quads>
+__device__ void store_slice(const Problem& p, int outer, const Query& query, int first_channel,
+                            const Slice<Quads>& slice) {
+  const float factor = p.finish(outer, query.token, query.head, slice.max, slice.sum,
+                                first_channel == 0, FastDivide());
   std::byte* target = p.out.row(outer, query.token, query.head);
-  if (p.out.aligned && p.out.type == kTypeOf<T>) {
-    if (channel >= p.out.dim) return;
-    reinterpret_cast<uint2*>(target)[channel / 4] = {narrow_pair<T>({out[0], out[1]}),
-                                                     narrow_pair<T>({out[2], out[3]})};
-    return;
-  }
+  const auto for_each_quad = [&](auto write) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if (channel + i < p.out.dim) store(target, p.out.type, channel + i, out[i]);
+    for (int q = 0; q < Quads; ++q) {
+      const float4 sums = slice.out[q];
+      const float out[4] = {sums.x * factor, sums.y * factor, sums.z * factor, sums.w * factor};
+      write(first_channel + q * kWarpChannels, out);
+    }
+  };
+  if (p.out.aligned && p.out.type == kTypeOf<T>) {
+    return for_each_quad([&](int channel, const float(&out)[4]) {
+      if (channel >= p.out.dim) return;
+      reinterpret_cast<uint2*>(target)[channel / 4] = {narrow_pair<T>({out[0], out[1]}),
+                                                       narrow_pair<T>({out[2], out[3]})};
+    });
   }
+  for_each_quad([&](int channel, const float(&out)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (channel + i < p.out.dim) store(target, p.out.type, channel + i, out[i]);
+    }
+  });
 }
 
 /// Whether this block is the last of `blocks` to get here. That one sees the others' writes.
@@ -97,28 +119,32 @@ __device__ inline bool arrives_last(uint32_t* counter, int blocks) {
 template <class C>
 __device__ void reduce(const DecodeParams& p, const DecodeShare<C> share, DecodeShared<C>& shared) {
   using Result = Partial<C::kDim>;
+  // A warp takes whole rows of the teams' results. With many splits, it has registers for less.
+  constexpr int kQuads = ceil_div(C::kDim, kWarpChannels), kSplitQuads = std::min(kQuads, 2);
   auto* partials = static_cast<Result(*)[C::kRows]>(p.partials) + share.first_slot;
-  const auto finish = [&](int row, int channel, const Slice& slice) {
+  const auto finish = [&](int row, int channel, const auto& slice) {
     store_slice<typename C::Element>(p, share.sequence.queries.outer, share.query(p, row), channel,
                                      slice);
   };
   const int teams = C::kWarps >> share.team_shift();
   const int busy_teams = min(teams, share.sequence.tiles.count() - share.split * C::kWarps);
-  for_each_slice<C>(share.rows(), [&](unsigned row, int channel) {
+  for_each_slice<C, kQuads>(share.rows(), [&](unsigned row, int channel) {
     const auto* warps = shared.warps + (C::kTeams ? row / C::kWarpRows * teams : 0);
-    const Slice slice =
-        merge<C::kWarps, sizeof(*warps)>(&warps->results[row % C::kWarpRows], busy_teams, channel,
-                                         [](const auto* from) { return *from; });
+    const auto slice =
+        merge<kQuads, C::kWarps, sizeof(*warps)>(&warps->results[row % C::kWarpRows], busy_teams,
+                                                 channel, [](const auto* from) { return *from; });
     if (share.splits == 1) return finish(row, channel, slice);
     Result& part = partials[share.split][row];
-    reinterpret_cast<float4&>(part.out[channel]) = slice.out;
+#pragma unroll
+    for (int q = 0; q < kQuads; ++q)
+      reinterpret_cast<float4&>(part.out[channel + q * kWarpChannels]) = slice.out[q];
     if (channel == 0) reinterpret_cast<float2&>(part.max) = {slice.max, slice.sum};
   });
   if (share.splits == 1 || !arrives_last(p.counters + share.first_slot, share.splits)) return;
 
-  for_each_slice<C>(share.rows(), [&](int row, int channel) {
-    const Slice slice = merge<16, sizeof(*partials)>(&partials[0][row], share.splits, channel,
-                                                     [](const auto* from) { return __ldcg(from); });
+  for_each_slice<C, kSplitQuads>(share.rows(), [&](int row, int channel) {
+    const auto slice = merge<kSplitQuads, 16, sizeof(*partials)>(
+        &partials[0][row], share.splits, channel, [](const auto* from) { return __ldcg(from); });
     finish(row, channel, slice);
   });
 }

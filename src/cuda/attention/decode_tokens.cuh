@@ -63,16 +63,17 @@ class NewHeads {
   }
 
   __device__ void prepare(NewRows<C>& rows) const {
-    typename Preparer::Bits bits[kCount] = {};
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (heads_[i].member >= 0) bits[i] = preparer_.read(heads_[i].source);
+    Values heads[kCount];
+    if (preparer_.in_runs()) {
+      read(heads, [&](const std::byte* source) { return preparer_.read_runs(source); });
+    } else {
+      read(heads, [&](const std::byte* source) { return preparer_.read(source); });
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const int member = heads_[i].member;
       if (member < 0) return;
-      auto head = preparer_.widen(bits[i]);
+      Values& head = heads[i];
       if (p_.preparation.norm_weights(member) != nullptr)
         preparer_.normalize(head, heads_[i].weights);
       if (member != kValueMember) {
@@ -101,11 +102,31 @@ class NewHeads {
     Values weights;  ///< Of its norm.
   };
 
+  /// All loads are in flight before the first is used.
+  template <class Read>
+  __device__ void read(Values (&heads)[kCount], Read read_one) const {
+    decltype(read_one(nullptr)) stored[kCount] = {};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (heads_[i].member >= 0) stored[i] = read_one(heads_[i].source);
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) heads[i] = preparer_.widen(stored[i]);
+  }
+
   __device__ void store(NewRows<C>& rows, const Values& values, const Head& head) const {
     auto* slot = static_cast<uint16_t*>(head.slot);
     const int channels = slot != nullptr ? p_.keys.dim : 0;
     const int row =
         head.member < kFirstQueryMember ? rows.appended_row(token_, head.member) : head.row;
+    if (preparer_.in_runs()) {
+      using Run = Preparer::Run;
+      return preparer_.template round_runs<typename C::Element>(
+          values, [&](int channel, const Run& run) {
+            reinterpret_cast<Run&>(rows.tile.template at<uint16_t>(row, channel)) = run;
+            if (channel < channels) *reinterpret_cast<Run*>(slot + channel) = run;
+          });
+    }
     preparer_.round(values, kTypeOf<typename C::Element>, [&](int channel, uint16_t value) {
       rows.tile.template at<uint16_t>(row, channel) = value;
       if (channel < channels) slot[channel] = value;

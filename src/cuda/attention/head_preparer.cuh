@@ -18,6 +18,13 @@ class HeadPreparer {
   struct Bits {
     uint32_t pairs[kPairs][2];
   };
+  /// The same as two runs of neighbouring 16-bit channels, each of which moves with one access.
+  struct alignas(2 * kPairs < 4 ? 4 : 2 * kPairs) Run {
+    uint32_t words[ceil_div(kPairs, 2)];
+  };
+  struct Runs {
+    Run runs[2];
+  };
   struct Head {
     float pairs[kPairs][2];
   };
@@ -70,6 +77,37 @@ class HeadPreparer {
 #pragma unroll
       for (int j = 0; j < 2; ++j) head.pairs[i][j] = to_float(p_.queries.type, bits.pairs[i][j]);
     }
+    return head;
+  }
+
+  /// Whether the input's heads can be read as `Runs`.
+  __device__ bool in_runs() const { return kPairs > 1 && p_.queries.aligned && has_runs(); }
+
+  __device__ Runs read_runs(const std::byte* head) const {
+    Runs own{};
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+      if (run_start(j) < p_.queries.dim)
+        own.runs[j] = *reinterpret_cast<const Run*>(head + 2 * run_start(j));
+    }
+    return own;
+  }
+
+  __device__ Head widen(const Runs& own) const {
+    constexpr int kWords = sizeof(Run) / 4;
+    Head head;
+    const auto widen_as = [&]<class T>(T) {
+#pragma unroll
+      for (int i = 0; i < kPairs; ++i) {
+        const uint32_t pair =
+            apart() ? halves_of(own.runs[0].words[i / 2], own.runs[1].words[i / 2], i % 2)
+                    : own.runs[i / kWords].words[i % kWords];
+        const float2 values = cuda::widen_pair<T>(pair);
+        head.pairs[i][0] = values.x;
+        head.pairs[i][1] = values.y;
+      }
+    };
+    p_.queries.type == DType::kF16 ? widen_as(half{}) : widen_as(nv_bfloat16{});
     return head;
   }
 
@@ -152,6 +190,23 @@ class HeadPreparer {
     }
   }
 
+  /// The same with `write(first_channel, run)`, if `in_runs`.
+  template <class T, class Write>
+  __device__ void round_runs(const Head& head, Write write) const {
+    constexpr int kWords = sizeof(Run) / 4;
+    const auto pair = [&](int i) {
+      return narrow_pair<T>({head.pairs[i % kPairs][0], head.pairs[i % kPairs][1]});
+    };
+#pragma unroll
+    for (int j = 0; j < 2; ++j) {
+      Run run;
+#pragma unroll
+      for (int k = 0; k < kWords; ++k)
+        run.words[k] = apart() ? halves_of(pair(2 * k), pair(2 * k + 1), j) : pair(j * kWords + k);
+      write(run_start(j), run);
+    }
+  }
+
   /// Puts a head in shared memory, for `quantize`.
   __device__ void stage(Head& head, float (&staging)[Dim]) const {
     __syncwarp();
@@ -200,10 +255,24 @@ class HeadPreparer {
     return j == 0 ? first : second;
   }
 
+  __device__ bool halves() const { return steps_.pairing == RopePairing::kHalves; }
+  /// Whether a lane's channels are two runs. They are unless the rotated ones end within a lane's.
+  __device__ bool has_runs() const { return !halves() || steps_.rotated_pairs % kPairs == 0; }
+  /// Whether each run has one channel of each pair.
+  __device__ bool apart() const { return halves() && rotates(0); }
+  __device__ int run_start(int run) const {
+    return apart() ? channel(0, run) : 2 * pair(0) + run * kPairs;
+  }
+
   const Problem& p_;
   const Preparation& steps_;
 
  private:
+  /// The low halves of two words, or with `high` their high halves.
+  __device__ static uint32_t halves_of(uint32_t first, uint32_t second, bool high) {
+    return __byte_perm(first, second, high ? 0x7632 : 0x5410);
+  }
+
   template <class Word>
   __device__ Bits gather(const Word* head) const {
     Bits bits;

@@ -34,24 +34,26 @@ class OctetPreparer : public HeadPreparer<Dim, kHeadLanes<Dim>> {
   __device__ Head load(const T* from) const {
     Head head{};
     const int dim = this->p_.queries.dim;
-    if (!in_octets()) {
+    if (!this->has_runs()) {
       this->for_each(head, dim,
                      [&](int channel, float& x) { x = static_cast<float>(from[channel]); });
       return head;
     }
-    const Packed<T> packed[] = {Packed<T>::load(from + start(0), dim - start(0)),
-                                Packed<T>::load(from + start(1), dim - start(1))};
+    const Packed<T> packed[] = {
+        Packed<T>::load(from + this->run_start(0), dim - this->run_start(0)),
+        Packed<T>::load(from + this->run_start(1), dim - this->run_start(1))};
     Octet octets[2];
     packed[0].widen(octets[0]);
     packed[1].widen(octets[1]);
 #pragma unroll
     for (int k = 0; k < 2 * kOctet; ++k)
-      head.pairs[k / 2][k % 2] = apart() ? octets[k % 2][k / 2] : octets[k / kOctet][k % kOctet];
+      head.pairs[k / 2][k % 2] =
+          this->apart() ? octets[k % 2][k / 2] : octets[k / kOctet][k % kOctet];
     return head;
   }
 
   __device__ void store(Head head, std::byte* to, Element type, int dim) const {
-    if (!in_octets()) {
+    if (!this->has_runs()) {
       return with_element(type, [&]<class T>(T) {
         this->for_each(head, dim, [&](int channel, float x) {
           reinterpret_cast<T*>(to)[channel] = narrow<T>(x);
@@ -62,25 +64,13 @@ class OctetPreparer : public HeadPreparer<Dim, kHeadLanes<Dim>> {
 #pragma unroll
     for (int k = 0; k < 2 * kOctet; ++k)
       octets[k / kOctet][k % kOctet] =
-          apart() ? head.pairs[k % kOctet][k / kOctet] : head.pairs[k / 2][k % 2];
+          this->apart() ? head.pairs[k % kOctet][k / kOctet] : head.pairs[k / 2][k % 2];
     with_element(type, [&]<class T>(T) {
 #pragma unroll
       for (int j = 0; j < 2; ++j)
-        store_octet(reinterpret_cast<T*>(to) + start(j), dim - start(j), octets[j]);
+        store_octet(reinterpret_cast<T*>(to) + this->run_start(j), dim - this->run_start(j),
+                    octets[j]);
     });
-  }
-
- private:
-  __device__ bool halves() const { return this->steps_.pairing == RopePairing::kHalves; }
-  __device__ bool in_octets() const {
-    return !halves() || this->steps_.rotated_pairs % kOctet == 0;
-  }
-
-  /// Whether each octet has one channel of each pair.
-  __device__ bool apart() const { return halves() && this->rotates(0); }
-
-  __device__ int start(int octet) const {
-    return apart() ? this->channel(0, octet) : 2 * this->pair(0) + octet * kOctet;
   }
 };
 
