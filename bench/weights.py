@@ -18,7 +18,7 @@ GROUPED = {"GPTQ4": 4, "GPTQ8": 8, "AWQ": 4}
 FORMATS = [
     *("Q4_0", "Q4_K", "GPTQ4", "AWQ", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "GPTQ8"),
     *("Q2_K", "Q3_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4"),
-    *("FP8", "FP8_BLOCK", "NVFP4", "TQ2_0"),
+    *("FP8", "FP8_BLOCK", "NVFP4", "W4A16", "TQ2_0"),
     *("IQ3_XXS", "IQ3_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ1_S", "IQ1_M", "F16", "BF16", "F32"),
 ]
 
@@ -44,6 +44,8 @@ def random_weight(format: str, rows: int, cols: int, experts: int = 0) -> Random
     rng = np.random.default_rng(0)
     if format in GROUPED:
         return _random_grouped(rng, format, rows, cols)
+    if format == "W4A16":
+        return _random_w4a16(rng, rows, cols)
     if format.startswith("FP8"):
         return _random_fp8((*([experts] if experts else []), rows, cols), format == "FP8_BLOCK")
     kind = gguf.GGMLQuantizationType[format]
@@ -80,6 +82,21 @@ def _random_fp8(shape: tuple[int, ...], in_blocks: bool) -> RandomWeight:
     tensors = {name: t.tile(*experts, rows // DISTINCT_ROWS, 1) for name, t in distinct.items()}
     weight = qmill.Weight.from_tensors(tensors, device="cuda")
     return RandomWeight(weight, values.cuda(), sum(t.nbytes for t in tensors.values()))
+
+
+def _random_w4a16(rng: np.random.Generator, rows: int, cols: int) -> RandomWeight:
+    """The 4-bit integers of compressed-tensors, in its usual groups of 128."""
+    codes = rng.integers(16, size=(DISTINCT_ROWS, cols))
+    scales = (rng.uniform(0.1, 0.2, (DISTINCT_ROWS, cols // 128)) / 16).astype(np.float16)
+    values = (codes - 8) * scales.astype(np.float32).repeat(128, axis=1)
+    words = (codes.reshape(DISTINCT_ROWS, -1, 8) << 4 * np.arange(8)).sum(axis=2)
+    distinct = {"weight_packed": words.astype(np.uint32).view(np.int32), "weight_scale": scales}
+    tensors = {name: np.tile(t, (rows // DISTINCT_ROWS, 1)) for name, t in distinct.items()}
+    weight = qmill.Weight.from_tensors(
+        {**tensors, "weight_shape": np.array([rows, cols])}, device="cuda"
+    )
+    stored_bytes = sum(t.nbytes for t in tensors.values())
+    return RandomWeight(weight, torch.tensor(values, device="cuda").float(), stored_bytes)
 
 
 def _random_grouped(rng: np.random.Generator, format: str, rows: int, cols: int) -> RandomWeight:
