@@ -86,15 +86,14 @@ struct Swiglu {
   bool operator==(const Swiglu&) const = default;
 };
 
-/// The feed-forward of each token's chosen experts, summed in order and in fp32. With e = ids[t,
-/// u]:
+/// The feed-forward of each token's chosen experts, summed in fp32. With e = ids[t, u]:
 ///
 ///     a    = norm(x[t]) * gate_up[e]^T + gate_up_bias[e]
 ///     h[u] = gate(a[2i]) * a[2i + 1] for each i
 ///     z    = sum over u of weights[t, u] * (h[u] * down[e]^T + down_bias[e])
 ///     y[t] = z, or y[t] + z with `accumulate`
 ///
-/// On a GPU, `gate_up_bias` and `swiglu` together add one kernel, and `down_bias` adds none.
+/// On a GPU, a few tokens take two kernels.
 ///
 /// x and y are f32, f16 or bf16. y may be x, which updates a residual stream in place.
 struct ExpertFeedForwardArgs {
@@ -118,5 +117,10 @@ struct ExpertFeedForwardArgs {
 size_t expert_feed_forward_workspace_bytes(const Context& ctx, const ExpertFeedForwardArgs& args);
 
 void expert_feed_forward(Context& ctx, const ExpertFeedForwardArgs& args, Workspace workspace);
+
+/// `route(ctx, choice)` and then the call above, which must take that one's weights and ids. For a
+/// few tokens, a GPU routes within the products' kernels.
+void expert_feed_forward(Context& ctx, const RouteArgs& choice, const ExpertFeedForwardArgs& args,
+                         Workspace workspace);
 
 }  // namespace qmill

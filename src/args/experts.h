@@ -49,6 +49,18 @@ constexpr float expert_bias(const TensorView& bias, int32_t id, int64_t col) {
   return bias.rank > 0 && has_index(bias, 0, id) ? row_of<float>(bias, id)[col] : 0;
 }
 
+struct GateOperands {
+  float gate, up;
+};
+
+/// What the plain activation(gate) * up must be given to compute `swiglu`. That serves any alpha,
+/// because g * sigmoid(alpha * g) = silu(alpha * g) / alpha.
+constexpr GateOperands plain_operands(const Swiglu& swiglu, float gate, float up) {
+  const float limit = swiglu.limit;
+  return {swiglu.alpha * std::min(gate, limit),
+          (std::max(std::min(up, limit), -limit) + swiglu.beta) / swiglu.alpha};
+}
+
 /// The activation of `expert_feed_forward`, where the first product cannot apply it.
 struct ExpertGateArgs {
   const float* products;  ///< [tokens, used, 2 * cols], contiguous.
@@ -59,22 +71,15 @@ struct ExpertGateArgs {
   Activation activation;
   Swiglu swiglu;
 
-  struct Operands {
-    float gate, up;
-  };
-
   constexpr int64_t slots() const { return ids.shape[0] * ids.shape[1]; }
   constexpr int32_t id_of(int64_t slot) const {
     return row_of<int32_t>(ids, slot / ids.shape[1])[slot % ids.shape[1]];
   }
 
-  /// From the two products of output `col` to the operands of the plain activation(gate) * up. That
-  /// serves any alpha, because g * sigmoid(alpha * g) = silu(alpha * g) / alpha.
-  constexpr Operands operands(int32_t id, int64_t col, float gate, float up) const {
-    const float limit = swiglu.limit;
-    gate = std::min(gate + expert_bias(bias, id, 2 * col), limit);
-    up = std::max(std::min(up + expert_bias(bias, id, 2 * col + 1), limit), -limit);
-    return {swiglu.alpha * gate, (up + swiglu.beta) / swiglu.alpha};
+  /// From the two products of output `col`.
+  constexpr GateOperands operands(int32_t id, int64_t col, float gate, float up) const {
+    return plain_operands(swiglu, gate + expert_bias(bias, id, 2 * col),
+                          up + expert_bias(bias, id, 2 * col + 1));
   }
 };
 

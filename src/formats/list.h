@@ -76,6 +76,10 @@ auto visit_format(Format id, Visitor&& f) {
   return f(F{});
 }
 
+constexpr bool is_dense(Format id) {
+  return id == Format::kF32 || id == Format::kF16 || id == Format::kBF16;
+}
+
 /// Whether this is a format of qmill/grouped.h, which back ends see as one of `format::Grouped`.
 constexpr bool is_grouped(Format id) { return id >= Format::kGptq && id <= Format::kCompressedInt; }
 

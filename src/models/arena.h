@@ -41,6 +41,12 @@ class Arena {
     return view;
   }
 
+  /// Counts `bytes` that are needed only until the next piece is taken, as a workspace is.
+  void reserve(size_t bytes) {
+    const Scope scope(*this);
+    take(bytes);
+  }
+
   /// What has not been taken.
   Workspace rest() const { return {data_ + used_, capacity_ - used_}; }
 

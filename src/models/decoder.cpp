@@ -60,12 +60,13 @@ void Decoder::run_blocks(Runner& run, std::span<const BlockState> states, const 
   const Arena::Scope scope(run.scratch());
   const TensorView inputs =
       layer_embedding_ ? (*layer_embedding_)(run, ids, residual) : TensorView{};
-  for (size_t i = 0; i < blocks_.size(); ++i) {
-    const Block* next = i + 1 < blocks_.size() ? blocks_[i + 1].get() : nullptr;
-    BlockState state = states[i];
-    state.layer_inputs = inputs;
-    blocks_[i]->enqueue(run, state, residual, next);
-  }
+  run.as_sequence([&] {
+    for (size_t i = 0; i < blocks_.size(); ++i) {
+      BlockState state = states[i];
+      state.layer_inputs = inputs;
+      blocks_[i]->enqueue(run, state, residual);
+    }
+  });
 }
 
 void Decoder::commit(Runner& run, std::span<const BlockState> states,

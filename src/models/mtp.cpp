@@ -103,7 +103,7 @@ TensorView MtpLayer::attend(Runner& run, const BlockState& state, const TensorVi
   embedding_norm_(run, residual, joined.slice(1, 0, width));
   hidden_norm_(run, hidden, joined.slice(1, width, width));
   join_(run, joined, residual);
-  attention_.enqueue(run, state, residual, nullptr);
+  attention_.enqueue(run, state, residual);
   return residual;
 }
 

@@ -15,8 +15,7 @@ struct Op {
   /// Takes the workspace from `scratch`. If that only measures, so does this.
   void operator()(Context& ctx, Arena& scratch, const Args& args) const {
     if (!scratch.measuring()) return run(ctx, args, scratch.rest());
-    const Arena::Scope scope(scratch);
-    scratch.take(workspace_bytes(ctx, args));
+    scratch.reserve(workspace_bytes(ctx, args));
   }
 };
 

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <span>
 
 #include "models/offload.h"
 #include "models/op.h"
+#include "models/op_list.h"
 #include "ops/glue.h"
 #include "ops/norm.h"
 #include "ops/round.h"
@@ -38,29 +40,21 @@ class Runner {
   /// takes f16 as it is.
   static DType delta_type(Device device) { return device.is_cuda() ? DType::kF16 : DType::kF32; }
 
-  bool is_on_host(const Weight& weight) const {
-    return offload_ != nullptr && offload_->holds(weight);
-  }
+  /// Records the ops that `body` calls, and then launches them. Their weights must outlive that.
+  void as_sequence(const std::function<void()>& body);
 
-  void matmul(const MatmulArgs& args) {
-    if (is_on_host(args.weights[0])) return offload_->matmul(args, scratch_);
-    run(qmill::matmul, matmul_workspace_bytes, args);
-  }
+  void matmul(const MatmulArgs& args);
   void self_attention(const SelfAttentionArgs& args) {
-    run(qmill::self_attention, self_attention_workspace_bytes, args);
+    run(qmill::self_attention, self_attention_workspace_bytes, args, kOtherMemory);
   }
-  void route(const RouteArgs& args) { run(qmill::route, args); }
-  void expert_feed_forward(const ExpertFeedForwardArgs& args) {
-    if (is_on_host(args.gate_up.first)) return offload_->expert_feed_forward(args, scratch_);
-    run(qmill::expert_feed_forward, expert_feed_forward_workspace_bytes, args);
-  }
-  void expert_matmul(const ExpertMatmulArgs& args) {
-    run(qmill::expert_matmul, expert_matmul_workspace_bytes, args);
-  }
+  void expert_feed_forward(const RouteArgs& choice, const ExpertFeedForwardArgs& args);
+  void expert_matmul(const ExpertMatmulArgs& args);
   void causal_conv(const CausalConvArgs& args) { run(qmill::causal_conv, args); }
-  void rg_lru(const RgLruArgs& args) { run(qmill::rg_lru, rg_lru_workspace_bytes, args); }
+  void rg_lru(const RgLruArgs& args) {
+    run(qmill::rg_lru, rg_lru_workspace_bytes, args, kOtherMemory);
+  }
   void gated_delta_rule(const GatedDeltaRuleArgs& args) {
-    run(qmill::gated_delta_rule, gated_delta_rule_workspace_bytes, args);
+    run(qmill::gated_delta_rule, gated_delta_rule_workspace_bytes, args, kOtherMemory);
   }
   void sample(const SampleArgs& args) { run(qmill::sample, sample_workspace_bytes, args); }
   void select_rows(const SelectRowsArgs& args) { run(qmill::select_rows, args); }
@@ -75,10 +69,7 @@ class Runner {
   void match_ngrams(const MatchNgramsArgs& args) { run(qmill::match_ngrams, args); }
   void pack_drafts(const PackDraftsArgs& args) { run(qmill::pack_drafts, args); }
   void judge_drafts(const JudgeDraftsArgs& args) { run(qmill::judge_drafts, args); }
-  void gather_rows(const Weight& weight, const TensorView& ids, const TensorView& out) {
-    if (is_on_host(weight)) return offload_->gather_rows(weight, ids, out);
-    if (!scratch_.measuring()) qmill::gather_rows(ctx_, weight, ids, out);
-  }
+  void gather_rows(const Weight& weight, const TensorView& ids, const TensorView& out);
 
   /// A copy of `words` in the arena. It is no op, and a graph cannot capture it.
   TensorView upload(std::span<const int32_t> words) {
@@ -88,22 +79,42 @@ class Runner {
   }
 
  private:
+  static constexpr OpList::Reads kOtherMemory{.other_memory = true};
+
   bool on_gpu() const { return ctx_.device().is_cuda(); }
+
+  bool is_on_host(const Weight& weight) const {
+    return offload_ != nullptr && offload_->holds(weight);
+  }
+
+  /// Calls `launch(arena, prefetch)` now, or when the sequence that is being recorded is complete.
+  /// Either way, the arena is as it is now.
+  template <class Launch>
+  void enqueue(OpList::Reads reads, Launch launch) {
+    if (list_ == nullptr) return launch(scratch_, nullptr);
+    list_->add(reads, [launch, arena = scratch_](const Weight* prefetch) mutable {
+      launch(arena, prefetch);
+    });
+  }
 
   template <class Args>
   void run(void (*op)(Context&, const Args&), const Args& args) {
-    if (!scratch_.measuring()) op(ctx_, args);
+    if (!scratch_.measuring()) enqueue({}, [=, this](Arena&, const Weight*) { op(ctx_, args); });
   }
 
   template <class Args>
   void run(void (*op)(Context&, const Args&, Workspace),
-           size_t (*workspace_bytes)(const Context&, const Args&), const Args& args) {
-    Op<Args>{op, workspace_bytes}(ctx_, scratch_, args);
+           size_t (*workspace_bytes)(const Context&, const Args&), const Args& args,
+           OpList::Reads reads = {}) {
+    enqueue(reads, [=, this](Arena& arena, const Weight*) {
+      Op<Args>{op, workspace_bytes}(ctx_, arena, args);
+    });
   }
 
   Context& ctx_;
   Arena scratch_;
   Offload* offload_;
+  OpList* list_ = nullptr;  ///< While a sequence is recorded.
 };
 
 }  // namespace qmill::models

@@ -57,12 +57,12 @@ size_t workspace_bytes(const Context& ctx, ExpertMatmulArgs args) {
       [&](auto& gpu) { return cuda::expert_matmul_workspace_bytes(gpu, args); });
 }
 
-void launch(Context& ctx, ExpertMatmulArgs args, Workspace workspace, bool same_ids = false) {
+void launch(Context& ctx, ExpertMatmulArgs args, Workspace workspace) {
   if (args.y.elements() == 0) return;
   args.experts.first = StoredWeight(args.experts.first).blocks;
   dispatch(
       ctx, [&](auto& pool) { cpu::expert_matmul(pool, args, workspace); },
-      [&](auto& gpu) { cuda::expert_matmul(gpu, args, workspace, same_ids); });
+      [&](auto& gpu) { cuda::expert_matmul(gpu, args, workspace); });
 }
 
 void check_optional(const Checks& checks, std::string_view name, const TensorView& view,
@@ -182,6 +182,84 @@ struct Products {
   size_t bytes;  ///< Of the whole workspace.
 };
 
+/// Returns whether the back end took the whole op at once.
+bool launch_fused(Context& ctx, const RouteArgs* choice, ExpertFeedForwardArgs args,
+                  const Products& products) {
+  if (args.ids.elements() == 0) return false;
+  ExpertMatmulArgs gate_up = products.up;
+  gate_up.experts.first = StoredWeight(args.gate_up.first).blocks;
+  gate_up.y = products.down.x;
+  gate_up.gate = args.gate;
+  args.down.first = StoredWeight(args.down.first).blocks;
+  return dispatch(
+      ctx, [&](auto&) { return false; },
+      [&](auto& gpu) { return cuda::stream_feed_forward(gpu, choice, args, gate_up); });
+}
+
+void launch_steps(Context& ctx, const ExpertFeedForwardArgs& args, const Products& products,
+                  Workspace workspace) {
+  launch(ctx, products.up, workspace);
+  if (products.gates_apart() && args.ids.elements() > 0) {
+    const ExpertGateArgs gate{static_cast<const float*>(products.up.y.data),
+                              static_cast<float*>(products.down.x.data),
+                              args.down.first.cols,
+                              args.ids,
+                              args.gate_up_bias,
+                              args.gate,
+                              args.swiglu};
+    dispatch(
+        ctx, [&](auto& pool) { cpu::gate_experts(pool, gate); },
+        [&](auto& gpu) { cuda::gate_experts(gpu, gate); });
+  }
+  launch(ctx, products.down, workspace);
+  const ExpertSumArgs sum{static_cast<const float*>(products.down.y.data),
+                          args.weights,
+                          args.ids,
+                          static_cast<int>(args.down.count),
+                          args.y,
+                          args.accumulate,
+                          args.down_bias};
+  dispatch(
+      ctx, [&](auto& pool) { cpu::sum_experts(pool, sum); },
+      [&](auto& gpu) { cuda::sum_experts(gpu, sum); });
+}
+
+void check_choice(const Checks& checks, const RouteArgs& choice,
+                  const ExpertFeedForwardArgs& args) {
+  const auto same = [](const TensorView& a, const TensorView& b) {
+    return a.data == b.data && a.shape == b.shape && a.strides == b.strides;
+  };
+  require(same(choice.weights, args.weights) && same(choice.ids, args.ids), kFeedForward,
+          ": weights and ids must be the tensors that the route gives");
+  require(choice.logits.shape[1] == args.gate_up.count, kFeedForward, ": logits is ", choice.logits,
+          ", and must have a column for each of the ", args.gate_up.count, " experts");
+  checks.apart({"y", args.y},
+               {{"logits", choice.logits}, {"bias", choice.bias}, {"scales", choice.scales}});
+  checks.apart({"weights", args.weights}, {{"x", args.x}});
+  checks.apart({"ids", args.ids}, {{"x", args.x}});
+}
+
+void feed_forward(Context& ctx, const RouteArgs* choice, const ExpertFeedForwardArgs& args,
+                  Workspace workspace) {
+  const Checks checks(kFeedForward, ctx);
+  Products::check_tensors(checks, args);
+  Products products(ctx, args);
+  if (choice != nullptr) {
+    check_route(ctx, *choice);
+    check_choice(checks, *choice, args);
+  }
+  const bool empty = args.y.elements() == 0;
+  if (!empty) {
+    checks.apart({"y", args.y},
+                 {{"weights", args.weights}, {"ids", args.ids}, {"down_bias", args.down_bias}});
+    checks.workspace(workspace, products.bytes);
+    workspace = products.place(workspace);
+    if (launch_fused(ctx, choice, args, products)) return;
+  }
+  if (choice != nullptr) route(ctx, *choice);
+  if (!empty) launch_steps(ctx, args, products, workspace);
+}
+
 }  // namespace
 
 Weight ExpertWeights::operator[](int64_t expert) const {
@@ -234,38 +312,12 @@ size_t expert_feed_forward_workspace_bytes(const Context& ctx, const ExpertFeedF
 }
 
 void expert_feed_forward(Context& ctx, const ExpertFeedForwardArgs& args, Workspace workspace) {
-  const Checks checks(kFeedForward, ctx);
-  Products::check_tensors(checks, args);
-  Products products(ctx, args);
-  if (args.y.elements() == 0) return;
-  checks.apart({"y", args.y},
-               {{"weights", args.weights}, {"ids", args.ids}, {"down_bias", args.down_bias}});
-  checks.workspace(workspace, products.bytes);
-  workspace = products.place(workspace);
-  launch(ctx, products.up, workspace);
-  if (products.gates_apart() && args.ids.elements() > 0) {
-    const ExpertGateArgs gate{static_cast<const float*>(products.up.y.data),
-                              static_cast<float*>(products.down.x.data),
-                              args.down.first.cols,
-                              args.ids,
-                              args.gate_up_bias,
-                              args.gate,
-                              args.swiglu};
-    dispatch(
-        ctx, [&](auto& pool) { cpu::gate_experts(pool, gate); },
-        [&](auto& gpu) { cuda::gate_experts(gpu, gate); });
-  }
-  launch(ctx, products.down, workspace, /*same_ids=*/true);
-  const ExpertSumArgs sum{static_cast<const float*>(products.down.y.data),
-                          args.weights,
-                          args.ids,
-                          static_cast<int>(args.down.count),
-                          args.y,
-                          args.accumulate,
-                          args.down_bias};
-  dispatch(
-      ctx, [&](auto& pool) { cpu::sum_experts(pool, sum); },
-      [&](auto& gpu) { cuda::sum_experts(gpu, sum); });
+  feed_forward(ctx, nullptr, args, workspace);
+}
+
+void expert_feed_forward(Context& ctx, const RouteArgs& choice, const ExpertFeedForwardArgs& args,
+                         Workspace workspace) {
+  feed_forward(ctx, &choice, args, workspace);
 }
 
 }  // namespace qmill

@@ -35,8 +35,6 @@ constexpr int kUnpackingHoldPercent = 30;
 /// With more activations than this, pairs are faster. Less is enough where they start late.
 constexpr int kPairedActivationBytes = 32 * 1024;
 constexpr int kLatePairedActivationBytes = 12 * 1024;
-/// From so many tokens on, a long run is faster without the next kernel's reads beside it.
-constexpr int kMinAloneTokens = 4;
 /// With more activations than this, more than eight tokens stream only in pairs.
 constexpr int kWideActivationBytes = 64 * 1024;
 /// Conflicts in so large a table leave shared memory too little time for more than eight tokens.
@@ -65,40 +63,41 @@ struct Request {
   int least_ring_bytes;  ///< What must be left of that for the slots.
   bool paired = false;
   bool adapted = false;
-  bool alone = false;
 };
 
 /// Fits as many warps and slots as it can.
 std::optional<StreamPlan> fit(const MatmulShape& shape, const Request& request,
                               const DeviceInfo& device) {
   const int group_tokens = request.group_tokens;
-  const int width = round_up(group_tokens, StreamPlan::kMmaTokens);
+  const int summed = std::max(shape.summed, 1);
+  const int inputs = group_tokens * summed;
+  const int width = round_up(inputs, StreamPlan::kMmaTokens);
   const int summed_tokens = round_up(group_tokens, 2);
   const int pair_bits = request.paired ? 1 : 0;
   const int64_t slabs = shape.row_groups(tiled::kSlabRows);
   const int64_t tiles = ceil_div(shape.cols, tiled::kTileCols) >> pair_bits;
   const int64_t token_groups = ceil_div(shape.tokens, group_tokens);
   const int64_t wave = std::max<int64_t>(device.multiprocessors / (token_groups << pair_bits), 1);
-  const int64_t most_slabs = std::min(kMaxBlockSums / summed_tokens, int{kMaxBlockSlabs});
+  const int64_t most_slabs = std::min(kMaxBlockSums / summed_tokens, int{kMaxBlockSlabs}) / summed;
   const int64_t blocks = std::min(slabs, ceil_div(slabs, most_slabs * wave) * wave);
   const int64_t block_slabs = ceil_div(slabs, blocks);
 
-  const int64_t activations =
-      group_tokens * (tiles * tiled::kTileCols + StreamPlan::kRowPadding) * 2;
+  const int64_t activations = inputs * (tiles * tiled::kTileCols + StreamPlan::kRowPadding) * 2;
   const int64_t scales = (tiles + 1) * width * 4;
   const int64_t squares = tiles * width * 8;
-  const int64_t row_scales = block_slabs * tiled::kSlabRows * 4;
+  const int64_t row_scales = block_slabs * summed * tiled::kSlabRows * 4;
   const int64_t sums = summed_tokens * row_scales;
   const int64_t adapter_sums = request.adapted ? sums : 0;
   const int64_t inbox =
       request.paired ? StreamPlan::kInboxBytes + sums / block_slabs * ceil_div(block_slabs, 2) : 0;
-  const int64_t outputs = block_slabs * StreamPlan::kSlabOutputBytes;
+  const int64_t outputs = block_slabs * summed * StreamPlan::kSlabOutputBytes;
+  const int choices = shape.summed > 0 ? StreamPlan::kChoicesBytes : 0;
   const int least_tables = stream_table_bytes(shape.weights, 1);
   const int64_t room = request.budget - (least_tables + activations + scales + squares + sums +
-                                         adapter_sums + inbox + row_scales + outputs);
+                                         adapter_sums + inbox + row_scales + outputs + choices);
   const int slot = slot_bytes(shape, group_tokens);
   const int slot_cost = slot + StreamPlan::kBarrierBytes;
-  const int64_t work = block_slabs * tiles;
+  const int64_t work = block_slabs * summed * tiles;
   // Copies of tables take no warp's slots: with 14 warps, a model's IQ4_NL step is 16% slower.
   const int ring = StreamPlan::kWarps * kMinSlots * slot_cost;
   const int copies = table_copies(shape.weights, least_tables + room - ring, work);
@@ -114,7 +113,7 @@ std::optional<StreamPlan> fit(const MatmulShape& shape, const Request& request,
   const int64_t warp_tiles =
       ceil_div(work, std::min<int64_t>(most_slots / kMinSlots, StreamPlan::kWarps));
   const int warps = static_cast<int>(ceil_div(work, warp_tiles));
-  const bool alone = request.alone;
+  const bool alone = group_tokens > StreamPlan::kMmaTokens;
   // Such a block reads its first weights together with its activations, which more would delay.
   const int slots = static_cast<int>(
       std::min<int64_t>({most_slots / warps, warp_tiles, alone ? kMinSlots : kMaxSlots}));
@@ -138,6 +137,7 @@ std::optional<StreamPlan> fit(const MatmulShape& shape, const Request& request,
       .pair_bits = pair_bits,
       .token_groups = static_cast<int>(token_groups),
       .group_tokens = group_tokens,
+      .summed = Divisor(summed),
       .width = width,
       .duo_bits = bits_to_number(ceil_div(std::min(group_tokens, StreamPlan::kMmaTokens), 2)),
       .share_bits = std::max(bits_to_number(StreamPlan::kWarps) - bits_to_number(tiles), 0),
@@ -151,13 +151,13 @@ std::optional<StreamPlan> fit(const MatmulShape& shape, const Request& request,
       .warp_tiles = Divisor(static_cast<int>(warp_tiles)),
       .slots = slots,
       .slot_bytes = slot,
-      .early_slots = starts_late ? slots : ceil_div(slots, 2),
+      .early_slots = starts_late || shape.experts > 0 ? slots : ceil_div(slots, 2),
       .ahead_bytes = looks_ahead ? ceil_div(kAheadBytes, warps * slot) * slot : 0,
       .starts_late = starts_late,
       .hold_tiles = holds ? static_cast<int>(warp_tiles) * hold_percent / 100 : 0,
       .table_copies = copies,
       .shared = {take(tables), take(activations), take(scales), take(squares), take(sums),
-                 take(adapter_sums), take(inbox), take(row_scales), take(outputs),
+                 take(adapter_sums), take(inbox), take(row_scales), take(outputs), take(choices),
                  take(warps * slots * StreamPlan::kBarrierBytes)},
       .shared_bytes = request.budget};
 }
@@ -174,43 +174,26 @@ bool prefers_pairs(const MatmulShape& shape, const StreamPlan& pairs) {
   return 2 * shape.cols * std::max(pairs.group_tokens, 2) > limit;
 }
 
-/// Whether the product is likely to be one of a model's: it names the next, or narrows as the last
-/// of a feed-forward block does. There, the kernel for blocks that are alone costs its neighbours
-/// more than it gains. On an H100 it takes 4% off such a product, and adds 3% to a step of 8
-/// sequences.
-bool is_in_a_chain(const MatmulShape& shape) {
-  return shape.prefetches || shape.row_groups(1) < shape.cols;
-}
-
 /// A plan that keeps enough weights in flight. In half a multiprocessor it lets the next kernel
 /// start on its own weights beside it.
 std::optional<StreamPlan> fit_well(const MatmulShape& shape, int group_tokens,
                                    const DeviceInfo& device, bool adapted = false) {
   const bool pairable = !adapted && may_pair(shape, device);
-  const bool may_be_alone = device.hopper && !adapted && shape.experts == 0 &&
-                            (group_tokens > StreamPlan::kMmaTokens || !is_in_a_chain(shape));
   const int slot = slot_bytes(shape, group_tokens);
   const auto in = [&](int budget, bool paired) {
     int least = std::min(int{kMinRingBytes}, device.shared_bytes / 4);
     if (paired) least = std::min(least, StreamPlan::kWarps * kMinSlots * slot);
-    const bool alone = may_be_alone && budget == device.shared_bytes;
-    return fit(shape, {group_tokens, budget, least, paired, adapted, alone}, device);
+    return fit(shape, {group_tokens, budget, least, paired, adapted}, device);
   };
   const auto whole = in(device.shared_bytes, pairable);
   if (!whole || group_tokens > StreamPlan::kMmaTokens) return whole;
-  if (pairable && whole->alone && group_tokens >= kMinAloneTokens && whole->ahead_bytes > 0 &&
-      whole->grid <= device.multiprocessors) {
-    return whole;
-  }
   std::optional<StreamPlan> single, pairs;
   if (device.dependent_launch) single = in(device.half_shared_bytes(), false);
   if (pairable) pairs = in(device.half_shared_bytes(), true);
   const auto half = pairs && (!single || prefers_pairs(shape, *pairs)) ? pairs : single;
   if (!half) return whole;
   // A long run gains more from the copies of a codebook than from the next kernel's early start.
-  // From those of level pairs it gains less: enough only for several tokens, and outside a chain.
-  const bool wants_copies =
-      lookups_conflict(shape.weights, half->table_copies) || (whole->alone && group_tokens > 1);
+  const bool wants_copies = lookups_conflict(shape.weights, half->table_copies);
   const bool gains_copies = pairable && whole->table_copies > half->table_copies;
   return wants_copies && gains_copies && whole->warp_tiles.value() >= kLongRunTiles ? whole : half;
 }
@@ -311,6 +294,19 @@ std::optional<AdaptedStreamPlan> plan_adapted_stream(const MatmulShape& shape, c
   reduction->early_slots = reduction->slots;
   reduction->hold_tiles = 0;
   return AdaptedStreamPlan{*reduction, *product};
+}
+
+std::optional<ExpertStreamPlan> plan_expert_stream(const MatmulShape& gate_up,
+                                                   const MatmulShape& down, int used,
+                                                   const DeviceInfo& device) {
+  const auto first = plan_stream(gate_up, MatmulPath::kAuto, device);
+  if (!first || used > StreamPlan::kMaxSummed) return {};
+  MatmulShape sums = down;
+  sums.tokens /= used;
+  sums.summed = used;
+  const auto second = fit_well(sums, 1, device);
+  if (!second) return {};
+  return ExpertStreamPlan{*first, *second};
 }
 
 int prefetched_slab_bytes(const Weight& weight) {

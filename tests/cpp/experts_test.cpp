@@ -229,8 +229,6 @@ TEST_P(Experts, LargeActivationsStayFinite) {
 
 class ExpertFeedForward : public DeviceTest {
  protected:
-  static constexpr int64_t kExperts = 5, kUsed = 3;
-
   TensorView upload(const char* name, DType type, const std::vector<int64_t>& shape,
                     const std::vector<double>& values) {
     auto tensor = DeviceTensor::of(ctx(), type, shape, values, {.row_gap = 1});
@@ -239,7 +237,7 @@ class ExpertFeedForward : public DeviceTest {
 
   TensorView random_bias(const char* name, const ExpertWeights& experts) {
     const int64_t rows = experts.first.rows;
-    return upload(name, DType::kF32, {kExperts, rows}, random_.normals(kExperts * rows));
+    return upload(name, DType::kF32, {experts_, rows}, random_.normals(experts_ * rows));
   }
 
   /// Makes the operands, and `args_` for updating x in place.
@@ -251,19 +249,19 @@ class ExpertFeedForward : public DeviceTest {
         values.push_back(reference_decode(Format::kF16, blocks).values);
         pack_weight(ctx(), blocks, weight);
       };
-      experts.emplace(ctx(), WeightShape{Format::kF16, rows}, cols, kExperts, pack);
+      experts.emplace(ctx(), WeightShape{Format::kF16, rows}, cols, experts_, pack);
       return values;
     };
     gate_up_values_ = make(gate_up_, 2 * width, hidden);
     down_values_ = make(down_, hidden, width);
     tensors_.clear();
-    const int64_t slots = tokens * kUsed;
+    const int64_t slots = tokens * used_;
     args_ = {
         .x = upload("x", DType::kF32, {tokens, hidden}, random_.normals(tokens * hidden, 0.1)),
         .gate_up = gate_up_->experts(),
         .down = down_->experts(),
-        .weights = upload("weights", DType::kF32, {tokens, kUsed}, random_.normals(slots)),
-        .ids = upload("ids", DType::kI32, {tokens, kUsed}, random_ids(random_, slots, 0, kExperts)),
+        .weights = upload("weights", DType::kF32, {tokens, used_}, random_.normals(slots)),
+        .ids = upload("ids", DType::kI32, {tokens, used_}, random_ids(random_, slots, 0, experts_)),
         .norm_weight = upload("norm", DType::kF32, {hidden}, random_.normals(hidden, 0.3, 1)),
         .accumulate = true};
     args_.y = args_.x;
@@ -285,14 +283,14 @@ class ExpertFeedForward : public DeviceTest {
     const auto x = get("x"), norm = get("norm"), weights = get("weights"), ids = get("ids");
     const size_t hidden = norm.size(), width = args_.down.first.cols;
     const auto bias = [&](const char* name, size_t rows) {
-      return tensors_.contains(name) ? get(name) : std::vector<double>(kExperts * rows);
+      return tensors_.contains(name) ? get(name) : std::vector<double>(experts_ * rows);
     };
     const auto up_bias = bias("gate_up_bias", 2 * width), down_bias = bias("down_bias", hidden);
     std::vector<double> y = args_.accumulate ? x : std::vector<double>(x.size());
     for (size_t slot = 0; slot < ids.size(); ++slot) {
+      if (ids[slot] == experts_) continue;
       const auto e = static_cast<size_t>(ids[slot]);
-      if (e == kExperts) continue;
-      const size_t row = slot / kUsed * hidden;
+      const size_t row = slot / used_ * hidden;
       double squares = 0;
       for (size_t k = 0; k < hidden; ++k) squares += x[row + k] * x[row + k];
       const double rms = std::sqrt(squares / hidden + args_.norm_eps);
@@ -312,18 +310,23 @@ class ExpertFeedForward : public DeviceTest {
 
   /// Captures the op, and replays it with other ids.
   void check_in_a_graph() {
-    const int64_t tokens = args_.x.shape[0], hidden = args_.x.shape[1];
+    const int64_t tokens = args_.x.shape[0];
     const GuardedBuffer workspace(ctx(), expert_feed_forward_workspace_bytes(ctx(), args_));
     const Graph graph(ctx(), [&] { expert_feed_forward(ctx(), args_, workspace.workspace()); });
-    const std::vector<double> ids = random_ids(random_, tokens * kUsed, 0, kExperts);
+    const std::vector<double> ids = random_ids(random_, tokens * used_, 0, experts_);
     std::vector<double> weights = tensors_.at("weights").download();
     for (size_t slot = 0; slot < ids.size(); ++slot) {
-      if (ids[slot] == kExperts) weights[slot] = NAN;  // It has no expert.
+      if (ids[slot] == experts_) weights[slot] = NAN;  // It has no expert.
     }
     tensors_.at("ids").upload(ids);
     tensors_.at("weights").upload(weights);
     const std::vector<double> wanted = reference();
     graph.replay(ctx());
+    check_result(wanted);
+  }
+
+  void check_result(const std::vector<double>& wanted) {
+    const int64_t tokens = args_.x.shape[0], hidden = args_.x.shape[1];
     const std::vector<double> got = tensors_.at("x").download();
     for (int64_t row = 0; row < tokens * hidden; row += hidden) {
       double errors = 0, values = 0;
@@ -337,6 +340,7 @@ class ExpertFeedForward : public DeviceTest {
     }
   }
 
+  int64_t experts_ = 5, used_ = 3;
   Random random_{1};
   std::optional<DeviceExperts> gate_up_, down_;
   std::vector<std::vector<double>> gate_up_values_, down_values_;
@@ -366,6 +370,59 @@ TEST_P(ExpertFeedForward, RandomBiasesAndClampsMatchReference) {
     if (args_.swiglu == Swiglu{} && random.coin()) args_.gate = Activation::kGeluTanh;
     check_in_a_graph();
   });
+}
+
+TEST_P(ExpertFeedForward, RoutesAsRouteDoes) {
+  for_random_cases(40, [&](Random& random, uint64_t) {
+    random_ = Random(random.bits());
+    experts_ = random.pick({4, 32, 128, 129, 257, 513, 600});
+    used_ = std::min<int64_t>(random.pick({2, 4, 8, 9, 11, 32, 33}), experts_);
+    const int64_t tokens = random.pick({1, 1, 2, 7, 16, 30});
+    const bool few = experts_ <= 32;
+    prepare(tokens, few ? random.pick({301, 2200}) : 40, few ? random.pick({24, 300}) : 24);
+    if (random.coin()) args_.gate_up_bias = random_bias("gate_up_bias", args_.gate_up);
+    if (random.coin()) args_.down_bias = random_bias("down_bias", args_.down);
+    const auto logits = [&] {  // Whole numbers give ties.
+      std::vector<double> values = random_.normals(tokens * experts_, 3);
+      for (double& value : values) value = std::round(value);
+      return values;
+    };
+    RouteArgs choice{.logits = upload("logits", random.pick({DType::kF32, DType::kBF16}),
+                                      {tokens, experts_}, logits()),
+                     .weights = args_.weights,
+                     .ids = args_.ids,
+                     .score = random.pick({RouteScore::kSoftmax, RouteScore::kSigmoid}),
+                     .renormalize = random.coin(),
+                     .shared = random.coin()};
+    if (random.coin())
+      choice.bias = upload("bias", DType::kF32, {experts_}, random_.normals(experts_));
+    if (random.coin())
+      choice.scales = upload("scales", DType::kF32, {experts_}, random_.normals(experts_));
+    const GuardedBuffer workspace(ctx(), expert_feed_forward_workspace_bytes(ctx(), args_));
+    const Graph graph(ctx(),
+                      [&] { expert_feed_forward(ctx(), choice, args_, workspace.workspace()); });
+    tensors_.at("logits").upload(logits());
+    route(ctx(), choice);
+    const std::vector<double> wanted = reference();
+    const auto ids = tensors_.at("ids").download(), weights = tensors_.at("weights").download();
+    tensors_.at("ids").upload(std::vector<double>(ids.size(), -1));
+    tensors_.at("weights").upload(std::vector<double>(ids.size(), NAN));
+    graph.replay(ctx());
+    ASSERT_EQ(tensors_.at("ids").download(), ids);
+    ASSERT_EQ(tensors_.at("weights").download(), weights);
+    check_result(wanted);
+  });
+}
+
+TEST_P(ExpertFeedForward, RefusesARouteThatIsNotItsOwn) {
+  prepare(2, 64);
+  const GuardedBuffer workspace(ctx(), expert_feed_forward_workspace_bytes(ctx(), args_));
+  RouteArgs choice{upload("logits", DType::kF32, {2, experts_ + 1}, random_.normals(12)),
+                   args_.weights, args_.ids};
+  const auto call = [&] { expert_feed_forward(ctx(), choice, args_, workspace.workspace()); };
+  EXPECT_THAT(call, Rejects("a column for each of the 5 experts"));
+  choice.weights = upload("others", DType::kF32, {2, used_}, random_.normals(6));
+  EXPECT_THAT(call, Rejects("the tensors that the route gives"));
 }
 
 TEST_P(ExpertFeedForward, NamesAWrongArgumentAndWritesNothing) {
@@ -409,7 +466,7 @@ TEST_P(ExpertFeedForward, NamesAWrongArgumentAndWritesNothing) {
         expert_feed_forward(ctx(), args_, {workspace.data(), workspace.bytes() - 1});
       },
       Rejects("the workspace has"));
-  EXPECT_THAT([&] { args_.down[kExperts]; }, Rejects("no expert 5 among 5"));
+  EXPECT_THAT([&] { args_.down[experts_]; }, Rejects("no expert 5 among 5"));
   EXPECT_EQ(tensors_.at("x").download(), before);
 }
 

@@ -232,23 +232,40 @@ std::optional<StreamPlan> auto_plan(int64_t tokens, int64_t rows, int64_t cols,
   return plan_stream({tokens, cols, {&weight, 1}}, MatmulPath::kAuto, device);
 }
 
-TEST(MatmulPlan, LongRunsOfSeveralTokensTakeWholeMultiprocessors) {
-  EXPECT_EQ(auto_plan(1, 14336, 4096).value().pair_bits, 0);
-  EXPECT_FALSE(auto_plan(1, 14336, 4096).value().alone);
-  EXPECT_TRUE(auto_plan(8, 14336, 4096).value().alone);
-  EXPECT_FALSE(auto_plan(8, 4096, 4096).value().alone);
+TEST(MatmulPlan, OnlyHopperStreamsMoreThanEightTokensInABlock) {
+  EXPECT_FALSE(auto_plan(8, 14336, 4096).value().alone);
+  EXPECT_TRUE(auto_plan(9, 14336, 4096).value().alone);
   EXPECT_EQ(auto_plan(16, 14336, 4096).value().group_tokens, 16);
   EXPECT_FALSE(auto_plan(16, 14336, 4096, kRtx4090));
   EXPECT_FALSE(auto_plan(17, 14336, 4096));
 }
 
-TEST(MatmulPlan, AFeedForwardBlockIsAloneOnlyAboveEightTokens) {
-  const Weight up{Format::kQ4_K, 28672, 4096, Device::cuda()};
-  for (const int64_t tokens : {4, 8, 9}) {
-    const MatmulShape shape{
-        .tokens = tokens, .cols = up.cols, .weights = {&up, 1}, .prefetches = true};
-    EXPECT_EQ(plan_stream(shape, MatmulPath::kAuto, kH100).value().alone, tokens > 8);
-    EXPECT_EQ(auto_plan(tokens, 4096, 14336).value().alone, tokens > 8);
+TEST(MatmulPlan, SumsOfExpertsCoverTheProductAndFitTheGpu) {
+  constexpr int kExperts = 256;
+  for (const DeviceInfo& device : kGpus) {
+    int planned = 0;
+    for (uint64_t seed = 0; seed < 1000; ++seed) {
+      Random random(seed);
+      const int used = random.count(1, StreamPlan::kMaxSummed);
+      const int tokens = random.count(1, kExperts / used);
+      const int64_t hidden = 256 * random.integer(1, 32), width = 256 * random.integer(1, 8);
+      const Weight gate_up{Format::kQ4_K, 2 * width, hidden}, down{Format::kQ6_K, hidden, width};
+      const auto shape = [&](const Weight& weight) {
+        return MatmulShape{int64_t{tokens} * used, weight.cols, {&weight, 1}, kExperts};
+      };
+      const auto plans = plan_expert_stream(shape(gate_up), shape(down), used, device);
+      if (!plans) continue;
+      ++planned;
+      const StreamPlan& plan = plans->down;
+      SCOPED_TRACE(testing::Message() << "seed " << seed << ": " << plan);
+      ASSERT_EQ(plan.token_groups, tokens);
+      ASSERT_EQ((plan.block_slabs - 1) * plan.blocks + plan.full_blocks, hidden / tiled::kSlabRows);
+      ASSERT_GE(plan.warps * plan.warp_tiles.value(),
+                plan.block_slabs * used * plan.slab_tiles.value());
+      ASSERT_GE(plan.width, used);
+      ASSERT_LE(used_shared_bytes(plan), plan.shared_bytes);
+    }
+    EXPECT_GT(planned, 500);
   }
 }
 

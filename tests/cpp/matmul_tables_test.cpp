@@ -67,15 +67,13 @@ TEST(MatmulPlan, ALargeCodebookTakesWholeMultiprocessors) {
 
 TEST(MatmulPlan, LevelPairsTakeNoWarpsSlots) {
   const Weight weight{Format::kIQ4_NL, 14336, 4096, Device::cuda()};
-  const auto plan = [&](int64_t tokens, bool prefetches) {
-    const MatmulShape shape{
-        .tokens = tokens, .cols = weight.cols, .weights = {&weight, 1}, .prefetches = prefetches};
-    return plan_stream(shape, MatmulPath::kAuto, kH100).value();
+  const auto plan = [&](int64_t tokens) {
+    return plan_stream({tokens, weight.cols, {&weight, 1}}, MatmulPath::kAuto, kH100).value();
   };
-  EXPECT_EQ(plan(1, false).warps, StreamPlan::kWarps);
-  EXPECT_EQ(plan(1, false).shared.activations, plan(1, false).shared.tables);
-  EXPECT_EQ(plan(2, false).table_copies, tiled::kLanes);
-  EXPECT_EQ(plan(2, true).shared_bytes, kH100.half_shared_bytes());
+  EXPECT_EQ(plan(1).warps, StreamPlan::kWarps);
+  EXPECT_EQ(plan(1).shared.activations, plan(1).shared.tables);
+  EXPECT_EQ(plan(2).shared_bytes, kH100.half_shared_bytes());
+  EXPECT_EQ(plan(16).table_copies, tiled::kLanes);
 }
 
 class MatmulTables : public MatmulFixture {};

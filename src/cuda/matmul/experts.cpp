@@ -18,6 +18,14 @@ MatmulShape shape_of(const ExpertMatmulArgs& args) {
           static_cast<int>(args.experts.count)};
 }
 
+StreamProduct slot_products(const ExpertMatmulArgs& args, const StreamPlan& plan) {
+  return {.in = Input(args),
+          .weights = WeightList({&args.experts.first, 1}, tiled::kSlabRows),
+          .out = Output(args),
+          .plan = plan,
+          .routing = Routing(args)};
+}
+
 TiledProduct sorted_product(const DeviceContext& ctx, const ExpertMatmulArgs& args) {
   const MatmulShape shape = shape_of(args);
   return {shape, args.path, choose_operands(shape, args.precision, args.path, ctx.info()),
@@ -75,19 +83,38 @@ std::string describe_expert_matmul(const DeviceContext& ctx, const ExpertMatmulA
   return concat("sorted, then ", sorted_product(ctx, args), " at most");
 }
 
-void expert_matmul(const DeviceContext& ctx, const ExpertMatmulArgs& args, Workspace workspace,
-                   bool same_ids) {
-  const MatmulShape shape = shape_of(args);
-  if (const auto plan = plan_stream(shape, args.path, ctx.info())) {
-    launch_stream_matmul(ctx, {.in = Input(args),
-                               .weights = WeightList(shape.weights, tiled::kSlabRows),
-                               .out = Output(args),
-                               .plan = *plan,
-                               .routing = Routing(args),
-                               .ids_settled = same_ids});
+void expert_matmul(const DeviceContext& ctx, const ExpertMatmulArgs& args, Workspace workspace) {
+  if (const auto plan = plan_stream(shape_of(args), args.path, ctx.info())) {
+    launch_stream_experts(ctx, {slot_products(args, *plan)});
   } else {
     sorted_matmul(ctx, args, workspace);
   }
+}
+
+bool stream_feed_forward(const DeviceContext& ctx, const RouteArgs* route,
+                         const ExpertFeedForwardArgs& args, const ExpertMatmulArgs& gate_up) {
+  const ExpertMatmulArgs down{gate_up.y, args.down, args.ids};
+  const auto plan = plan_expert_stream(shape_of(gate_up), shape_of(down),
+                                       static_cast<int>(args.ids.shape[1]), ctx.info());
+  if (!plan) return false;
+  const RouteArgs choice = route ? *route : RouteArgs{.weights = args.weights, .ids = args.ids};
+  const bool plain_gate = !args.gate_up_bias.present() && args.swiglu == Swiglu{};
+  launch_stream_experts(ctx, {slot_products(gate_up, plan->gate_up), choice, args.gate_up_bias,
+                              plain_gate ? std::nullopt : std::optional(args.swiglu)});
+  ctx.overlap().continue_op();
+  const MatmulArgs sum{.x = TensorView::contiguous(down.x.data, DType::kF32, down.x.device,
+                                                   {args.ids.elements(), args.down.first.cols}),
+                       .weights = {&args.down.first, 1},
+                       .y = args.y,
+                       .accumulate = args.accumulate};
+  launch_stream_expert_sum(ctx, {{.in = Input(sum),
+                                  .weights = WeightList(sum.weights, tiled::kSlabRows),
+                                  .out = Output(sum),
+                                  .plan = plan->down,
+                                  .routing = Routing(down)},
+                                 choice,
+                                 args.down_bias});
+  return true;
 }
 
 }  // namespace qmill::cuda

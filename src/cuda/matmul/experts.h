@@ -9,9 +9,12 @@ namespace qmill::cuda {
 size_t expert_matmul_workspace_bytes(const DeviceContext& ctx, const ExpertMatmulArgs& args);
 std::string describe_expert_matmul(const DeviceContext& ctx, const ExpertMatmulArgs& args);
 
-/// `same_ids` promises that this op has already launched an expert product with these ids. That
-/// lets later kernels start only once the ids are complete, so the weights can be fetched early.
-void expert_matmul(const DeviceContext& ctx, const ExpertMatmulArgs& args, Workspace workspace,
-                   bool same_ids);
+void expert_matmul(const DeviceContext& ctx, const ExpertMatmulArgs& args, Workspace workspace);
+
+/// Enqueues all of `expert_feed_forward` as two kernels, if it has few enough tokens, and returns
+/// whether it did. They also make the choice that `route` describes, if that is given. `gate_up` is
+/// the first product with its gate, whose results are contiguous f32.
+bool stream_feed_forward(const DeviceContext& ctx, const RouteArgs* route,
+                         const ExpertFeedForwardArgs& args, const ExpertMatmulArgs& gate_up);
 
 }  // namespace qmill::cuda

@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "base/require.h"
+#include "cuda/matmul/dots.h"
 #include "cuda/matmul/requantize.h"
 #include "cuda/matmul/stream.h"
 #include "cuda/matmul/tiled_product.h"
@@ -21,6 +22,10 @@ MatmulShape shape_of(const MatmulArgs& args) {
 bool is_quantized(const MatmulArgs& args) { return args.x.dtype == DType::kU8; }
 MatmulPath path_of(const MatmulArgs& args) {
   return is_quantized(args) ? MatmulPath::kInt8 : args.path;
+}
+
+std::optional<DotsPlan> dots_plan(const DeviceContext& ctx, const MatmulArgs& args) {
+  return plan_dots(shape_of(args), path_of(args), ctx.info());
 }
 
 std::optional<StreamPlan> stream_plan(const DeviceContext& ctx, const MatmulArgs& args) {
@@ -207,6 +212,7 @@ size_t matmul_workspace_bytes(const DeviceContext& ctx, const MatmulArgs& args) 
 std::string describe_matmul(const DeviceContext& ctx, const MatmulArgs& args) {
   if (const auto plan = adapted_plan(ctx, args))
     return concat(plan->product, ", and ", plan->reduction.grid, " for the adapter");
+  if (const auto plan = dots_plan(ctx, args)) return concat(*plan);
   if (const auto plan = stream_plan(ctx, args)) return concat(*plan);
   std::string text;
   for_each_launch(ctx, args, TiledOperands(ctx, args), [&](const Launch& launch) {
@@ -219,6 +225,8 @@ std::string describe_matmul(const DeviceContext& ctx, const MatmulArgs& args) {
 void matmul(const DeviceContext& ctx, const MatmulArgs& args, Workspace workspace) {
   if (const auto adapted = adapted_plan(ctx, args)) {
     adapted_matmul(ctx, args, *adapted, workspace);
+  } else if (const auto dots = dots_plan(ctx, args)) {
+    launch_dots(ctx, {Input(args), WeightList(args.weights, 2), Output(args), *dots});
   } else if (const auto plan = stream_plan(ctx, args)) {
     launch_stream_matmul(ctx, stream_product(args, *plan));
   } else {

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <optional>
+
 #include "cuda/device_context.h"
 #include "cuda/matmul/operands.h"
 #include "plan/matmul_stream.h"
+#include "qmill/experts.h"
 
 namespace qmill::cuda {
 
@@ -29,21 +32,37 @@ struct StreamProduct {
   Input in;
   WeightList weights;  ///< In slabs.
   Output out;
-  StreamPlan plan;  ///< With experts, each slot is a group of one token.
+  StreamPlan plan;
   Prefetch next{};
-  Routing routing{};
-  /// Whether the ids were complete before the previous kernel let this one start.
-  bool ids_settled = false;
   AdapterTerm adapter{};
+  Routing routing{};
 };
 
-/// Instantiated for each pair that a plan can have, in a file of its own.
-template <int Width, bool Alone>
+struct ExpertStreamParams {
+  StreamProduct product;
+  /// Without logits, the choice has been made: this has only its ids, and for a sum its weights.
+  RouteArgs route{};
+  TensorView bias{};  ///< Optional f32 [experts, rows].
+  std::optional<Swiglu> swiglu{};
+};
+
+/// `Width` is the plan's, and each is instantiated in a file of its own. `reduction` gives the
+/// adapter's `reduced`, if there is an adapter.
+template <int Width>
 void launch_stream_kernel(const DeviceContext& ctx, const StreamProduct& product,
                           const StreamProduct* reduction);
 
-/// `reduction` gives the adapter's `reduced`, if there is an adapter.
-void launch_stream_matmul(const DeviceContext& ctx, const StreamProduct& product,
-                          const StreamProduct* reduction = nullptr);
+inline void launch_stream_matmul(const DeviceContext& ctx, const StreamProduct& product,
+                                 const StreamProduct* reduction = nullptr) {
+  if (product.plan.alone) return launch_stream_kernel<16>(ctx, product, reduction);
+  launch_stream_kernel<8>(ctx, product, reduction);
+}
+
+/// A product for each slot, which is one use of an expert by one token.
+void launch_stream_experts(const DeviceContext& ctx, const ExpertStreamParams& params);
+
+/// The weighted sum of each token's products, and `route`'s results. It follows
+/// `launch_stream_experts` at once, and takes that one's f32 results as a row for each slot.
+void launch_stream_expert_sum(const DeviceContext& ctx, const ExpertStreamParams& params);
 
 }  // namespace qmill::cuda

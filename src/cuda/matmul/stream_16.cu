@@ -2,7 +2,7 @@
 
 namespace qmill::cuda {
 
-template void launch_stream_kernel<16, true>(const DeviceContext&, const StreamProduct&,
-                                             const StreamProduct*);
+template void launch_stream_kernel<16>(const DeviceContext&, const StreamProduct&,
+                                       const StreamProduct*);
 
 }  // namespace qmill::cuda

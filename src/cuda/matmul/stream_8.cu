@@ -2,7 +2,7 @@
 
 namespace qmill::cuda {
 
-template void launch_stream_kernel<8, false>(const DeviceContext&, const StreamProduct&,
-                                             const StreamProduct*);
+template void launch_stream_kernel<8>(const DeviceContext&, const StreamProduct&,
+                                      const StreamProduct*);
 
 }  // namespace qmill::cuda

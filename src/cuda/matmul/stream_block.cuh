@@ -40,20 +40,46 @@ struct alignas(16) SlabOutput {
 static_assert(sizeof(SlabOutput) == StreamPlan::kSlabOutputBytes);
 static_assert(sizeof(ptx::Mbarrier) == StreamPlan::kBarrierBytes);
 
+/// What a group of blocks multiplies. It is a constant of each kernel.
+enum class Work {
+  kTokens,  ///< Some tokens with the weights.
+  kSlot,    ///< One token with one of its experts.
+  kSum,     ///< One token with all of its experts. Each slab of rows is then taken once for each.
+};
+
+/// A token's experts, for `Work::kSum`. A negative id names none.
+struct Choices {
+  int32_t ids[StreamPlan::kMaxSummed];
+  float weights[StreamPlan::kMaxSummed];
+};
+static_assert(sizeof(Choices) == StreamPlan::kChoicesBytes);
+
 struct Block {
-  __device__ Block(const StreamProduct& product, int kernel_width, int index,
+  __device__ Block(const StreamProduct& product, Work kernel_work, int kernel_width, int index,
                    std::byte* shared_memory)
       : p(product),
+        work(kernel_work),
         width(kernel_width),
         shared(shared_memory),
-        rank(index & p.plan.pair_bits),
-        first_slab(index >> p.plan.pair_bits),
-        tokens(p.plan.group_tokens) {
-    if (first_slab >= p.plan.blocks || p.routing.present()) find_group();
-    slabs = p.plan.block_slabs - (first_slab < p.plan.full_blocks ? 0 : 1);
+        rank(index & pair_bits()),
+        first_slab(index >> pair_bits()),
+        tokens(work == Work::kTokens ? p.plan.group_tokens : 1) {
+    if (first_slab >= p.plan.blocks || work != Work::kTokens) find_group();
+    slabs = (p.plan.block_slabs - (first_slab < p.plan.full_blocks ? 0 : 1)) * summed();
   }
 
-  __device__ bool paired() const { return ptx::kHopper && p.plan.pair_bits != 0; }
+  __device__ int pair_bits() const { return work == Work::kTokens ? p.plan.pair_bits : 0; }
+  __device__ bool paired() const { return ptx::kHopper && pair_bits() != 0; }
+
+  /// The experts whose products are added up.
+  __device__ int summed() const { return work == Work::kSum ? p.plan.summed.value() : 1; }
+  /// The rows of activations, and where the first lies among the input's elements.
+  __device__ int inputs() const { return tokens * summed(); }
+  __device__ int64_t input_offset() const {
+    const int64_t offset = first_token * summed() * p.in.stride;
+    if (work != Work::kSlot) return offset;
+    return offset + use % static_cast<unsigned>(p.routing.inputs) * p.routing.input_stride;
+  }
 
   /// Which tiles of each of its slabs the block multiplies.
   __device__ int tiles() const { return p.plan.slab_tiles.value(); }
@@ -65,10 +91,22 @@ struct Block {
   };
 
   /// Where one of the block's slabs lies among all.
-  __device__ int group(int i) const { return first_slab + i * p.plan.blocks; }
+  __device__ int group(int i) const {
+    return first_slab + (work == Work::kSum ? i / p.plan.summed : i) * p.plan.blocks;
+  }
+
+  /// For `Work::kSum`, which of the token's experts a slab belongs to.
+  __device__ int use_of(int i) const { return i % p.plan.summed; }
+  __device__ Choices& choices() const { return *at<Choices>(p.plan.shared.choices); }
+
+  /// The expert whose weights a slab reads. An id that names none reads the first.
+  __device__ int expert_of(int i) const {
+    return max(work == Work::kSum ? choices().ids[use_of(i)] : expert, 0);
+  }
 
   __device__ Slab slab(int i) const {
-    const WeightList::Part& part = p.weights.part_of(group(i));
+    const WeightList::Part& part =
+        work == Work::kTokens ? p.weights.part_of(group(i)) : p.weights.parts[0];
     return {part, group(i) - part.first_group};
   }
 
@@ -128,6 +166,7 @@ struct Block {
   }
 
   const StreamProduct& p;
+  Work work;
   int width;  ///< The plan's, as a constant.
   std::byte* shared;
   int rank;  ///< Within a pair.
@@ -135,8 +174,7 @@ struct Block {
   int slabs;
   int tokens;
   int first_token = 0;
-  int use = 0;
-  int input = 0;
+  int use = 0;     ///< These two are for `Work::kSlot`.
   int expert = 0;  ///< Negative if the slot's id names none.
   /// A block that only pads the grid repeats another's work, and so stays as long as the others.
   bool is_spare = false;
@@ -151,10 +189,11 @@ struct Block {
     first_slab -= group * p.plan.blocks;
     is_spare = group >= p.plan.token_groups;
     group %= p.plan.token_groups;
-    if (p.routing.present()) {
+    if (work == Work::kSlot) {
       first_token = group / p.routing.used;
       use = group % p.routing.used;
-      input = use % static_cast<unsigned>(p.routing.inputs);
+    } else if (work == Work::kSum) {
+      first_token = group;
     } else {
       first_token = group * p.plan.group_tokens;
       tokens = min(static_cast<int>(p.in.tokens) - first_token, tokens);
@@ -245,6 +284,7 @@ class WeightRing {
 
   /// Once a warp's own run is on its way, it keeps memory busy with the next kernel's weights.
   __device__ void prefetch_next() {
+    if (block_.work != Work::kTokens) return;
     const Prefetch& next = block_.p.next;
 #pragma unroll 1
     for (; next_slab_ < next.count; next_slab_ += kWarps * gridDim.x) {
@@ -258,8 +298,10 @@ class WeightRing {
     const auto [part, index] = block_.slab(unfetched_.slab);
     tile_bytes_ = part.shape.tile_bytes();
     const int offset = (block_.first_tile() + unfetched_.begin) * tile_bytes_;
-    source_ = part.slabs + block_.expert * block_.p.routing.expert_bytes + index * part.slab_bytes +
-              offset;
+    int expert = block_.expert_of(unfetched_.slab);
+    if (block_.work == Work::kSum) expert = uniform(expert);
+    source_ =
+        part.slabs + expert * block_.p.routing.expert_bytes + index * part.slab_bytes + offset;
     const int end = (block_.first_tile() + unfetched_.end(tiles)) * tile_bytes_;
     left_ = min(end, static_cast<int>(part.slab_bytes)) - offset;
     unfetched_.next_piece(tiles);

@@ -15,10 +15,10 @@ __device__ inline void describe_slabs(const Block& block) {
     block.output(slab) = {slab * block.tiles() / p.plan.warp_tiles,
                           ((slab + 1) * block.tiles() - 1) / p.plan.warp_tiles,
                           part.first_row + row, block.is_spare ? 0 : part.rows - row};
-    const float* const scales = part.row_scales + block.expert * p.routing.expert_bytes / 4 + row;
+    const float* const scales =
+        part.row_scales + block.expert_of(slab) * p.routing.expert_bytes / 4 + row;
 #pragma unroll
-    for (int i = 0; i < kSlabRows; i += 4)
-      ptx::cp_async(block.row_scales(slab) + i, scales + i, block.expert >= 0);
+    for (int i = 0; i < kSlabRows; i += 4) ptx::cp_async(block.row_scales(slab) + i, scales + i);
   }
 }
 
@@ -47,14 +47,16 @@ class Finisher {
   __device__ Finisher(const Block& block, int warp, int lane)
       : block_(block),
         p_(block.p),
-        owner_(warp & p_.plan.pair_bits),
+        owner_(warp & block.pair_bits()),
         pair_(lane % tiled::kRowPairs),
-        next_((warp >> p_.plan.pair_bits) * kWarpDuos + lane / tiled::kRowPairs) {
+        next_((warp >> block.pair_bits()) * kWarpDuos + lane / tiled::kRowPairs) {
     take_next();
   }
 
-  /// Once the partial sums are complete.
-  __device__ void run() {
+  /// Once the partial sums are complete. `adjust(row, results)` may change the first token's
+  /// results for the pair of rows from `row` on, before the epilogue.
+  template <class Adjust>
+  __device__ void run(Adjust adjust) {
 #pragma unroll 1
     for (; slab_ < block_.slabs; take_next()) {
       if (!has(0)) continue;
@@ -71,7 +73,7 @@ class Finisher {
         ptx::mbarrier_wait(&block_.inbox().sums_here, 0);
         add(sums, block_.received_sums(slab_));
       }
-      store(sums);
+      store(sums, adjust);
     }
   }
 
@@ -80,9 +82,9 @@ class Finisher {
 
   __device__ void take_next() {
     const StreamPlan& plan = p_.plan;
-    slab_ = (next_ >> plan.duo_bits << plan.pair_bits) + owner_;
+    slab_ = (next_ >> plan.duo_bits << block_.pair_bits()) + owner_;
     duo_ = next_ & ((1 << plan.duo_bits) - 1);
-    next_ += kWarps * kWarpDuos >> plan.pair_bits;
+    next_ += kWarps * kWarpDuos >> block_.pair_bits();
     if (slab_ >= block_.slabs) return;
     output_ = block_.output(slab_);
     row_scales_ = reinterpret_cast<const float2*>(block_.row_scales(slab_))[pair_];
@@ -111,7 +113,8 @@ class Finisher {
     }
   }
 
-  __device__ void store(const float4 (&sums)[Octets]) const {
+  template <class Adjust>
+  __device__ void store(const float4 (&sums)[Octets], Adjust adjust) const {
     PairResult results[2 * Octets];
 #pragma unroll
     for (int i = 0; i < Octets; ++i) {
@@ -120,14 +123,15 @@ class Finisher {
         norms = reinterpret_cast<const float2*>(block_.norm_factors())[4 * i + duo_];
       float4 sum{sums[i].x * norms.x * row_scales_.x, sums[i].y * norms.y * row_scales_.x,
                  sums[i].z * norms.x * row_scales_.y, sums[i].w * norms.y * row_scales_.y};
-      if (block_.expert < 0) sum = {};
-      if (Octets == 1 && p_.adapter.rank > 0) sum = plus(sum, block_.adapter_sums(slab_)[place(i)]);
+      if (Octets == 1 && block_.work == Work::kTokens && p_.adapter.rank > 0)
+        sum = plus(sum, block_.adapter_sums(slab_)[place(i)]);
       std::byte* const y = y_ + 8 * i * p_.out.stride;
       results[2 * i] = {{sum.x, sum.z}, y};
       results[2 * i + 1] = {{sum.y, sum.w}, y + p_.out.stride};
     }
     const int rows = output_.rows - 2 * pair_;
     const int tokens = block_.tokens - 2 * duo_;
+    if (rows > 0) adjust(row(), results[0].sums);
     apply_bias_and_gate(p_.out, row(), rows, token(), tokens, results);
     store_row_pair(p_.out, rows, tokens, results);
   }

@@ -108,8 +108,7 @@ StateSpec Attention::state(KvType kv_type) const {
   return PagedKv{config_.kv_heads, config_.head_dim, window_, kv_type, rope(kv_type)};
 }
 
-void Attention::enqueue(Runner& run, const BlockState& state, const TensorView& residual,
-                        const Block* next) const {
+void Attention::enqueue(Runner& run, const BlockState& state, const TensorView& residual) const {
   const Arena::Scope scope(run.scratch());
   const KvType kv_type = state.cache.keys.type;
   const auto activations = [&](int64_t width) {
@@ -137,8 +136,7 @@ void Attention::enqueue(Runner& run, const BlockState& state, const TensorView& 
                                  .sink_logits = sink_logits_},
                       .row_heads = projections_});
   if (gates > 0) run.sigmoid_gate({attended, projected.slice(1, 0, gates)});
-  output_.add_to(run, attended, residual, output_norm_,
-                 next != nullptr ? next->prefetch_target() : nullptr);
+  output_.add_to(run, attended, residual, output_norm_);
 }
 
 }  // namespace qmill::models

@@ -25,8 +25,7 @@ class Attention final : public Block {
             const Ropes& ropes, const BlockNames& names, size_t lender_distance = 0);
 
   StateSpec state(KvType kv_type) const override;
-  void enqueue(Runner& run, const BlockState& state, const TensorView& residual,
-               const Block* next) const override;
+  void enqueue(Runner& run, const BlockState& state, const TensorView& residual) const override;
 
  private:
   /// What turns the keys that go into a cache of `type`.

@@ -80,17 +80,13 @@ class Block {
   /// What it keeps of each sequence, if the user asks for a cache of `kv_type`.
   virtual StateSpec state(KvType /*kv_type*/) const { return {}; }
 
-  /// residual += f(residual), on f32 [tokens, hidden]. `next` is the block that follows, if any.
-  virtual void enqueue(Runner& run, const BlockState& state, const TensorView& residual,
-                       const Block* next) const = 0;
+  /// residual += f(residual), on f32 [tokens, hidden].
+  virtual void enqueue(Runner& run, const BlockState& state, const TensorView& residual) const = 0;
 
   /// After a pass over drafts, adds the first `kept` tokens of each sequence to its recurrent
   /// state.
   virtual void commit(Runner& /*run*/, const BlockState& /*state*/,
                       const TensorView& /*kept*/) const {}
-
-  /// The projection that it starts with, if the block before should fetch that ahead.
-  virtual const Projection* prefetch_target() const { return nullptr; }
 };
 
 }  // namespace qmill::models

@@ -147,8 +147,7 @@ TensorView DeltaNet::activations(Runner& run, int64_t tokens, int64_t width) con
       .slice(1, 0, width);
 }
 
-void DeltaNet::enqueue(Runner& run, const BlockState& state, const TensorView& residual,
-                       const Block* next) const {
+void DeltaNet::enqueue(Runner& run, const BlockState& state, const TensorView& residual) const {
   const Arena::Scope scope(run.scratch());
   const TensorView projected =
       state.trace.present() ? state.trace : activations(run, residual.shape[0], projected_width());
@@ -157,8 +156,7 @@ void DeltaNet::enqueue(Runner& run, const BlockState& state, const TensorView& r
     input(run, residual, projected.slice(1, first, input.rows()));
     first += input.rows();
   }
-  output_.add_to(run, mix(run, state, projected), residual, {},
-                 next != nullptr ? next->prefetch_target() : nullptr);
+  output_.add_to(run, mix(run, state, projected), residual);
 }
 
 void DeltaNet::commit(Runner& run, const BlockState& state, const TensorView& kept) const {

@@ -17,8 +17,7 @@ class DeltaNet final : public Block {
 
   /// The heads' matrices, and then the convolution's last inputs.
   StateSpec state(KvType kv_type) const override;
-  void enqueue(Runner& run, const BlockState& state, const TensorView& residual,
-               const Block* next) const override;
+  void enqueue(Runner& run, const BlockState& state, const TensorView& residual) const override;
   void commit(Runner& run, const BlockState& state, const TensorView& kept) const override;
 
  private:

@@ -12,14 +12,14 @@ DenseAndExperts::DenseAndExperts(Loader& loader, const DecoderConfig& config,
                     config.hidden),
       output_norm_(names.load_output_norm(loader, config)) {}
 
-void DenseAndExperts::enqueue(Runner& run, const BlockState& /*state*/, const TensorView& residual,
-                              const Block* /*next*/) const {
+void DenseAndExperts::enqueue(Runner& run, const BlockState& /*state*/,
+                              const TensorView& residual) const {
   const Arena::Scope scope(run.scratch());
   const auto rows = [&] {
     return run.scratch().tensor(DType::kF32, {residual.shape[0], residual.shape[1]});
   };
   const TensorView dense = rows(), mixed = rows();
-  dense_.write(run, residual, dense, &experts_.router());
+  dense_.write(run, residual, dense);
   experts_.compute(run, residual, mixed, /*accumulate=*/false);
   run.add_normed_sum({.first = dense,
                       .second = mixed,

@@ -13,9 +13,7 @@ class DenseAndExperts final : public Block {
   DenseAndExperts(Loader& loader, const DecoderConfig& config, const LayerConfig& layer,
                   const Name& at, const BlockNames& names);
 
-  void enqueue(Runner& run, const BlockState& state, const TensorView& residual,
-               const Block* next) const override;
-  const Projection* prefetch_target() const override { return dense_.prefetch_target(); }
+  void enqueue(Runner& run, const BlockState& state, const TensorView& residual) const override;
 
  private:
   FeedForward dense_;

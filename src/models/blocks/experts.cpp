@@ -108,8 +108,7 @@ Experts::Experts(Loader& loader, const DecoderConfig& config, const BlockNames& 
                                        {config_.count, config.hidden}));
 }
 
-void Experts::enqueue(Runner& run, const BlockState& /*state*/, const TensorView& residual,
-                      const Block* /*next*/) const {
+void Experts::enqueue(Runner& run, const BlockState& /*state*/, const TensorView& residual) const {
   compute(run, residual, residual, /*accumulate=*/true);
 }
 
@@ -134,21 +133,20 @@ void Experts::compute(Runner& run, const TensorView& residual, const TensorView&
     separate_->gate_up(run, residual, shared);
     run.sigmoid_gate({shared, logits.slice(1, config_.count, 1)});
   }
-  run.route(choice);
-  run.expert_feed_forward({.x = residual,
-                           .gate_up = gate_up_,
-                           .down = down_,
-                           .weights = choice.weights,
-                           .ids = choice.ids,
-                           .y = y,
-                           .norm_weight = norm_.weight,
-                           .norm_eps = norm_.eps,
-                           .gate = activation_,
-                           .accumulate = accumulate,
-                           .gate_up_bias = gate_up_bias_,
-                           .down_bias = down_bias_,
-                           .swiglu = config_.swiglu,
-                           .precision = precision_});
+  run.expert_feed_forward(choice, {.x = residual,
+                                   .gate_up = gate_up_,
+                                   .down = down_,
+                                   .weights = choice.weights,
+                                   .ids = choice.ids,
+                                   .y = y,
+                                   .norm_weight = norm_.weight,
+                                   .norm_eps = norm_.eps,
+                                   .gate = activation_,
+                                   .accumulate = accumulate,
+                                   .gate_up_bias = gate_up_bias_,
+                                   .down_bias = down_bias_,
+                                   .swiglu = config_.swiglu,
+                                   .precision = precision_});
   if (separate_) separate_->down.add_to(run, shared, y);
 }
 

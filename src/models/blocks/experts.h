@@ -14,12 +14,10 @@ class Experts final : public Block {
  public:
   Experts(Loader& loader, const DecoderConfig& config, const BlockNames& names);
 
-  void enqueue(Runner& run, const BlockState& state, const TensorView& residual,
-               const Block* next) const override;
+  void enqueue(Runner& run, const BlockState& state, const TensorView& residual) const override;
 
   /// y = the mixture for `residual`, or with `accumulate` y += that. y may be `residual`.
   void compute(Runner& run, const TensorView& residual, const TensorView& y, bool accumulate) const;
-  const Projection& router() const { return router_; }
 
  private:
   struct SeparateExpert {

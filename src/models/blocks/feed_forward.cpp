@@ -16,21 +16,20 @@ FeedForward::FeedForward(Loader& loader, const DecoderConfig& config, const Bloc
                      .bias = config.feed_forward_bias}),
       output_norm_(names.load_output_norm(loader, config)) {}
 
-void FeedForward::enqueue(Runner& run, const BlockState& /*state*/, const TensorView& residual,
-                          const Block* /*next*/) const {
+void FeedForward::enqueue(Runner& run, const BlockState& /*state*/,
+                          const TensorView& residual) const {
   const Arena::Scope scope(run.scratch());
   down_.add_to(run, gated(run, residual), residual, output_norm_);
 }
 
-void FeedForward::write(Runner& run, const TensorView& residual, const TensorView& y,
-                        const Projection* next) const {
+void FeedForward::write(Runner& run, const TensorView& residual, const TensorView& y) const {
   const Arena::Scope scope(run.scratch());
-  down_(run, gated(run, residual), y, next);
+  down_(run, gated(run, residual), y);
 }
 
 TensorView FeedForward::gated(Runner& run, const TensorView& residual) const {
   const TensorView result = run.scratch().tensor(run.gated_type(), {residual.shape[0], width_});
-  gate_up_(run, residual, result, &down_);
+  gate_up_(run, residual, result);
   return result;
 }
 

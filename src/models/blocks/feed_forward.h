@@ -10,13 +10,10 @@ class FeedForward final : public Block {
   FeedForward(Loader& loader, const DecoderConfig& config, const BlockNames& names,
               const LayerConfig& layer = {});
 
-  void enqueue(Runner& run, const BlockState& state, const TensorView& residual,
-               const Block* next) const override;
-  const Projection* prefetch_target() const override { return &gate_up_; }
+  void enqueue(Runner& run, const BlockState& state, const TensorView& residual) const override;
 
   /// y = what `enqueue` would add, before any output norm.
-  void write(Runner& run, const TensorView& residual, const TensorView& y,
-             const Projection* next) const;
+  void write(Runner& run, const TensorView& residual, const TensorView& y) const;
 
  private:
   /// The input of the second product, in memory of the caller's scope.

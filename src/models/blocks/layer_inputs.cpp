@@ -64,8 +64,7 @@ LayerInput::LayerInput(Loader& loader, const DecoderConfig& config, size_t layer
              .cols = config.layer_input}),
       output_norm_(names.load_output_norm(loader, config)) {}
 
-void LayerInput::enqueue(Runner& run, const BlockState& state, const TensorView& residual,
-                         const Block* /*next*/) const {
+void LayerInput::enqueue(Runner& run, const BlockState& state, const TensorView& residual) const {
   const Arena::Scope scope(run.scratch());
   const auto rows = [&] {
     return run.scratch().tensor(DType::kF32, {residual.shape[0], gate_.rows()});

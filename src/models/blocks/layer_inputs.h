@@ -28,8 +28,7 @@ class LayerInput final : public Block {
   /// It has no input norm.
   LayerInput(Loader& loader, const DecoderConfig& config, size_t layer, const BlockNames& names);
 
-  void enqueue(Runner& run, const BlockState& state, const TensorView& residual,
-               const Block* next) const override;
+  void enqueue(Runner& run, const BlockState& state, const TensorView& residual) const override;
 
  private:
   int64_t first_input_;

@@ -102,9 +102,8 @@ void Projection::load_adapter(Loader& loader, const Spec& spec) {
   lora_ = {loader.adapter_matrix(a, rank, spec.cols), loader.adapter_matrix(b, rows_, rank)};
 }
 
-void Projection::multiply(Runner& run, const TensorView& x, const TensorView& y, bool accumulate,
-                          const Projection* next) const {
-  const bool prefetches = next != nullptr && !run.is_on_host(next->weights_[0]);
+void Projection::multiply(Runner& run, const TensorView& x, const TensorView& y,
+                          bool accumulate) const {
   run.matmul({.x = x,
               .weights = weights_,
               .y = y,
@@ -114,26 +113,24 @@ void Projection::multiply(Runner& run, const TensorView& x, const TensorView& y,
               .lora = lora_ ? &*lora_ : nullptr,
               .gate = interleaved() ? gate_ : Activation::kNone,
               .accumulate = accumulate,
-              .prefetch = prefetches ? next->weights_.data() : nullptr,
               .precision = precision_});
 }
 
-void Projection::operator()(Runner& run, const TensorView& x, const TensorView& y,
-                            const Projection* next) const {
-  if (gate_ == Activation::kNone || interleaved()) return multiply(run, x, y, false, next);
+void Projection::operator()(Runner& run, const TensorView& x, const TensorView& y) const {
+  if (gate_ == Activation::kNone || interleaved()) return multiply(run, x, y, false);
   const Arena::Scope scope(run.scratch());
   const int64_t width = y.shape[1];
   const TensorView both = run.scratch().tensor(DType::kF32, {y.shape[0], 2 * width});
-  multiply(run, x, both, false, next);
+  multiply(run, x, both, false);
   run.apply_gate({both.slice(1, 0, width), both.slice(1, width, width), y, gate_});
 }
 
 void Projection::add_to(Runner& run, const TensorView& x, const TensorView& residual,
-                        const Norm& norm, const Projection* next) const {
-  if (!norm.weight.present()) return multiply(run, x, residual, true, next);
+                        const Norm& norm) const {
+  if (!norm.weight.present()) return multiply(run, x, residual, true);
   const Arena::Scope scope(run.scratch());
   const TensorView output = run.scratch().tensor(DType::kF32, {x.shape[0], residual.shape[1]});
-  multiply(run, x, output, false, next);
+  multiply(run, x, output, false);
   run.rms_norm({output, norm.weight, residual, norm.eps, /*accumulate=*/true, norm.residual_scale});
 }
 

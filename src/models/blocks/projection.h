@@ -60,20 +60,18 @@ class Projection {
   /// The greatest magnitude in a part's bias.
   float largest_bias(size_t part) const { return largest_biases_[part]; }
 
-  /// y = the projection of x. `next`, if given, is the projection that follows at once.
-  void operator()(Runner& run, const TensorView& x, const TensorView& y,
-                  const Projection* next = nullptr) const;
+  /// y = the projection of x.
+  void operator()(Runner& run, const TensorView& x, const TensorView& y) const;
   /// residual += norm(the projection of x). Without a norm, that is still one op.
-  void add_to(Runner& run, const TensorView& x, const TensorView& residual, const Norm& norm = {},
-              const Projection* next = nullptr) const;
+  void add_to(Runner& run, const TensorView& x, const TensorView& residual,
+              const Norm& norm = {}) const;
 
  private:
   void load_bias(Loader& loader, const Spec& spec);
   void load_adapter(Loader& loader, const Spec& spec);
   /// Where a part's row lies among the rows of `weights_`.
   int64_t place_of(std::span<const Part> parts, size_t part, int64_t row) const;
-  void multiply(Runner& run, const TensorView& x, const TensorView& y, bool accumulate,
-                const Projection* next) const;
+  void multiply(Runner& run, const TensorView& x, const TensorView& y, bool accumulate) const;
   /// Whether the rows of a gate's two parts alternate in one weight.
   bool interleaved() const { return gate_ != Activation::kNone && weights_.size() == 1; }
 

@@ -56,8 +56,7 @@ void RgLru::load_gates(Loader& loader, const Name& at) {
   block_numbers_ = loader.constant(numbers.data(), DType::kI32, {1, blocks_});
 }
 
-void RgLru::enqueue(Runner& run, const BlockState& state, const TensorView& residual,
-                    const Block* /*next*/) const {
+void RgLru::enqueue(Runner& run, const BlockState& state, const TensorView& residual) const {
   const Arena::Scope scope(run.scratch());
   const TensorView xy = state.trace.present()
                             ? state.trace

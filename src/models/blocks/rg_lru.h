@@ -13,8 +13,7 @@ class RgLru final : public Block {
   StateSpec state(KvType /*kv_type*/) const override {
     return RecurrentState{.floats = taps_ * width_, .trace_width = 2 * width_};
   }
-  void enqueue(Runner& run, const BlockState& state, const TensorView& residual,
-               const Block* next) const override;
+  void enqueue(Runner& run, const BlockState& state, const TensorView& residual) const override;
   void commit(Runner& run, const BlockState& state, const TensorView& kept) const override;
 
  private:

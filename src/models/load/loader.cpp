@@ -5,14 +5,11 @@
 #include <utility>
 
 #include "base/require.h"
+#include "formats/list.h"
 #include "ops/quantize.h"
 
 namespace qmill::models {
 namespace {
-
-bool is_dense(Format format) {
-  return format == Format::kF32 || format == Format::kF16 || format == Format::kBF16;
-}
 
 /// How the names end of what quantizes activations, and of what quantizes the KV cache. Kernels
 /// find their own scales for both.

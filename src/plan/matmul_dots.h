@@ -1,0 +1,30 @@
+// When a product is so small that plain dot products beat the tensor cores.
+#pragma once
+
+#include <iosfwd>
+#include <optional>
+
+#include "plan/device_info.h"
+#include "plan/matmul_shape.h"
+#include "qmill/matmul.h"
+
+namespace qmill {
+
+/// A block takes one pair of rows and one group of tokens at a time.
+struct DotsPlan {
+  static constexpr int kMaxGroupTokens = 4;
+
+  int row_pairs;
+  int token_groups;
+  int group_tokens;  ///< 1 or the most.
+
+  constexpr int items() const { return row_pairs * token_groups; }
+};
+
+/// None unless the weights are of one float type and few, as a router's are.
+std::optional<DotsPlan> plan_dots(const MatmulShape& shape, MatmulPath path,
+                                  const DeviceInfo& device);
+
+std::ostream& operator<<(std::ostream& out, const DotsPlan& plan);
+
+}  // namespace qmill
