@@ -52,11 +52,8 @@ template <int Width>
 void launch_stream_kernel(const DeviceContext& ctx, const StreamProduct& product,
                           const StreamProduct* reduction);
 
-inline void launch_stream_matmul(const DeviceContext& ctx, const StreamProduct& product,
-                                 const StreamProduct* reduction = nullptr) {
-  if (product.plan.alone) return launch_stream_kernel<16>(ctx, product, reduction);
-  launch_stream_kernel<8>(ctx, product, reduction);
-}
+void launch_stream_matmul(const DeviceContext& ctx, const StreamProduct& product,
+                          const StreamProduct* reduction = nullptr);
 
 /// A product for each slot, which is one use of an expert by one token.
 void launch_stream_experts(const DeviceContext& ctx, const ExpertStreamParams& params);
