@@ -143,4 +143,10 @@ struct CausalConvArgs {
 
 void causal_conv(Context& ctx, const CausalConvArgs& args);
 
+/// `causal_conv(ctx, conv)` and then `gated_delta_rule`. No output or state of either may overlap a
+/// tensor of the other, except that q, k and v may lie in `conv.out`. If that is those three side
+/// by side, a GPU takes a few short sequences through both in one kernel.
+void gated_delta_rule(Context& ctx, const CausalConvArgs& conv, const GatedDeltaRuleArgs& args,
+                      Workspace workspace);
+
 }  // namespace qmill

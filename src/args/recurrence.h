@@ -43,6 +43,8 @@ struct Batch {
   const int32_t* resumed = nullptr;
   const int32_t* drafts = nullptr;
 
+  bool operator==(const Batch&) const = default;
+
   constexpr Sequence operator[](int index) const {
     const int first = first_row(index);
     const int end = packed ? ends[index] : lengths ? lengths[index] : rows;

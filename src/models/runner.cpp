@@ -42,6 +42,13 @@ void Runner::expert_matmul(const ExpertMatmulArgs& args) {
   run(qmill::expert_matmul, expert_matmul_workspace_bytes, args, kOtherMemory);
 }
 
+void Runner::gated_delta_rule(const CausalConvArgs& conv, const GatedDeltaRuleArgs& args) {
+  enqueue(kOtherMemory, [=, this](Arena& arena, const Weight*) {
+    if (!arena.measuring()) return qmill::gated_delta_rule(ctx_, conv, args, arena.rest());
+    arena.reserve(gated_delta_rule_workspace_bytes(ctx_, args));
+  });
+}
+
 void Runner::gather_rows(const Weight& weight, const TensorView& ids, const TensorView& out) {
   enqueue({}, [=, this](Arena& arena, const Weight*) {
     if (is_on_host(weight)) return offload_->gather_rows(weight, ids, out);

@@ -53,9 +53,7 @@ class Runner {
   void rg_lru(const RgLruArgs& args) {
     run(qmill::rg_lru, rg_lru_workspace_bytes, args, kOtherMemory);
   }
-  void gated_delta_rule(const GatedDeltaRuleArgs& args) {
-    run(qmill::gated_delta_rule, gated_delta_rule_workspace_bytes, args, kOtherMemory);
-  }
+  void gated_delta_rule(const CausalConvArgs& conv, const GatedDeltaRuleArgs& args);
   void sample(const SampleArgs& args) { run(qmill::sample, sample_workspace_bytes, args); }
   void select_rows(const SelectRowsArgs& args) { run(qmill::select_rows, args); }
   void apply_gate(const GateArgs& args) { run(qmill::apply_gate, args); }

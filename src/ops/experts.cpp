@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 
 #include "args/experts.h"
 #include "base/require.h"
@@ -57,12 +58,14 @@ size_t workspace_bytes(const Context& ctx, ExpertMatmulArgs args) {
       [&](auto& gpu) { return cuda::expert_matmul_workspace_bytes(gpu, args); });
 }
 
-void launch(Context& ctx, ExpertMatmulArgs args, Workspace workspace) {
+void launch(Context& ctx, ExpertMatmulArgs args, Workspace workspace,
+            std::optional<ExpertMatmulArgs> before = {}) {
   if (args.y.elements() == 0) return;
+  if (before) before->experts.first = StoredWeight(before->experts.first).blocks;
   args.experts.first = StoredWeight(args.experts.first).blocks;
   dispatch(
       ctx, [&](auto& pool) { cpu::expert_matmul(pool, args, workspace); },
-      [&](auto& gpu) { cuda::expert_matmul(gpu, args, workspace); });
+      [&](auto& gpu) { cuda::expert_matmul(gpu, args, workspace, before ? &*before : nullptr); });
 }
 
 void check_optional(const Checks& checks, std::string_view name, const TensorView& view,
@@ -211,7 +214,7 @@ void launch_steps(Context& ctx, const ExpertFeedForwardArgs& args, const Product
         ctx, [&](auto& pool) { cpu::gate_experts(pool, gate); },
         [&](auto& gpu) { cuda::gate_experts(gpu, gate); });
   }
-  launch(ctx, products.down, workspace);
+  launch(ctx, products.down, workspace, products.up);
   const ExpertSumArgs sum{static_cast<const float*>(products.down.y.data),
                           args.weights,
                           args.ids,

@@ -250,6 +250,60 @@ size_t workspace_bytes(const Context& ctx, const recurrence::GatedDeltaRule& op)
       [&](auto&) { return cuda::gated_delta_rule_workspace_bytes(op); });
 }
 
+recurrence::GatedDeltaRule checked(const Context& ctx, const GatedDeltaRuleArgs& args,
+                                   Workspace workspace) {
+  const recurrence::GatedDeltaRule op = checked(ctx, args, Checks::Scope::kShapesAndPointers);
+  Checks("gated_delta_rule", ctx).workspace(workspace, workspace_bytes(ctx, op));
+  return op;
+}
+
+void launch(Context& ctx, const recurrence::GatedDeltaRule& op, Workspace workspace) {
+  if (op.batch.size == 0) return;
+  dispatch(
+      ctx,
+      [&](auto& pool) {
+        check_contents("gated_delta_rule", op.batch);
+        cpu::gated_delta_rule(pool, op);
+      },
+      [&](auto& gpu) { cuda::gated_delta_rule(gpu, op, workspace.data); });
+}
+
+recurrence::CausalConv checked(const Context& ctx, const CausalConvArgs& a) {
+  const Operands operands("causal_conv", ctx, Checks::Scope::kShapesAndPointers, a.sequences, a.x);
+  const int channels = operands.channels();
+  operands.checks().tensor("weight", a.weight, {a.x.dtype}, {channels, Checks::kAny});
+  const int64_t width = a.weight.shape[1];
+  require(width >= 1 && width <= CausalConvArgs::kMaxWidth, "causal_conv: weight is ", a.weight,
+          ", and its width must be from 1 to ", CausalConvArgs::kMaxWidth);
+  operands.checks().output("state", a.state, {DType::kF32}, {Checks::kAny, width - 1, channels});
+  const recurrence::CausalConv op{.batch = operands.batch(a.state, a.drafts),
+                                  .dtype = a.x.dtype,
+                                  .channels = channels,
+                                  .width = static_cast<int>(width),
+                                  .x = operands.input("x", a.x),
+                                  .out = operands.output(a.out),
+                                  .weight = a.weight.data,
+                                  .weight_stride = a.weight.strides[0],
+                                  .bias = operands.bias("bias", a.bias),
+                                  .state = static_cast<float*>(a.state.data),
+                                  .slot_stride = a.state.strides[0],
+                                  .state_token_stride = a.state.strides[1],
+                                  .silu = a.silu};
+  operands.checks().apart({"out", a.out}, {{"x", a.x}, {"state", a.state}});
+  return op;
+}
+
+void launch(Context& ctx, const recurrence::CausalConv& op) {
+  if (op.batch.size == 0 || op.channels == 0) return;
+  dispatch(
+      ctx,
+      [&](auto& pool) {
+        check_contents("causal_conv", op.batch);
+        cpu::causal_conv(pool, op);
+      },
+      [&](auto& gpu) { cuda::causal_conv(gpu, op); });
+}
+
 }  // namespace
 
 size_t rg_lru_workspace_bytes(const Context& ctx, const RgLruArgs& args) {
@@ -274,48 +328,29 @@ size_t gated_delta_rule_workspace_bytes(const Context& ctx, const GatedDeltaRule
 }
 
 void gated_delta_rule(Context& ctx, const GatedDeltaRuleArgs& args, Workspace workspace) {
-  const recurrence::GatedDeltaRule op = checked(ctx, args, Checks::Scope::kShapesAndPointers);
-  Checks("gated_delta_rule", ctx).workspace(workspace, workspace_bytes(ctx, op));
-  if (op.batch.size == 0) return;
-  dispatch(
-      ctx,
-      [&](auto& pool) {
-        check_contents("gated_delta_rule", op.batch);
-        cpu::gated_delta_rule(pool, op);
-      },
-      [&](auto& gpu) { cuda::gated_delta_rule(gpu, op, workspace.data); });
+  launch(ctx, checked(ctx, args, workspace), workspace);
 }
 
-void causal_conv(Context& ctx, const CausalConvArgs& a) {
-  const Operands operands("causal_conv", ctx, Checks::Scope::kShapesAndPointers, a.sequences, a.x);
-  const int channels = operands.channels();
-  operands.checks().tensor("weight", a.weight, {a.x.dtype}, {channels, Checks::kAny});
-  const int64_t width = a.weight.shape[1];
-  require(width >= 1 && width <= CausalConvArgs::kMaxWidth, "causal_conv: weight is ", a.weight,
-          ", and its width must be from 1 to ", CausalConvArgs::kMaxWidth);
-  operands.checks().output("state", a.state, {DType::kF32}, {Checks::kAny, width - 1, channels});
-  const recurrence::CausalConv op{.batch = operands.batch(a.state, a.drafts),
-                                  .dtype = a.x.dtype,
-                                  .channels = channels,
-                                  .width = static_cast<int>(width),
-                                  .x = operands.input("x", a.x),
-                                  .out = operands.output(a.out),
-                                  .weight = a.weight.data,
-                                  .weight_stride = a.weight.strides[0],
-                                  .bias = operands.bias("bias", a.bias),
-                                  .state = static_cast<float*>(a.state.data),
-                                  .slot_stride = a.state.strides[0],
-                                  .state_token_stride = a.state.strides[1],
-                                  .silu = a.silu};
-  if (op.batch.size == 0 || channels == 0) return;
-  operands.checks().apart({"out", a.out}, {{"x", a.x}, {"state", a.state}});
-  dispatch(
-      ctx,
-      [&](auto& pool) {
-        check_contents("causal_conv", op.batch);
-        cpu::causal_conv(pool, op);
-      },
-      [&](auto& gpu) { cuda::causal_conv(gpu, op); });
+void causal_conv(Context& ctx, const CausalConvArgs& args) { launch(ctx, checked(ctx, args)); }
+
+void gated_delta_rule(Context& ctx, const CausalConvArgs& conv, const GatedDeltaRuleArgs& args,
+                      Workspace workspace) {
+  const recurrence::CausalConv first = checked(ctx, conv);
+  const recurrence::GatedDeltaRule second = checked(ctx, args, workspace);
+  const Checks checks("gated_delta_rule", ctx);
+  for (const Checks::Named output :
+       {Checks::Named{"conv.out", conv.out}, {"conv.state", conv.state}}) {
+    checks.apart(
+        output,
+        {{"a", args.a}, {"b", args.b}, {"z", args.z}, {"state", args.state}, {"out", args.out}});
+  }
+  checks.apart({"out", args.out}, {{"conv.x", conv.x}});
+  const bool fused = dispatch(
+      ctx, [&](auto&) { return false; },
+      [&](auto& gpu) { return cuda::convolve_and_step(gpu, first, second); });
+  if (fused) return;
+  launch(ctx, first);
+  launch(ctx, second, workspace);
 }
 
 }  // namespace qmill

@@ -91,7 +91,7 @@ std::optional<StreamPlan> fit(const MatmulShape& shape, const Request& request,
   const int64_t inbox =
       request.paired ? StreamPlan::kInboxBytes + sums / block_slabs * ceil_div(block_slabs, 2) : 0;
   const int64_t outputs = block_slabs * summed * StreamPlan::kSlabOutputBytes;
-  const int choices = shape.summed > 0 ? StreamPlan::kChoicesBytes : 0;
+  const int choices = shape.experts > 0 ? StreamPlan::kChoicesBytes : 0;
   const int least_tables = stream_table_bytes(shape.weights, 1);
   const int64_t room = request.budget - (least_tables + activations + scales + squares + sums +
                                          adapter_sums + inbox + row_scales + outputs + choices);
@@ -132,7 +132,11 @@ std::optional<StreamPlan> fit(const MatmulShape& shape, const Request& request,
   const auto take = [&](int64_t bytes) {
     return std::exchange(end, end + static_cast<int>(bytes));
   };
+  using enum StreamPlan::Work;
   return StreamPlan{
+      .work = shape.summed > 0    ? kSum
+              : shape.experts > 0 ? kSlot
+                                  : kTokens,
       .blocks = static_cast<int>(blocks),
       .pair_bits = pair_bits,
       .token_groups = static_cast<int>(token_groups),

@@ -30,6 +30,13 @@ struct StreamPlan {
   /// Added to a row of activations, so that the rows of an `ldmatrix` lie in different banks.
   static constexpr int kRowPadding = 8;
 
+  /// What a group of blocks multiplies.
+  enum class Work {
+    kTokens,  ///< Some tokens with the weights.
+    kSlot,    ///< One token with one of its experts.
+    kSum,     ///< One token with all of its experts, whose products it adds up.
+  } work;
+
   int blocks;        ///< A pair counts as one.
   int pair_bits;     ///< 1 for pairs, and else 0.
   int token_groups;  ///< Each has `blocks` blocks of its own.

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 #include <span>
@@ -280,6 +281,57 @@ TEST_P(GatedDeltaRule, RandomCallsMatchReference) {
     p.parameter_type = random.pick({DType::kF32, DType::kF16, DType::kBF16});
     if (random.coin()) p.drop_norm();
     check(p);
+  });
+}
+
+TEST_P(GatedDeltaRule, WithItsConvolutionGivesTheBitsOfTwoCalls) {
+  for_random_cases(80, [&](Random& random, uint64_t) {
+    BatchShape batch = BatchShape::random(random);
+    const int longest = random.pick({1, 1, 4, 16, 20});
+    for (int& length : batch.lengths) length = static_cast<int>(random.integer(0, longest));
+    if (random.coin()) batch.draw_drafts(random);
+    const int64_t keys = random.pick({1, 2, 16}), width = random.pick({1, 2, 4, 4, 4, 5});
+    const Heads heads{keys, keys * random.pick({1, 2, 3}), random.pick({7, 32, 128}),
+                      random.pick({7, 32, 128}),
+                      random.pick({HeadOrder::kGrouped, HeadOrder::kTiled})};
+    const Problem p = Problem::random(batch, heads, random);
+    const int64_t channels = 2 * heads.key_width() + heads.value_width();
+    const Values x = batch.random_tokens(random, channels), taps = random.normals(channels * width);
+    const Values bias = random.coin() ? random.normals(channels) : Values{};
+    const Values past = batch.random_states(random, (width - 1) * channels);
+    const bool silu = random.coin();
+
+    const auto results = [&](bool together) {
+      Call call(ctx(), p);
+      const DeviceTensor qkv(ctx(), batch.dtype, batch.shape(channels), batch.placement);
+      const auto state =
+          DeviceTensor::of(ctx(), DType::kF32, {batch.slot_count(), width - 1, channels}, past);
+      const CausalConvArgs conv{.sequences = call.args.sequences,
+                                .x = call.tensors.add(batch.shape(channels), x),
+                                .weight = call.tensors.add({channels, width}, taps),
+                                .bias = call.tensors.add({channels}, bias),
+                                .state = state.view(),
+                                .out = qkv.view(),
+                                .silu = silu,
+                                .drafts = call.args.drafts};
+      const int last = conv.out.rank - 1;
+      call.args.q = conv.out.slice(last, 0, heads.key_width());
+      call.args.k = conv.out.slice(last, heads.key_width(), heads.key_width());
+      call.args.v = conv.out.slice(last, 2 * heads.key_width(), heads.value_width());
+      if (together) {
+        const GuardedBuffer workspace(ctx(), gated_delta_rule_workspace_bytes(ctx(), call.args));
+        gated_delta_rule(ctx(), conv, call.args, workspace.workspace());
+      } else {
+        causal_conv(ctx(), conv);
+        call.run(call.args);
+      }
+      return std::array{qkv.download(), state.download(), call.out.download(),
+                        call.state.download()};
+    };
+    const auto apart = results(false), together = results(true);
+    for (size_t i = 0; i < apart.size(); ++i)
+      ASSERT_EQ(Expected{apart[i]}.first_miss(together[i]), -1)
+          << "result " << i << " of " << batch;
   });
 }
 

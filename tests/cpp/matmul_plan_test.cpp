@@ -249,7 +249,8 @@ TEST(MatmulPlan, SumsOfExpertsCoverTheProductAndFitTheGpu) {
       const int used = random.count(1, StreamPlan::kMaxSummed);
       const int tokens = random.count(1, kExperts / used);
       const int64_t hidden = 256 * random.integer(1, 32), width = 256 * random.integer(1, 8);
-      const Weight gate_up{Format::kQ4_K, 2 * width, hidden}, down{Format::kQ6_K, hidden, width};
+      const Weight gate_up{Format::kQ4_K, 2 * width, hidden, Device::cuda()},
+          down{Format::kQ6_K, hidden, width, Device::cuda()};
       const auto shape = [&](const Weight& weight) {
         return MatmulShape{int64_t{tokens} * used, weight.cols, {&weight, 1}, kExperts};
       };

@@ -41,7 +41,7 @@ TEST(MatmulPlan, TheTableTestsGiveMixedFormatsCopies) {
   const auto copies = [](Format first, Format second) {
     const Weight weights[] = {{first, 1000, 4096, Device::cuda()},
                               {second, 8 * kRows, 4096, Device::cuda()}};
-    return plan_stream({8, 4096, weights}, MatmulPath::kStream, kH100).value().table_copies;
+    return plan_stream({9, 4096, weights}, MatmulPath::kStream, kH100).value().table_copies;
   };
   EXPECT_EQ(copies(Format::kIQ4_NL, Format::kMXFP4), 32);
   EXPECT_EQ(copies(Format::kIQ4_NL, Format::kIQ3_XXS), 32);  // More than the second can use.
@@ -92,9 +92,9 @@ TEST_P(MatmulTables, EachNumberOfCopiesMatches) {
 
 TEST_P(MatmulTables, FormatsThatShareABlockKeepTheirOwn) {
   for (const Format other : {Format::kIQ4_NL, Format::kIQ2_XXS, Format::kIQ3_S, Format::kQ4_K}) {
-    check({.weights = {{other, 1000}, {format(), 8 * kRows}}, .tokens = 8, .cols = 4096});
+    check({.weights = {{other, 1000}, {format(), 8 * kRows}}, .tokens = 9, .cols = 4096});
     check({.weights = {{other, 1000}, {format(), 2 * kRows}, {other, 1000}},
-           .tokens = 8,
+           .tokens = 9,
            .cols = 4096});
   }
 }

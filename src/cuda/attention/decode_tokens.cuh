@@ -62,30 +62,22 @@ class NewHeads {
     }
   }
 
-  __device__ void prepare(NewRows<C>& rows) const {
+  __device__ void prepare(NewRows<C>& rows) {
     Values heads[kCount];
     if (preparer_.in_runs()) {
       read(heads, [&](const std::byte* source) { return preparer_.read_runs(source); });
     } else {
       read(heads, [&](const std::byte* source) { return preparer_.read(source); });
     }
+    // The heads move up through the first place. A loop has a fraction of the code, and fetching
+    // code that is in no cache takes twice as long as running it.
+#pragma unroll 1
+    for (int left = kCount; left > 0 && heads_[0].member >= 0; --left) {
+      prepare(rows, heads[0], heads_[0]);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const int member = heads_[i].member;
-      if (member < 0) return;
-      Values& head = heads[i];
-      if (p_.preparation.norm_weights(member) != nullptr)
-        preparer_.normalize(head, heads_[i].weights);
-      if (member != kValueMember) {
-        preparer_.rotate(head, member == kKeyMember);
-        if constexpr (C::kQuantized) preparer_.mix(head);
-      }
-      if constexpr (!C::kQuantized) {
-        store(rows, head, heads_[i]);
-      } else if (member < kFirstQueryMember) {
-        quantize(rows, head, heads_[i]);
-      } else {
-        scale_query(rows, head, heads_[i].row);
+      for (int i = 1; i < kCount; ++i) {
+        heads[i - 1] = heads[i];
+        heads_[i - 1] = heads_[i];
       }
     }
   }
@@ -112,6 +104,22 @@ class NewHeads {
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) heads[i] = preparer_.widen(stored[i]);
+  }
+
+  __device__ void prepare(NewRows<C>& rows, Values& values, const Head& head) const {
+    if (p_.preparation.norm_weights(head.member) != nullptr)
+      preparer_.normalize(values, head.weights);
+    if (head.member != kValueMember) {
+      preparer_.rotate(values, head.member == kKeyMember);
+      if constexpr (C::kQuantized) preparer_.mix(values);
+    }
+    if constexpr (!C::kQuantized) {
+      store(rows, values, head);
+    } else if (head.member < kFirstQueryMember) {
+      quantize(rows, values, head);
+    } else {
+      scale_query(rows, values, head.row);
+    }
   }
 
   __device__ void store(NewRows<C>& rows, const Values& values, const Head& head) const {
@@ -172,7 +180,7 @@ __device__ void prepare_tokens(const DecodeParams& p, const DecodeShare<C>& shar
                                NewRows<C>& rows) {
   const int warp = cuda::warp_index();
   const auto prepare = [&](int token, int first, int step) {
-    const NewHeads<C> heads(p, share, token, first, step);
+    NewHeads<C> heads(p, share, token, first, step);
     ptx::griddep_wait();
     heads.prepare(rows);
   };

@@ -26,8 +26,13 @@ __global__ void __launch_bounds__(kThreads) route_tokens(const __grid_constant__
   ptx::griddep_launch_dependents();
   ptx::griddep_wait();
   if (token >= p.logits.shape[0]) return;
-  route_token<Held>(p, token, threadIdx.x % 32, row_of<int32_t>(p.ids, token),
-                    row_of<float>(p.weights, token));
+  const int lane = threadIdx.x % 32;
+  int32_t* const ids = row_of<int32_t>(p.ids, token);
+  choose_experts<Held>(p, token, lane, static_cast<int>(p.ids.shape[1]), [&](int use, int id) {
+    if (lane == 0) ids[use] = id;
+  });
+  __syncwarp();
+  weigh_experts(p, token, lane, ids, row_of<float>(p.weights, token));
 }
 
 /// A thread takes one output, or `Width` of them as a vector.

@@ -11,18 +11,20 @@ namespace qmill::cuda {
 
 inline constexpr int kMostHeldExperts = 16;  // By each lane: enough for 512.
 
-/// Adds to `sums` a lane's share of a row with a value for each expert: every 32nd routed expert,
-/// and then the shared one. No value is used until all the loads are in flight.
+__device__ inline float route_logit(const RouteArgs& p, int64_t token, int expert) {
+  return load_float(p.logits, token, expert) + route_bias(p, expert);
+}
+
+/// Adds to `sums` a lane's share of a row with a value for each expert: that of every 32nd routed
+/// expert. No value is used until all the loads are in flight.
 template <int Count, class T>
 __device__ void add_own_columns(float (&sums)[Count], const T* row, const RouteArgs& p, int lane) {
-  const int experts = routed_experts(p);
   const T* const own = row + lane;
   T values[Count] = {};
 #pragma unroll
-  for (int i = 0; i < Count - 1; ++i) {
-    if (lane + 32 * i < experts) values[i] = own[32 * i];
+  for (int i = 0; i < Count; ++i) {
+    if (lane + 32 * i < routed_experts(p)) values[i] = own[32 * i];
   }
-  if (p.shared) values[Count - 1] = row[experts];
 #pragma unroll
   for (int i = 0; i < Count; ++i) sums[i] += static_cast<float>(values[i]);
 }
@@ -54,11 +56,10 @@ class Ranking {
  public:
   __device__ Ranking(const RouteArgs& p, int64_t token, int lane)
       : p_(p), token_(token), lane_(lane) {
-    float logits[Held + 1] = {};
+    float logits[Held] = {};
     visit_float(p.logits.dtype,
                 [&]<class T>(T) { add_own_columns(logits, row_of<T>(p.logits, token), p, lane); });
     if (p.bias.rank > 0) add_own_columns(logits, row_of<float>(p.bias), p, lane);
-    shared_logit_ = logits[Held];
 #pragma unroll
     for (int i = 0; i < Held; ++i) {
       const int expert = lane + 32 * i;
@@ -75,7 +76,7 @@ class Ranking {
     uint64_t best = held_[0];
     if constexpr (Held == kMostHeldExperts) {
       for (int expert = lane_ + 32 * Held; expert < routed_experts(p_); expert += 32) {
-        const uint64_t own = route_rank(logit(expert), expert);
+        const uint64_t own = route_rank(route_logit(p_, token_, expert), expert);
         if (own <= limit_) best = max(best, own);
       }
     }
@@ -84,16 +85,10 @@ class Ranking {
     return best;
   }
 
-  __device__ float logit(int expert) const {
-    return load_float(p_.logits, token_, expert) + route_bias(p_, expert);
-  }
-  __device__ float shared_logit() const { return shared_logit_; }
-
  private:
   const RouteArgs& p_;
   int64_t token_;
   int lane_;
-  float shared_logit_;
   uint64_t held_[Held];
   uint64_t limit_ = ~uint64_t{0};
 };
@@ -106,61 +101,48 @@ constexpr auto visit_held(const RouteArgs& p, Visit visit) {
   return visit(std::integral_constant<int, kMostHeldExperts>{});
 }
 
-/// What `route` would give as `ids[token, use]`.
-template <int Held>
-__device__ int chosen_expert(const RouteArgs& p, int64_t token, int use, int lane) {
-  if (use == routed_choices(p)) return routed_experts(p);
+/// Calls `take(use, id)` in every lane for the first `count` of what `route` gives as a token's
+/// ids.
+template <int Held, class Take>
+__device__ void choose_experts(const RouteArgs& p, int64_t token, int lane, int count, Take take) {
   Ranking<Held> ranking(p, token, lane);
-  uint64_t rank = 0;
 #pragma unroll 1
-  for (int u = 0; u <= use; ++u) rank = ranking.next();
-  return ranked_expert(rank);
+  for (int use = 0; use < count; ++use)
+    take(use, use < routed_choices(p) ? ranked_expert(ranking.next()) : routed_experts(p));
 }
 
-/// Gives the token's rows of `route`'s results.
-template <int Held>
-__device__ void route_token(const RouteArgs& p, int64_t token, int lane, int32_t* ids,
-                            float* weights) {
-  const int experts = routed_experts(p);
+/// Gives a token's weights for the `ids` that were chosen.
+__device__ inline void weigh_experts(const RouteArgs& p, int64_t token, int lane,
+                                     const int32_t* ids, float* weights) {
   const int used = routed_choices(p);
-  Ranking<Held> ranking(p, token, lane);
-  uint64_t taken = ranking.next();
-
-  // Scores are taken relative to the best one wherever a sum divides them, so none vanishes.
   const bool softmax = p.score == RouteScore::kSoftmax;
-  const auto log_score = [&](float z) {
-    return softmax ? z : (z > 0 ? 0 : z) - log1pf(expf(-fabsf(z)));
+  const auto log_sigmoid = [](float z) { return (z > 0 ? 0 : z) - log1pf(expf(-fabsf(z))); };
+  const auto log_score = [&](int expert) {
+    const float logit = route_logit(p, token, expert);
+    return softmax && expert < routed_experts(p) ? logit : log_sigmoid(logit);
   };
-  const float shift = softmax || p.renormalize ? log_score(ranked_logit(taken)) : 0;
-  const auto score = [&](float z) { return expf(log_score(z) - shift); };
-
-  // Lane u % 32 writes choice u. All but its last weight wait in memory for the total.
-  float total = 0;
-  float last = 0;
-  for (int first = 0; first < used; first += 32) {
-    uint64_t own = 0;
-    for (int u = first; u < min(first + 32, used); ++u) {
-      if (u > 0) taken = ranking.next();
-      if (u == first + lane) own = taken;
-    }
-    if (own == 0) continue;
-    if (first > 0) weights[first + lane - 32] = last;
-    ids[first + lane] = ranked_expert(own);
-    last = score(ranked_logit(own));
-    total += last;
-    last *= route_scale(p, ranked_expert(own));
+  // Scores are taken relative to the best one wherever a sum divides them, so none vanishes.
+  const bool divides = softmax || p.renormalize;
+  float shift = 0, total = 0;
+#pragma unroll 1
+  for (int first = 0; first < used + p.shared; first += 32) {
+    const int use = first + lane;
+    const float own = log_score(ids[min(use, used + p.shared - 1)]);
+    if (first == 0 && divides) shift = __shfl_sync(kAllLanes, own, 0);
+    const float score = expf(use < used ? own - shift : own);
+    if (use < used) total += score;
+    if (use < used + p.shared) weights[use] = score * route_scale(p, ids[use]);
   }
+  if (!divides) return;
   if (!p.renormalize) {
     total = 0;
-    for (int expert = lane; softmax && expert < experts; expert += 32)
-      total += score(ranking.logit(expert));
+#pragma unroll 1
+    for (int expert = lane; expert < routed_experts(p); expert += 32)
+      total += expf(route_logit(p, token, expert) - shift);
   }
-  total = softmax || p.renormalize ? warp_sum(total) : 1;
-  for (int u = lane; u < used; u += 32) weights[u] = (u + 32 < used ? weights[u] : last) / total;
-  if (p.shared && lane == 0) {
-    weights[used] = route_scale(p, experts) / (1 + expf(-ranking.shared_logit()));
-    ids[used] = experts;
-  }
+  total = warp_sum(total);
+#pragma unroll 1
+  for (int use = lane; use < used; use += 32) weights[use] = __fdividef(weights[use], total);
 }
 
 }  // namespace qmill::cuda

@@ -48,7 +48,16 @@ struct SortedScratch : Scratch {
   Rows prepared;
 };
 
-void sorted_matmul(const DeviceContext& ctx, const ExpertMatmulArgs& args, Workspace workspace) {
+/// Whether `before` has left the list of tiles that `plan` needs.
+bool has_same_tiles(const DeviceContext& ctx, const ExpertMatmulArgs* before,
+                    const TilePlan& plan) {
+  if (before == nullptr || plan_stream(shape_of(*before), before->path, ctx.info())) return false;
+  const TiledProduct product = sorted_product(ctx, *before);
+  return product.plan().tile_tokens == plan.tile_tokens;
+}
+
+void sorted_matmul(const DeviceContext& ctx, const ExpertMatmulArgs& args, Workspace workspace,
+                   const ExpertMatmulArgs* before) {
   const MatmulShape shape = shape_of(args);
   const TiledProduct product = sorted_product(ctx, args);
   const SortedScratch scratch(shape, workspace);
@@ -56,9 +65,11 @@ void sorted_matmul(const DeviceContext& ctx, const ExpertMatmulArgs& args, Works
   const Routing routing(args);
   const Output out(args);
   const int step = product.plan().width_step();
-  launch_group_slots(ctx, {routing, static_cast<int>(shape.tokens), Divisor(step),
-                           Divisor(product.plan().tile_tokens / step), scratch.groups});
-  ctx.overlap().continue_op();
+  if (!has_same_tiles(ctx, before, product.plan())) {
+    launch_group_slots(ctx, {routing, static_cast<int>(shape.tokens), Divisor(step),
+                             Divisor(product.plan().tile_tokens / step), scratch.groups});
+    ctx.overlap().continue_op();
+  }
   launch_prepare_activations(ctx, {Input(args), rows, routing, scratch.groups, out.y, out.stride,
                                    args.experts.first.rows * out.row_bytes});
   ctx.overlap().continue_op();
@@ -83,11 +94,12 @@ std::string describe_expert_matmul(const DeviceContext& ctx, const ExpertMatmulA
   return concat("sorted, then ", sorted_product(ctx, args), " at most");
 }
 
-void expert_matmul(const DeviceContext& ctx, const ExpertMatmulArgs& args, Workspace workspace) {
+void expert_matmul(const DeviceContext& ctx, const ExpertMatmulArgs& args, Workspace workspace,
+                   const ExpertMatmulArgs* before) {
   if (const auto plan = plan_stream(shape_of(args), args.path, ctx.info())) {
     launch_stream_experts(ctx, {slot_products(args, *plan)});
   } else {
-    sorted_matmul(ctx, args, workspace);
+    sorted_matmul(ctx, args, workspace, before);
   }
 }
 
@@ -98,22 +110,21 @@ bool stream_feed_forward(const DeviceContext& ctx, const RouteArgs* route,
                                        static_cast<int>(args.ids.shape[1]), ctx.info());
   if (!plan) return false;
   const RouteArgs choice = route ? *route : RouteArgs{.weights = args.weights, .ids = args.ids};
-  const bool plain_gate = !args.gate_up_bias.present() && args.swiglu == Swiglu{};
-  launch_stream_experts(ctx, {slot_products(gate_up, plan->gate_up), choice, args.gate_up_bias,
-                              plain_gate ? std::nullopt : std::optional(args.swiglu)});
+  ExpertStreamParams first{slot_products(gate_up, plan->gate_up), choice, args.gate_up_bias};
+  if (args.gate_up_bias.present() || args.swiglu != Swiglu{}) first.swiglu = args.swiglu;
+  launch_stream_experts(ctx, first);
   ctx.overlap().continue_op();
   const MatmulArgs sum{.x = TensorView::contiguous(down.x.data, DType::kF32, down.x.device,
                                                    {args.ids.elements(), args.down.first.cols}),
                        .weights = {&args.down.first, 1},
                        .y = args.y,
                        .accumulate = args.accumulate};
-  launch_stream_expert_sum(ctx, {{.in = Input(sum),
-                                  .weights = WeightList(sum.weights, tiled::kSlabRows),
-                                  .out = Output(sum),
-                                  .plan = plan->down,
-                                  .routing = Routing(down)},
-                                 choice,
-                                 args.down_bias});
+  const StreamProduct second{.in = Input(sum),
+                             .weights = WeightList(sum.weights, tiled::kSlabRows),
+                             .out = Output(sum),
+                             .plan = plan->down,
+                             .routing = Routing(down)};
+  launch_stream_experts(ctx, {second, choice, args.down_bias});
   return true;
 }
 

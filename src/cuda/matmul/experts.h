@@ -9,7 +9,10 @@ namespace qmill::cuda {
 size_t expert_matmul_workspace_bytes(const DeviceContext& ctx, const ExpertMatmulArgs& args);
 std::string describe_expert_matmul(const DeviceContext& ctx, const ExpertMatmulArgs& args);
 
-void expert_matmul(const DeviceContext& ctx, const ExpertMatmulArgs& args, Workspace workspace);
+/// `before` is null, or the product that last used the workspace, with the same ids. Its sorting of
+/// them may serve again.
+void expert_matmul(const DeviceContext& ctx, const ExpertMatmulArgs& args, Workspace workspace,
+                   const ExpertMatmulArgs* before);
 
 /// Enqueues all of `expert_feed_forward` as two kernels, if it has few enough tokens, and returns
 /// whether it did. They also make the choice that `route` describes, if that is given. `gate_up` is

@@ -253,6 +253,49 @@ __global__ void __launch_bounds__(kMaxThreads, (kIsLight<T, F> ? 2 : 1))
   prepare_token<T, Aligned, F>(p, blockIdx.x / inputs, blockIdx.x % inputs);
 }
 
+/// What `prepare_activations` does to aligned bf16 without a norm or experts, for rows that fit the
+/// registers of a guest block. That is the input of a feed-forward's second product. With few
+/// tokens the time goes into fetching code, of which this has a fraction.
+constexpr int kPlainRuns = 10;
+
+__global__ void __launch_bounds__(kGuestThreads, 4)
+    prepare_plain_bf16(const __grid_constant__ PrepareParams p) {
+  const auto* const x = static_cast<const nv_bfloat16*>(p.in.x) + blockIdx.x * p.in.stride;
+  auto* const out =
+      reinterpret_cast<Packed<nv_bfloat16>*>(p.rows.data + blockIdx.x * p.rows.stride);
+  const auto place = [](int run) { return run * kGuestThreads + static_cast<int>(threadIdx.x); };
+  ptx::griddep_launch_dependents();
+  ptx::griddep_wait();
+  Packed<nv_bfloat16> held[kPlainRuns];
+  nv_bfloat162 top{};
+#pragma unroll
+  for (int run = 0; run < kPlainRuns; ++run)
+    held[run] = load_run<true>(x, kRunCols * place(run), p.in.cols);
+#pragma unroll
+  for (const auto& run : held) {
+#pragma unroll
+    for (const uint32_t pair : run.words) top = __hmax2(top, __habs2(as_bf16x2(pair)));
+  }
+  Peak peak{uint32_t{__bfloat16_as_ushort(__hmax(top.x, top.y))} << 16};
+  double unused = 0;
+  reduce_over_block(peak, unused);
+  if (threadIdx.x == 0) p.rows.scales[blockIdx.x] = peak.scale();
+  const nv_bfloat162 gain = __float2bfloat162_rn(peak.gain());
+#pragma unroll
+  for (int run = 0; run < kPlainRuns; ++run) {
+    if (kRunCols * place(run) >= p.in.cols) return;
+#pragma unroll
+    for (uint32_t& pair : held[run].words) pair = scaled_to_fp16(pair, gain);
+    out[place(run)] = held[run];
+  }
+}
+
+bool is_plain_bf16(const PrepareParams& p) {
+  return p.in.dtype == DType::kBF16 && p.in.aligned && p.in.norm_weight == nullptr &&
+         !p.routing.present() && p.rows.form == Form::kFp16 &&
+         p.in.cols <= kPlainRuns * kGuestThreads * kRunCols;
+}
+
 template <class T, Form F>
 auto kernel_for(bool aligned) {
   return aligned ? prepare_activations<T, true, F> : prepare_activations<T, false, F>;
@@ -278,6 +321,8 @@ void launch_prepare_activations(const DeviceContext& ctx, const PrepareParams& p
   const auto blocks = static_cast<unsigned>(params.in.tokens * std::max(params.routing.inputs, 1));
   // Few tokens are bound by latency, and many by how much each thread has in flight.
   const bool few = static_cast<int>(blocks) <= ctx.info().multiprocessors;
+  if (static_cast<int>(blocks) <= 2 * ctx.info().multiprocessors && is_plain_bf16(params))
+    return launch(ctx, prepare_plain_bf16, {dim3(blocks), dim3(kGuestThreads)}, params);
   const int wanted = round_up(ceil_div(params.in.cols, (few ? 1 : kMaxHeldRuns) * kRunCols), 32);
   const int threads = std::min(wanted, few ? kGuestThreads : kMaxThreads);
   launch(ctx, kernel_for(params.rows.form, params.in), {dim3(blocks), dim3(threads)}, params);

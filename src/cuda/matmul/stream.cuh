@@ -49,7 +49,7 @@ __device__ __forceinline__ void run_block(const StreamProduct& p, int index, int
   const bool adapted = !kAlone<Width> && !Reduction && p.adapter.rank > 0;
   const bool holds = !kAlone<Width> && p.plan.hold_tiles > 0;
   if (!holds) ptx::griddep_launch_dependents();
-  Block block(p, Work::kTokens, Width, index, shared);
+  const Block block(p, index, shared, Width, /*experts=*/false);
   if (block.paired()) open_inbox(block);
   TileRun run(block, warp);
   if (holds && run.count < p.plan.hold_tiles) ptx::griddep_launch_dependents();
@@ -71,8 +71,7 @@ __device__ __forceinline__ void run_block(const StreamProduct& p, int index, int
   ptx::cp_async_wait_all();
   if (!fills_at_once) ring.fill_up();
   __syncthreads();  // Every warp reads activations and tables that others staged.
-  // The last warp has the shortest run.
-  if (p.in.norm_weight != nullptr && warp == kWarps - 1) find_norm_factors(block, lane);
+  if (p.in.norm_weight != nullptr && warp == kLastWarp) find_norm_factors(block, lane);
   multiply_run<Width, !kAlone<Width>, Reduction>(block, ring, run, warp, lane);
   if (adapted) multiply_adapter(block, warp, lane);
   Finisher<Width / 8> finisher(block, warp, lane);

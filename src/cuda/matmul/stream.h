@@ -40,7 +40,8 @@ struct StreamProduct {
 
 struct ExpertStreamParams {
   StreamProduct product;
-  /// Without logits, the choice has been made: this has only its ids, and for a sum its weights.
+  /// Without logits, the choice has been made: this has only its ids, and for a sum its weights. A
+  /// sum stores the choice that it makes from logits.
   RouteArgs route{};
   TensorView bias{};  ///< Optional f32 [experts, rows].
   std::optional<Swiglu> swiglu{};
@@ -55,11 +56,8 @@ void launch_stream_kernel(const DeviceContext& ctx, const StreamProduct& product
 void launch_stream_matmul(const DeviceContext& ctx, const StreamProduct& product,
                           const StreamProduct* reduction = nullptr);
 
-/// A product for each slot, which is one use of an expert by one token.
+/// A product of `Work::kSum` follows one of `Work::kSlot` at once, and takes that one's f32 results
+/// as a row for each slot.
 void launch_stream_experts(const DeviceContext& ctx, const ExpertStreamParams& params);
-
-/// The weighted sum of each token's products, and `route`'s results. It follows
-/// `launch_stream_experts` at once, and takes that one's f32 results as a row for each slot.
-void launch_stream_expert_sum(const DeviceContext& ctx, const ExpertStreamParams& params);
 
 }  // namespace qmill::cuda

@@ -20,6 +20,8 @@ using tiled::kTileSteps;
 
 constexpr int kWarps = StreamPlan::kWarps;
 constexpr int kThreads = kWarps * kLanes;
+/// It has the shortest run, and so takes the jobs that one warp does for the block.
+constexpr int kLastWarp = kWarps - 1;
 
 /// What a block receives from the other of its pair. The sums of the slabs that it finishes follow.
 struct Inbox {
@@ -40,14 +42,9 @@ struct alignas(16) SlabOutput {
 static_assert(sizeof(SlabOutput) == StreamPlan::kSlabOutputBytes);
 static_assert(sizeof(ptx::Mbarrier) == StreamPlan::kBarrierBytes);
 
-/// What a group of blocks multiplies. It is a constant of each kernel.
-enum class Work {
-  kTokens,  ///< Some tokens with the weights.
-  kSlot,    ///< One token with one of its experts.
-  kSum,     ///< One token with all of its experts. Each slab of rows is then taken once for each.
-};
+using Work = StreamPlan::Work;
 
-/// A token's experts, for `Work::kSum`. A negative id names none.
+/// The experts of a block: one, or for a sum all of its token's. A negative id names none.
 struct Choices {
   int32_t ids[StreamPlan::kMaxSummed];
   float weights[StreamPlan::kMaxSummed];
@@ -55,29 +52,32 @@ struct Choices {
 static_assert(sizeof(Choices) == StreamPlan::kChoicesBytes);
 
 struct Block {
-  __device__ Block(const StreamProduct& product, Work kernel_work, int kernel_width, int index,
-                   std::byte* shared_memory)
+  /// The last two arguments are constants of a kernel.
+  __device__ Block(const StreamProduct& product, int index, std::byte* shared_memory,
+                   int kernel_width, bool experts)
       : p(product),
-        work(kernel_work),
+        routed(experts),
         width(kernel_width),
         shared(shared_memory),
         rank(index & pair_bits()),
         first_slab(index >> pair_bits()),
-        tokens(work == Work::kTokens ? p.plan.group_tokens : 1) {
-    if (first_slab >= p.plan.blocks || work != Work::kTokens) find_group();
+        tokens(routed ? 1 : p.plan.group_tokens) {
+    if (first_slab >= p.plan.blocks || routed) find_group();
     slabs = (p.plan.block_slabs - (first_slab < p.plan.full_blocks ? 0 : 1)) * summed();
   }
 
-  __device__ int pair_bits() const { return work == Work::kTokens ? p.plan.pair_bits : 0; }
+  __device__ bool is_slot() const { return routed && p.plan.work == Work::kSlot; }
+  __device__ bool is_sum() const { return routed && !is_slot(); }
+  __device__ int pair_bits() const { return routed ? 0 : p.plan.pair_bits; }
   __device__ bool paired() const { return ptx::kHopper && pair_bits() != 0; }
 
   /// The experts whose products are added up.
-  __device__ int summed() const { return work == Work::kSum ? p.plan.summed.value() : 1; }
+  __device__ int summed() const { return routed ? p.plan.summed.value() : 1; }
   /// The rows of activations, and where the first lies among the input's elements.
   __device__ int inputs() const { return tokens * summed(); }
   __device__ int64_t input_offset() const {
     const int64_t offset = first_token * summed() * p.in.stride;
-    if (work != Work::kSlot) return offset;
+    if (!is_slot()) return offset;
     return offset + use % static_cast<unsigned>(p.routing.inputs) * p.routing.input_stride;
   }
 
@@ -92,21 +92,18 @@ struct Block {
 
   /// Where one of the block's slabs lies among all.
   __device__ int group(int i) const {
-    return first_slab + (work == Work::kSum ? i / p.plan.summed : i) * p.plan.blocks;
+    return first_slab + (routed ? i / p.plan.summed : i) * p.plan.blocks;
   }
 
-  /// For `Work::kSum`, which of the token's experts a slab belongs to.
-  __device__ int use_of(int i) const { return i % p.plan.summed; }
+  /// Which of the block's experts a slab belongs to.
+  __device__ int use_of(int i) const { return routed ? i % p.plan.summed : 0; }
   __device__ Choices& choices() const { return *at<Choices>(p.plan.shared.choices); }
 
   /// The expert whose weights a slab reads. An id that names none reads the first.
-  __device__ int expert_of(int i) const {
-    return max(work == Work::kSum ? choices().ids[use_of(i)] : expert, 0);
-  }
+  __device__ int expert_of(int i) const { return routed ? max(choices().ids[use_of(i)], 0) : 0; }
 
   __device__ Slab slab(int i) const {
-    const WeightList::Part& part =
-        work == Work::kTokens ? p.weights.part_of(group(i)) : p.weights.parts[0];
+    const WeightList::Part& part = routed ? p.weights.parts[0] : p.weights.part_of(group(i));
     return {part, group(i) - part.first_group};
   }
 
@@ -118,7 +115,7 @@ struct Block {
 
   /// These have an entry for each token.
   __device__ float* tile_scales(int tile) const {
-    return at<float>(p.plan.shared.tile_scales) + tile * width;
+    return at<float>(p.plan.shared.tile_scales) + tile * (routed ? p.plan.width : width);
   }
   __device__ double* tile_squares(int tile) const {
     return at<double>(p.plan.shared.tile_squares) + tile * width;
@@ -166,16 +163,15 @@ struct Block {
   }
 
   const StreamProduct& p;
-  Work work;
-  int width;  ///< The plan's, as a constant.
+  bool routed;  ///< Whether the weights are experts.
+  int width;    ///< The most tokens that the kernel takes.
   std::byte* shared;
   int rank;  ///< Within a pair.
   int first_slab;
   int slabs;
   int tokens;
   int first_token = 0;
-  int use = 0;     ///< These two are for `Work::kSlot`.
-  int expert = 0;  ///< Negative if the slot's id names none.
+  int use = 0;  ///< Which of the token's experts is the block's first.
   /// A block that only pads the grid repeats another's work, and so stays as long as the others.
   bool is_spare = false;
 
@@ -189,11 +185,9 @@ struct Block {
     first_slab -= group * p.plan.blocks;
     is_spare = group >= p.plan.token_groups;
     group %= p.plan.token_groups;
-    if (work == Work::kSlot) {
+    if (is_slot()) {
       first_token = group / p.routing.used;
       use = group % p.routing.used;
-    } else if (work == Work::kSum) {
-      first_token = group;
     } else {
       first_token = group * p.plan.group_tokens;
       tokens = min(static_cast<int>(p.in.tokens) - first_token, tokens);
@@ -284,7 +278,7 @@ class WeightRing {
 
   /// Once a warp's own run is on its way, it keeps memory busy with the next kernel's weights.
   __device__ void prefetch_next() {
-    if (block_.work != Work::kTokens) return;
+    if (block_.routed) return;
     const Prefetch& next = block_.p.next;
 #pragma unroll 1
     for (; next_slab_ < next.count; next_slab_ += kWarps * gridDim.x) {
@@ -298,8 +292,7 @@ class WeightRing {
     const auto [part, index] = block_.slab(unfetched_.slab);
     tile_bytes_ = part.shape.tile_bytes();
     const int offset = (block_.first_tile() + unfetched_.begin) * tile_bytes_;
-    int expert = block_.expert_of(unfetched_.slab);
-    if (block_.work == Work::kSum) expert = uniform(expert);
+    const int expert = block_.routed ? uniform(block_.expert_of(unfetched_.slab)) : 0;
     source_ =
         part.slabs + expert * block_.p.routing.expert_bytes + index * part.slab_bytes + offset;
     const int end = (block_.first_tile() + unfetched_.end(tiles)) * tile_bytes_;

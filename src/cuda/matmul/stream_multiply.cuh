@@ -30,7 +30,7 @@ __device__ void multiply_tiles(const Block& block, WeightRing& ring, SharedTable
   constexpr tiled::Shape kShape = Reader::kShape;
   const int steps = block.p.weights.steps - block.first_tile() * kTileSteps;
   // Lanes beyond the last token repeat it; their sums are dropped. In a sum, all take one row.
-  const int first_input = block.work == Work::kSum ? block.use_of(slab) : 0;
+  const int first_input = block.use_of(slab);
   const half* x[Octets];
 #pragma unroll
   for (int octet = 0; octet < Octets; ++octet)
@@ -61,9 +61,8 @@ __device__ void multiply_tiles(const Block& block, WeightRing& ring, SharedTable
 #pragma unroll
     for (int octet = 0; octet < Octets; ++octet) {
       const float* const all = block.tile_scales(tile);
-      scales[octet] = block.work == Work::kSum
-                          ? float2{all[first_input], 0}
-                          : reinterpret_cast<const float2*>(all)[4 * octet + lane % 4];
+      scales[octet] = block.routed ? float2{all[first_input], 0}
+                                   : reinterpret_cast<const float2*>(all)[4 * octet + lane % 4];
     }
     ring.pop<Holds>();
 #pragma unroll

@@ -123,7 +123,7 @@ class Finisher {
         norms = reinterpret_cast<const float2*>(block_.norm_factors())[4 * i + duo_];
       float4 sum{sums[i].x * norms.x * row_scales_.x, sums[i].y * norms.y * row_scales_.x,
                  sums[i].z * norms.x * row_scales_.y, sums[i].w * norms.y * row_scales_.y};
-      if (Octets == 1 && block_.work == Work::kTokens && p_.adapter.rank > 0)
+      if (Octets == 1 && !block_.routed && p_.adapter.rank > 0)
         sum = plus(sum, block_.adapter_sums(slab_)[place(i)]);
       std::byte* const y = y_ + 8 * i * p_.out.stride;
       results[2 * i] = {{sum.x, sum.z}, y};

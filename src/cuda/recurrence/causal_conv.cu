@@ -2,7 +2,6 @@
 // channels, and reads the inputs just before the run again, from L2.
 //
 // Only a sequence's first run reads the state, so the same thread also writes the new one.
-#include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/sync.cuh"
 #include "cuda/recurrence/channels.cuh"
 #include "cuda/recurrence/recurrence.h"
@@ -18,8 +17,8 @@ using recurrence::Chunk;
 using recurrence::Sequence;
 
 constexpr int kThreads = 128;
-constexpr int kRunTokens = 16;
-static_assert(kRunTokens >= CausalConvArgs::kMaxWidth - 1);
+constexpr int kLongRun = 16;
+static_assert(kLongRun >= CausalConvArgs::kMaxWidth - 1);
 
 struct Params {
   CausalConv op;
@@ -28,17 +27,9 @@ struct Params {
   bool prefetch;
 };
 
-/// Asks L2 for a thread's taps and state while the kernel before this one still runs.
-template <class T>
-__device__ void prefetch_channel(const CausalConv& op, int place, int channel) {
-  ptx::prefetch_l2(static_cast<const T*>(op.weight) + channel * op.weight_stride);
-  const int slot = likely_slot(op.batch, min(place, op.batch.size - 1));
-  for (int token = 0; slot >= 0 && token < op.width - 1; ++token)
-    ptx::prefetch_l2(op.state + slot * op.slot_stride + token * op.state_token_stride + channel);
-}
-
-/// Serves any width up to `kTaps`. Tap j weighs the token j before the output's.
-template <class C, int kTaps>
+/// Serves any width up to `kTaps`. Tap j weighs the token j before the output's. A decoding
+/// step has runs of one token, and so much less code to fetch.
+template <class C, int kTaps, int kRunTokens>
 __global__ __launch_bounds__(kThreads) void convolve(const __grid_constant__ Params p) {
   constexpr int N = C::kCount;
   using One = Channels<typename C::Element, 1>;
@@ -47,7 +38,8 @@ __global__ __launch_bounds__(kThreads) void convolve(const __grid_constant__ Par
   const bool idle = blockIdx.x >= p.blocks || channel >= op.channels;
   ptx::griddep_launch_dependents();
   if (p.prefetch && !idle)
-    prefetch_channel<typename C::Element>(op, blockIdx.x / p.strips, channel);
+    prefetch_channel<typename C::Element>(op, min(blockIdx.x / p.strips, op.batch.size - 1),
+                                          channel);
   ptx::griddep_wait();
   if (idle) return;
   const Chunk chunk = op.batch.chunk(blockIdx.x / p.strips, kRunTokens);
@@ -127,12 +119,14 @@ void causal_conv(const DeviceContext& ctx, const CausalConv& op) {
   const bool aligned = Alignment(op.dtype).holds_for(op.channels, op.x, op.out, op.bias);
   visit_channels(op.dtype, aligned, [&]<class C>(C) {
     const int strips = ceil_div(op.channels, kThreads * C::kCount);
-    const unsigned grid = grid_of("causal_conv", op.batch.chunk_places(kRunTokens), strips);
+    const unsigned grid = grid_of("causal_conv", op.batch.chunk_places(kLongRun), strips);
     const bool few = fits_between_products(ctx, grid);
     LaunchShape shape = between_products(ctx, grid, kThreads);
     shape.prefer_l1 = !few;
-    launch(ctx, op.width <= 4 ? convolve<C, 4> : convolve<C, CausalConvArgs::kMaxWidth>, shape,
-           {op, strips, grid, few});
+    auto kernel =
+        op.width <= 4 ? convolve<C, 4, kLongRun> : convolve<C, CausalConvArgs::kMaxWidth, kLongRun>;
+    if (op.width <= 4 && !op.batch.packed && op.batch.rows == 1) kernel = convolve<C, 4, 1>;
+    launch(ctx, kernel, shape, {op, strips, grid, few});
   });
 }
 

@@ -9,6 +9,7 @@
 
 #include "args/recurrence.h"
 #include "base/require.h"
+#include "cuda/ptx/copy.cuh"
 
 namespace qmill::cuda {
 
@@ -136,6 +137,15 @@ void visit_channels(DType dtype, bool aligned, const Visit& visit) {
 __device__ inline int likely_slot(const recurrence::Batch& batch, int index) {
   const int slot = batch.slots ? __ldcg(batch.slots + index) : index;
   return slot < batch.slot_count ? slot : -1;
+}
+
+/// Asks L2 for a channel's taps, and for its state in sequence `index`.
+template <class T>
+__device__ void prefetch_channel(const recurrence::CausalConv& op, int index, int channel) {
+  ptx::prefetch_l2(static_cast<const T*>(op.weight) + channel * op.weight_stride);
+  const int slot = likely_slot(op.batch, index);
+  for (int token = 0; slot >= 0 && token < op.width - 1; ++token)
+    ptx::prefetch_l2(op.state + slot * op.slot_stride + token * op.state_token_stride + channel);
 }
 
 /// A grid with a block for each strip of channels in each of `places`, strips first.

@@ -16,4 +16,8 @@ void gated_delta_rule(const DeviceContext& ctx, const recurrence::GatedDeltaRule
 
 void causal_conv(const DeviceContext& ctx, const recurrence::CausalConv& op);
 
+/// Enqueues both ops as one kernel, if their shapes allow that, and returns whether it did.
+bool convolve_and_step(const DeviceContext& ctx, const recurrence::CausalConv& conv,
+                       const recurrence::GatedDeltaRule& op);
+
 }  // namespace qmill::cuda

@@ -12,6 +12,9 @@ constexpr double kFading = 31.0 / 32;
 constexpr double kPriorHits = 0.48;
 constexpr double kPriorMisses = 0.12;
 
+/// The costs below are rough, so drafts must promise this share of the time to be worth the risk.
+constexpr double kLeastGain = 0.05;
+
 // Fitted to the times of Llama 3 8B, Llama 3.2 1B and Qwen3 30B-A3B on an H100, for 1 to 16
 // sequences. A token's experts are seldom those of another, so it adds more of a step.
 constexpr double kGpuTokenCost = 0.03;
@@ -76,7 +79,7 @@ int DraftPolicy::drafts(std::span<const Candidate> rows, int most) const {
     future += row.future;
   }
   int best = 0;
-  double best_time = step_cost(1) / count;  // For each token.
+  double best_time = (1 - kLeastGain) * step_cost(1) / count;  // For each token.
   for (int drafts = 1; drafts <= most; ++drafts) {
     if (!is_offered(drafts, most)) continue;
     double tokens = 0;

@@ -176,30 +176,31 @@ TensorView DeltaNet::mix(Runner& run, const BlockState& state, const TensorView&
   const int64_t channels = config_.channels(), heads = config_.value_heads;
   const TensorView qkv = activations(run, projected.shape[0], channels);
   const TensorView mixed = activations(run, projected.shape[0], values);
-  run.causal_conv({.sequences = batch,
-                   .x = part(projected, 0, channels),
-                   .weight = conv_weight_,
-                   .state = unflatten(state.recurrent.slice(1, matrix_floats(), conv_floats()),
-                                      {taps_ - 1, channels}),
-                   .out = batched(batch, qkv),
-                   .silu = true,
-                   .drafts = state.drafts});
-  run.gated_delta_rule({.sequences = batch,
-                        .q = part(qkv, 0, keys),
-                        .k = part(qkv, keys, keys),
-                        .v = part(qkv, 2 * keys, values),
-                        .a = part(projected, channels + values + heads, heads),
-                        .b = part(projected, channels + values, heads),
-                        .a_log = a_log_,
-                        .dt_bias = dt_bias_,
-                        .head_order = config_.tiled ? HeadOrder::kTiled : HeadOrder::kGrouped,
-                        .z = part(projected, channels, values),
-                        .norm_weight = norm_weight_,
-                        .norm_eps = norm_eps_,
-                        .drafts = state.drafts,
-                        .state = unflatten(state.recurrent.slice(1, 0, matrix_floats()),
-                                           {heads, config_.key_dim, config_.value_dim}),
-                        .out = batched(batch, mixed)});
+  const CausalConvArgs conv{
+      .sequences = batch,
+      .x = part(projected, 0, channels),
+      .weight = conv_weight_,
+      .state = unflatten(state.recurrent.slice(1, matrix_floats(), conv_floats()),
+                         {taps_ - 1, channels}),
+      .out = batched(batch, qkv),
+      .silu = true,
+      .drafts = state.drafts};
+  run.gated_delta_rule(conv, {.sequences = batch,
+                              .q = part(qkv, 0, keys),
+                              .k = part(qkv, keys, keys),
+                              .v = part(qkv, 2 * keys, values),
+                              .a = part(projected, channels + values + heads, heads),
+                              .b = part(projected, channels + values, heads),
+                              .a_log = a_log_,
+                              .dt_bias = dt_bias_,
+                              .head_order = config_.tiled ? HeadOrder::kTiled : HeadOrder::kGrouped,
+                              .z = part(projected, channels, values),
+                              .norm_weight = norm_weight_,
+                              .norm_eps = norm_eps_,
+                              .drafts = state.drafts,
+                              .state = unflatten(state.recurrent.slice(1, 0, matrix_floats()),
+                                                 {heads, config_.key_dim, config_.value_dim}),
+                              .out = batched(batch, mixed)});
   return mixed;
 }
 

@@ -28,7 +28,33 @@ bool is_aligned(const Rows& rows) {
          rows.sequence_stride % kPieceElements == 0 && rows.token_stride % kPieceElements == 0;
 }
 
+/// Whether the convolution's results are q, k and v side by side.
+bool feeds(const recurrence::CausalConv& conv, const GatedDeltaRule& op) {
+  const int keys = op.key_heads * op.key_dim;
+  const auto starts_at = [&](const Rows& rows, int channel) {
+    return rows.data == static_cast<std::byte*>(conv.out.data) + channel * size_of(conv.dtype) &&
+           rows.sequence_stride == conv.out.sequence_stride &&
+           rows.token_stride == conv.out.token_stride;
+  };
+  return conv.batch == op.batch && conv.dtype == op.dtype &&
+         conv.channels == 2 * keys + op.value_heads * op.value_dim && starts_at(op.q, 0) &&
+         starts_at(op.k, keys) && starts_at(op.v, 2 * keys);
+}
+
 }  // namespace
+
+bool convolve_and_step(const DeviceContext& ctx, const recurrence::CausalConv& conv,
+                       const GatedDeltaRule& op) {
+  // More blocks are bound by moving their states, and the convolution would hold that up.
+  const int64_t blocks = int64_t{op.batch.size} * op.value_heads;
+  if (blocks == 0 || blocks > ctx.info().multiprocessors ||
+      op.batch.rows > delta::kMostSteppedTokens || conv.width > delta::kMostFusedTaps ||
+      !feeds(conv, op)) {
+    return false;
+  }
+  delta::step_tokens(ctx, {op}, &conv);
+  return true;
+}
 
 size_t gated_delta_rule_workspace_bytes(const GatedDeltaRule& op) {
   const int64_t records = record_count(op);

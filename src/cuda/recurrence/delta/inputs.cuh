@@ -32,6 +32,11 @@ class Entry {
   uint32_t bits_ = 0;
 };
 
+__device__ inline void prefetch_entry(const recurrence::Parameter& from, int index) {
+  ptx::prefetch_l2(static_cast<const std::byte*>(from.data) +
+                   index * (from.dtype == DType::kF32 ? 4 : 2));
+}
+
 /// 0 past the head's size, or without a norm.
 __device__ inline Entry norm_weight_of(const GatedDeltaRule& op, int channel) {
   return op.z.data != nullptr && channel < op.value_dim ? Entry(op.norm_weight, channel) : Entry();

@@ -29,6 +29,8 @@ inline constexpr int kHeadDim = GatedDeltaRuleArgs::kMaxHeadDim;
 inline constexpr int kChunkTokens = 64;
 /// Up to this length, a sequence goes token by token.
 inline constexpr int kMostSteppedTokens = 16;
+/// The widest convolution that `step_tokens` can take on.
+inline constexpr int kMostFusedTaps = 4;
 
 /// A chunk's lower triangular matrices are made of 16 x 16 blocks, numbered row after row.
 constexpr int block_number(int row, int col) { return row * (row + 1) / 2 + col; }
@@ -81,6 +83,8 @@ struct Params {
 
 void prepare_chunks(const DeviceContext& ctx, const Params& p);
 void scan_chunks(const DeviceContext& ctx, const Params& p);
-void step_tokens(const DeviceContext& ctx, const Params& p);
+/// With `conv`, it first computes q, k and v.
+void step_tokens(const DeviceContext& ctx, const Params& p,
+                 const recurrence::CausalConv* conv = nullptr);
 
 }  // namespace qmill::cuda::delta

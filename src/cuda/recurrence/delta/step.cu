@@ -3,8 +3,11 @@
 // A block keeps one head's state in registers: a warp has 16 rows, and a lane 4 columns. One pass
 // over the old state gives both S^T k and S^T q, since the output is the latter plus (q . k) times
 // the update. So a token needs one exchange between the warps.
+//
+// With few blocks, latency bounds it instead, and each thread first convolves its own channels.
 #include "cuda/ptx/forget.cuh"
 #include "cuda/recurrence/channels.cuh"
+#include "cuda/recurrence/delta/convolution.cuh"
 #include "cuda/recurrence/delta/inputs.cuh"
 #include "cuda/small_launch.cuh"
 #include "cuda/tile/activation.cuh"
@@ -23,6 +26,8 @@ constexpr int kBlocksPerMultiprocessor = 2;
 struct StepParams : Params {
   bool aligned_state;  ///< Whether a lane's columns can move as one 16-byte access.
   bool prefetch;
+  recurrence::CausalConv conv;
+  uint32_t* counters;  ///< With a convolution, one for each key head of each sequence.
 };
 
 struct alignas(16) Columns {
@@ -43,8 +48,27 @@ struct Shared {
   Columns norm_weight[32];
 };
 
+/// What follows that in shared memory, in a block that convolves. Each entry is one thread's.
+template <class T>
+struct Convolved {
+  T key_or_query[kMostSteppedTokens][kThreads];
+  T v[kMostSteppedTokens][kHeadDim];
+  Window next_state[kThreads];  ///< Of the key or query.
+};
+
 __device__ int first_row() { return threadIdx.x / 32 * kRows; }
 __device__ int first_col() { return threadIdx.x % 32 * kCols; }
+
+/// The thread's channel of q or k, and of v, among the convolution's. Negative if it has none.
+__device__ int key_or_query_channel(const GatedDeltaRule& op, int head) {
+  const int row = first_row() + threadIdx.x % kRows;
+  const int first_head = threadIdx.x % 32 < kRows ? op.key_heads : 0;
+  return row < op.key_dim ? (first_head + op.key_head(head)) * op.key_dim + row : -1;
+}
+__device__ int value_channel(const GatedDeltaRule& op, int head) {
+  const int col = threadIdx.x;
+  return col < op.value_dim ? 2 * op.key_heads * op.key_dim + head * op.value_dim + col : -1;
+}
 
 template <class Part>
 __device__ Columns sum_over_warps(const Part& part) {
@@ -66,14 +90,20 @@ struct Token {
   T a, b;
 
   __device__ Token(const GatedDeltaRule& op, const Sequence& sequence, int token, int head,
-                   int key_head) {
+                   int key_head, const Convolved<T>* convolved) {
     const int row = first_row() + threadIdx.x % kRows, col = threadIdx.x % kHeadDim;
     const recurrence::Rows& keys = threadIdx.x % 32 < kRows ? op.k : op.q;
     const recurrence::Rows& values = threadIdx.x < kHeadDim ? op.v : op.z;
-    if (row < op.key_dim)
+    if (convolved != nullptr) {
+      key_or_query = convolved->key_or_query[token][threadIdx.x];
+    } else if (row < op.key_dim) {
       key_or_query = row_of<T>(keys, sequence, token)[key_head * op.key_dim + row];
-    if (col < op.value_dim && values.data != nullptr)
+    }
+    if (convolved != nullptr && threadIdx.x < kHeadDim) {
+      v_or_z = convolved->v[token][col];
+    } else if (col < op.value_dim && values.data != nullptr) {
       v_or_z = row_of<T>(values, sequence, token)[head * op.value_dim + col];
+    }
     a = row_of<T>(op.a, sequence, token)[head];
     b = row_of<T>(op.b, sequence, token)[head];
   }
@@ -137,9 +167,13 @@ struct State {
   }
 };
 
-/// Asks L2 for the block's state while the kernel before this one still runs.
+/// Asks L2 for the block's parameters and state while the kernel before this one still runs.
 __device__ void prefetch_state(const GatedDeltaRule& op, int index, int head) {
   constexpr int kLineFloats = 32, kRowLines = kHeadDim / kLineFloats;
+  prefetch_entry(op.a_log, head);
+  prefetch_entry(op.dt_bias, head);
+  if (op.z.data != nullptr && threadIdx.x < op.value_dim)
+    prefetch_entry(op.norm_weight, threadIdx.x);
   const int slot = likely_slot(op.batch, index);
   const int col = threadIdx.x % kRowLines * kLineFloats;
   if (slot < 0 || col >= op.value_dim) return;
@@ -171,13 +205,13 @@ __device__ void write_output(const GatedDeltaRule& op, Columns out, Columns z, C
 /// Takes `state` through the tokens from `first` to `end`, and writes their outputs.
 template <class T>
 __device__ void advance(const GatedDeltaRule& op, const Sequence& sequence, int head, int first,
-                        int end, State& state, Shared& shared) {
+                        int end, State& state, Shared& shared, const Convolved<T>* convolved) {
   if (first == end) return;
   const int key_head = op.key_head(head), lane = threadIdx.x % 32;
   const auto own_entry = [](Columns* columns) -> float& {
     return columns[threadIdx.x / kCols].at[threadIdx.x % kCols];
   };
-  Token<T> next(op, sequence, first, head, key_head);
+  Token<T> next(op, sequence, first, head, key_head, convolved);
   const Gates gates(op, head);
   const Entry norm_weight = norm_weight_of(op, threadIdx.x);
 
@@ -185,7 +219,7 @@ __device__ void advance(const GatedDeltaRule& op, const Sequence& sequence, int 
   for (int t = first; t < end; ++t) {
     Exchange& exchange = shared.exchanges[t % 2];
     const Token<T> token = next;
-    if (t + 1 < end) next = Token<T>(op, sequence, t + 1, head, key_head);
+    if (t + 1 < end) next = Token<T>(op, sequence, t + 1, head, key_head, convolved);
     const float decay = expf(gates.log_decay(token.a)), beta = Gates::beta(token.b);
     state.publish_sums(token.key_or_query, exchange);
     own_entry(exchange.v_then_z) = token.v_or_z;
@@ -214,11 +248,34 @@ __device__ void advance(const GatedDeltaRule& op, const Sequence& sequence, int 
   }
 }
 
+/// Convolves the thread's channels. The state of v is its head's alone, and is stored at once.
 template <class T>
+__device__ void convolve(const StepParams& p, const Sequence& sequence, int head, int kept,
+                         bool stores, Convolved<T>& results) {
+  using Convolution = ChannelConvolution<T>;
+  const GatedDeltaRule& op = p.op;
+  Convolution key_or_query(p.conv, sequence, key_or_query_channel(op, head));
+  Convolution value(p.conv, sequence, value_channel(op, head));
+  const bool first_of_group = head == op.value_head(op.key_head(head), 0);
+#pragma unroll 1
+  for (int t = 0;; ++t) {
+    if (t == kept && stores) {
+      Convolution::store_state(p.conv, sequence, value_channel(op, head), value.window());
+      memcpy(results.next_state[threadIdx.x], key_or_query.window(), sizeof(Window));
+    }
+    if (t == sequence.length) return;
+    results.key_or_query[t][threadIdx.x] = key_or_query.advance(t, first_of_group);
+    const T v = value.advance(t, true);
+    if (threadIdx.x < kHeadDim) results.v[t][threadIdx.x] = v;
+  }
+}
+
+template <class T, bool Convolves>
 __global__ __launch_bounds__(kThreads, kBlocksPerMultiprocessor) void step(
     const __grid_constant__ StepParams p) {
   extern __shared__ uint4 memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
+  auto* const convolved = Convolves ? reinterpret_cast<Convolved<T>*>(&shared + 1) : nullptr;
   const GatedDeltaRule& op = p.op;
   const int index = blockIdx.x / op.value_heads;
   int head = blockIdx.x % op.value_heads;
@@ -226,6 +283,11 @@ __global__ __launch_bounds__(kThreads, kBlocksPerMultiprocessor) void step(
   ptx::griddep_launch_dependents();
   if (index >= op.batch.size) return ptx::griddep_wait();
   if (p.prefetch) prefetch_state(op, index, head);
+  if constexpr (Convolves) {
+    for (const int channel : {key_or_query_channel(op, head), value_channel(op, head)}) {
+      if (channel >= 0) prefetch_channel<T>(p.conv, index, channel);
+    }
+  }
   ptx::griddep_wait();
   const Sequence sequence = op.batch[index];
   const int first = p.chunked_tokens(sequence), kept = op.batch.kept(sequence);
@@ -236,17 +298,42 @@ __global__ __launch_bounds__(kThreads, kBlocksPerMultiprocessor) void step(
   State state;
   if (resumes)
     state.transfer(p, sequence.slot, head, [](auto& own, auto* from) { own = __ldcs(from); });
-  advance<T>(op, sequence, head, first, kept, state, shared);
+  // The blocks of a key head all read the convolution's state of q and k. The last to have done so
+  // replaces it, and nothing waits to learn which that is until the end.
+  unsigned readers_before = 0;
+  if constexpr (Convolves) {
+    convolve(p, sequence, head, kept, stores, *convolved);
+    __syncthreads();  // The block has read that state.
+    if (stores && threadIdx.x == kThreads - 1)
+      readers_before =
+          atomicInc(p.counters + index * op.key_heads + op.key_head(head), op.group() - 1);
+  }
+  advance<T>(op, sequence, head, first, kept, state, shared, convolved);
   ptx::forget(head);
   if (stores) state.transfer(p, sequence.slot, head, [](auto& own, auto* to) { __stcs(to, own); });
+  if (Convolves && stores &&
+      __syncthreads_or(threadIdx.x == kThreads - 1 && readers_before == op.group() - 1)) {
+    ChannelConvolution<T>::store_state(p.conv, sequence, key_or_query_channel(op, head),
+                                       convolved->next_state[threadIdx.x]);
+  }
   if (kept == sequence.length) return;
   __syncthreads();  // The norm's weights have been read, and are written again.
-  advance<T>(op, sequence, head, kept, sequence.length, state, shared);
+  advance<T>(op, sequence, head, kept, sequence.length, state, shared, convolved);
+}
+
+template <class T>
+void launch_step(const DeviceContext& ctx, const StepParams& p, bool convolves) {
+  const int blocks = p.op.batch.size * p.op.value_heads;
+  const int bytes = sizeof(Shared) + (convolves ? sizeof(Convolved<T>) : 0);
+  LaunchShape shape = between_products(ctx, blocks, kThreads, bytes);
+  shape.prefer_l1 = !fits_between_products(ctx, blocks);
+  static_assert(sizeof(Shared) + sizeof(Convolved<T>) <= 49 << 10, "Half of the least on any GPU");
+  launch(ctx, convolves ? step<T, true> : step<T, false>, shape, p);
 }
 
 }  // namespace
 
-void step_tokens(const DeviceContext& ctx, const Params& p) {
+void step_tokens(const DeviceContext& ctx, const Params& p, const recurrence::CausalConv* conv) {
   const GatedDeltaRule& op = p.op;
   const int blocks = op.batch.size * op.value_heads;
   const bool aligned =
@@ -255,13 +342,12 @@ void step_tokens(const DeviceContext& ctx, const Params& p) {
   // Only blocks that fit on the GPU at once can start early.
   const bool prefetch = p.records == nullptr && ctx.info().dependent_launch &&
                         blocks <= kBlocksPerMultiprocessor * ctx.info().multiprocessors;
-  LaunchShape shape = between_products(ctx, blocks, kThreads, sizeof(Shared));
-  shape.prefer_l1 = !fits_between_products(ctx, blocks);
-  launch(ctx,
-         op.dtype == DType::kF32   ? step<float>
-         : op.dtype == DType::kF16 ? step<half>
-                                   : step<nv_bfloat16>,
-         shape, {p, aligned, prefetch});
+  const StepParams params{p, aligned, prefetch, conv ? *conv : recurrence::CausalConv{},
+                          conv ? ctx.counters() : nullptr};
+  const auto launcher = op.dtype == DType::kF32   ? launch_step<float>
+                        : op.dtype == DType::kF16 ? launch_step<half>
+                                                  : launch_step<nv_bfloat16>;
+  launcher(ctx, params, conv != nullptr);
 }
 
 }  // namespace qmill::cuda::delta
