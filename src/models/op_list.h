@@ -13,8 +13,8 @@ class OpList {
  public:
   /// What an op reads besides activations.
   struct Reads {
-    const Weight* weight = nullptr;  ///< For a product on the device, its first.
-    bool other_memory = false;       ///< Experts, a cache or a state, which no op can fetch for it.
+    const Weight* weight = nullptr;  ///< Of a product, if the op before can fetch that ahead.
+    bool other_memory = false;       ///< Other weights, a cache or a state.
   };
 
   /// Takes the weight to fetch ahead, or null.

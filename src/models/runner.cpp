@@ -21,11 +21,13 @@ void Runner::matmul(const MatmulArgs& args) {
     return enqueue(kOtherMemory,
                    [=, this](Arena& arena, const Weight*) { offload_->matmul(args, arena); });
   }
-  enqueue({args.weights.data()}, [=, this](Arena& arena, const Weight* prefetch) {
-    MatmulArgs hinted = args;
-    hinted.prefetch = prefetch;
-    Op<MatmulArgs>{qmill::matmul, matmul_workspace_bytes}(ctx_, arena, hinted);
-  });
+  // A hint names one weight. Of several, it would start only some of a kernel's blocks early.
+  enqueue(args.weights.size() == 1 ? OpList::Reads{args.weights.data()} : kOtherMemory,
+          [=, this](Arena& arena, const Weight* prefetch) {
+            MatmulArgs hinted = args;
+            hinted.prefetch = prefetch;
+            Op<MatmulArgs>{qmill::matmul, matmul_workspace_bytes}(ctx_, arena, hinted);
+          });
 }
 
 void Runner::expert_feed_forward(const RouteArgs& choice, const ExpertFeedForwardArgs& args) {

@@ -19,6 +19,20 @@ TEST_P(MatmulDots, ARouterTakesThem) {
   EXPECT_TRUE(describe_matmul(ctx(), call.args).starts_with("dot products"));
 }
 
+TEST_P(MatmulDots, TakeAFewRowsThatFollowQuantizedOnes) {
+  for (const int64_t tokens : {1, 4, 11}) {
+    const MatmulCase c{.weights = {{Format::kQ6_K, 1001}, {Format::kQ4_K, 400}, {format(), 33}},
+                       .tokens = tokens,
+                       .cols = 1024,
+                       .x_type = DType::kF32,
+                       .norm = true,
+                       .bias = true};
+    const MatmulCall call(ctx(), MatmulProblem(c), kernel());
+    EXPECT_TRUE(tokens > 8 || describe_matmul(ctx(), call.args).starts_with("dot products"));
+    check(c);
+  }
+}
+
 TEST_P(MatmulDots, RandomCasesMatchReference) {
   for_random_cases(40, [&](Random& random, uint64_t seed) {
     const auto type = [&] { return random.pick({DType::kF32, DType::kF16, DType::kBF16}); };

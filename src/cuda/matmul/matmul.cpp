@@ -37,6 +37,26 @@ std::optional<AdaptedStreamPlan> adapted_plan(const DeviceContext& ctx, const Ma
   return plan_adapted_stream(shape_of(args), *args.lora, args.path, ctx.info());
 }
 
+/// A product that ends in a few rows of floats, as the gates of a delta rule do beside quantized
+/// projections. Their large tiles would leave a streaming block few slots, so they go apart.
+struct SplitPlan {
+  size_t streamed;  ///< The weights before them.
+  StreamPlan stream;
+  DotsPlan dots;
+};
+
+std::optional<SplitPlan> split_plan(const DeviceContext& ctx, const MatmulArgs& args) {
+  const auto floats = std::ranges::find_if(args.weights, is_dense, &Weight::format);
+  if (floats == args.weights.begin() || floats == args.weights.end()) return {};
+  MatmulShape first = shape_of(args), rest = first;
+  first.weights = {args.weights.begin(), floats};
+  rest.weights = {floats, args.weights.end()};
+  const auto dots = plan_dots(rest, path_of(args), ctx.info());
+  const auto stream = dots ? plan_stream(first, path_of(args), ctx.info()) : std::nullopt;
+  if (!stream) return {};
+  return SplitPlan{first.weights.size(), *stream, *dots};
+}
+
 Prefetch prefetch_of(const Weight* weight) {
   if (weight == nullptr) return {};
   const WeightList list({weight, 1}, tiled::kSlabRows);
@@ -47,6 +67,16 @@ Prefetch prefetch_of(const Weight* weight) {
 StreamProduct stream_product(const MatmulArgs& args, const StreamPlan& plan) {
   return {Input(args), WeightList(args.weights, tiled::kSlabRows), Output(args), plan,
           prefetch_of(args.prefetch)};
+}
+
+void split_matmul(const DeviceContext& ctx, const MatmulArgs& args, const SplitPlan& plan) {
+  StreamProduct product = stream_product(args, plan.stream);
+  const int first_row = product.weights.parts[plan.streamed].first_row;
+  launch_dots(ctx, {product.in, WeightList(args.weights.subspan(plan.streamed), 2, first_row),
+                    product.out, plan.dots});
+  ctx.overlap().continue_op();
+  product.weights = WeightList(args.weights.first(plan.streamed), tiled::kSlabRows);
+  launch_stream_matmul(ctx, product);
 }
 
 void adapted_matmul(const DeviceContext& ctx, const MatmulArgs& args, const AdaptedStreamPlan& plan,
@@ -213,6 +243,7 @@ std::string describe_matmul(const DeviceContext& ctx, const MatmulArgs& args) {
   if (const auto plan = adapted_plan(ctx, args))
     return concat(plan->product, ", and ", plan->reduction.grid, " for the adapter");
   if (const auto plan = dots_plan(ctx, args)) return concat(*plan);
+  if (const auto plan = split_plan(ctx, args)) return concat(plan->dots, "; then ", plan->stream);
   if (const auto plan = stream_plan(ctx, args)) return concat(*plan);
   std::string text;
   for_each_launch(ctx, args, TiledOperands(ctx, args), [&](const Launch& launch) {
@@ -227,6 +258,8 @@ void matmul(const DeviceContext& ctx, const MatmulArgs& args, Workspace workspac
     adapted_matmul(ctx, args, *adapted, workspace);
   } else if (const auto dots = dots_plan(ctx, args)) {
     launch_dots(ctx, {Input(args), WeightList(args.weights, 2), Output(args), *dots});
+  } else if (const auto split = split_plan(ctx, args)) {
+    split_matmul(ctx, args, *split);
   } else if (const auto plan = stream_plan(ctx, args)) {
     launch_stream_matmul(ctx, stream_product(args, *plan));
   } else {

@@ -156,7 +156,7 @@ void DeltaNet::enqueue(Runner& run, const BlockState& state, const TensorView& r
     input(run, residual, projected.slice(1, first, input.rows()));
     first += input.rows();
   }
-  output_.add_to(run, mix(run, state, projected), residual);
+  output_.add_to(run, mix(run, state, projected, /*gated=*/true), residual);
 }
 
 void DeltaNet::commit(Runner& run, const BlockState& state, const TensorView& kept) const {
@@ -164,10 +164,11 @@ void DeltaNet::commit(Runner& run, const BlockState& state, const TensorView& ke
   BlockState accepted = state;
   accepted.recurrent_batch.lengths = kept;
   accepted.drafts = {};
-  mix(run, accepted, state.trace);
+  mix(run, accepted, state.trace, /*gated=*/false);
 }
 
-TensorView DeltaNet::mix(Runner& run, const BlockState& state, const TensorView& projected) const {
+TensorView DeltaNet::mix(Runner& run, const BlockState& state, const TensorView& projected,
+                         bool gated) const {
   const RecurrentBatch& batch = state.recurrent_batch;
   const auto part = [&](const TensorView& rows, int64_t first, int64_t width) {
     return batched(batch, rows.slice(1, first, width));
@@ -194,8 +195,8 @@ TensorView DeltaNet::mix(Runner& run, const BlockState& state, const TensorView&
                               .a_log = a_log_,
                               .dt_bias = dt_bias_,
                               .head_order = config_.tiled ? HeadOrder::kTiled : HeadOrder::kGrouped,
-                              .z = part(projected, channels, values),
-                              .norm_weight = norm_weight_,
+                              .z = gated ? part(projected, channels, values) : TensorView{},
+                              .norm_weight = gated ? norm_weight_ : TensorView{},
                               .norm_eps = norm_eps_,
                               .drafts = state.drafts,
                               .state = unflatten(state.recurrent.slice(1, 0, matrix_floats()),

@@ -24,8 +24,10 @@ class DeltaNet final : public Block {
   void load_conv(Loader& loader, const Name& at);
   void load_decay(Loader& loader, const Name& at);
   TensorView activations(Runner& run, int64_t tokens, int64_t width) const;
-  /// The convolution and the delta rule. Returns their output, in scratch memory.
-  TensorView mix(Runner& run, const BlockState& state, const TensorView& projected) const;
+  /// The convolution and the delta rule. Returns their output, in scratch memory. Its norm and
+  /// gate come only with `gated`.
+  TensorView mix(Runner& run, const BlockState& state, const TensorView& projected,
+                 bool gated) const;
   int64_t projected_width() const {
     return config_.channels() + config_.value_width() + 2 * config_.value_heads;
   }

@@ -10,10 +10,12 @@ FeedForward::FeedForward(Loader& loader, const DecoderConfig& config, const Bloc
                         .cols = config.hidden,
                         .bias = config.feed_forward_bias,
                         .norm = names.load_input_norm(loader, config),
-                        .gate = config.activation}),
+                        .gate = config.activation,
+                        .coarsest = Precision::kInt8}),
       down_(loader, {.parts = {{names.prefix + Name{"ffn_down", "down_proj"}, config.hidden}},
                      .cols = width_,
-                     .bias = config.feed_forward_bias}),
+                     .bias = config.feed_forward_bias,
+                     .coarsest = Precision::kInt8}),
       output_norm_(names.load_output_norm(loader, config)) {}
 
 void FeedForward::enqueue(Runner& run, const BlockState& /*state*/,

@@ -33,8 +33,9 @@ Norm::Norm(Loader& loader, std::vector<float> weights, float factor, float epsil
 Projection::Projection(Loader& loader, const Spec& spec)
     : norm_(spec.norm),
       gate_(spec.gate),
-      precision_(spec.parts[0].role == Loader::Role::kOther ? loader.precision()
-                                                            : Precision::k16Bit),
+      precision_(spec.parts[0].role == Loader::Role::kOther
+                     ? std::min(loader.precision(), spec.coarsest)
+                     : Precision::k16Bit),
       largest_biases_(spec.parts.size()) {
   const std::span parts = spec.parts;
   const bool steers = parts[0].role == Loader::Role::kSteering;

@@ -52,6 +52,9 @@ class Projection {
     /// By default these are `parts`. A part without a name takes no adapter.
     std::vector<Part> adapted_parts{};
     Order adapted_cols{};  ///< For each input, the adapter's.
+    /// The furthest that it may round, whatever the user allows. Rounding weights again to int8
+    /// pays only in a feed-forward. In attention it costs much accuracy and saves little time.
+    Precision coarsest = Precision::kNative;
   };
 
   Projection(Loader& loader, const Spec& spec);

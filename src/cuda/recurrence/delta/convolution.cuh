@@ -13,7 +13,7 @@ using Window = float[kMostFusedTaps - 1];
 template <class T>
 class ChannelConvolution {
  public:
-  /// Starts all the loads that the first token needs.
+  /// Starts all the loads that the first tokens need.
   __device__ ChannelConvolution(const recurrence::CausalConv& op, const Sequence& sequence,
                                 int channel)
       : op_(op), sequence_(sequence), channel_(channel) {
@@ -24,15 +24,18 @@ class ChannelConvolution {
       if (j < op.width) taps_[j] = taps[op.width - 1 - j];
       if (j + 1 < op.width && sequence.resumes) window_[j] = state(op, sequence, channel, j);
     }
-    if (op.bias != nullptr) bias_ = static_cast<const T*>(op.bias)[channel];
-    load(0);
+#pragma unroll
+    for (int t = 0; t < kAhead; ++t) next_[t] = load(t);
   }
 
   /// Returns the output of `token`, and with `stores` also writes it. Tokens come in order.
   __device__ T advance(int token, bool stores) {
-    const auto input = static_cast<float>(next_);
-    load(token + 1);
-    auto sum = static_cast<float>(bias_);
+    const auto input = static_cast<float>(next_[0]);
+#pragma unroll
+    for (int t = 1; t < kAhead; ++t) next_[t - 1] = next_[t];
+    next_[kAhead - 1] = load(token + kAhead);
+    const bool biased = op_.bias != nullptr && channel_ >= 0;
+    auto sum = static_cast<float>(biased ? static_cast<const T*>(op_.bias)[channel_] : T{});
 #pragma unroll
     for (int j = kMostFusedTaps - 1; j >= 0; --j) {
       const float value = j > 0 ? window_[j - 1] : input;
@@ -55,23 +58,25 @@ class ChannelConvolution {
   }
 
  private:
+  /// The inputs in flight. There are no registers for more.
+  static constexpr int kAhead = sizeof(T) == 2 ? 3 : 1;
+
   __device__ static float& state(const recurrence::CausalConv& op, const Sequence& sequence,
                                  int channel, int entry) {
     return op.state[sequence.slot * op.slot_stride +
                     (op.width - 2 - entry) * op.state_token_stride + channel];
   }
 
-  __device__ void load(int token) {
-    if (channel_ >= 0 && token < sequence_.length)
-      next_ = row_of<T>(op_.x, sequence_, token)[channel_];
+  __device__ T load(int token) const {
+    const bool exists = channel_ >= 0 && token < sequence_.length;
+    return exists ? row_of<T>(op_.x, sequence_, token)[channel_] : T{};
   }
 
   const recurrence::CausalConv& op_;
   const Sequence& sequence_;
   int channel_;
   T taps_[kMostFusedTaps] = {};
-  T bias_{};
-  T next_{};
+  T next_[kAhead] = {};
   Window window_ = {};
 };
 
