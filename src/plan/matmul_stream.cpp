@@ -13,42 +13,57 @@
 namespace qmill {
 namespace {
 
-// The tuned constants were measured on an H100, over the projections of Llama 3 8B.
+// A warp's *run* is its share of a block's tiles, and its *ring* is the slots of shared memory that
+// they pass through. The tuned constants were measured on an H100, over the projections of Llama 3
+// 8B.
 
-/// The most slabs times tokens whose sums a block keeps. Larger weights get more blocks.
+/// A block keeps sums for at most so many slabs times tokens, and so many slabs. Larger weights get
+/// more blocks.
 constexpr int kMaxBlockSums = 512;
 constexpr int kMaxBlockSlabs = 128;
+/// The slots of a ring.
 constexpr int kMinSlots = 2;
 constexpr int kMaxSlots = 4;
-/// Streaming yields to another plan when its activations leave less than this for weights.
+/// A plan is dropped if its activations leave less than this for all of a block's rings, because
+/// too few weights would be in flight.
 constexpr int kMinRingBytes = 56 * 1024;
-/// About what memory delivers to a block between its activations and the first slot that it frees.
+
+/// What a block prefetches into L2 beyond its rings. It is about what memory delivers to the block
+/// between the arrival of its activations and the end of its first tile.
 constexpr int kAheadBytes = 30 * 1024;
-/// A shorter run than so many times a warp's slots gains nothing by looking ahead.
+/// A run is long if it goes so many times round its ring. Only long runs gain by that prefetch.
 constexpr int kLongRunRings = 3;
 constexpr int kLongRunTiles = kLongRunRings * kMinSlots;
-/// Of a run. Any later, the first blocks end before the next kernel starts, and their
-/// multiprocessors take two of its blocks.
+
+/// The share of a long run after which a block lets the next kernel start (PDL). If it were larger,
+/// the first blocks would end before that, and their multiprocessors would each take two blocks of
+/// the next kernel.
 constexpr int kHoldPercent = 62;
-/// Bound by unpacking, a block with fewer slabs than the others ends that much earlier.
+/// The same where unpacking is the bottleneck. Memory then no longer evens out the blocks' speeds,
+/// so those with one slab fewer end much earlier.
 constexpr int kUnpackingHoldPercent = 30;
-/// With more activations than this, pairs are faster. Less is enough where they start late.
+
+/// With more bytes of activations than this, a block is faster as one of a pair that each read half
+/// of them (split-K). The second limit is for pairs that start late.
 constexpr int kPairedActivationBytes = 32 * 1024;
 constexpr int kLatePairedActivationBytes = 12 * 1024;
-/// With more activations than this, more than eight tokens stream only in pairs.
+/// Over eight tokens with more bytes of activations than this stream only in pairs.
 constexpr int kWideActivationBytes = 64 * 1024;
-/// Conflicts in so large a table leave shared memory too little time for more than eight tokens.
+/// Over eight tokens do not stream if lookups in a codebook of this size meet bank conflicts,
+/// because shared memory would be the bottleneck.
 constexpr int kLargeTableBytes = 4096;
-/// A product whose blocks have no more 4-bit tiles than this ends before a tiled kernel would.
+/// If its blocks have at most so many 4-bit tiles, a product streams with any number of tokens. It
+/// ends before a tiled kernel would.
 constexpr int kSmallBlockTiles = 64;
-/// Smaller tiles take longer to unpack than to read.
+/// A tile of fewer bytes takes longer to unpack than to read.
 constexpr int kMemoryBoundTileBytes = 2048;
-/// An adapter of a higher rank would take too many multiprocessors from its product.
+/// An adapter's first matrix takes a multiprocessor for each slab, which its product then lacks.
 constexpr int kMaxAdapterSlabs = 12;
-/// About what memory delivers between one kernel's last reads and the next one's first.
+/// What a product prefetches of the next one's weight. It is about what memory can deliver between
+/// one kernel's last reads and the next one's first.
 constexpr int kPrefetchKilobytes = 8 * 1024;
 
-/// A slot also takes its warp's last sums.
+/// A slot holds a tile of any of the weights, and at the end of a run its warp's partial sums.
 int slot_bytes(const MatmulShape& shape, int group_tokens) {
   int most = round_up(group_tokens, StreamPlan::kMmaTokens) * tiled::kSlabRows * sizeof(float);
   for (const Weight& weight : shape.weights) {
@@ -98,7 +113,8 @@ std::optional<StreamPlan> fit(const MatmulShape& shape, const Request& request,
   const int slot = slot_bytes(shape, group_tokens);
   const int slot_cost = slot + StreamPlan::kBarrierBytes;
   const int64_t work = block_slabs * summed * tiles;
-  // Copies of tables take no warp's slots: with 14 warps, a model's IQ4_NL step is 16% slower.
+  // Copies of lookup tables get only the room that 16 rings leave. If they displace two warps, a
+  // model's step in IQ4_NL is 16% slower.
   const int ring = StreamPlan::kWarps * kMinSlots * slot_cost;
   const int copies = table_copies(shape.weights, least_tables + room - ring, work);
   const int tables = stream_table_bytes(shape.weights, copies);
@@ -114,20 +130,25 @@ std::optional<StreamPlan> fit(const MatmulShape& shape, const Request& request,
       ceil_div(work, std::min<int64_t>(most_slots / kMinSlots, StreamPlan::kWarps));
   const int warps = static_cast<int>(ceil_div(work, warp_tiles));
   const bool alone = group_tokens > StreamPlan::kMmaTokens;
-  // Such a block reads its first weights together with its activations, which more would delay.
+  // A block that is alone cannot start early, so its activations queue behind its first weights.
+  // More slots would delay them further.
   const int slots = static_cast<int>(
       std::min<int64_t>({most_slots / warps, warp_tiles, alone ? kMinSlots : kMaxSlots}));
-  // A pair whose weights all fit its slots is bound by the wait for its many activations.
+  // If all of a pair's weights fit its rings, they are in no hurry. Asking for them late keeps them
+  // from delaying the activations of the kernel before.
   const bool starts_late = request.paired && !alone && slots == warp_tiles;
   const bool memory_bound = slot >= kMemoryBoundTileBytes;
   const bool looks_ahead = memory_bound && warp_tiles >= kLongRunRings * slots;
-  // A pair starts too slowly for this, and prefetching fills the same gap.
+  // Holding the next kernel back times its first reads to fill the gap at this one's end. A cluster
+  // takes too long to launch for that, and a prefetch hint fills the same gap.
   const bool holds = warp_tiles >= kLongRunTiles && !request.paired && !alone && !request.adapted &&
                      !shape.prefetches && shape.experts == 0;
   const int hold_percent = memory_bound ? kHoldPercent : kUnpackingHoldPercent;
   const auto bits_to_number = [](int64_t count) {
     return static_cast<int>(std::bit_width(static_cast<uint64_t>(count - 1)));
   };
+  // Experts are known late, so their rings fill at once.
+  const bool fills_early = starts_late || shape.experts > 0;
   int end = warps * slots * slot;
   const auto take = [&](int64_t bytes) {
     return std::exchange(end, end + static_cast<int>(bytes));
@@ -155,7 +176,7 @@ std::optional<StreamPlan> fit(const MatmulShape& shape, const Request& request,
       .warp_tiles = Divisor(static_cast<int>(warp_tiles)),
       .slots = slots,
       .slot_bytes = slot,
-      .early_slots = starts_late || shape.experts > 0 ? slots : ceil_div(slots, 2),
+      .early_slots = fills_early ? slots : ceil_div(slots, 2),
       .ahead_bytes = looks_ahead ? ceil_div(kAheadBytes, warps * slot) * slot : 0,
       .starts_late = starts_late,
       .hold_tiles = holds ? static_cast<int>(warp_tiles) * hold_percent / 100 : 0,
@@ -196,7 +217,8 @@ std::optional<StreamPlan> fit_well(const MatmulShape& shape, int group_tokens,
   if (pairable) pairs = in(device.half_shared_bytes(), true);
   const auto half = pairs && (!single || prefers_pairs(shape, *pairs)) ? pairs : single;
   if (!half) return whole;
-  // A long run gains more from the copies of a codebook than from the next kernel's early start.
+  // A whole multiprocessor has room for more copies of a codebook, and so fewer bank conflicts. In
+  // a long run that gains more than the next kernel's early start.
   const bool wants_copies = lookups_conflict(shape.weights, half->table_copies);
   const bool gains_copies = pairable && whole->table_copies > half->table_copies;
   return wants_copies && gains_copies && whole->warp_tiles.value() >= kLongRunTiles ? whole : half;
