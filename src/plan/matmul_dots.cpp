@@ -8,8 +8,7 @@
 namespace qmill {
 namespace {
 
-/// Each item costs a block a trip to L2 for every few thousand columns. Beyond these, the streaming
-/// kernel is faster.
+/// Each item costs a block a trip to L2 for every few thousand columns, so it may have only a few.
 constexpr int kMaxBlockItems = 2;
 constexpr int kMaxCols = 8192;
 
