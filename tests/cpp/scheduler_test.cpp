@@ -317,6 +317,14 @@ TEST(DraftPolicy, CatchesUpOnALongPromptOnlyForALongAnswer) {
   EXPECT_GT(policy.drafts({&rows[1], 1}, 3), 0);
 }
 
+// A round with one draft takes 1.77 steps, and gives 1.8 or 1.95 tokens.
+TEST(DraftPolicy, DoesNotDraftForAGainWithinItsOwnError) {
+  const engine::DraftPolicy policy{0.03, 0.71, 0.03};
+  const engine::DraftPolicy::Candidate rows[] = {{0.8, 64}, {0.95, 64}};
+  EXPECT_EQ(policy.drafts({&rows[0], 1}, 3), 0);
+  EXPECT_GT(policy.drafts({&rows[1], 1}, 3), 0);
+}
+
 TEST(DraftPolicy, DraftsFewerForMoreRows) {
   const engine::DraftPolicy policy{0.03, 0.08, 0.05};
   const std::vector<engine::DraftPolicy::Candidate> rows(16, {0.4, 64});
