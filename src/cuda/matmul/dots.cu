@@ -59,7 +59,7 @@ class RowPair {
 /// Adds a thread's columns to `sums`.
 template <class X, int Tokens, class Rows>
 __device__ void multiply(const Input& in, const Rows& rows, int first_token, Sums (&sums)[Tokens]) {
-  constexpr int kInFlight = Tokens == 1 ? 4 : 2;
+  constexpr int kInFlight = Tokens == 1 ? 4 : ptx::kHopper ? 2 : 1;  // More would spill.
   const X* const first_row = static_cast<const X*>(in.x) + first_token * in.stride;
   const int tokens = Tokens == 1 ? 1 : static_cast<int>(in.tokens) - first_token;
 #pragma unroll 1

@@ -123,7 +123,11 @@ __device__ void store_sums(const Block& block, const TensorView& bias, int warp,
   }
 }
 
-__global__ void __maxnreg__(64) stream_experts(const __grid_constant__ ExpertStreamParams p) {
+/// With dependent launch, the next kernel needs the other half of the registers.
+constexpr int kRegisters = ptx::kSm90 ? 64 : 128;
+
+__global__ void __maxnreg__(kRegisters)
+    stream_experts(const __grid_constant__ ExpertStreamParams p) {
   extern __shared__ __align__(128) std::byte shared[];
   const int warp = warp_index(), lane = threadIdx.x % kLanes;
   prefetch_params(p.product, warp);

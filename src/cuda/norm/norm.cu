@@ -13,6 +13,8 @@ namespace {
 
 constexpr int kThreads = 512;
 constexpr int kWarps = kThreads / 32;
+/// The columns of one input that a thread can keep without spilling registers.
+constexpr int kHeldCols = ptx::kHopper ? 12 : 8;
 
 /// Replaces each of a thread's values with its sum over the block. A kernel calls this once.
 template <int N>
@@ -79,7 +81,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   prefetch_weight(p.weight);
   ptx::griddep_wait();
   if (blockIdx.x >= p.x.shape[0]) return;
-  normalize<12, 1>(
+  normalize<kHeldCols, 1>(
       cols,
       [&](int64_t col) {
         return Column{x[col], p.accumulate ? y[col] : Y{}, row_of<float>(p.weight)[col]};
@@ -111,7 +113,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   prefetch_weight(p.weight);
   ptx::griddep_wait();
   if (blockIdx.x >= p.residual.shape[0]) return;
-  normalize<6, AddNormedSumArgs::kMoments>(
+  normalize<kHeldCols / 2, AddNormedSumArgs::kMoments>(
       p.residual.shape[1], [&](int64_t col) { return p.load(blockIdx.x, col); },
       [](auto& sums, const Column& column) {
         AddNormedSumArgs::add_moments(sums, column);

@@ -271,8 +271,10 @@ __device__ void convolve(const StepParams& p, const Sequence& sequence, int head
 }
 
 template <class T, bool Convolves>
-__global__ __launch_bounds__(kThreads, kBlocksPerMultiprocessor) void step(
-    const __grid_constant__ StepParams p) {
+__global__ __launch_bounds__(
+    kThreads, Convolves && !ptx::kSm90
+                  ? 1
+                  : kBlocksPerMultiprocessor) void step(const __grid_constant__ StepParams p) {
   extern __shared__ uint4 memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
   auto* const convolved = Convolves ? reinterpret_cast<Convolved<T>*>(&shared + 1) : nullptr;
