@@ -7,7 +7,7 @@
 // that one routes and fetches its weights without waiting.
 //
 // One kernel serves both products, so that the second finds its code in the instruction caches. It
-// does not also serve other weights, because that makes a step of Llama 3 8B 7% slower on an H100.
+// does not also serve other weights, because that makes a step of Llama 3 8B 6% slower on an H100.
 #include "cuda/experts/route.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/matmul/stream_input.cuh"
