@@ -23,8 +23,8 @@ __device__ void quantize_head(const float* head, kv::Group layout, int channels,
   uint32_t largest = 0;
 #pragma unroll
   for (int col = 0; col < Dim; col += 64) largest = max(largest, larger(pair_at(col + 2 * lane)));
-  const float scale = kv::head_scale(
-      layout.type, __uint_as_float(__reduce_max_sync(kAllLanes, largest)), fixed_scale);
+  const float scale =
+      kv::head_scale(layout.type, __uint_as_float(ptx::redux_max(largest)), fixed_scale);
   auto* bytes = reinterpret_cast<uint8_t*>(group);
   if (bytes != nullptr && lane == 0) reinterpret_cast<float&>(bytes[layout.scale(slot)]) = scale;
 

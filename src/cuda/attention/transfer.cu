@@ -75,7 +75,7 @@ __device__ void rotate(const Transfer& p, const float2* turns, float* head) {
 }
 
 template <int Dim>
-__global__ void __launch_bounds__(32 * kWarps, 1024 / Dim)
+__global__ void __launch_bounds__(32 * kWarps, ptx::resident_blocks(32 * kWarps, 1024 / Dim))
     transfer_kernel(const __grid_constant__ Transfer p) {
   static_assert(Dim / 2 <= 32 * kWarps, "A thread works out the angle of one pair");
   __shared__ __align__(8) float heads[kWarps][Dim];

@@ -81,7 +81,7 @@ __device__ inline double warp_sum_of_squares(const Run& run) {
     const float scaled = run.value[i] * peak.gain();
     squares = fmaf(scaled, scaled, squares);
   }
-  const double units = __reduce_add_sync(kAllLanes, __float2uint_rn(squares / kUnit));
+  const double units = ptx::redux_add(__float2uint_rn(squares / kUnit));
   return units * kUnit * peak.scale() * peak.scale();
 }
 

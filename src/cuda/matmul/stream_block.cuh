@@ -6,7 +6,7 @@
 #include "cuda/layouts/tables.cuh"
 #include "cuda/matmul/stream.h"
 #include "cuda/ptx/cluster.cuh"
-#include "cuda/ptx/copy.cuh"
+#include "cuda/ptx/warp_copy.cuh"
 #include "cuda/tile/half2.cuh"
 #include "cuda/tile/ring.cuh"
 #include "cuda/tile/warp.cuh"
@@ -232,7 +232,7 @@ class WeightRing {
         lane_(lane),
         next_slab_(warp * gridDim.x + blockIdx.x) {
     if (warp < block.p.plan.warps && lane < block.p.plan.slots)
-      ptx::mbarrier_init(&barriers_[lane], ptx::kSm90 ? 1 : kLanes);
+      ptx::warp_copy_init(&barriers_[lane]);
     ptx::fence_mbarrier_init();
     __syncwarp();
   }
@@ -257,7 +257,7 @@ class WeightRing {
 
   /// Waits for the next tile.
   __device__ const std::byte* front() {
-    ptx::mbarrier_wait(&barriers_[position_.stage], position_.parity);
+    ptx::warp_copy_wait(&barriers_[position_.stage], position_.parity);
     return slots_ + position_.stage * block_.p.plan.slot_bytes;
   }
 
@@ -307,17 +307,7 @@ class WeightRing {
     }
     const int bytes = min(left_, tile_bytes_);
     std::byte* const destination = slots_ + slot * block_.p.plan.slot_bytes;
-    if constexpr (ptx::kSm90) {
-      if (ptx::elect_one()) {
-        ptx::mbarrier_arrive_expect_tx(&barriers_[slot], bytes);
-        ptx::cp_async_bulk(destination, source_, bytes, &barriers_[slot],
-                           ptx::createpolicy_evict_first());
-      }
-    } else {
-      for (int i = 16 * lane_; i < bytes; i += 16 * kLanes)
-        ptx::cp_async(destination + i, source_ + i);
-      ptx::cp_async_mbarrier_arrive(&barriers_[slot]);
-    }
+    ptx::warp_copy(destination, source_, bytes, &barriers_[slot], lane_);
     source_ += bytes;
     left_ -= bytes;
   }

@@ -16,23 +16,41 @@
 
 namespace qmill::ptx {
 
-/// Copies 16 bytes, or writes 16 zeros without reading `source` if not `valid`.
+/// Copies 16 bytes, or writes 16 zeros without reading `source` if not `valid`. On Turing they pass
+/// through registers and land at once, which leaves nothing to commit or to wait for.
 __device__ inline void cp_async(void* destination, const void* source, bool valid = true) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(destination)),
-               "l"(source), "r"(valid ? 16 : 0)
-               : "memory");
+  if constexpr (kTuring) {
+    uint4 bytes = {};
+    asm volatile(
+        "{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n"
+        "@p ld.global.cg.v4.b32 {%0, %1, %2, %3}, [%4];\n}"
+        : "+r"(bytes.x), "+r"(bytes.y), "+r"(bytes.z), "+r"(bytes.w)
+        : "l"(source), "r"(int{valid})
+        : "memory");
+    asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(destination)),
+                 "r"(bytes.x), "r"(bytes.y), "r"(bytes.z), "r"(bytes.w)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(destination)),
+                 "l"(source), "r"(valid ? 16 : 0)
+                 : "memory");
+  }
 }
 
-__device__ inline void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+__device__ inline void cp_async_commit() {
+  if constexpr (!kTuring) asm volatile("cp.async.commit_group;" ::: "memory");
+}
 
 /// Waits until at most `Pending` of this thread's committed groups are unfinished.
 template <int Pending>
 __device__ inline void cp_async_wait() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+  if constexpr (!kTuring) asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
 /// Waits for all of this thread's copies, committed or not.
-__device__ inline void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+__device__ inline void cp_async_wait_all() {
+  if constexpr (!kTuring) asm volatile("cp.async.wait_all;" ::: "memory");
+}
 
 /// Arrives at `barrier` once this thread's `cp_async` copies have landed.
 __device__ inline void cp_async_mbarrier_arrive(Mbarrier* barrier) {

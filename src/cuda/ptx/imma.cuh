@@ -7,18 +7,28 @@
 
 #include <cstdint>
 
+#include "cuda/ptx/arch.cuh"
+
 namespace qmill::ptx {
 
 /// d = a * b + c, over K = 16 or 32 values.
 template <int K>
 __device__ inline void imma_m16n8(int (&d)[4], const uint32_t* a, const uint32_t* b, int c) {
-  if constexpr (K == 32) {
+  static_assert(K == 16 || K == 32);
+  if constexpr (kTuring) {  // Its instruction takes one register of each operand.
+    d[0] = d[1] = d[2] = d[3] = c;
+#pragma unroll
+    for (int i = 0; i < K / 8; ++i) {
+      asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+          : "+r"(d[i % 2 * 2]), "+r"(d[i % 2 * 2 + 1])
+          : "r"(a[i]), "r"(b[i / 2]));
+    }
+  } else if constexpr (K == 32) {
     asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
         "{%8, %9}, {%10, %10, %10, %10};"
         : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(c));
   } else {
-    static_assert(K == 16);
     asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5}, {%6}, "
         "{%7, %7, %7, %7};"
         : "=r"(d[0]), "=r"(d[1]), "=r"(d[2]), "=r"(d[3])

@@ -12,6 +12,7 @@
 #include <type_traits>
 
 #include "cuda/ptx/arch.cuh"
+#include "cuda/ptx/mma_turing.cuh"
 
 namespace qmill::ptx {
 
@@ -24,7 +25,10 @@ __device__ inline void mma_m16n8k16(float (&d)[4], const uint32_t (&a)[4], uint3
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  if constexpr (std::is_same_v<T, half>) {
+  constexpr bool kHalf = std::is_same_v<T, half>;
+  if constexpr (kTuring) {
+    kHalf ? turing::mma_f16(d, a, b0, b1) : turing::mma_bf16(d, a, b0, b1);
+  } else if constexpr (kHalf) {
     QMILL_MMA("f16");
   } else {
     QMILL_MMA("bf16");

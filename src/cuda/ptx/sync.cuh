@@ -58,6 +58,7 @@ __device__ inline bool elect_one() {
 
 /// A barrier in shared memory that counts arrivals and copied bytes. It flips between two phases:
 /// the n-th completion, from 0, is awaited with parity n % 2. Parity 1 passes on a new barrier.
+/// Turing has none, and code that uses one there does not assemble.
 struct alignas(8) Mbarrier {
   uint64_t state;
 };

@@ -30,7 +30,7 @@ constexpr int kAnchorSpacing = 8;
 constexpr unsigned kMaxGridHeight = 65535;
 // Measured on an H100 with 2560 channels of bf16. The second holds a step of 256 sequences at once.
 constexpr int kBlocksPerMultiprocessor = 4;
-constexpr int kStepBlocksPerMultiprocessor = 10;
+constexpr int kStepBlocksPerMultiprocessor = ptx::resident_blocks(kThreads, 10);
 
 /// A published `Affine`, which one access moves, so that it is its own flag.
 using Record = unsigned long long;

@@ -67,7 +67,7 @@ class BlockSelect {
       if (lane >= step) through += earlier;
     }
     const auto of_warp = static_cast<uint32_t>(exchange(__shfl_sync(kAllLanes, through, 31)));
-    return __reduce_add_sync(kAllLanes, lane < threadIdx.x / 32 ? of_warp : 0) + through - value;
+    return ptx::redux_add(lane < threadIdx.x / 32 ? of_warp : 0) + through - value;
   }
 
   uint64_t of_warps_[kThreads / 32];

@@ -66,10 +66,10 @@ class Candidates {
     if (lane == 0) shared_.live_in_warp[warp] = __popc(live_lanes);
     __syncthreads();  // The counts are there, and the old list has been read.
     const int count = shared_.live_in_warp[lane];
-    const int slot = __reduce_add_sync(kAllLanes, lane < warp ? count : 0) +
-                     __popc(live_lanes & ((1U << lane) - 1));
+    const int slot =
+        ptx::redux_add(lane < warp ? count : 0) + __popc(live_lanes & ((1U << lane) - 1));
     if (live) shared_.live_groups[slot] = static_cast<int>(threadIdx.x);
-    listed_tokens_ = __reduce_add_sync(kAllLanes, count) << p_.group_shift;
+    listed_tokens_ = ptx::redux_add(count) << p_.group_shift;
     __syncthreads();  // The list is there.
   }
 

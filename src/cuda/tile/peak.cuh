@@ -18,7 +18,7 @@ struct Peak {
     bits = __float_as_uint(peak);
   }
 
-  __device__ void reduce_over_warp() { bits = __reduce_max_sync(kAllLanes, bits); }
+  __device__ void reduce_over_warp() { bits = ptx::redux_max(bits); }
 
   /// Over each `Lanes` neighbours.
   template <int Lanes>

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "cuda/ptx/redux.cuh"
+
 namespace qmill::cuda {
 
 inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
@@ -24,9 +26,8 @@ __device__ inline T warp_sum(T value) {
 
 __device__ inline uint64_t warp_max(uint64_t value) {
   const auto own_high = static_cast<uint32_t>(value >> 32);
-  const uint32_t high = __reduce_max_sync(kAllLanes, own_high);
-  const uint32_t low =
-      __reduce_max_sync(kAllLanes, own_high == high ? static_cast<uint32_t>(value) : 0);
+  const uint32_t high = ptx::redux_max(own_high);
+  const uint32_t low = ptx::redux_max(own_high == high ? static_cast<uint32_t>(value) : 0);
   return uint64_t{high} << 32 | low;
 }
 
