@@ -10,9 +10,6 @@
 namespace qmill::cuda {
 namespace {
 
-/// The shared memory of a block on the smallest GPUs that sm_80 code serves.
-constexpr int kPortableSharedBytes = 99 * 1024;
-
 /// Never launched: its attributes tell which of the built architectures the driver picks.
 __global__ void probe() {}
 
@@ -34,10 +31,12 @@ DeviceInfo describe(int index) {
   DeviceInfo info{.multiprocessors = attribute(cudaDevAttrMultiProcessorCount, index),
                   .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin, index),
                   .hopper = built.ptxVersion == 90,
-                  .dependent_launch = built.ptxVersion >= 90};
+                  .dependent_launch = built.ptxVersion >= 90,
+                  .turing = built.ptxVersion < 80};
   // Code for an older generation keeps to that generation's limits, so any GPU can test it.
   if (built.ptxVersion / 10 < major) {
-    info.shared_bytes = std::min(info.shared_bytes, kPortableSharedBytes);
+    info.shared_bytes = std::min(info.shared_bytes, info.turing ? DeviceInfo::kTuringSharedBytes
+                                                                : DeviceInfo::kAmpereSharedBytes);
   }
   return info;
 }

@@ -17,7 +17,7 @@ constexpr int kStaticSharedBytes = 128;
 Int8Plan plan_int8(const MatmulShape& shape, const DeviceInfo& device) {
   const Format format = shape.weights[0].format;
   const tiled::Shape layout = tiled::shape_of(format);
-  const Int8Stages stages(layout, !has_blocks(format));
+  const Int8Stages stages(layout, !has_blocks(format), device.turing);
   const int stage_bytes = stages.activation_bytes + TilePlan::kPanelSlabs * stages.slab_bytes;
   const int shared_bytes = stage_bytes + layout.codebook_bytes;
   const int resident = shared_bytes + kStaticSharedBytes <= device.half_shared_bytes()

@@ -17,8 +17,10 @@ struct Int8Plan : TilePlan {
 
 /// A block's shared memory for one layout: each stage's activations, then each slab's stages.
 struct Int8Stages {
-  constexpr Int8Stages(tiled::Shape layout, bool dense)
-      : count(dense ? 2 : tiled::kTileSteps),
+  constexpr Int8Stages(tiled::Shape layout, bool dense, bool turing)
+      : count(turing  ? 1
+              : dense ? 2
+                      : tiled::kTileSteps),
         token_bytes(dense ? 2 * tiled::kStepCols : static_cast<int>(sizeof(tiled::Int8Record))),
         token_pitch(token_bytes + (dense ? 16 : 0)),
         activation_bytes(count * Int8Plan::kTileTokens * token_pitch),

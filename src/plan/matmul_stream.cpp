@@ -21,7 +21,9 @@ namespace {
 /// more blocks.
 constexpr int kMaxBlockSums = 512;
 constexpr int kMaxBlockSlabs = 128;
-/// The slots of a ring.
+/// On Turing it keeps so many times fewer, because those would fill its shared memory.
+constexpr int kTuringSlabsDivisor = 4;
+/// The slots of a ring. On Turing it has one, because a warp waits for each copy at once.
 constexpr int kMinSlots = 2;
 constexpr int kMaxSlots = 4;
 /// A plan is dropped if its activations leave less than this for all of a block's rings, because
@@ -93,7 +95,9 @@ std::optional<StreamPlan> fit(const MatmulShape& shape, const Request& request,
   const int64_t tiles = ceil_div(shape.cols, tiled::kTileCols) >> pair_bits;
   const int64_t token_groups = ceil_div(shape.tokens, group_tokens);
   const int64_t wave = std::max<int64_t>(device.multiprocessors / (token_groups << pair_bits), 1);
-  const int64_t most_slabs = std::min(kMaxBlockSums / summed_tokens, int{kMaxBlockSlabs}) / summed;
+  const int64_t most_slabs = std::min(kMaxBlockSums / summed_tokens, int{kMaxBlockSlabs}) /
+                             (device.turing ? kTuringSlabsDivisor : 1) / summed;
+  const int min_slots = device.turing ? 1 : kMinSlots;
   const int64_t blocks = std::min(slabs, ceil_div(slabs, most_slabs * wave) * wave);
   const int64_t block_slabs = ceil_div(slabs, blocks);
 
@@ -115,25 +119,25 @@ std::optional<StreamPlan> fit(const MatmulShape& shape, const Request& request,
   const int64_t work = block_slabs * summed * tiles;
   // Copies of lookup tables get only the room that 16 rings leave. If they displace two warps, a
   // model's step in IQ4_NL is 16% slower.
-  const int ring = StreamPlan::kWarps * kMinSlots * slot_cost;
+  const int ring = StreamPlan::kWarps * min_slots * slot_cost;
   const int copies = table_copies(shape.weights, least_tables + room - ring, work);
   const int tables = stream_table_bytes(shape.weights, copies);
   const int64_t most_slots = (least_tables + room - tables) / slot_cost;
   const int64_t needed = blocks * token_groups << pair_bits;
-  if (room < request.least_ring_bytes || most_slots < kMinSlots ||
+  if (room < request.least_ring_bytes || most_slots < min_slots ||
       needed > std::numeric_limits<int>::max()) {
     return {};
   }
 
   // No more warps than get work, and no more slots than a warp has tiles.
   const int64_t warp_tiles =
-      ceil_div(work, std::min<int64_t>(most_slots / kMinSlots, StreamPlan::kWarps));
+      ceil_div(work, std::min<int64_t>(most_slots / min_slots, StreamPlan::kWarps));
   const int warps = static_cast<int>(ceil_div(work, warp_tiles));
   const bool alone = group_tokens > StreamPlan::kMmaTokens;
   // A block that is alone cannot start early, so its activations queue behind its first weights.
   // More slots would delay them further.
-  const int slots = static_cast<int>(
-      std::min<int64_t>({most_slots / warps, warp_tiles, alone ? kMinSlots : kMaxSlots}));
+  const int slots = static_cast<int>(std::min<int64_t>(
+      {most_slots / warps, warp_tiles, alone || device.turing ? min_slots : kMaxSlots}));
   // If all of a pair's weights fit its rings, they are in no hurry. Asking for them late keeps them
   // from delaying the activations of the kernel before.
   const bool starts_late = request.paired && !alone && slots == warp_tiles;

@@ -25,7 +25,7 @@ struct WarpLanes {
   static constexpr int kCount = 32;
 
   __device__ static int index() { return threadIdx.x % 32; }
-  __device__ static int sum(int value) { return __reduce_add_sync(kAllLanes, value); }
+  __device__ static int sum(int value) { return ptx::redux_add(value); }
   __device__ static int sum_before(int value) {
     int total = value;
 #pragma unroll
@@ -49,9 +49,10 @@ __device__ inline void clear_spare_rows(const DecodeParams& p) {
   }
 }
 
-template <class C>
-__global__ void __launch_bounds__(32 * C::kWarps, 2)
+template <class Config>
+__global__ void __launch_bounds__(32 * Config::template For<ptx::kTuring>::kWarps, 2)
     decode_kernel(const __grid_constant__ DecodeParams p) {
+  using C = Config::template For<ptx::kTuring>;
   extern __shared__ uint4 memory[];
   auto& shared = *reinterpret_cast<DecodeShared<C>*>(memory);
   if (!p.batch.settled) ptx::griddep_wait();
@@ -87,14 +88,18 @@ __global__ void __launch_bounds__(32 * C::kWarps, 2)
 
 template <class C>
 void launch_decode_for(const cuda::DeviceContext& ctx, const DecodeParams& params) {
-  static_assert(sizeof(DecodeShared<C>) <= 99 << 10, "The least that any supported GPU offers");
+  using Small = C::template For<true>;
+  static_assert(sizeof(DecodeShared<C>) <= DeviceInfo::kAmpereSharedBytes);
+  static_assert(sizeof(DecodeShared<Small>) <= DeviceInfo::kTuringSharedBytes);
+  const bool small = ctx.info().turing;
+  const int needed = small ? sizeof(DecodeShared<Small>) : sizeof(DecodeShared<C>);
   // Half of the shared memory leaves room for one block of the next kernel, and no more.
   const int claimed =
       params.spread && ctx.info().dependent_launch ? ctx.info().half_shared_bytes() : 0;
   launch(ctx, decode_kernel<C>,
          {.grid = dim3(params.split.blocks),
-          .block = dim3(32 * C::kWarps),
-          .shared_bytes = std::max<int>(sizeof(DecodeShared<C>), claimed)},
+          .block = dim3(32 * (small ? Small::kWarps : C::kWarps)),
+          .shared_bytes = std::max(needed, claimed)},
          params);
 }
 

@@ -9,11 +9,14 @@
 namespace qmill::attn {
 
 /// What a decode kernel is built for.
-template <class T, int Dim, bool Quantized, bool Wide>
+template <class T, int Dim, bool Quantized, bool Wide, bool Turing = false>
 struct DecodeConfig {
   using Element = T;
+  /// A kernel has the same name on every architecture, and finds its own shape here.
+  template <bool OnTuring>
+  using For = DecodeConfig<T, Dim, Quantized, Wide, OnTuring>;
 
-  static constexpr DecodeShape kShape{Dim, Wide};
+  static constexpr DecodeShape kShape{Dim, Wide, Turing};
   static constexpr int kDim = Dim;
   static constexpr bool kQuantized = Quantized;
   static constexpr bool kWide = Wide;

@@ -1,8 +1,8 @@
 // Flash attention with `mma.sync`, for any GPU, any head size and any storage. Bound by the tensor
 // cores.
 //
-// A block takes one query tile and walks its keys from the newest, 64 a step. Each warp owns a
-// quarter of the rows. A step's values arrive while its keys are multiplied, and the next keys
+// A block takes one query tile and walks its keys from the newest, up to 64 a step. Each warp owns
+// a quarter of the rows. A step's values arrive while its keys are multiplied, and the next keys
 // while its values are.
 
 #include "cuda/attention/output_rows.cuh"
@@ -17,11 +17,11 @@ using cuda::SwizzledTile;
 
 constexpr int kWarps = 4;
 constexpr int kThreads = 32 * kWarps;
-constexpr int kKeys = kPageTokens;
 
-template <int Dim>
+template <int Dim, bool Turing = ptx::kTuring>
 struct Shared {
   static constexpr int kRows = mma_rows(Dim);
+  static constexpr int kKeys = mma_step_keys(Dim, Turing);
 
   SwizzledTile<kRows, Dim> queries;
   SwizzledTile<kKeys, Dim> keys, values;
@@ -63,8 +63,8 @@ __device__ void fetch_queries(const TileParams& p, Shared<Dim>& shared, int firs
 
 /// Starts fetching the keys or values from `start` on, which lie in `outer`. Those past the
 /// sequence's end are not read, and become zeros.
-template <int Dim>
-__device__ void fetch(SwizzledTile<kKeys, Dim>& target, const HeadRows& source, const TileParams& p,
+template <int Keys, int Dim>
+__device__ void fetch(SwizzledTile<Keys, Dim>& target, const HeadRows& source, const TileParams& p,
                       const QueryTile& tile, int outer, int start, int first_channel) {
   const int rows = source.has(outer) ? tile.sequence.keys.tokens - start : 0;
   const std::byte* head = source.row(outer, p.batch.key_token(start), tile.kv_head);
@@ -73,7 +73,7 @@ __device__ void fetch(SwizzledTile<kKeys, Dim>& target, const HeadRows& source, 
   if (source.aligned) {
     target.template copy_async<kThreads>(first, source.token_stride, rows, channels, threadIdx.x);
   } else if (source.quantized()) {  // The operands are then bf16.
-    using Run = QuantizedRun<kThreads, kKeys, 2>;
+    using Run = QuantizedRun<kThreads, Keys, 2>;
     const int skipped = Dim == kMaxSliceChannels ? first_channel / kv::kBlockChannels : 0;
 #pragma unroll 1
     for (int done = 0; done < Dim / kv::kBlockChannels; done += Run::kSpan) {
@@ -174,6 +174,7 @@ class WarpRows {
   }
 
  private:
+  static constexpr int kKeys = Shared<Dim>::kKeys;
   static constexpr int kStrips = Shared<Dim>::kRows / 16 / kWarps;
 
   struct Strip {
@@ -197,7 +198,7 @@ class WarpRows {
 };
 
 template <class T, int Dim>
-__global__ void __launch_bounds__(kThreads, Dim == 64 ? 3 : 2)
+__global__ void __launch_bounds__(kThreads, Dim == 64 && !ptx::kTuring ? 3 : 2)
     mma_kernel(const __grid_constant__ TileParams p) {
   extern __shared__ uint4 memory[];
   auto& shared = *reinterpret_cast<Shared<Dim>*>(memory);
@@ -250,10 +251,13 @@ __global__ void __launch_bounds__(kThreads, Dim == 64 ? 3 : 2)
 
 void launch_mma(const cuda::DeviceContext& ctx, const Plan& plan, const TileParams& params) {
   with_type_and_dim<kMaxSliceChannels>(plan, [&]<class T, int Dim>() {
+    constexpr int kBytes = sizeof(Shared<Dim, false>), kTuringBytes = sizeof(Shared<Dim, true>);
+    static_assert(kBytes <= DeviceInfo::kAmpereSharedBytes);
+    static_assert(kTuringBytes <= DeviceInfo::kTuringSharedBytes);
     launch(ctx, mma_kernel<T, Dim>,
            {.grid = dim3(plan.tile_blocks),
             .block = dim3(kThreads),
-            .shared_bytes = sizeof(Shared<Dim>)},
+            .shared_bytes = plan.turing ? kTuringBytes : kBytes},
            params);
   });
 }

@@ -3,7 +3,8 @@
 //
 // Blocks are persistent and follow a `TileSchedule`. Each of eight warps owns one slab of the
 // block's panel for all of the tile's tokens. A stage holds one step, and `cp.async` fills the
-// others meanwhile. Dense weights have no levels: they meet fp16 activations in the same loop.
+// others meanwhile, if there are any. Dense weights have no levels: they meet fp16 activations in
+// the same loop.
 
 #include "cuda/launch.cuh"
 #include "cuda/layouts/unpack.cuh"
@@ -30,7 +31,8 @@ using Sums = float[TileSums<kTokens>::kCount];
 template <class Encoding>
 class Stages {
  public:
-  static constexpr Int8Stages kSizes{TileReader<Encoding>::kShape, DenseEncoding<Encoding>};
+  static constexpr Int8Stages kSizes{TileReader<Encoding>::kShape, DenseEncoding<Encoding>,
+                                     ptx::kTuring};
   static constexpr int kCount = kSizes.count;
 
   __device__ Stages(const Int8Params& p, std::byte* shared, const Piece& piece, int warp)
@@ -190,8 +192,12 @@ template <class Encoding>
 __device__ __forceinline__ void multiply(Stages<Encoding> stages, SharedTable codebook,
                                          Sums& sums) {
   constexpr int kAhead = Stages<Encoding>::kCount - 1;
-  const auto wait_for_step = [] {
-    ptx::cp_async_wait<kAhead - 1>();
+  const auto wait_for_step = [&](int step) {
+    if constexpr (kAhead == 0) {
+      __syncthreads();  // Each warp is done with the only stage.
+      stages.fetch(step);
+    }
+    ptx::cp_async_wait<std::max(kAhead - 1, 0)>();
     __syncthreads();  // It has landed for every warp, and each is done with the step before.
   };
 
@@ -199,13 +205,13 @@ __device__ __forceinline__ void multiply(Stages<Encoding> stages, SharedTable co
   for (int step = 0; step < kAhead; ++step) stages.fetch(step);
 #pragma unroll 1
   for (int left = stages.steps(); left > 0; left -= kTileSteps) {
-    wait_for_step();
+    wait_for_step(0);
     const TileReader<Encoding> reader(stages.header(), threadIdx.x % kLanes, codebook);
 #pragma unroll
     for (int step = 0; step < kTileSteps; ++step) {
       if (TileReader<Encoding>::kShape.short_tiles && step > 0 && step == left) break;
-      if (step > 0) wait_for_step();
-      stages.fetch((step + kAhead) % kTileSteps);
+      if (step > 0) wait_for_step(step);
+      if constexpr (kAhead > 0) stages.fetch((step + kAhead) % kTileSteps);
       multiply_step(reader, stages, step, sums);
     }
   }

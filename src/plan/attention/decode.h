@@ -19,9 +19,10 @@ inline constexpr int kMaxDecodeTokens = 16;
 struct DecodeShape {
   int dim;    ///< The padded head size.
   bool wide;  ///< Whether a sequence may have several queries.
+  bool turing = false;
 
-  // With these, a block has 64 KB of 16-bit keys and values in flight.
-  constexpr int warps() const { return dim <= 128 ? 8 : 4; }
+  // With these, a block has 64 KB of 16-bit keys and values in flight, and on Turing half of that.
+  constexpr int warps() const { return (dim <= 128 ? 8 : 4) / (turing ? 2 : 1); }
   constexpr int tile_keys() const { return dim <= 64 ? 32 : 16; }
 
   /// With heads of 512, eight rows fill a warp's registers and one 16-bit tile its shared memory.

@@ -25,6 +25,10 @@ inline constexpr int kScalarRows = 4;
 constexpr int wgmma_rows(int padded_dim) { return padded_dim == 64 ? 192 : 128; }
 constexpr int wgmma_step_keys(int padded_dim) { return std::min(128 * 128 / padded_dim, 128); }
 constexpr int mma_rows(int padded_dim) { return padded_dim <= 128 ? 128 : 64; }
+/// On Turing, a tile of keys or values has 8 KB.
+constexpr int mma_step_keys(int padded_dim, bool turing) {
+  return turing ? kPageTokens * 64 / padded_dim : kPageTokens;
+}
 
 /// The kernel for tiles of queries.
 enum class TileKernel : uint8_t { kNone, kScalar, kMma, kWgmma };
@@ -56,6 +60,8 @@ struct Plan {
   int padded_dim = 0;
   DType operand_type = DType::kF16;  ///< Of the queries, and of tiles of keys and values.
 
+  bool turing = false;  ///< As in `DeviceInfo`.
+
   DecodeSplit decode;  ///< Without units if the tile kernel takes every sequence.
 
   TileKernel tile_kernel = TileKernel::kNone;
@@ -63,7 +69,7 @@ struct Plan {
   int tile_blocks = 0;
   RelayPlan relay;
 
-  constexpr DecodeShape decode_shape() const { return {padded_dim, decode.max_tokens > 1}; }
+  constexpr DecodeShape decode_shape() const { return {padded_dim, decode.max_tokens > 1, turing}; }
 };
 
 /// Throws if `path` cannot serve this problem or device.

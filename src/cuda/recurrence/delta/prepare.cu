@@ -69,6 +69,7 @@ struct Shared {
   alignas(8) float key_scale[kChunkTokens], query_scale[kChunkTokens];
   ChunkGates gates[kWarps];
 };
+static_assert(sizeof(Shared) <= DeviceInfo::kTuringSharedBytes);
 
 __device__ float2 pair_at(const float* values, int index) {
   return *reinterpret_cast<const float2*>(values + index);

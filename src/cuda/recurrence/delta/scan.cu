@@ -6,6 +6,7 @@
 // registers and its right one in shared memory, and the warps exchange nothing but the output, for
 // its norm. On Hopper, the next chunk is copied and the last one's output written during a product.
 #include <algorithm>
+#include <type_traits>
 
 #include "cuda/launch.cuh"
 #include "cuda/ptx/transpose.cuh"
@@ -23,18 +24,26 @@ constexpr int kThreads = 32 * kWarps;
 
 using TriangleTile = SwizzledTile<kChunkTokens, kChunkTokens>;
 
-struct alignas(1024) Stage {
-  HeadTile q, k, v;
-  HeadTile out;  ///< Before the norm.
-  TriangleTile inverse, scores;
+/// Hopper has two of these. Other GPUs have one, which must fit the smallest of them. There the
+/// triangles stay as their record has them, and each warp's output replaces its channels of v.
+template <bool Hopper>
+struct alignas(1024) StageOn {
+  static constexpr int kCount = Hopper ? 2 : 1;
+
+  HeadTile q, k;
+  HeadTile v_and_out[Hopper ? 2 : 1];
+  std::conditional_t<Hopper, TriangleTile, ChunkRecord::Triangle> inverse, scores;
   ChunkScales scales;
   float out_unit[kWarps];  ///< Of each warp's channels in `out`.
   int next_item;           ///< Only the first stage's is used.
-};
 
-/// Some other GPUs have the shared memory for only one.
-constexpr int stage_count(bool hopper) { return hopper ? 2 : 1; }
-constexpr int kStages = stage_count(ptx::kHopper);
+  __device__ HeadTile& v() { return v_and_out[0]; }
+  __device__ HeadTile& out() { return v_and_out[Hopper ? 1 : 0]; }  ///< Before the norm.
+};
+static_assert(sizeof(StageOn<false>) <= DeviceInfo::kTuringSharedBytes);
+
+using Stage = StageOn<ptx::kHopper>;
+constexpr int kStages = Stage::kCount;
 
 /// A warp's 16 rows of a matrix, in fp32 as an mma's D and in 16 bits as its A. In either, pair i
 /// of a lane is in the row and the columns that these functions give.
@@ -68,6 +77,14 @@ __device__ float2 scaled_pair(const Sums<kChunkTokens>& sums, const float* scale
 
 enum class Right { kTransposed, kPlain };
 
+/// Adds the product of two 16 x 16 blocks to the eight sums from `d` on.
+template <class T>
+__device__ void multiply_block(float* d, const uint32_t (&a)[4], const uint32_t (&b)[4]) {
+  using Tile = float[4];
+  ptx::mma_m16n8k16<T>(reinterpret_cast<Tile&>(d[0]), a, b[0], b[1]);
+  ptx::mma_m16n8k16<T>(reinterpret_cast<Tile&>(d[4]), a, b[2], b[3]);
+}
+
 /// Starts d = a b^T or d = a b, plus d if `accumulate`. `await` ends it.
 template <class T, Right Form, int N, int Blocks, int Rows, int Cols>
 __device__ void multiply(float (&d)[N], const uint32_t (&a)[Blocks][4], SwizzledTile<Rows, Cols>& b,
@@ -94,10 +111,27 @@ __device__ void multiply(float (&d)[N], const uint32_t (&a)[Blocks][4], Swizzled
         } else {
           b.template load<Quarters::kAcrossFirst>(right, 16 * n, 16 * k);
         }
-        using Tile = float[4];
-        ptx::mma_m16n8k16<T>(reinterpret_cast<Tile&>(d[8 * n]), a[k], right[0], right[1]);
-        ptx::mma_m16n8k16<T>(reinterpret_cast<Tile&>(d[8 * n + 4]), a[k], right[2], right[3]);
+        multiply_block<T>(&d[8 * n], a[k], right);
       }
+    }
+  }
+}
+
+/// The same for a triangle in the form of its record. The blocks above its diagonal are skipped.
+template <class T, Right Form>
+__device__ void multiply(Sums<kChunkTokens>& d, const Operand<kChunkTokens>& a,
+                         const ChunkRecord::Triangle& b, bool accumulate) {
+  static_assert(Form == Right::kTransposed);
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (float& sum : d) sum = accumulate ? sum : 0;
+#pragma unroll
+  for (int k = 0; k < kBlockRows; ++k) {
+#pragma unroll
+    for (int n = k; n < kBlockRows; ++n) {
+      const auto& block = b[block_number(n, k)];
+      multiply_block<T>(&d[8 * n], a[k],
+                        {block[0][lane], block[2][lane], block[1][lane], block[3][lane]});
     }
   }
 }
@@ -140,26 +174,48 @@ __device__ void transfer_state(const GatedDeltaRule& op, const Item& item, Sums<
   }
 }
 
-/// Starts the copies of a chunk. The blocks above the triangles' diagonals stay zero.
+/// A warp starts to copy block (`row`, `col`) of a triangle.
+template <class To>
+__device__ void copy_block(To& to, const ChunkRecord::Triangle& from, int row, int col) {
+  const int lane = threadIdx.x % 32, quarter = lane / 8;
+  const auto piece = [&](auto& triangle) {
+    return &triangle[block_number(row, col)][quarter][lane % 8 * 4];
+  };
+  if constexpr (std::is_same_v<To, TriangleTile>) {
+    ptx::cp_async(&to.chunk(16 * row + quarter % 2 * 8 + lane % 8, 2 * col + quarter / 2),
+                  piece(from));
+  } else {
+    ptx::cp_async(piece(to), piece(from));
+  }
+}
+
+/// In a tile, the blocks above the diagonal are never copied, and stay zero.
+template <class S>
+__device__ void clear_triangles(S& stage) {
+  if constexpr (std::is_same_v<decltype(stage.inverse), TriangleTile>) {
+    for (unsigned i = threadIdx.x; i < kChunkTokens * TriangleTile::kRowChunks; i += kThreads) {
+      const unsigned row = i / TriangleTile::kRowChunks, piece = i % TriangleTile::kRowChunks;
+      stage.inverse.chunk(row, piece) = stage.scores.chunk(row, piece) = {};
+    }
+  }
+}
+
+/// Starts the copies of a chunk.
 __device__ void copy_chunk(const Params& p, const Item& item, int chunk, Stage& stage) {
   const GatedDeltaRule& op = p.op;
   const int first = chunk * kChunkTokens, tokens = item.tokens - first;
   copy_head<kThreads>(stage.k, op.k, item.sequence, first, tokens, item.key_head, op.key_dim);
   copy_head<kThreads>(stage.q, op.q, item.sequence, first, tokens, item.key_head, op.key_dim);
-  copy_head<kThreads>(stage.v, op.v, item.sequence, first, tokens, item.head, op.value_dim);
+  copy_head<kThreads>(stage.v(), op.v, item.sequence, first, tokens, item.head, op.value_dim);
 
   const ChunkRecord& record = p.record(item.first_place + chunk, item.head);
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, quarter = lane / 8;
+  const int warp = threadIdx.x / 32;
 #pragma unroll
   for (int round = 0; round < kBlockRows * kBlockRows / kWarps; ++round) {
     const int row = (round * kWarps + warp) / kBlockRows, col = warp % kBlockRows;
     if (col > row) continue;
-    const auto copy = [&](TriangleTile& to, const ChunkRecord::Triangle& from) {
-      ptx::cp_async(&to.chunk(16 * row + quarter % 2 * 8 + lane % 8, 2 * col + quarter / 2),
-                    &from[block_number(row, col)][quarter][lane % 8 * 4]);
-    };
-    copy(stage.inverse, record.inverse);
-    copy(stage.scores, record.scores);
+    copy_block(stage.inverse, record.inverse, row, col);
+    copy_block(stage.scores, record.scores, row, col);
   }
   if (threadIdx.x < sizeof(ChunkScales) / sizeof(uint4)) {
     ptx::cp_async(reinterpret_cast<uint4*>(&stage.scales) + threadIdx.x,
@@ -202,7 +258,7 @@ class Epilogue {
     const float unit = kScalesOperands<T> ? stage.out_unit[channel() / 16] : 1;
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
-      Piece out = reinterpret_cast<const Piece&>(stage.out.chunk(token(round), channel() / 8));
+      Piece out = reinterpret_cast<const Piece&>(stage.out().chunk(token(round), channel() / 8));
       float2 values[4];
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
@@ -270,7 +326,7 @@ __device__ void advance(Sums<kHeadDim>& state, WarpRange<T>& range, Stage& stage
   const auto load_values = [&] {
 #pragma unroll
     for (int block = 0; block < kBlockRows; ++block) {
-      stage.v.load<Quarters::kAcrossFirst, true>(values[block], 16 * block, first_channel);
+      stage.v().load<Quarters::kAcrossFirst, true>(values[block], 16 * block, first_channel);
     }
   };
   if constexpr (kScalesOperands<T>) {
@@ -324,7 +380,7 @@ __device__ void advance(Sums<kHeadDim>& state, WarpRange<T>& range, Stage& stage
   await<1>(out);
 #pragma unroll
   for (int i = 0; i < kChunkTokens / 4; ++i) {
-    stage.out.at<uint32_t>(i / 2 * 8 + pair_row(0), first_channel + i % 2 * 8 + pair_col(0)) =
+    stage.out().at<uint32_t>(i / 2 * 8 + pair_row(0), first_channel + i % 2 * 8 + pair_col(0)) =
         ptx::movmatrix_trans(narrow_pair<T>(pair_of(out, i)));
   }
   await(state);
@@ -351,8 +407,9 @@ __device__ void scan_item(const Params& p, const Item& item, Stage* stages, Epil
     Stage& stage = stage_of(chunk);
     if constexpr (kStages == 1) {
       __syncthreads();  // Every warp has finished the last chunk.
-      copy(chunk);
       write_last_output(chunk);
+      __syncthreads();  // That output has been read, so v may take its place.
+      copy(chunk);
     }
     ptx::cp_async_wait_all();
     if constexpr (kScalesOperands<T>) {
@@ -378,12 +435,7 @@ __device__ void scan_item(const Params& p, const Item& item, Stage* stages, Epil
 template <class T>
 __global__ __launch_bounds__(kThreads, 1) void scan(const __grid_constant__ Params p) {
   extern __shared__ Stage stages[];
-  for (int s = 0; s < kStages; ++s) {
-    for (unsigned i = threadIdx.x; i < kChunkTokens * TriangleTile::kRowChunks; i += kThreads) {
-      const unsigned row = i / TriangleTile::kRowChunks, piece = i % TriangleTile::kRowChunks;
-      stages[s].inverse.chunk(row, piece) = stages[s].scores.chunk(row, piece) = {};
-    }
-  }
+  for (int s = 0; s < kStages; ++s) clear_triangles(stages[s]);
   __syncthreads();
   ptx::griddep_wait();
   ptx::griddep_launch_dependents();
@@ -401,11 +453,10 @@ __global__ __launch_bounds__(kThreads, 1) void scan(const __grid_constant__ Para
 
 void scan_chunks(const DeviceContext& ctx, const Params& p) {
   const int blocks = std::min(p.op.batch.size * p.op.value_heads, ctx.info().multiprocessors);
+  const int bytes = ctx.info().hopper ? StageOn<true>::kCount * sizeof(StageOn<true>)
+                                      : StageOn<false>::kCount * sizeof(StageOn<false>);
   launch(ctx, p.op.dtype == DType::kF16 ? scan<half> : scan<nv_bfloat16>,
-         {.grid = static_cast<unsigned>(blocks),
-          .block = kThreads,
-          .shared_bytes = stage_count(ctx.info().hopper) * int{sizeof(Stage)}},
-         p);
+         {.grid = static_cast<unsigned>(blocks), .block = kThreads, .shared_bytes = bytes}, p);
 }
 
 }  // namespace qmill::cuda::delta
