@@ -143,12 +143,15 @@ class DecodeStep {
 
   /// Of each block, its pieces that are work.
   std::vector<std::vector<attn::DecodePiece>> pieces(const attn::Plan& plan) const {
-    return plan.padded_dim == 128 ? pieces<128>(plan) : pieces<512>(plan);
+    if (plan.turing)
+      return plan.padded_dim == 128 ? pieces<128, true>(plan) : pieces<512, true>(plan);
+    return plan.padded_dim == 128 ? pieces<128, false>(plan) : pieces<512, false>(plan);
   }
 
-  template <int Dim>
+  template <int Dim, bool Turing>
   std::vector<std::vector<attn::DecodePiece>> pieces(const attn::Plan& plan) const {
-    constexpr attn::DecodeShape kNarrow{Dim, false}, kWide{Dim, true};
+    constexpr attn::DecodeShape kNarrow{.dim = Dim, .wide = false, .turing = Turing};
+    constexpr attn::DecodeShape kWide{.dim = Dim, .wide = true, .turing = Turing};
     const attn::DecodeSplit& split = plan.decode;
     std::vector<std::vector<attn::DecodePiece>> found(split.blocks);
     for (int block = 0; block < split.blocks; ++block) {
@@ -186,10 +189,10 @@ class DecodeStep {
 
 TEST(AttentionPlan, DecodeBlocksTakeEachSplitOnceAndShareNoSlot) {
   int split_units = 0;
-  for (uint64_t seed = 0; seed < 400; ++seed) {
+  for (uint64_t seed = 0; seed < 600; ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
     Random random(seed);
-    DeviceInfo device = kH100;
+    DeviceInfo device = seed < 400 ? kH100 : kT4;
     device.multiprocessors = random.count(1, 144);
     const int most = random.pick({1, random.count(2, 20)});
     std::vector<int> lengths, tokens = {most};

@@ -129,6 +129,38 @@ TEST_P(Attention, EachRuleMatches) {
   }
 }
 
+// Powers of two change no rounding, so these results must have the same digits.
+TEST_P(Attention, Bf16KeepsItsRange) {
+  constexpr int kKeys = 300, kDim = 64;
+  AttentionCase call(
+      ctx(),
+      adapted({.sequences = {{40, kKeys}}, .heads = 1, .kv_heads = 1, .type = DType::kBF16}));
+  const int64_t queries = call.args.q.shape[1];
+  // Even channels are multiplied by `factor`, and odd ones by its inverse.
+  const auto scaled = [](std::vector<double> values, double factor) {
+    for (size_t i = 0; i < values.size(); ++i) values[i] *= i % 2 == 0 ? factor : 1 / factor;
+    return values;
+  };
+  const auto attend = [&](double factor) {
+    Random random(1);
+    const auto tensor = [&](int64_t tokens, double own_factor) {
+      const auto values = rounded(DType::kBF16, random.normals(tokens * kDim));
+      return DeviceTensor::of(ctx(), call.args.q.dtype, {1, tokens, 1, kDim},
+                              scaled(values, own_factor));
+    };
+    const auto q = tensor(queries, 1 / factor), k = tensor(kKeys, factor);
+    const auto v = tensor(kKeys, factor);
+    call.args.q = q.view();
+    call.args.k = k.view();
+    call.args.v = v.view();
+    call.run();
+    return call.output();
+  };
+  const std::vector<double> plain = attend(1);
+  EXPECT_GT(largest_magnitude(plain), 0);
+  EXPECT_TRUE(attend(0x1p80) == scaled(plain, 0x1p80));
+}
+
 TEST_P(Attention, HugeScoresGiveTheMeanOfTheBestKeysValues) {
   constexpr int kKeys = 1400, kDim = 64;
   for (const float scale : {1.1e4F, 1.3e5F, 3.3e9F, 7.7e30F}) {

@@ -1,12 +1,21 @@
 // What depends on the format: unpacking, the edges of tiles, work splits and the range of scales.
 #include <utility>
 
+#include "runtime/context_state.h"
 #include "support/matmul_fixture.h"
 
 namespace qmill::test {
 namespace {
 
-class MatmulFormats : public MatmulFixture {};
+class MatmulFormats : public MatmulFixture {
+ protected:
+  /// On Turing, IQ1's codebook takes half of a streaming block's shared memory. That leaves no room
+  /// for the longest rows, or for a second such codebook.
+  bool crowded() const {
+    return kernel().path == MatmulPath::kStream && ctx().state().cuda->info().turing &&
+           (format() == Format::kIQ1_S || format() == Format::kIQ1_M);
+  }
+};
 
 INSTANTIATE_TEST_SUITE_P(, MatmulFormats,
                          testing::Combine(testing::Values(kCpuBest, kCpuPortable, kCudaStream,
@@ -40,7 +49,7 @@ TEST_P(MatmulFormats, RowsMayEndOnAnyBlock) {
 
 TEST_P(MatmulFormats, FewLongRowsMatch) {
   for (const int64_t tokens : {2, 8}) {
-    check({.weights = {{format(), 18}}, .tokens = tokens, .cols = 14336});
+    check({.weights = {{format(), 18}}, .tokens = tokens, .cols = crowded() ? 13056 : 14336});
   }
   check({.weights = {{format(), 140}}, .tokens = 40, .cols = whole_blocks(4096 + 32)});
 }
@@ -59,9 +68,8 @@ TEST_P(MatmulFormats, OneProductTakesFormatsWithOtherCodebooks) {
   check({.weights = {{Format::kIQ2_XS, 20}, {format(), 33}, {Format::kIQ3_S, 17}},
          .tokens = 2,
          .cols = 512});
-  check({.weights = {{format(), 33}, {format(), 16}, {Format::kIQ1_M, 17}},
-         .tokens = 9,
-         .cols = 512});
+  const Format other = crowded() ? Format::kIQ2_S : Format::kIQ1_M;
+  check({.weights = {{format(), 33}, {format(), 16}, {other, 17}}, .tokens = 9, .cols = 512});
 }
 
 TEST_P(MatmulFormats, TinyAndSubnormalScalesKeepTheirPrecision) {

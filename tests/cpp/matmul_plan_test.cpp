@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 #include <vector>
 
 #include "base/divisor.h"
@@ -10,6 +11,7 @@
 #include "plan/matmul_int8.h"
 #include "plan/matmul_stream.h"
 #include "plan/matmul_wgmma.h"
+#include "qmill/error.h"
 #include "support/gpus.h"
 #include "support/random.h"
 
@@ -84,6 +86,12 @@ struct RandomShape {
 
 int used_shared_bytes(const StreamPlan& plan) {
   return plan.shared.barriers + 8 * plan.warps * plan.slots;
+}
+
+/// One token of so many columns can always stream. IQ1's codebook takes half of a Turing block.
+int64_t streamed_cols(Format format, const DeviceInfo& device) {
+  if (device.hopper) return 32768;
+  return device.turing && (format == Format::kIQ1_S || format == Format::kIQ1_M) ? 10240 : 14336;
 }
 
 TEST(MatmulPlan, TilesCoverTheProductAndFitTheGpu) {
@@ -166,8 +174,8 @@ testing::AssertionResult promises_hold(MatmulShape shape, int most_tokens,
 }
 
 TEST(MatmulPlan, WhatAlwaysStreamsDoesSoWithFewerTokens) {
-  for (const DeviceInfo& device :
-       {kH100, kH100Pcie, kH100Slice, kA100, kRtx4090, kRtx3050, kRtx5090, kB200, kB200FromPtx}) {
+  for (const DeviceInfo& device : {kH100, kH100Pcie, kH100Slice, kA100, kRtx4090, kRtx3050,
+                                   kRtx5090, kB200, kB200FromPtx, kT4}) {
     for (uint64_t seed = 0; seed < 20000; ++seed) {
       const RandomShape random(seed, 1);
       const int most_tokens = seed % 20 == 0 ? 1100 : StreamPlan::kMaxTokens + 1;
@@ -212,7 +220,7 @@ TEST(MatmulPlan, AnAdapterTakesOneBlockForEachSlabOfItsFirstMatrix) {
         ASSERT_LE(used_shared_bytes(part), plan->product.shared_bytes);
       }
     }
-    EXPECT_GT(fused, 1000);
+    EXPECT_GT(fused, device.turing ? 500 : 1000);  // Fewer products fit its shared memory.
   }
 }
 
@@ -238,6 +246,45 @@ TEST(MatmulPlan, OnlyHopperStreamsMoreThanEightTokensInABlock) {
   EXPECT_EQ(auto_plan(16, 14336, 4096).value().group_tokens, 16);
   EXPECT_FALSE(auto_plan(16, 14336, 4096, kRtx4090));
   EXPECT_FALSE(auto_plan(17, 14336, 4096));
+}
+
+// A warp there waits for each copy at once, so only more warps keep more weights in flight.
+TEST(MatmulPlan, ATuringBlockSpendsItsRoomOnWarpsOfOneSlot) {
+  constexpr std::pair<int64_t, int64_t> kLlamaShapes[] = {
+      {6144, 4096}, {4096, 4096}, {28672, 4096}, {4096, 14336}, {128256, 4096}};
+  for (const Format format : {Format::kQ4_K, Format::kQ6_K}) {
+    for (const auto& [rows, cols] : kLlamaShapes) {
+      const Weight weight{format, rows, cols, Device::cuda()};
+      const StreamPlan plan = plan_stream({1, cols, {&weight, 1}}, MatmulPath::kAuto, kT4).value();
+      SCOPED_TRACE(testing::Message() << rows << " x " << cols << " " << format << ": " << plan);
+      EXPECT_EQ(plan.slots, 1);
+      EXPECT_GE(plan.warps, StreamPlan::kWarps / 2);
+    }
+  }
+}
+
+TEST(MatmulPlan, OneTokenOfAnyFormatCanStreamInTheSharedMemoryOfTuring) {
+  for (const FormatInfo& info : formats()) {
+    for (const int64_t rows : {16, 4096, 262144}) {
+      const Weight weight{info.format, rows, streamed_cols(info.format, kT4), Device::cuda()};
+      const StreamPlan plan =
+          plan_stream({1, weight.cols, {&weight, 1}}, MatmulPath::kStream, kT4).value();
+      SCOPED_TRACE(testing::Message() << rows << " rows of " << info.format << ": " << plan);
+      EXPECT_LE(used_shared_bytes(plan), plan.shared_bytes);
+      EXPECT_LE(plan.shared_bytes, DeviceInfo::kTuringSharedBytes);
+    }
+  }
+}
+
+TEST(MatmulPlan, WhatCannotStreamOnTuringTakesTheTiledKernel) {
+  const Weight long_rows[] = {{Format::kIQ1_S, 4096, 14336, Device::cuda()}};
+  const Weight two_codebooks[] = {{Format::kIQ1_S, 64, 512, Device::cuda()},
+                                  {Format::kIQ1_M, 64, 512, Device::cuda()}};
+  for (const MatmulShape& shape : {MatmulShape{1, 14336, long_rows}, {1, 512, two_codebooks}}) {
+    EXPECT_FALSE(plan_stream(shape, MatmulPath::kAuto, kT4));
+    EXPECT_FALSE(always_streams(shape, MatmulPath::kAuto, kT4));
+    EXPECT_THROW(plan_stream(shape, MatmulPath::kStream, kT4), InvalidArgument);
+  }
 }
 
 TEST(MatmulPlan, SumsOfExpertsCoverTheProductAndFitTheGpu) {
@@ -280,7 +327,8 @@ TEST(MatmulPlan, StreamingCoversTheProductAndFitsTheGpu) {
   for (const DeviceInfo& device : kGpus) {
     for (uint64_t seed = 0; seed < 1000; ++seed) {
       RandomShape random(seed, 20);
-      if (!device.hopper) random.weight.cols = std::min<int64_t>(random.weight.cols, 14336);
+      random.weight.cols =
+          std::min(random.weight.cols, streamed_cols(random.weight.format, device));
       const StreamPlan plan = plan_stream(random.shape(), MatmulPath::kStream, device).value();
       SCOPED_TRACE(testing::Message() << "seed " << seed << ": " << plan);
       ASSERT_EQ((plan.block_slabs - 1) * plan.blocks + plan.full_blocks,

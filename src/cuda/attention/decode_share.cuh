@@ -16,7 +16,7 @@ struct DecodeConfig {
   template <bool OnTuring>
   using For = DecodeConfig<T, Dim, Quantized, Wide, OnTuring>;
 
-  static constexpr DecodeShape kShape{Dim, Wide, Turing};
+  static constexpr DecodeShape kShape{.dim = Dim, .wide = Wide, .turing = Turing};
   static constexpr int kDim = Dim;
   static constexpr bool kQuantized = Quantized;
   static constexpr bool kWide = Wide;

@@ -144,19 +144,17 @@ __device__ __forceinline__ void requantize_slab(const RequantizeParams& p, Share
 
 __global__ void __launch_bounds__(kThreads, 2)
     requantize(const __grid_constant__ RequantizeParams p) {
-  if constexpr (ptx::kHopper) {  // Only its wgmma reads the results.
-    extern __shared__ __align__(128) std::byte codebook[];
-    // Among the bits of magnitudes, a NaN is the largest.
-    __shared__ uint32_t row_peaks[kSlabRows];
-    ptx::griddep_launch_dependents();
-    if (threadIdx.x < kSlabRows) row_peaks[threadIdx.x] = 0;
-    visit_encoding(p.from.part_of(blockIdx.x).format, [&]<class Encoding>(Encoding) {
-      const SharedTable table{codebook};
-      stage_codebook<Encoding, kThreads>(table);
-      __syncthreads();
-      requantize_slab<Encoding>(p, table, row_peaks);
-    });
-  }
+  if (!ptx::kHopper) return;  // Only its wgmma reads the results.
+  extern __shared__ __align__(128) std::byte codebook[];
+  __shared__ uint32_t row_peaks[kSlabRows];  // Among the bits of magnitudes, a NaN is the largest.
+  ptx::griddep_launch_dependents();
+  if (threadIdx.x < kSlabRows) row_peaks[threadIdx.x] = 0;
+  visit_encoding(p.from.part_of(blockIdx.x).format, [&]<class Encoding>(Encoding) {
+    const SharedTable table{codebook};
+    stage_codebook<Encoding, kThreads>(table);
+    __syncthreads();
+    requantize_slab<Encoding>(p, table, row_peaks);
+  });
 }
 
 }  // namespace

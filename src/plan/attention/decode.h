@@ -17,9 +17,9 @@ inline constexpr int kMaxDecodeTokens = 16;
 
 /// The tiles of a decode kernel. A row is one head of one query token.
 struct DecodeShape {
-  int dim;    ///< The padded head size.
-  bool wide;  ///< Whether a sequence may have several queries.
-  bool turing = false;
+  int dim;              ///< The padded head size.
+  bool wide;            ///< Whether a sequence may have several queries.
+  bool turing = false;  ///< As in `DeviceInfo`.
 
   // With these, a block has 64 KB of 16-bit keys and values in flight, and on Turing half of that.
   constexpr int warps() const { return (dim <= 128 ? 8 : 4) / (turing ? 2 : 1); }

@@ -67,8 +67,8 @@ int decode_tokens(const Problem& problem, AttentionPath path, TileKernel kernel,
                   const DeviceInfo& device) {
   const Batch& batch = problem.batch;
   const bool several = path == AttentionPath::kAuto && !fills_tiles(problem, kernel, device);
-  const int most = std::min(batch.max_queries,
-                            DecodeShape{padded_dim(problem), several, device.turing}.tokens());
+  const DecodeShape shape{.dim = padded_dim(problem), .wide = several, .turing = device.turing};
+  const int most = std::min(batch.max_queries, shape.tokens());
   // Only the device knows whether a ragged batch has such sequences, unless it has just one.
   if (batch.max_queries > most && (!batch.ragged || batch.sequences == 1)) return 0;
   if (problem.prepares) return most;
@@ -127,8 +127,8 @@ Plan plan_attention(const Problem& problem, AttentionPath path, const DeviceInfo
   plan.operand_type = problem.keys.quantized() ? DType::kBF16 : problem.keys.type;
 
   if (const int tokens = decode_tokens(problem, path, kernel, device); tokens > 0) {
-    plan.decode =
-        DecodeSplit::of(problem, {plan.padded_dim, tokens > 1, device.turing}, tokens, device);
+    const DecodeShape shape{.dim = plan.padded_dim, .wide = tokens > 1, .turing = device.turing};
+    plan.decode = DecodeSplit::of(problem, shape, tokens, device);
     if (batch.max_queries <= tokens) return plan;
   }
 
@@ -170,7 +170,8 @@ WorkspaceLayout WorkspaceLayout::of(const Problem& problem, const DeviceInfo& de
                                  device.multiprocessors
                            : 0;
   if (!may_decode(problem)) return {0, relay};
-  const DecodeShape shape{dim, problem.batch.queries.limit > 1, device.turing};
+  const DecodeShape shape{
+      .dim = dim, .wide = problem.batch.queries.limit > 1, .turing = device.turing};
   const size_t partials = shape.partial_bytes() * shape.rows() * DecodeSplit::max_slots(device);
   const auto offset = round_up<size_t>(partials, 256);
   const size_t tokens = problem.prepares ? problem.queries.tokens : 0;

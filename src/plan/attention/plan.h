@@ -69,7 +69,9 @@ struct Plan {
   int tile_blocks = 0;
   RelayPlan relay;
 
-  constexpr DecodeShape decode_shape() const { return {padded_dim, decode.max_tokens > 1, turing}; }
+  constexpr DecodeShape decode_shape() const {
+    return {.dim = padded_dim, .wide = decode.max_tokens > 1, .turing = turing};
+  }
 };
 
 /// Throws if `path` cannot serve this problem or device.
