@@ -80,9 +80,13 @@ __device__ __forceinline__ void run_block(const StreamProduct& p, int index, int
   finisher.run([](int, float2&) {});
 }
 
-/// Given more, ptxas moves the ring's state out of the uniform registers, which is slower.
+/// Given more on Hopper, ptxas moves the ring's state out of the uniform registers, which is
+/// slower. Without dependent launch a block has its multiprocessor to itself, and `cp.async` needs
+/// more.
 template <int Width>
-constexpr int kRegisters = kAlone<Width> ? 64 + Width : 64;
+constexpr int kRegisters = !ptx::kSm90     ? 128
+                           : kAlone<Width> ? 64 + Width
+                                           : 64;
 
 template <int Width>
 __global__ void __maxnreg__(kRegisters<Width>)

@@ -219,6 +219,8 @@ __device__ void advance(const GatedDeltaRule& op, const Sequence& sequence, int 
   for (int t = first; t < end; ++t) {
     Exchange& exchange = shared.exchanges[t % 2];
     const Token<T> token = next;
+    // Only Hopper has the registers to keep the inputs' addresses beside a convolution's results.
+    if (!ptx::kHopper && convolved != nullptr) ptx::forget(head);
     if (t + 1 < end) next = Token<T>(op, sequence, t + 1, head, key_head, convolved);
     const float decay = expf(gates.log_decay(token.a)), beta = Gates::beta(token.b);
     state.publish_sums(token.key_or_query, exchange);
@@ -303,15 +305,20 @@ __global__ __launch_bounds__(
   // The blocks of a key head all read the convolution's state of q and k. The last to have done so
   // replaces it, and nothing waits to learn which that is until the end.
   unsigned readers_before = 0;
-  if constexpr (Convolves) {
-    convolve(p, sequence, head, kept, stores, *convolved);
-    __syncthreads();  // The block has read that state.
+  const auto count_reader = [&] {
     if (stores && threadIdx.x == kThreads - 1)
       readers_before =
           atomicInc(p.counters + index * op.key_heads + op.key_head(head), op.group() - 1);
+  };
+  if constexpr (Convolves) {
+    convolve(p, sequence, head, kept, stores, *convolved);
+    __syncthreads();  // The block has read that state.
+    // Other GPUs count later, because they have no register to keep the count so long.
+    if (ptx::kHopper) count_reader();
   }
   advance<T>(op, sequence, head, first, kept, state, shared, convolved);
   ptx::forget(head);
+  if (Convolves && !ptx::kHopper) count_reader();
   if (stores) state.transfer(p, sequence.slot, head, [](auto& own, auto* to) { __stcs(to, own); });
   if (Convolves && stores &&
       __syncthreads_or(threadIdx.x == kThreads - 1 && readers_before == op.group() - 1)) {
