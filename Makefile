@@ -10,7 +10,7 @@
 # CUDA_ARCHS is auto (this machine's GPU, if any), none, or a list such as "80;90a".
 
 CUDA_ARCHS ?= auto
-RELEASE_ARCHS ?= 80;90a;120;80-ptx
+RELEASE_ARCHS ?= 75;80;90a;120;80-ptx
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct --quant Q8_0
 PROMPT ?= Explain in two sentences why the sky is blue.
 FILTER ?=
