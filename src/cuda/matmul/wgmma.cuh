@@ -115,7 +115,7 @@ __global__ void __maxnreg__((kLaunchRegisters<Encoding, TileTokens>))
     const int warp = warp_index();
     prefetch_params(p, warp);
     const Block block(p, shared);
-    block.initialize();
+    block.initialize(warp);
     if (warp >= kConsumerWarps) {
       produce<TileTokens>(block, warp);
     } else {

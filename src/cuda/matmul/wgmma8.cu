@@ -122,7 +122,7 @@ __global__ void __maxnreg__(kLaunchRegisters) kernel8(const __grid_constant__ Wg
     const int warp = warp_index();
     prefetch_params(p, warp);
     const Block block(p, shared);
-    block.initialize();
+    block.initialize(warp);
     // An earlier kernel may be requantizing into int8 weights, so they cannot be read ahead.
     if constexpr (std::is_same_v<Sum, int32_t>) ptx::griddep_wait();
     if (warp >= kConsumerWarps) {

@@ -71,22 +71,29 @@ struct Block {
     return piece.end == p.weights.tiles ? p.result_stages : 0;
   }
 
-  __device__ void initialize() const {
-    if (const unsigned stage = threadIdx.x; stage < WgmmaPlan::kMaxStages) {
-      ptx::mbarrier_init(&control.activations.full[stage], 1);
-      ptx::mbarrier_init(&control.activations.empty[stage], kConsumerWarps * p.plan.cluster);
-      ptx::mbarrier_init(&control.weights.full[stage], 1);
-      ptx::mbarrier_init(&control.weights.empty[stage], kConsumerWarps);
-      ptx::mbarrier_init(&control.pieces.full[stage], 1);
+  __device__ void initialize(int warp) const {
+    // A warp initializes one barrier at a time, each in some 25 ns, so the warps share them out.
+    if (ptx::elect_one()) {
       const int copiers = p.result_stages > 0 ? 3 : 2;
-      ptx::mbarrier_init(&control.pieces.empty[stage], kConsumerWarps * kLanes + copiers);
-      ptx::mbarrier_init(&control.results[stage], kConsumerWarps * kLanes);
-      ptx::fence_mbarrier_init();
+      if (warp < kConsumerWarps) {
+#pragma unroll 1
+        for (int stage = warp; stage < WgmmaPlan::kMaxStages; stage += kConsumerWarps) {
+          ptx::mbarrier_init(&control.activations.full[stage], 1);
+          ptx::mbarrier_init(&control.activations.empty[stage], kConsumerWarps * p.plan.cluster);
+          ptx::mbarrier_init(&control.weights.full[stage], 1);
+          ptx::mbarrier_init(&control.weights.empty[stage], kConsumerWarps);
+          ptx::mbarrier_init(&control.pieces.full[stage], 1);
+          ptx::mbarrier_init(&control.pieces.empty[stage], kConsumerWarps * kLanes + copiers);
+          ptx::mbarrier_init(&control.results[stage], kConsumerWarps * kLanes);
+        }
+        ptx::fence_mbarrier_init();
+      }
+      // No thread lets the next kernel start before the work is claimed.
+      if (warp == kConsumerWarps && rank == 0) control.worker = claim_worker(p, p.plan);
       // These read what an earlier kernel wrote without a wait, which would have emptied L1.
-      if (p.joins_previous || p.groups.tiles != nullptr) __threadfence();
+      if (warp == kConsumerWarps + 1 && (p.joins_previous || p.groups.tiles != nullptr))
+        __threadfence();
     }
-    // Another warp claims the work meanwhile. No thread lets the next kernel start before that.
-    if (threadIdx.x == kLanes && rank == 0) control.worker = claim_worker(p, p.plan);
     if (p.plan.cluster > 1) {
       ptx::cluster_sync();
     } else {
