@@ -15,9 +15,13 @@ bool Overlap::allows(void* stream, const LaunchShape& shape) {
       shape.shared_bytes == device_.half_shared_bytes() &&
       shape.grid.x * shape.grid.y * shape.grid.z == static_cast<unsigned>(device_.multiprocessors);
   const bool starts_evenly = std::exchange(last_took_halves_, halves) || !halves;
-  const bool continues_op = std::exchange(continues_op_, false);
-  return device_.dependent_launch && starts_evenly &&
-         (constant_weights_ || continues_op || follows_last_launch(stream));
+  const bool allowed = device_.dependent_launch && starts_evenly && follows_an_op(stream);
+  continues_op_ = false;
+  return allowed;
+}
+
+bool Overlap::follows_an_op(void* stream) const {
+  return constant_weights_ || continues_op_ || follows_last_launch(stream);
 }
 
 void Overlap::note_launch(void* stream) {

@@ -21,6 +21,9 @@ class Overlap {
   /// Says that the next launch belongs to the same op as the last, so nothing comes between them.
   void continue_op() { continues_op_ = true; }
 
+  /// Whether the next kernel on `stream` is known to follow one that writes no weight.
+  bool follows_an_op(void* stream) const;
+
   /// Called before each launch.
   bool allows(void* stream, const LaunchShape& shape);
 

@@ -77,7 +77,8 @@ class Runner {
   }
 
  private:
-  static constexpr OpList::Reads kOtherMemory{.other_memory = true};
+  /// What an op reads: see `OpList::add`.
+  enum Reads { kActivations, kOtherMemory };
 
   bool on_gpu() const { return ctx_.device().is_cuda(); }
 
@@ -85,34 +86,32 @@ class Runner {
     return offload_ != nullptr && offload_->holds(weight);
   }
 
-  /// Calls `launch(arena, prefetch)` now, or when the sequence that is being recorded is complete.
+  /// Calls `launch(arena)` now, or when the sequence that is being recorded is complete.
   /// Either way, the arena is as it is now.
   template <class Launch>
-  void enqueue(OpList::Reads reads, Launch launch) {
-    if (list_ == nullptr) return launch(scratch_, nullptr);
-    list_->add(reads, [launch, arena = scratch_](const Weight* prefetch) mutable {
-      launch(arena, prefetch);
-    });
+  void enqueue(Reads reads, Launch launch) {
+    if (list_ == nullptr) return launch(scratch_);
+    list_->add(reads == kOtherMemory, [launch, arena = scratch_]() mutable { launch(arena); });
   }
 
   template <class Args>
   void run(void (*op)(Context&, const Args&), const Args& args) {
-    if (!scratch_.measuring()) enqueue({}, [=, this](Arena&, const Weight*) { op(ctx_, args); });
+    if (!scratch_.measuring()) enqueue(kActivations, [=, this](Arena&) { op(ctx_, args); });
   }
 
   template <class Args>
   void run(void (*op)(Context&, const Args&, Workspace),
            size_t (*workspace_bytes)(const Context&, const Args&), const Args& args,
-           OpList::Reads reads = {}) {
-    enqueue(reads, [=, this](Arena& arena, const Weight*) {
-      Op<Args>{op, workspace_bytes}(ctx_, arena, args);
-    });
+           Reads reads = kActivations) {
+    enqueue(reads, [=, this](Arena& arena) { Op<Args>{op, workspace_bytes}(ctx_, arena, args); });
   }
 
   Context& ctx_;
   Arena scratch_;
   Offload* offload_;
-  OpList* list_ = nullptr;  ///< While a sequence is recorded.
+  OpList* list_ = nullptr;     ///< While a sequence is recorded.
+  size_t most_used_ = 0;       ///< While one is measured: of the arena at any product,
+  size_t most_workspace_ = 0;  ///< and what any product needs besides.
 };
 
 }  // namespace qmill::models

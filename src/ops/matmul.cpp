@@ -12,6 +12,7 @@
 #include "ops/lora.h"
 #include "ops/matmul_checks.h"
 #include "ops/stored_product.h"
+#include "qmill/matmul_chain.h"
 #include "runtime/dispatch.h"
 
 namespace qmill {
@@ -93,6 +94,45 @@ size_t workspace_bytes(const Context& ctx, const MatmulArgs& args) {
   return most;
 }
 
+void check_call(const Context& ctx, const MatmulArgs& args, Workspace workspace) {
+  const Checks checks("matmul", ctx);
+  check(ctx, args, checks);
+  if (args.y.elements() == 0) return;
+  checks.apart({"y", args.y},
+               {{"x", args.x}, {"norm_weight", args.norm_weight}, {"bias", args.bias}});
+  checks.workspace(workspace, workspace_bytes(ctx, args));
+}
+
+void launch(Context& ctx, const MatmulArgs& args, Workspace workspace) {
+  if (args.y.elements() == 0) return;
+  if (has_separate_adapter(ctx, args)) {
+    const LoraProducts lora(args, workspace.data);
+    const Workspace rest{static_cast<std::byte*>(workspace.data) + lora.bytes,
+                         workspace.bytes - lora.bytes};
+    for (const MatmulArgs& product : lora.products) matmul(ctx, product, rest);
+    return;
+  }
+  for (StoredProducts product(args, workspace.data); product.next();) {
+    if (product.reorder() != nullptr) {
+      dispatch(
+          ctx, [&](auto& pool) { cpu::reorder_inputs(pool, *product.reorder()); },
+          [&](auto& gpu) { cuda::reorder_inputs(gpu, *product.reorder()); });
+    }
+    const Workspace rest{static_cast<std::byte*>(workspace.data) + product.reorder_bytes(),
+                         workspace.bytes - product.reorder_bytes()};
+    dispatch(
+        ctx, [&](auto& pool) { cpu::matmul(pool, product.args(), rest); },
+        [&](auto& gpu) { cuda::matmul(gpu, product.args(), rest); });
+  }
+}
+
+/// Whether the product is exactly one call to the back end, on the whole workspace.
+bool is_one_call(const MatmulArgs& args) {
+  StoredProducts product(args);
+  return args.y.elements() > 0 && args.lora == nullptr && product.next() &&
+         product.reorder() == nullptr && !product.next();
+}
+
 }  // namespace
 
 size_t matmul_workspace_bytes(const Context& ctx, const MatmulArgs& args) {
@@ -117,30 +157,38 @@ std::string describe_matmul(const Context& ctx, const MatmulArgs& args) {
 }
 
 void matmul(Context& ctx, const MatmulArgs& args, Workspace workspace) {
-  const Checks checks("matmul", ctx);
-  check(ctx, args, checks);
-  if (args.y.elements() == 0) return;
-  checks.apart({"y", args.y},
-               {{"x", args.x}, {"norm_weight", args.norm_weight}, {"bias", args.bias}});
-  checks.workspace(workspace, workspace_bytes(ctx, args));
-  if (has_separate_adapter(ctx, args)) {
-    const LoraProducts lora(args, workspace.data);
-    const Workspace rest{static_cast<std::byte*>(workspace.data) + lora.bytes,
-                         workspace.bytes - lora.bytes};
-    for (const MatmulArgs& product : lora.products) matmul(ctx, product, rest);
-    return;
-  }
-  for (StoredProducts product(args, workspace.data); product.next();) {
-    if (product.reorder() != nullptr) {
-      dispatch(
-          ctx, [&](auto& pool) { cpu::reorder_inputs(pool, *product.reorder()); },
-          [&](auto& gpu) { cuda::reorder_inputs(gpu, *product.reorder()); });
+  check_call(ctx, args, workspace);
+  launch(ctx, args, workspace);
+}
+
+size_t matmul_chain_workspace_bytes(const Context& ctx, std::span<const MatmulArgs> products) {
+  size_t most = 0;
+  for (const MatmulArgs& args : products) most = std::max(most, matmul_workspace_bytes(ctx, args));
+  return most;
+}
+
+void matmul_chain(Context& ctx, std::span<const MatmulArgs> products, Workspace workspace) {
+  for (const MatmulArgs& args : products) check_call(ctx, args, workspace);
+  cuda::Planes pending;
+  for (size_t i = 0; i < products.size(); ++i) {
+    MatmulArgs args = products[i];
+    const MatmulArgs* const next = i + 1 < products.size() ? &products[i + 1] : nullptr;
+    // A hint names one weight. Of several, it would start only some of a kernel's blocks early.
+    if (next != nullptr && next->weights.size() == 1 && args.prefetch == nullptr)
+      args.prefetch = next->weights.data();
+    if (!is_one_call(args)) {
+      launch(ctx, args, workspace);
+      continue;
     }
-    const Workspace rest{static_cast<std::byte*>(workspace.data) + product.reorder_bytes(),
-                         workspace.bytes - product.reorder_bytes()};
+    StoredProducts own(args), after(next != nullptr ? *next : args);
+    own.next();
+    const bool joins = next != nullptr && is_one_call(*next) && after.next();
     dispatch(
-        ctx, [&](auto& pool) { cpu::matmul(pool, product.args(), rest); },
-        [&](auto& gpu) { cuda::matmul(gpu, product.args(), rest); });
+        ctx, [&](auto& pool) { cpu::matmul(pool, own.args(), workspace); },
+        [&](auto& gpu) {
+          pending =
+              cuda::matmul(gpu, own.args(), workspace, pending, joins ? &after.args() : nullptr);
+        });
   }
 }
 

@@ -16,10 +16,6 @@ struct MatmulShape {
   int experts = 0;
   bool prefetches = false;  ///< Whether the product fetches the start of the next one's weight.
 
-  /// With experts, how many slots of a token a streaming block adds up. `tokens` then counts
-  /// tokens.
-  int summed = 0;
-
   /// The weights' rows, each weight's rounded up, in groups of `rows`.
   int64_t row_groups(int rows) const {
     int64_t groups = 0;

@@ -22,37 +22,22 @@ struct StreamPlan {
   static constexpr int kWarps = 16;
   /// For what a block of a pair receives besides sums: two barriers, and a double for each token.
   static constexpr int kInboxBytes = 16 + 8 * kMaxTokens;
-  /// The most experts of a token that a block can add up, and the room for their ids and weights.
-  static constexpr int kMaxSummed = 32;
-  static constexpr int kChoicesBytes = 8 * kMaxSummed;
   static constexpr int kSlabOutputBytes = 16;
   static constexpr int kBarrierBytes = 8;
   /// Added to a row of activations, so that the rows of an `ldmatrix` lie in different banks.
   static constexpr int kRowPadding = 8;
 
-  /// What a group of blocks multiplies.
-  enum class Work {
-    kTokens,  ///< Some tokens with the weights.
-    kSlot,    ///< One token with one of its experts.
-    kSum,     ///< One token with all of its experts, whose products it adds up.
-  } work;
-
   int blocks;        ///< A pair counts as one.
   int pair_bits;     ///< 1 for pairs, and else 0.
   int token_groups;  ///< Each has `blocks` blocks of its own.
   int group_tokens;
-  /// For a weighted sum of experts, their number, and else 1. A block then has a row of activations
-  /// for each, and takes each of its slabs from each.
-  Divisor summed;
-  int width;       ///< The rows of activations, rounded up to whole mmas.
   int duo_bits;    ///< Enough to number an mma's tokens two by two.
   int share_bits;  ///< And the warps that share the staging of a tile.
   /// The blocks launched. A product that needs fewer than there are multiprocessors still gets one
   /// for each: a multiprocessor left empty would take two blocks of the next kernel.
   int grid;
   /// Whether a block has more tokens than one mma takes. It then needs more than half of the
-  /// registers of a Hopper multiprocessor, and so has that to itself. It has neither experts nor an
-  /// adapter.
+  /// registers of a Hopper multiprocessor, and so has that to itself. It has no adapter.
   bool alone;
 
   int block_slabs;
@@ -84,7 +69,6 @@ struct StreamPlan {
     int inbox;
     int row_scales;
     int slab_outputs;
-    int choices;
     int barriers;
   } shared;
   int shared_bytes;  ///< Half a multiprocessor's or all, for the same reason as `grid`.
@@ -95,7 +79,7 @@ struct StreamPlan {
 std::optional<StreamPlan> plan_stream(const MatmulShape& shape, MatmulPath path,
                                       const DeviceInfo& device);
 
-/// Whether `plan_stream` takes this product, and the same one with any fewer tokens.
+/// True only if `plan_stream` takes this product, and the same one with any fewer tokens.
 bool always_streams(const MatmulShape& shape, MatmulPath path, const DeviceInfo& device);
 
 /// One launch for a product and its low-rank adapter. It starts with the blocks of `reduction`, the
@@ -108,17 +92,6 @@ struct AdaptedStreamPlan {
 /// None if the adapter should take launches of its own.
 std::optional<AdaptedStreamPlan> plan_adapted_stream(const MatmulShape& shape, const Lora& lora,
                                                      MatmulPath path, const DeviceInfo& device);
-
-/// The two products of a few tokens' experts, of which the second makes the weighted sum.
-struct ExpertStreamPlan {
-  StreamPlan gate_up;
-  StreamPlan down;
-};
-
-/// The shapes count slots, of which a token has `used`. None if they should be sorted by expert.
-std::optional<ExpertStreamPlan> plan_expert_stream(const MatmulShape& gate_up,
-                                                   const MatmulShape& down, int used,
-                                                   const DeviceInfo& device);
 
 /// How many bytes of each slab of `weight` the product before it should bring into L2.
 int prefetched_slab_bytes(const Weight& weight);

@@ -46,11 +46,4 @@ int stream_table_bytes(std::span<const Weight> weights, int copies) {
   return read ? copies * tiled::table_bytes(weights) : 0;
 }
 
-bool lookups_conflict(std::span<const Weight> weights, int copies) {
-  return std::ranges::any_of(weights, [&](const Weight& weight) {
-    const tiled::Shape layout = tiled::shape_of(weight.format);
-    return layout.codebook_bytes > 0 && copies < layout.table_readers;
-  });
-}
-
 }  // namespace qmill

@@ -11,13 +11,10 @@ namespace qmill {
 /// For a block that has `room` bytes for them, and unpacks `tiles` tiles. At least one.
 int codebook_copies(Format format, int64_t room, int64_t tiles);
 
-/// The same for the streaming kernel, which takes several formats and can use level pairs.
+/// The same for the kernels for few tokens, which take several formats and can use level pairs.
 int table_copies(std::span<const Weight> weights, int64_t room, int64_t tiles);
 
 /// The shared memory that those take.
 int stream_table_bytes(std::span<const Weight> weights, int copies);
-
-/// Whether, with so many copies, lookups in a codebook of `weights` can meet in a bank.
-bool lookups_conflict(std::span<const Weight> weights, int copies);
 
 }  // namespace qmill

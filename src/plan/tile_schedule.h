@@ -20,7 +20,7 @@ class TileSchedule {
     int token_tile;
     int begin;
     int end;
-    /// For a piece that finishes its tile, how many workers just before this one have the rest.
+    /// How many workers just before this one have the tile's earlier units.
     int contributors;
   };
 
@@ -56,6 +56,12 @@ class TileSchedule {
   constexpr int workers() const { return workers_.value(); }
   constexpr int split_tiles() const { return split_tiles_; }
   constexpr int split_workers() const { return split_tiles_ > 0 ? split_workers_.value() : 0; }
+
+  /// If every tile is split among as many workers, each with one piece, their number. Otherwise 0.
+  constexpr int even_split() const {
+    return split_tiles_ == tiles() && split_workers() % tiles() == 0 ? split_workers() / tiles()
+                                                                     : 0;
+  }
 
   /// For a schedule that splits no tile.
   constexpr void set_token_tiles(int token_tiles) { token_tiles_ = token_tiles; }

@@ -186,20 +186,6 @@ TEST(MatmulPlan, WhatAlwaysStreamsDoesSoWithFewerTokens) {
   EXPECT_TRUE(promises_hold({1, tall.cols, {&tall, 1}}, StreamPlan::kMmaTokens, kRtx3050));
 }
 
-TEST(MatmulPlan, ExpertsThatAlwaysStreamDoSoWithFewerSlots) {
-  constexpr int kExperts = 128;
-  for (const DeviceInfo& device : kGpus) {
-    for (const int rows : {768, 2000, 14336, 50000}) {
-      Weight weight{Format::kQ4_K, rows, 0, Device::cuda()};
-      const auto shape = [&] { return MatmulShape{kExperts, weight.cols, {&weight, 1}, kExperts}; };
-      for (weight.cols = 256; weight.cols < 100000; weight.cols += 256)
-        ASSERT_TRUE(promises_hold(shape(), kExperts, device)) << rows << " x " << weight.cols;
-      weight.cols = 14336;
-      EXPECT_TRUE(always_streams(shape(), MatmulPath::kAuto, device)) << rows << " rows";
-    }
-  }
-}
-
 TEST(MatmulPlan, AnAdapterTakesOneBlockForEachSlabOfItsFirstMatrix) {
   for (const DeviceInfo& device : kGpus) {
     int fused = 0;
@@ -287,36 +273,6 @@ TEST(MatmulPlan, WhatCannotStreamOnTuringTakesTheTiledKernel) {
   }
 }
 
-TEST(MatmulPlan, SumsOfExpertsCoverTheProductAndFitTheGpu) {
-  constexpr int kExperts = 256;
-  for (const DeviceInfo& device : kGpus) {
-    int planned = 0;
-    for (uint64_t seed = 0; seed < 1000; ++seed) {
-      Random random(seed);
-      const int used = random.count(1, StreamPlan::kMaxSummed);
-      const int tokens = random.count(1, kExperts / used);
-      const int64_t hidden = 256 * random.integer(1, 32), width = 256 * random.integer(1, 8);
-      const Weight gate_up{Format::kQ4_K, 2 * width, hidden, Device::cuda()},
-          down{Format::kQ6_K, hidden, width, Device::cuda()};
-      const auto shape = [&](const Weight& weight) {
-        return MatmulShape{int64_t{tokens} * used, weight.cols, {&weight, 1}, kExperts};
-      };
-      const auto plans = plan_expert_stream(shape(gate_up), shape(down), used, device);
-      if (!plans) continue;
-      ++planned;
-      const StreamPlan& plan = plans->down;
-      SCOPED_TRACE(testing::Message() << "seed " << seed << ": " << plan);
-      ASSERT_EQ(plan.token_groups, tokens);
-      ASSERT_EQ((plan.block_slabs - 1) * plan.blocks + plan.full_blocks, hidden / tiled::kSlabRows);
-      ASSERT_GE(plan.warps * plan.warp_tiles.value(),
-                plan.block_slabs * used * plan.slab_tiles.value());
-      ASSERT_GE(plan.width, used);
-      ASSERT_LE(used_shared_bytes(plan), plan.shared_bytes);
-    }
-    EXPECT_GT(planned, 500);
-  }
-}
-
 TEST(MatmulPlan, SmallProductsStreamInGroupsOfTokens) {
   EXPECT_EQ(auto_plan(128, 768, 768).value().token_groups, 16);
   EXPECT_FALSE(auto_plan(512, 768, 768));
@@ -336,7 +292,7 @@ TEST(MatmulPlan, StreamingCoversTheProductAndFitsTheGpu) {
       ASSERT_GE(plan.warps * plan.warp_tiles.value(), plan.block_slabs * plan.slab_tiles.value());
       ASSERT_EQ(plan.slab_tiles.value() << plan.pair_bits, random.units());
       ASSERT_GE(plan.token_groups * plan.group_tokens, random.tokens);
-      ASSERT_TRUE(plan.alone ? device.hopper : plan.width == StreamPlan::kMmaTokens);
+      ASSERT_TRUE(plan.alone ? device.hopper : plan.group_tokens <= StreamPlan::kMmaTokens);
       ASSERT_TRUE(plan.pair_bits == 0 || device.hopper);
       ASSERT_GE(plan.slots, 1);
       ASSERT_LE(used_shared_bytes(plan), plan.shared_bytes);

@@ -3,7 +3,7 @@
 #include "cuda/matmul/experts.h"
 
 #include "base/require.h"
-#include "cuda/matmul/stream.h"
+#include "cuda/matmul/matvec.h"
 #include "cuda/matmul/tiled_product.h"
 #include "cuda/overlap.h"
 #include "plan/matmul_wgmma8.h"
@@ -18,7 +18,12 @@ MatmulShape shape_of(const ExpertMatmulArgs& args) {
           static_cast<int>(args.experts.count)};
 }
 
-StreamProduct slot_products(const ExpertMatmulArgs& args, const StreamPlan& plan) {
+std::optional<MatvecPlan> slots_plan(const DeviceContext& ctx, const ExpertMatmulArgs& args) {
+  const ExpertUses uses{static_cast<int>(args.ids.shape[1]), static_cast<int>(args.x.shape[1])};
+  return plan_matvec(shape_of(args), uses, args.path, ctx.info());
+}
+
+MatvecParams slot_products(const ExpertMatmulArgs& args, const MatvecPlan& plan) {
   return {.in = Input(args),
           .weights = WeightList({&args.experts.first, 1}, tiled::kSlabRows),
           .out = Output(args),
@@ -51,7 +56,7 @@ struct SortedScratch : Scratch {
 /// Whether `before` has left the list of tiles that `plan` needs.
 bool has_same_tiles(const DeviceContext& ctx, const ExpertMatmulArgs* before,
                     const TilePlan& plan) {
-  if (before == nullptr || plan_stream(shape_of(*before), before->path, ctx.info())) return false;
+  if (before == nullptr || slots_plan(ctx, *before)) return false;
   const TiledProduct product = sorted_product(ctx, *before);
   return product.plan().tile_tokens == plan.tile_tokens;
 }
@@ -85,19 +90,19 @@ void sorted_matmul(const DeviceContext& ctx, const ExpertMatmulArgs& args, Works
 }  // namespace
 
 size_t expert_matmul_workspace_bytes(const DeviceContext& ctx, const ExpertMatmulArgs& args) {
-  if (always_streams(shape_of(args), args.path, ctx.info())) return 0;
+  if (slots_plan(ctx, args)) return 0;
   return SortedScratch(shape_of(args)).bytes();
 }
 
 std::string describe_expert_matmul(const DeviceContext& ctx, const ExpertMatmulArgs& args) {
-  if (const auto plan = plan_stream(shape_of(args), args.path, ctx.info())) return concat(*plan);
+  if (const auto plan = slots_plan(ctx, args)) return concat(*plan);
   return concat("sorted, then ", sorted_product(ctx, args), " at most");
 }
 
 void expert_matmul(const DeviceContext& ctx, const ExpertMatmulArgs& args, Workspace workspace,
                    const ExpertMatmulArgs* before) {
-  if (const auto plan = plan_stream(shape_of(args), args.path, ctx.info())) {
-    launch_stream_experts(ctx, {slot_products(args, *plan)});
+  if (const auto plan = slots_plan(ctx, args)) {
+    launch_matvec(ctx, slot_products(args, *plan));
   } else {
     sorted_matmul(ctx, args, workspace, before);
   }
@@ -106,25 +111,31 @@ void expert_matmul(const DeviceContext& ctx, const ExpertMatmulArgs& args, Works
 bool stream_feed_forward(const DeviceContext& ctx, const RouteArgs* route,
                          const ExpertFeedForwardArgs& args, const ExpertMatmulArgs& gate_up) {
   const ExpertMatmulArgs down{gate_up.y, args.down, args.ids};
-  const auto plan = plan_expert_stream(shape_of(gate_up), shape_of(down),
-                                       static_cast<int>(args.ids.shape[1]), ctx.info());
-  if (!plan) return false;
+  const auto used = static_cast<int>(args.ids.shape[1]);
+  const auto slots = slots_plan(ctx, gate_up);
+  const auto sums =
+      plan_matvec(shape_of(down), {used, used, /*summed=*/true}, MatmulPath::kAuto, ctx.info());
+  if (!slots || !sums) return false;
   const RouteArgs choice = route ? *route : RouteArgs{.weights = args.weights, .ids = args.ids};
-  ExpertStreamParams first{slot_products(gate_up, plan->gate_up), choice, args.gate_up_bias};
+  MatvecParams first = slot_products(gate_up, *slots);
+  first.next = next_experts(args.down, used);
+  first.route = choice;
+  first.bias = args.gate_up_bias;
   if (args.gate_up_bias.present() || args.swiglu != Swiglu{}) first.swiglu = args.swiglu;
-  launch_stream_experts(ctx, first);
+  launch_matvec(ctx, first);
   ctx.overlap().continue_op();
   const MatmulArgs sum{.x = TensorView::contiguous(down.x.data, DType::kF32, down.x.device,
                                                    {args.ids.elements(), args.down.first.cols}),
                        .weights = {&args.down.first, 1},
                        .y = args.y,
                        .accumulate = args.accumulate};
-  const StreamProduct second{.in = Input(sum),
-                             .weights = WeightList(sum.weights, tiled::kSlabRows),
-                             .out = Output(sum),
-                             .plan = plan->down,
-                             .routing = Routing(down)};
-  launch_stream_experts(ctx, {second, choice, args.down_bias});
+  launch_matvec(ctx, {.in = Input(sum),
+                      .weights = WeightList(sum.weights, tiled::kSlabRows),
+                      .out = Output(sum),
+                      .plan = *sums,
+                      .routing = Routing(down),
+                      .route = choice,
+                      .bias = args.down_bias});
   return true;
 }
 

@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <functional>
+#include <variant>
 
 #include "base/require.h"
 #include "cuda/matmul/dots.h"
+#include "cuda/matmul/matvec.h"
+#include "cuda/matmul/reduce.h"
 #include "cuda/matmul/requantize.h"
 #include "cuda/matmul/stream.h"
 #include "cuda/matmul/tiled_product.h"
@@ -28,8 +31,22 @@ std::optional<DotsPlan> dots_plan(const DeviceContext& ctx, const MatmulArgs& ar
   return plan_dots(shape_of(args), path_of(args), ctx.info());
 }
 
-std::optional<StreamPlan> stream_plan(const DeviceContext& ctx, const MatmulArgs& args) {
-  return plan_stream(shape_of(args), path_of(args), ctx.info());
+/// The kernels that convert their own activations.
+using FewTokensPlan = std::variant<MatvecPlan, StreamPlan>;
+
+std::optional<FewTokensPlan> few_tokens_plan(const DeviceContext& ctx, const MatmulShape& shape,
+                                             MatmulPath path) {
+  if (const auto plan = plan_matvec(shape, {}, path, ctx.info())) return *plan;
+  if (const auto plan = plan_stream(shape, path, ctx.info())) return *plan;
+  return {};
+}
+
+std::optional<FewTokensPlan> stream_plan(const DeviceContext& ctx, const MatmulArgs& args) {
+  return few_tokens_plan(ctx, shape_of(args), path_of(args));
+}
+
+std::string describe(const FewTokensPlan& plan) {
+  return std::visit([](const auto& own) { return concat(own); }, plan);
 }
 
 std::optional<AdaptedStreamPlan> adapted_plan(const DeviceContext& ctx, const MatmulArgs& args) {
@@ -41,7 +58,7 @@ std::optional<AdaptedStreamPlan> adapted_plan(const DeviceContext& ctx, const Ma
 /// projections. Their large tiles would leave a streaming block few slots, so they go apart.
 struct SplitPlan {
   size_t streamed;  ///< The weights before them.
-  StreamPlan stream;
+  FewTokensPlan stream;
   DotsPlan dots;
 };
 
@@ -52,7 +69,7 @@ std::optional<SplitPlan> split_plan(const DeviceContext& ctx, const MatmulArgs& 
   first.weights = {args.weights.begin(), floats};
   rest.weights = {floats, args.weights.end()};
   const auto dots = plan_dots(rest, path_of(args), ctx.info());
-  const auto stream = dots ? plan_stream(first, path_of(args), ctx.info()) : std::nullopt;
+  const auto stream = dots ? few_tokens_plan(ctx, first, path_of(args)) : std::nullopt;
   if (!stream) return {};
   return SplitPlan{first.weights.size(), *stream, *dots};
 }
@@ -69,14 +86,24 @@ StreamProduct stream_product(const MatmulArgs& args, const StreamPlan& plan) {
           prefetch_of(args.prefetch)};
 }
 
+void launch_few_tokens(const DeviceContext& ctx, const MatmulArgs& args,
+                       const FewTokensPlan& plan) {
+  if (const auto* matvec = std::get_if<MatvecPlan>(&plan)) {
+    launch_matvec(ctx, {Input(args), WeightList(args.weights, tiled::kSlabRows), Output(args),
+                        *matvec, next_weight(args.prefetch)});
+  } else {
+    launch_stream_matmul(ctx, stream_product(args, std::get<StreamPlan>(plan)));
+  }
+}
+
 void split_matmul(const DeviceContext& ctx, const MatmulArgs& args, const SplitPlan& plan) {
-  StreamProduct product = stream_product(args, plan.stream);
-  const int first_row = product.weights.parts[plan.streamed].first_row;
-  launch_dots(ctx, {product.in, WeightList(args.weights.subspan(plan.streamed), 2, first_row),
-                    product.out, plan.dots});
+  MatmulArgs first = args;
+  first.weights = args.weights.first(plan.streamed);
+  const auto first_row = static_cast<int>(shape_of(first).row_groups(1));
+  launch_dots(ctx, {Input(args), WeightList(args.weights.subspan(plan.streamed), 2, first_row),
+                    Output(args), plan.dots});
   ctx.overlap().continue_op();
-  product.weights = WeightList(args.weights.first(plan.streamed), tiled::kSlabRows);
-  launch_stream_matmul(ctx, product);
+  launch_few_tokens(ctx, first, plan.stream);
 }
 
 void adapted_matmul(const DeviceContext& ctx, const MatmulArgs& args, const AdaptedStreamPlan& plan,
@@ -107,14 +134,15 @@ struct TiledOperands : Scratch {
   TiledOperands(const DeviceContext& ctx, const MatmulArgs& args, Workspace workspace = {})
       : Scratch(workspace),
         type(choose_operands(shape_of(args), args.precision, path_of(args), ctx.info())),
-        prepared(take_rows(is_quantized(args) ? 0 : args.x.shape[0], args.weights[0].cols)),
         given_(args.weights) {
     const bool wgmma = TiledProduct::takes_wgmma(path_of(args), ctx.info());
     const int blocks =
         ctx.info().multiprocessors * (wgmma ? 1 : Int8Plan::kMaxBlocksPerMultiprocessor);
     block_sums = int64_t{TilePlan::kPanelRows} *
                  (wgmma ? widest_wgmma_tile(args.x.shape[0]) : Int8Plan::kTileTokens);
+    // These come first, so that they lie apart from the rows of the next product in a chain.
     partial_sums = take<float>(blocks * block_sums);
+    prepared = take_rows(is_quantized(args) ? 0 : args.x.shape[0], args.weights[0].cols);
     for (size_t i = 0; requantizes() && i < given_.size(); ++i) {
       Weight& weight = requantized_[i];
       weight = {Format::kI8, given_[i].rows, round_up(given_[i].cols, kWgmma8StepCols),
@@ -130,7 +158,7 @@ struct TiledOperands : Scratch {
   }
 
   OperandType type;  ///< That all of the weights get. If it is 16-bit, some may get their own.
-  Rows prepared;
+  Rows prepared{};
   int64_t block_sums;
   float* partial_sums;
 
@@ -198,7 +226,42 @@ std::optional<Rows> given_rows(const DeviceContext& ctx, const MatmulArgs& args,
   return {};
 }
 
-void tiled_matmul(const DeviceContext& ctx, const MatmulArgs& args, Workspace workspace) {
+bool is_tiled(const DeviceContext& ctx, const MatmulArgs& args) {
+  return !dots_plan(ctx, args) && !split_plan(ctx, args) && !stream_plan(ctx, args);
+}
+
+/// Whether the kernel that prepares the activations of `next` can also add up the partial results
+/// of `args`. That saves their hand-over between blocks, which takes some 3 us.
+bool can_leave_sums(const DeviceContext& ctx, const MatmulArgs& args, const MatmulArgs& next) {
+  const TensorView &y = args.y, &x = next.x;
+  if (x.data != y.data || x.dtype != y.dtype || x.shape != y.shape || x.strides != y.strides ||
+      args.bias.present() || args.gate != Activation::kNone || !Output(args).paired ||
+      !can_reduce(ctx, Input(next)) || !is_tiled(ctx, next)) {
+    return false;
+  }
+  const auto takes_wgmma = [&](const MatmulArgs& product) {
+    return TiledProduct::takes_wgmma(path_of(product), ctx.info());
+  };
+  const auto is_16_bit = [&](const Weight& weight) {
+    return choose_operands({x.shape[0], weight.cols, {&weight, 1}}, next.precision, next.path,
+                           ctx.info()) == OperandType::k16Bit;
+  };
+  return takes_wgmma(args) && takes_wgmma(next) && std::ranges::all_of(next.weights, is_16_bit);
+}
+
+/// Makes a launch store each block's own results, as f32 planes of the shape of y.
+Planes leave_sums(const MatmulArgs& args, int count, TileParams& params) {
+  const TensorView plane = TensorView::contiguous(params.partial_sums, DType::kF32, args.y.device,
+                                                  {args.y.shape[0], args.y.shape[1]});
+  params.out = Output(MatmulArgs{.weights = args.weights, .y = plane});
+  params.plane_bytes = plane.elements() * int64_t{sizeof(float)};
+  params.ticket_counter = nullptr;
+  return {params.partial_sums, count, args.accumulate};
+}
+
+/// `pending` is what the product before has left of x. Returns what this one leaves of y.
+Planes tiled_matmul(const DeviceContext& ctx, const MatmulArgs& args, Workspace workspace,
+                    const Planes& pending, const MatmulArgs* next) {
   const TiledOperands operands(ctx, args, workspace);
   if (operands.requantizes()) {
     launch_requantize(ctx, {WeightList(args.weights, tiled::kSlabRows),
@@ -207,25 +270,35 @@ void tiled_matmul(const DeviceContext& ctx, const MatmulArgs& args, Workspace wo
   }
   const Input in(args);
   std::optional<Rows> rows = given_rows(ctx, args, in);
+  Planes left;
   for_each_launch(ctx, args, operands, [&](const Launch& launch) {
     if (!rows || !launch.product.reads(rows->form)) {
       rows = launch.product.in_own_form(operands.prepared);
-      launch_prepare_activations(ctx, {in, *rows});
+      if (rows->form == Rows::Form::kFp16 && can_reduce(ctx, in)) {
+        launch_reduce(ctx, in, pending, *rows);
+      } else {
+        launch_prepare_activations(ctx, {in, *rows});
+      }
       ctx.overlap().continue_op();
     }
     if (launch.first_block > 0) ctx.overlap().continue_op();
-    const bool splits = launch.product.plan().schedule.split_tiles() > 0;
-    launch.product.launch(
-        ctx, *rows,
-        {.token_scales = rows->scales,
-         .tokens = static_cast<int>(in.tokens),
-         .weights = WeightList(launch.weights, TilePlan::kPanelRows, launch.first_row),
-         .out = Output(args),
-         .partial_sums = operands.partial_sums + launch.first_block * operands.block_sums,
-         .flags = ctx.counters() + int64_t{launch.first_block} * TilePlan::kPanelSlabs,
-         .ticket_counter = splits ? ctx.ticket_counter() : nullptr},
-        launch.first_block > 0);
+    const TileSchedule& schedule = launch.product.plan().schedule;
+    TileParams params{
+        .token_scales = rows->scales,
+        .tokens = static_cast<int>(in.tokens),
+        .weights = WeightList(launch.weights, TilePlan::kPanelRows, launch.first_row),
+        .out = Output(args),
+        .partial_sums = operands.partial_sums + launch.first_block * operands.block_sums,
+        .flags = ctx.counters() + int64_t{launch.first_block} * TilePlan::kPanelSlabs,
+        .ticket_counter = schedule.split_tiles() > 0 ? ctx.ticket_counter() : nullptr};
+    if (next != nullptr && launch.weights.size() == args.weights.size() &&
+        launch.product.plan().tile_tokens <= TileParams::kMostPlaneTokens &&
+        schedule.even_split() > 1 && can_leave_sums(ctx, args, *next)) {
+      left = leave_sums(args, schedule.even_split(), params);
+    }
+    launch.product.launch(ctx, *rows, params, launch.first_block > 0);
   });
+  return left;
 }
 
 }  // namespace
@@ -243,8 +316,9 @@ std::string describe_matmul(const DeviceContext& ctx, const MatmulArgs& args) {
   if (const auto plan = adapted_plan(ctx, args))
     return concat(plan->product, ", and ", plan->reduction.grid, " for the adapter");
   if (const auto plan = dots_plan(ctx, args)) return concat(*plan);
-  if (const auto plan = split_plan(ctx, args)) return concat(plan->dots, "; then ", plan->stream);
-  if (const auto plan = stream_plan(ctx, args)) return concat(*plan);
+  if (const auto plan = split_plan(ctx, args))
+    return concat(plan->dots, "; then ", describe(plan->stream));
+  if (const auto plan = stream_plan(ctx, args)) return describe(*plan);
   std::string text;
   for_each_launch(ctx, args, TiledOperands(ctx, args), [&](const Launch& launch) {
     if (!text.empty()) text += launch.first_block > 0 ? "; beside " : "; then ";
@@ -253,7 +327,8 @@ std::string describe_matmul(const DeviceContext& ctx, const MatmulArgs& args) {
   return text;
 }
 
-void matmul(const DeviceContext& ctx, const MatmulArgs& args, Workspace workspace) {
+Planes matmul(const DeviceContext& ctx, const MatmulArgs& args, Workspace workspace,
+              const Planes& pending, const MatmulArgs* next) {
   if (const auto adapted = adapted_plan(ctx, args)) {
     adapted_matmul(ctx, args, *adapted, workspace);
   } else if (const auto dots = dots_plan(ctx, args)) {
@@ -261,10 +336,11 @@ void matmul(const DeviceContext& ctx, const MatmulArgs& args, Workspace workspac
   } else if (const auto split = split_plan(ctx, args)) {
     split_matmul(ctx, args, *split);
   } else if (const auto plan = stream_plan(ctx, args)) {
-    launch_stream_matmul(ctx, stream_product(args, *plan));
+    launch_few_tokens(ctx, args, *plan);
   } else {
-    tiled_matmul(ctx, args, workspace);
+    return tiled_matmul(ctx, args, workspace, pending, next);
   }
+  return {};
 }
 
 void quantize_activations(const DeviceContext& ctx, const QuantizeActivationsArgs& args) {

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "cuda/device_context.h"
+#include "cuda/matmul/planes.h"
 #include "qmill/matmul.h"
 
 namespace qmill::cuda {
@@ -14,7 +15,12 @@ bool takes_adapter(const DeviceContext& ctx, const MatmulArgs& args);
 
 size_t matmul_workspace_bytes(const DeviceContext& ctx, const MatmulArgs& args);
 std::string describe_matmul(const DeviceContext& ctx, const MatmulArgs& args);
-void matmul(const DeviceContext& ctx, const MatmulArgs& args, Workspace workspace);
+
+/// `next` is null, or the product that the caller makes next, without an adapter and on the same
+/// workspace. This one may then leave its sums for that one to complete, and returns them to be
+/// that one's `pending`.
+Planes matmul(const DeviceContext& ctx, const MatmulArgs& args, Workspace workspace,
+              const Planes& pending = {}, const MatmulArgs* next = nullptr);
 
 void quantize_activations(const DeviceContext& ctx, const QuantizeActivationsArgs& args);
 

@@ -37,7 +37,7 @@ struct StreamParams {
 template <bool Reduction>
 __device__ __forceinline__ void set_up(const Block& block) {
   describe_slabs(block);
-  if (!Reduction) stage_tables(block);
+  if (!Reduction) block.tables().stage<kThreads>(block.p.weights);
   if (block.paired()) ptx::cluster_wait();
 }
 
@@ -49,7 +49,7 @@ __device__ __forceinline__ void run_block(const StreamProduct& p, int index, int
   const bool adapted = !kAlone<Width> && !Reduction && p.adapter.rank > 0;
   const bool holds = !kAlone<Width> && p.plan.hold_tiles > 0;
   if (!holds) ptx::griddep_launch_dependents();
-  const Block block(p, index, shared, Width, /*experts=*/false);
+  const Block block(p, index, shared, Width);
   if (block.paired()) open_inbox(block);
   TileRun run(block, warp);
   if (holds && run.count < p.plan.hold_tiles) ptx::griddep_launch_dependents();
@@ -77,7 +77,7 @@ __device__ __forceinline__ void run_block(const StreamProduct& p, int index, int
   Finisher<Width / 8> finisher(block, warp, lane);
   __syncthreads();  // The partial sums are complete.
   if (adapted && threadIdx.x == kThreads - 1) count_reader(p.adapter);
-  finisher.run([](int, float2&) {});
+  finisher.run();
 }
 
 /// Given more on Hopper, ptxas moves the ring's state out of the uniform registers, which is

@@ -1,11 +1,8 @@
 #pragma once
 
-#include <optional>
-
 #include "cuda/device_context.h"
 #include "cuda/matmul/operands.h"
 #include "plan/matmul_stream.h"
-#include "qmill/experts.h"
 
 namespace qmill::cuda {
 
@@ -35,16 +32,6 @@ struct StreamProduct {
   StreamPlan plan;
   Prefetch next{};
   AdapterTerm adapter{};
-  Routing routing{};
-};
-
-struct ExpertStreamParams {
-  StreamProduct product;
-  /// Without logits, the choice has been made: this has only its ids, and for a sum its weights. A
-  /// sum stores the choice that it makes from logits.
-  RouteArgs route{};
-  TensorView bias{};  ///< Optional f32 [experts, rows].
-  std::optional<Swiglu> swiglu{};
 };
 
 /// `Width` is the plan's, and each is instantiated in a file of its own. `reduction` gives the
@@ -55,9 +42,5 @@ void launch_stream_kernel(const DeviceContext& ctx, const StreamProduct& product
 
 void launch_stream_matmul(const DeviceContext& ctx, const StreamProduct& product,
                           const StreamProduct* reduction = nullptr);
-
-/// A product of `Work::kSum` follows one of `Work::kSlot` at once, and takes that one's f32 results
-/// as a row for each slot.
-void launch_stream_experts(const DeviceContext& ctx, const ExpertStreamParams& params);
 
 }  // namespace qmill::cuda

@@ -3,8 +3,8 @@
 
 #include <climits>
 
-#include "cuda/layouts/tables.cuh"
 #include "cuda/matmul/stream.h"
+#include "cuda/matmul/tile_product.cuh"
 #include "cuda/ptx/cluster.cuh"
 #include "cuda/ptx/warp_copy.cuh"
 #include "cuda/tile/half2.cuh"
@@ -42,44 +42,22 @@ struct alignas(16) SlabOutput {
 static_assert(sizeof(SlabOutput) == StreamPlan::kSlabOutputBytes);
 static_assert(sizeof(ptx::Mbarrier) == StreamPlan::kBarrierBytes);
 
-using Work = StreamPlan::Work;
-
-/// The experts of a block: one, or for a sum all of its token's. A negative id names none.
-struct Choices {
-  int32_t ids[StreamPlan::kMaxSummed];
-  float weights[StreamPlan::kMaxSummed];
-};
-static_assert(sizeof(Choices) == StreamPlan::kChoicesBytes);
-
 struct Block {
-  /// The last two arguments are constants of a kernel.
+  /// `kernel_width` is a constant of a kernel.
   __device__ Block(const StreamProduct& product, int index, std::byte* shared_memory,
-                   int kernel_width, bool experts)
+                   int kernel_width)
       : p(product),
-        routed(experts),
         width(kernel_width),
         shared(shared_memory),
         rank(index & pair_bits()),
         first_slab(index >> pair_bits()),
-        tokens(routed ? 1 : p.plan.group_tokens) {
-    if (first_slab >= p.plan.blocks || routed) find_group();
-    slabs = (p.plan.block_slabs - (first_slab < p.plan.full_blocks ? 0 : 1)) * summed();
+        tokens(p.plan.group_tokens) {
+    if (first_slab >= p.plan.blocks) find_group();
+    slabs = p.plan.block_slabs - (first_slab < p.plan.full_blocks ? 0 : 1);
   }
 
-  __device__ bool is_slot() const { return routed && p.plan.work == Work::kSlot; }
-  __device__ bool is_sum() const { return routed && !is_slot(); }
-  __device__ int pair_bits() const { return routed ? 0 : p.plan.pair_bits; }
+  __device__ int pair_bits() const { return p.plan.pair_bits; }
   __device__ bool paired() const { return ptx::kHopper && pair_bits() != 0; }
-
-  /// The experts whose products are added up.
-  __device__ int summed() const { return routed ? p.plan.summed.value() : 1; }
-  /// The rows of activations, and where the first lies among the input's elements.
-  __device__ int inputs() const { return tokens * summed(); }
-  __device__ int64_t input_offset() const {
-    const int64_t offset = first_token * summed() * p.in.stride;
-    if (!is_slot()) return offset;
-    return offset + use % static_cast<unsigned>(p.routing.inputs) * p.routing.input_stride;
-  }
 
   /// Which tiles of each of its slabs the block multiplies.
   __device__ int tiles() const { return p.plan.slab_tiles.value(); }
@@ -91,19 +69,10 @@ struct Block {
   };
 
   /// Where one of the block's slabs lies among all.
-  __device__ int group(int i) const {
-    return first_slab + (routed ? i / p.plan.summed : i) * p.plan.blocks;
-  }
-
-  /// Which of the block's experts a slab belongs to.
-  __device__ int use_of(int i) const { return routed ? i % p.plan.summed : 0; }
-  __device__ Choices& choices() const { return *at<Choices>(p.plan.shared.choices); }
-
-  /// The expert whose weights a slab reads. An id that names none reads the first.
-  __device__ int expert_of(int i) const { return routed ? max(choices().ids[use_of(i)], 0) : 0; }
+  __device__ int group(int i) const { return first_slab + i * p.plan.blocks; }
 
   __device__ Slab slab(int i) const {
-    const WeightList::Part& part = routed ? p.weights.parts[0] : p.weights.part_of(group(i));
+    const WeightList::Part& part = p.weights.part_of(group(i));
     return {part, group(i) - part.first_group};
   }
 
@@ -115,7 +84,7 @@ struct Block {
 
   /// These have an entry for each token.
   __device__ float* tile_scales(int tile) const {
-    return at<float>(p.plan.shared.tile_scales) + tile * (routed ? p.plan.width : width);
+    return at<float>(p.plan.shared.tile_scales) + tile * width;
   }
   __device__ double* tile_squares(int tile) const {
     return at<double>(p.plan.shared.tile_squares) + tile * width;
@@ -152,9 +121,8 @@ struct Block {
     return at<SlabOutput>(p.plan.shared.slab_outputs)[slab];
   }
 
-  __device__ SharedTable table(const WeightList::Part& part) const {
-    return {shared + p.plan.shared.tables + part.table * p.plan.table_copies,
-            min(p.plan.table_copies, part.shape.table_readers)};
+  __device__ WeightTables tables() const {
+    return {shared + p.plan.shared.tables, p.plan.table_copies};
   }
 
   template <class T>
@@ -163,15 +131,13 @@ struct Block {
   }
 
   const StreamProduct& p;
-  bool routed;  ///< Whether the weights are experts.
-  int width;    ///< The most tokens that the kernel takes.
+  int width;  ///< The most tokens that the kernel takes.
   std::byte* shared;
   int rank;  ///< Within a pair.
   int first_slab;
   int slabs;
   int tokens;
   int first_token = 0;
-  int use = 0;  ///< Which of the token's experts is the block's first.
   /// A block that only pads the grid repeats another's work, and so stays as long as the others.
   bool is_spare = false;
 
@@ -185,13 +151,8 @@ struct Block {
     first_slab -= group * p.plan.blocks;
     is_spare = group >= p.plan.token_groups;
     group %= p.plan.token_groups;
-    if (is_slot()) {
-      first_token = group / p.routing.used;
-      use = group % p.routing.used;
-    } else {
-      first_token = group * p.plan.group_tokens;
-      tokens = min(static_cast<int>(p.in.tokens) - first_token, tokens);
-    }
+    first_token = group * p.plan.group_tokens;
+    tokens = min(static_cast<int>(p.in.tokens) - first_token, tokens);
   }
 };
 
@@ -278,7 +239,6 @@ class WeightRing {
 
   /// Once a warp's own run is on its way, it keeps memory busy with the next kernel's weights.
   __device__ void prefetch_next() {
-    if (block_.routed) return;
     const Prefetch& next = block_.p.next;
 #pragma unroll 1
     for (; next_slab_ < next.count; next_slab_ += kWarps * gridDim.x) {
@@ -292,9 +252,7 @@ class WeightRing {
     const auto [part, index] = block_.slab(unfetched_.slab);
     tile_bytes_ = part.shape.tile_bytes();
     const int offset = (block_.first_tile() + unfetched_.begin) * tile_bytes_;
-    const int expert = block_.routed ? uniform(block_.expert_of(unfetched_.slab)) : 0;
-    source_ =
-        part.slabs + expert * block_.p.routing.expert_bytes + index * part.slab_bytes + offset;
+    source_ = part.slabs + index * part.slab_bytes + offset;
     const int end = (block_.first_tile() + unfetched_.end(tiles)) * tile_bytes_;
     left_ = min(end, static_cast<int>(part.slab_bytes)) - offset;
     unfetched_.next_piece(tiles);

@@ -16,7 +16,7 @@ class Stager {
         in_(block.p.in),
         first_{warp >> block.p.plan.share_bits, warp & (shares() - 1)},
         lane_(lane),
-        x_(static_cast<const T*>(in_.x) + block.input_offset()) {}
+        x_(static_cast<const T*>(in_.x) + block.first_token * in_.stride) {}
 
   __device__ static bool copies(const Input& in) { return in.dtype != DType::kF32 && in.aligned; }
 
@@ -28,7 +28,7 @@ class Stager {
       for (int i = threadIdx.x; i < block_.tiles() * block_.width; i += kThreads)
         block_.tile_scales(0)[i] = 1;
     }
-    const int tiles = copies(in_) && first_.token < block_.inputs() ? block_.tiles() : 0;
+    const int tiles = copies(in_) && first_.token < block_.tokens ? block_.tiles() : 0;
     const int step = next_tile({}).tile;
     const int64_t token_step = in_.stride * shares();
     const int place_step = block_.pitch() * shares();
@@ -46,7 +46,7 @@ class Stager {
         ptx::cp_async(to, from, col < in_.cols);
         from += token_step;
         to += place_step;
-      } while ((token += shares()) < block_.inputs());
+      } while ((token += shares()) < block_.tokens);
       col += step * kTileCols;
       source += step * kTileCols;
       target += step * kTileCols;
@@ -56,13 +56,12 @@ class Stager {
 
   template <bool Alone>
   __device__ void finish() const {
-    if (first_.token >= block_.inputs()) return;
+    if (first_.token >= block_.tokens) return;
     if (!in_.aligned) {
       convert<false>([&](Piece piece) { return load<false>(piece); });
     } else if constexpr (sizeof(T) == sizeof(half)) {
       if (in_.is_plain()) return;
-      if (std::is_same_v<T, nv_bfloat16> && in_.norm_weight == nullptr &&
-          shares() < block_.inputs())
+      if (std::is_same_v<T, nv_bfloat16> && in_.norm_weight == nullptr && shares() < block_.tokens)
         return convert_bf16<Alone>();
       convert<true>([&](Piece piece) {
         ptx::cp_async_wait_all();
@@ -99,7 +98,7 @@ class Stager {
   }
   __device__ Piece after(Piece piece) const {
     const int token = piece.token + shares();
-    return token < block_.inputs() ? Piece{piece.tile, token} : next_tile(piece);
+    return token < block_.tokens ? Piece{piece.tile, token} : next_tile(piece);
   }
 
   template <bool Aligned>
@@ -119,9 +118,9 @@ class Stager {
 #pragma unroll 1
     for (Piece piece = first_; exists(piece); piece = next_tile(piece)) {
 #pragma unroll 1
-      for (; piece.token < block_.inputs(); piece.token += kRuns * shares()) {
+      for (; piece.token < block_.tokens; piece.token += kRuns * shares()) {
         const int token = piece.token + lane_ / kTokenLanes * shares();
-        const bool own = token < block_.inputs();
+        const bool own = token < block_.tokens;
         Pairs* const runs = reinterpret_cast<Pairs*>(block_.activations(token)) +
                             piece.tile * kLanes + lane_ % kTokenLanes;
         nv_bfloat162 top{};
@@ -156,7 +155,7 @@ class Stager {
       Run weights;
       if (norm) weights = Run(load_run<Aligned>(in_.norm_weight, column(piece), in_.cols));
 #pragma unroll 1
-      for (; piece.token < block_.inputs(); piece.token += shares()) {
+      for (; piece.token < block_.tokens; piece.token += shares()) {
         Run values(read(piece));
         if (norm) {
           const double squares = warp_sum_of_squares(values);

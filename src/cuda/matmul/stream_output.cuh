@@ -15,8 +15,7 @@ __device__ inline void describe_slabs(const Block& block) {
     block.output(slab) = {slab * block.tiles() / p.plan.warp_tiles,
                           ((slab + 1) * block.tiles() - 1) / p.plan.warp_tiles,
                           part.first_row + row, block.is_spare ? 0 : part.rows - row};
-    const float* const scales =
-        part.row_scales + block.expert_of(slab) * p.routing.expert_bytes / 4 + row;
+    const float* const scales = part.row_scales + row;
 #pragma unroll
     for (int i = 0; i < kSlabRows; i += 4) ptx::cp_async(block.row_scales(slab) + i, scales + i);
   }
@@ -53,10 +52,8 @@ class Finisher {
     take_next();
   }
 
-  /// Once the partial sums are complete. `adjust(row, results)` may change the first token's
-  /// results for the pair of rows from `row` on, before the epilogue.
-  template <class Adjust>
-  __device__ void run(Adjust adjust) {
+  /// Once the partial sums are complete.
+  __device__ void run() {
 #pragma unroll 1
     for (; slab_ < block_.slabs; take_next()) {
       if (!has(0)) continue;
@@ -73,7 +70,7 @@ class Finisher {
         ptx::mbarrier_wait(&block_.inbox().sums_here, 0);
         add(sums, block_.received_sums(slab_));
       }
-      store(sums, adjust);
+      store(sums);
     }
   }
 
@@ -88,8 +85,7 @@ class Finisher {
     if (slab_ >= block_.slabs) return;
     output_ = block_.output(slab_);
     row_scales_ = reinterpret_cast<const float2*>(block_.row_scales(slab_))[pair_];
-    y_ = p_.out.y + token() * p_.out.stride + block_.use * p_.routing.use_stride +
-         p_.out.column_offset(row());
+    y_ = p_.out.y + token() * p_.out.stride + p_.out.column_offset(row());
   }
 
   __device__ int token() const { return block_.first_token + 2 * duo_; }
@@ -113,8 +109,7 @@ class Finisher {
     }
   }
 
-  template <class Adjust>
-  __device__ void store(const float4 (&sums)[Octets], Adjust adjust) const {
+  __device__ void store(const float4 (&sums)[Octets]) const {
     PairResult results[2 * Octets];
 #pragma unroll
     for (int i = 0; i < Octets; ++i) {
@@ -123,15 +118,13 @@ class Finisher {
         norms = reinterpret_cast<const float2*>(block_.norm_factors())[4 * i + duo_];
       float4 sum{sums[i].x * norms.x * row_scales_.x, sums[i].y * norms.y * row_scales_.x,
                  sums[i].z * norms.x * row_scales_.y, sums[i].w * norms.y * row_scales_.y};
-      if (Octets == 1 && !block_.routed && p_.adapter.rank > 0)
-        sum = plus(sum, block_.adapter_sums(slab_)[place(i)]);
+      if (Octets == 1 && p_.adapter.rank > 0) sum = plus(sum, block_.adapter_sums(slab_)[place(i)]);
       std::byte* const y = y_ + 8 * i * p_.out.stride;
       results[2 * i] = {{sum.x, sum.z}, y};
       results[2 * i + 1] = {{sum.y, sum.w}, y + p_.out.stride};
     }
     const int rows = output_.rows - 2 * pair_;
     const int tokens = block_.tokens - 2 * duo_;
-    if (rows > 0) adjust(row(), results[0].sums);
     apply_bias_and_gate(p_.out, row(), rows, token(), tokens, results);
     store_row_pair(p_.out, rows, tokens, results);
   }

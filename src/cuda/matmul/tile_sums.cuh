@@ -99,10 +99,12 @@ class TileSums {
   /// Passes the sums on, or if the piece ends its tile, adds the others' and stores the results.
   template <class Staged = DirectResults>
   __device__ __forceinline__ void finish(const Staged& staged = {}) {
-    if (uniform(piece_.end) < p_.weights.tiles) {
+    const bool hands_over = !kMayLeaveSums || p_.plane_bytes == 0;
+    if (hands_over && uniform(piece_.end) < p_.weights.tiles) {
       publish();
     } else {
-      if (const int others = uniform(piece_.contributors); others > 0) collect(others);
+      if (const int others = uniform(piece_.contributors); hands_over && others > 0)
+        collect(others);
       staged.present() ? store<128>(staged) : store<64>(DirectResults{});
     }
     __syncwarp();
@@ -111,6 +113,8 @@ class TileSums {
   float values[kCount] = {};
 
  private:
+  static constexpr bool kMayLeaveSums = TileTokens <= TileParams::kMostPlaneTokens;
+
   __device__ const WeightList::Part& part() const { return p_.weights.parts[piece_.part]; }
 
   /// Of this lane's pair, within the part.
@@ -147,16 +151,22 @@ class TileSums {
       *flag = 0;
     }
     __syncwarp();
-#pragma unroll(kCount <= 16 ? 3 : 1)
-    for (int distance = 1; distance <= contributors; ++distance) {
-      const float4* const partial = partial_sums(distance);
+    // Each round is a trip to L2, so it takes as many blocks' sums as the registers hold.
+    constexpr int kRound = kCount <= 32 ? 3 : 1;
+#pragma unroll 1
+    for (int first = 1; first <= contributors; first += kRound) {
 #pragma unroll
-      for (int i = 0; i < kCount; i += 4) {
-        const float4 four = __ldcg(partial + i / 4 * tiled::kLanes);
-        values[i] += four.x;
-        values[i + 1] += four.y;
-        values[i + 2] += four.z;
-        values[i + 3] += four.w;
+      for (int other = 0; other < kRound; ++other) {
+        const float4* const partial = partial_sums(first + other);
+        const bool exists = other == 0 || first + other <= contributors;
+#pragma unroll
+        for (int i = 0; i < kCount; i += 4) {
+          const float4 four = exists ? __ldcg(partial + i / 4 * tiled::kLanes) : float4{};
+          values[i] += four.x;
+          values[i + 1] += four.y;
+          values[i + 2] += four.z;
+          values[i + 3] += four.w;
+        }
       }
     }
   }
@@ -170,7 +180,8 @@ class TileSums {
     constexpr int kResults = kChunkTokens / 4;
     const int row = part().first_row + first_row();
     const int rows = part().rows - first_row();
-    std::byte* const column = p_.out.y + p_.out.column_offset(row);
+    const int64_t plane = kMayLeaveSums ? piece_.contributors * p_.plane_bytes : 0;
+    std::byte* const column = p_.out.y + plane + p_.out.column_offset(row);
     const int count = uniform(piece_.tokens.count);
 #pragma unroll 1
     for (int chunk = 0; chunk < TileTokens && chunk < count; chunk += kChunkTokens) {

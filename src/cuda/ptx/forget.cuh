@@ -2,11 +2,15 @@
 
 namespace qmill::ptx {
 
-/// Makes the compiler forget where a 32-bit `value` came from. What a loop derives from it is then
-/// computed there, instead of occupying registers from before the loop on.
+/// Makes the compiler forget where a `value` of 32 or 64 bits came from. It is then computed before
+/// this point, and what is derived from it after.
 template <class T>
 __device__ inline void forget(T& value) {
-  asm volatile("" : "+r"(value));
+  if constexpr (sizeof(T) == 8) {
+    asm volatile("" : "+l"(value));
+  } else {
+    asm volatile("" : "+r"(value));
+  }
 }
 
 }  // namespace qmill::ptx
