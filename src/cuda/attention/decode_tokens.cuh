@@ -21,9 +21,11 @@ __device__ inline void copy_head(const HeadRows& cache, const std::byte* from, i
 template <class C>
 class NewHeads {
  public:
+  /// After Hopper, three of the largest heads would spill registers.
+  static constexpr bool kCrowded = C::kShape.large() && ptx::kSm90 && !ptx::kHopper;
   /// Few enough to stay in registers. The narrow kernel takes all its heads in one go.
-  static constexpr int kCount =
-      C::kWide ? (C::kQuantized ? 2 : 3) : ceil_div(C::kRows + kFirstQueryMember, C::kWarps);
+  static constexpr int kCount = C::kWide ? (C::kQuantized || kCrowded ? 2 : 3)
+                                         : ceil_div(C::kRows + kFirstQueryMember, C::kWarps);
 
   /// The first split has the newest tiles. Each part of a KV head needs the new keys and values,
   /// and the first part stores them.
