@@ -72,11 +72,24 @@ struct ModelOptions {
   /// others lie on the host. If neither this nor the next is set, the host takes what does not fit.
   std::optional<int> gpu_layers{};
   std::optional<int> cpu_expert_layers{};  ///< The first layers whose experts lie on the host.
+  /// The GPUs that share the layers with `device`, in order. Without this list, the other visible
+  /// GPUs take what does not fit, before the host does. An empty list keeps the model off them.
+  std::optional<std::vector<Device>> other_devices{};
+  /// The proportions in which `device` and then the others take the layers. One with 0 is not used.
+  /// By default, each is filled to the same fraction of its free memory.
+  std::vector<float> tensor_split{};
+};
+
+/// A run of layers on one device. The first also has the embedding, the head and any drafter.
+struct StageInfo {
+  Device device;
+  int layers = 0;
+  size_t weight_bytes = 0;
 };
 
 struct ModelInfo {
   std::string architecture;
-  Device device;
+  Device device;  ///< The first stage's.
   int vocab_size = 0;
   int context = 0;          ///< The most tokens in a sequence.
   int trained_context = 0;  ///< What the checkpoint states.
@@ -84,7 +97,7 @@ struct ModelInfo {
   int sequences = 0;
   bool recurrent = false;  ///< Whether its state has a fixed size, and cannot be rewound.
   int64_t parameters = 0;
-  size_t weight_bytes = 0;  ///< On the device.
+  size_t weight_bytes = 0;  ///< On the devices of all stages.
   size_t cache_bytes = 0;
   int64_t cache_tokens = 0;         ///< Over all sequences.
   std::vector<int32_t> stop_ids{};  ///< The tokens that end an answer, in ascending order.
@@ -98,6 +111,7 @@ struct ModelInfo {
   int host_expert_layers = 0;                 ///< and the experts of as many or more.
   /// Whether the host holds them twice, so that the GPU can take long prompts.
   bool streams_weights = false;
+  std::vector<StageInfo> stages{};
 };
 
 /// How a sequence's next token is chosen. The filters apply in the order below, each to what the

@@ -72,7 +72,9 @@ class Model:
     the most answers that are computed at once, and `threads` counts on the CPU.
 
     A GPU keeps the last `gpu_layers` layers, counting the head as one, and leaves the experts of
-    the first `cpu_expert_layers` to the CPU. With neither, the CPU takes what does not fit.
+    the first `cpu_expert_layers` to the CPU. `tensor_split` spreads the layers over the GPUs in
+    these proportions, and `device` may list which, as in "cuda:0,cuda:2". With none of these, other
+    GPUs and then the CPU take what does not fit.
 
     `activations` is "f16", or "native" or "int8" for 8-bit products with many tokens on Hopper.
     "auto" takes "native" for a checkpoint that states 8-bit activations, and otherwise "f16".
@@ -99,6 +101,7 @@ class Model:
         activations: str = "auto",
         gpu_layers: int | None = None,
         cpu_expert_layers: int | None = None,
+        tensor_split: Sequence[float] | None = None,
         spec_type: str = "auto",
         draft_model: str | os.PathLike[str] | None = None,
         max_drafts: int | None = None,
@@ -110,6 +113,7 @@ class Model:
             options, activations=activations, spec_type=spec_type, max_drafts=max_drafts
         )
         options = replace(options, gpu_layers=gpu_layers, cpu_expert_layers=cpu_expert_layers)
+        options = replace(options, tensor_split=tensor_split)
         files = locate(path)
         if draft_model is not None:
             options = replace(options, draft_model=locate(draft_model))

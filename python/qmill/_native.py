@@ -88,3 +88,14 @@ def resolve_device(device: object) -> str:
     if not re.fullmatch(r"cpu|cuda:[0-9]{1,4}", name):
         raise ValueError(f"unknown device {name!r}: use auto, cpu, cuda or cuda:N")
     return name
+
+
+def resolve_devices(devices: object) -> tuple[str, list[str] | None]:
+    """The first of a model's devices, such as "cuda:0,cuda:2", and the others.
+
+    "auto" and "cuda" name no others, and so leave them to the engine.
+    """
+    if str(devices) in {"auto", "cuda"}:
+        return resolve_device(devices), None
+    first, *others = (resolve_device(name.strip()) for name in str(devices).split(","))
+    return first, others

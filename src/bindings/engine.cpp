@@ -14,10 +14,15 @@ namespace qmill {
 
 // Results cross as JSON: one call then serves a step of any number of requests.
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ModelInfo, vocab_size, context, trained_context, chunk,
-                                   sequences, parameters, weight_bytes, cache_bytes, cache_tokens,
-                                   stop_ids, drafter, max_drafts, warnings, activations, host_bytes,
-                                   host_layers, host_expert_layers, streams_weights)
+static void to_json(nlohmann::json& out, const StageInfo& stage) {
+  out = {{"device", concat(stage.device)}, {"layers", stage.layers}, {"bytes", stage.weight_bytes}};
+}
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_ONLY_SERIALIZE(ModelInfo, vocab_size, context, trained_context,
+                                                  chunk, sequences, parameters, weight_bytes,
+                                                  cache_bytes, cache_tokens, stop_ids, drafter,
+                                                  max_drafts, warnings, activations, host_bytes,
+                                                  host_layers, host_expert_layers, streams_weights,
+                                                  stages)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(EngineStats, running, waiting, cache_use, failed, prompt_tokens,
                                    cached_tokens, generated_tokens, preemptions, steps,
                                    drafted_rows, drafted_tokens, accepted_tokens,
@@ -83,12 +88,16 @@ template <>
 void list_fields(Fields& field, ModelOptions& options) {
   std::optional<std::string> quant, kv_type;
   std::optional<ffi::Bytes> lora, draft;
+  std::optional<ffi::Array<DLDevice>> others;
+  ffi::Array<double> shares;
   field("quant", quant);
   field("lora", lora);
   field("kv_type", kv_type);
   field("activations", options.activations);
   field("gpu_layers", options.gpu_layers);
   field("cpu_expert_layers", options.cpu_expert_layers);
+  field("other_devices", others);
+  field("tensor_split", shares);
   field("context", options.context);
   field("chunk", options.chunk);
   field("sequences", options.sequences);
@@ -100,6 +109,11 @@ void list_fields(Fields& field, ModelOptions& options) {
   field("max_drafts", options.speculation.max_drafts);
   field("fixed_drafts", options.speculation.fixed);
   field("synthetic_length", options.speculation.synthetic_length);
+  for (const double share : shares) options.tensor_split.push_back(static_cast<float>(share));
+  if (others) {
+    std::vector<Device>& devices = options.other_devices.emplace();
+    for (const DLDevice device : *others) devices.push_back(device_of(device));
+  }
   if (draft) options.speculation.model = std::string(*draft);
   if (quant) options.quant = format_info(*quant).format;
   if (lora) options.lora = std::string(*lora);

@@ -1,12 +1,15 @@
-// The product sorts the slots (token, u) by expert, and gives each expert's rows to `matmul`.
+// The product sorts the slots (token, u) by expert, and multiplies them in batches. All the
+// experts of a batch share two parallel steps, so a single token's experts keep every thread busy.
 #include "cpu/experts.h"
 
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstring>
 #include <functional>
 #include <numeric>
 #include <span>
+#include <utility>
 
 #include "base/rows.h"
 #include "cpu/activation.h"
@@ -15,9 +18,6 @@
 
 namespace qmill::cpu {
 namespace {
-
-/// The most rows of one expert that are gathered at once.
-constexpr int64_t kBatchRows = 256;
 
 void route_token(const RouteArgs& args, int64_t token) {
   std::array<float, kMaxExperts> storage;
@@ -63,30 +63,25 @@ void route_token(const RouteArgs& args, int64_t token) {
   }
 }
 
-/// One expert's product on `rows` gathered rows of fp32.
-MatmulArgs batch_product(const ExpertMatmulArgs& args, const Weight& weight, int64_t rows,
-                         float* x = nullptr, float* y = nullptr) {
-  return {.x = TensorView::contiguous(x, DType::kF32, Device::cpu(), {rows, args.x.shape[2]}),
-          .weights = {&weight, 1},
-          .y = TensorView::contiguous(y, DType::kF32, Device::cpu(), {rows, args.y.shape[2]}),
+/// The first expert's product, with a row for each slot. Those rows are only ever reached by
+/// offsets.
+MatmulArgs product_of(const ExpertMatmulArgs& args) {
+  const auto rows = [&](const TensorView& view) {
+    return TensorView::contiguous(view.data, view.dtype, view.device,
+                                  {args.ids.elements(), view.shape[2]});
+  };
+  return {.x = rows(args.x),
+          .weights = {&args.experts.first, 1},
+          .y = rows(args.y),
           .norm_weight = args.norm_weight,
           .norm_eps = args.norm_eps,
           .gate = args.gate};
 }
 
-/// The offsets of the workspace's parts. The first is `matmul`'s own.
-struct Scratch {
-  explicit Scratch(const ExpertMatmulArgs& args) {
-    const int64_t slots = args.ids.elements();
-    const int64_t rows = std::min(slots, kBatchRows);
-    x = round_up(matmul_workspace_bytes(batch_product(args, args.experts.first, rows)), 256);
-    y = x + rows * args.x.shape[2] * sizeof(float);
-    order = y + rows * args.y.shape[2] * sizeof(float);
-    bytes = order + slots * sizeof(int32_t);
-  }
-
-  size_t x, y, order, bytes;
-};
+/// The workspace holds the product's own, and then the sorted slots.
+size_t order_offset(const ExpertMatmulArgs& args) {
+  return round_up(matmul_workspace_bytes(product_of(args)), 256);
+}
 
 }  // namespace
 
@@ -94,16 +89,12 @@ void route(ThreadPool& pool, const RouteArgs& args) {
   pool.run(args.logits.shape[0], [&](int64_t token, int) { route_token(args, token); });
 }
 
-size_t expert_matmul_workspace_bytes(const ExpertMatmulArgs& args) { return Scratch(args).bytes; }
+size_t expert_matmul_workspace_bytes(const ExpertMatmulArgs& args) {
+  return order_offset(args) + args.ids.elements() * sizeof(int32_t);
+}
 
 void expert_matmul(ThreadPool& pool, const ExpertMatmulArgs& args, Workspace workspace) {
-  const Scratch scratch(args);
-  auto* memory = static_cast<std::byte*>(workspace.data);
-  auto* x = reinterpret_cast<float*>(memory + scratch.x);
-  auto* y = reinterpret_cast<float*>(memory + scratch.y);
   const int64_t used = args.ids.shape[1];
-  const int64_t cols = args.x.shape[2];
-  const int64_t width = args.y.shape[2];
   const auto id_of = [&](int32_t slot) {
     return row_of<int32_t>(args.ids, slot / used)[slot % used];
   };
@@ -111,26 +102,26 @@ void expert_matmul(ThreadPool& pool, const ExpertMatmulArgs& args, Workspace wor
     return slot / used * view.strides[0] + slot % used % view.shape[1] * view.strides[1];
   };
 
-  std::span left(reinterpret_cast<int32_t*>(memory + scratch.order), args.ids.elements());
-  std::iota(left.begin(), left.end(), 0);
-  std::ranges::sort(left, {}, id_of);  // A row's result does not depend on its neighbours.
-  while (!left.empty()) {
-    const int32_t id = id_of(left[0]);
-    const int64_t rows =
-        std::min(kBatchRows, std::ranges::upper_bound(left, id, {}, id_of) - left.begin());
-    if (id >= 0 && id < args.experts.count) {
-      for (int64_t i = 0; i < rows; ++i) {
-        load_floats(args.x, offset_in(args.x, left[i]), std::span(x + i * cols, cols));
-      }
-      const Weight weight = args.experts[id];
-      matmul(pool, batch_product(args, weight, rows, x, y), {memory, scratch.x});
+  const std::span slots(
+      reinterpret_cast<int32_t*>(static_cast<std::byte*>(workspace.data) + order_offset(args)),
+      args.ids.elements());
+  std::iota(slots.begin(), slots.end(), 0);
+  std::ranges::sort(slots, {}, id_of);  // A row's result does not depend on its neighbours.
+
+  const MatmulArgs product = product_of(args);
+  const size_t stride = expert_stride(args.experts);
+  std::array<TokenPlace, kBatchTokens> batch;
+  size_t count = 0;
+  for (const int32_t slot : slots) {
+    const int64_t y = offset_in(args.y, slot);
+    if (const int32_t id = id_of(slot); id >= 0 && id < args.experts.count) {
+      batch[count++] = {.x = offset_in(args.x, slot), .y = y, .weight_bytes = id * stride};
     } else {
-      std::fill_n(y, rows * width, 0.0F);
+      const size_t size = size_of(args.y.dtype);
+      std::memset(static_cast<std::byte*>(args.y.data) + y * size, 0, args.y.shape[2] * size);
     }
-    for (int64_t i = 0; i < rows; ++i) {
-      store_floats(std::span(y + i * width, width), args.y, offset_in(args.y, left[i]));
-    }
-    left = left.subspan(rows);
+    if (count == batch.size() || (count > 0 && slot == slots.back()))
+      matmul_batch(pool, product, std::span(batch).first(std::exchange(count, 0)), workspace);
   }
 }
 

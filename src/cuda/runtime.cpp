@@ -1,5 +1,6 @@
 #include "cuda/runtime.h"
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include <memory>
@@ -8,6 +9,7 @@
 
 #include "cuda/capture.h"
 #include "cuda/check.h"
+#include "cuda/driver.h"
 
 namespace qmill::cuda {
 namespace {
@@ -33,7 +35,8 @@ void release(void* memory) { cudaFree(memory); }
 void* allocate_pinned(int device, size_t bytes) {
   const DeviceGuard guard(device);
   void* memory = nullptr;
-  check(cudaHostAlloc(&memory, bytes, cudaHostAllocMapped), "allocate pinned host memory");
+  check(cudaHostAlloc(&memory, bytes, cudaHostAllocMapped | cudaHostAllocPortable),
+        "allocate pinned host memory");
   return memory;
 }
 
@@ -79,6 +82,21 @@ void call_on_host(const DeviceContext& ctx, std::function<void()> function) {
   std::ignore = owned.release();
 }
 
+void await_host(const DeviceContext& ctx, uint32_t* flag) {
+  static const auto enqueue = driver_function<decltype(cuStreamBatchMemOp)>("cuStreamBatchMemOp");
+  const DeviceGuard guard(ctx.index());
+  CUstreamBatchMemOpParams steps[2] = {};
+  steps[0].writeValue.operation = CU_STREAM_MEM_OP_WRITE_VALUE_32;
+  steps[0].writeValue.address = reinterpret_cast<CUdeviceptr>(flag);
+  steps[0].writeValue.value = 1;
+  steps[1].waitValue.operation = CU_STREAM_MEM_OP_WAIT_VALUE_32;
+  steps[1].waitValue.address = reinterpret_cast<CUdeviceptr>(flag);
+  steps[1].waitValue.flags = CU_STREAM_WAIT_VALUE_EQ;
+  const CUresult status = enqueue(stream_of(ctx), std::size(steps), steps, 0);
+  require<DeviceError>(status == CUDA_SUCCESS,
+                       "could not make the GPU wait for the host: driver error ", status);
+}
+
 void fill_bytes(const DeviceContext& ctx, void* destination, uint8_t value, size_t bytes) {
   const DeviceGuard guard(ctx.index());
   check(cudaMemsetAsync(destination, value, bytes, stream_of(ctx)), "fill memory");
@@ -98,11 +116,12 @@ void* create_stream(int device) {
 
 void destroy_stream(void* stream) { cudaStreamDestroy(static_cast<cudaStream_t>(stream)); }
 
-void* create_event(int device, bool timed) {
+void* create_event(int device, bool timed, bool sleeps) {
   const DeviceGuard guard(device);
   cudaEvent_t event = nullptr;
-  check(cudaEventCreateWithFlags(&event, timed ? cudaEventDefault : cudaEventDisableTiming),
-        "create an event");
+  const unsigned flags =
+      (timed ? 0 : cudaEventDisableTiming) | (sleeps ? cudaEventBlockingSync : 0);
+  check(cudaEventCreateWithFlags(&event, flags), "create an event");
   return event;
 }
 
@@ -132,19 +151,22 @@ double seconds_between(void* start, void* end) {
 
 bool is_capturing(const DeviceContext& ctx) { return capture_of(ctx.stream()).has_value(); }
 
-void* capture_graph(const DeviceContext& ctx, const std::function<void()>& enqueue) {
+void begin_capture(const DeviceContext& ctx) {
   const DeviceGuard guard(ctx.index());
-  const cudaStream_t stream = stream_of(ctx);
-  check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), "begin a graph");
+  check(cudaStreamBeginCapture(stream_of(ctx), cudaStreamCaptureModeThreadLocal), "begin a graph");
+}
+
+void abandon_capture(void* stream) {
   cudaGraph_t graph = nullptr;
-  try {
-    enqueue();
-  } catch (...) {  // The stream is unusable until its capture ends.
-    if (cudaStreamEndCapture(stream, &graph) == cudaSuccess) cudaGraphDestroy(graph);
-    cudaGetLastError();
-    throw;
-  }
-  check(cudaStreamEndCapture(stream, &graph), "capture a graph");
+  if (cudaStreamEndCapture(static_cast<cudaStream_t>(stream), &graph) == cudaSuccess)
+    cudaGraphDestroy(graph);
+  cudaGetLastError();
+}
+
+void* end_capture(const DeviceContext& ctx) {
+  const DeviceGuard guard(ctx.index());
+  cudaGraph_t graph = nullptr;
+  check(cudaStreamEndCapture(stream_of(ctx), &graph), "capture a graph");
   cudaGraphExec_t executable = nullptr;
   const cudaError_t status = cudaGraphInstantiate(&executable, graph, 0);
   cudaGraphDestroy(graph);

@@ -21,13 +21,14 @@ void copy_bytes(const DeviceContext& ctx, void* destination, const void* source,
 void copy_rows(const DeviceContext& ctx, void* destination, size_t destination_pitch,
                const void* source, size_t source_pitch, size_t row_bytes, size_t rows);
 void call_on_host(const DeviceContext& ctx, std::function<void()> function);
+void await_host(const DeviceContext& ctx, uint32_t* flag);
 void fill_bytes(const DeviceContext& ctx, void* destination, uint8_t value, size_t bytes);
 void synchronize(const DeviceContext& ctx);
 
 void* create_stream(int device);
 void destroy_stream(void* stream);
 
-void* create_event(int device, bool timed);
+void* create_event(int device, bool timed, bool sleeps);
 void destroy_event(void* event);
 void record_event(const DeviceContext& ctx, void* event);
 void wait_for_event(void* event);
@@ -35,7 +36,10 @@ void enqueue_wait(const DeviceContext& ctx, void* event);
 double seconds_between(void* start, void* end);
 
 bool is_capturing(const DeviceContext& ctx);
-void* capture_graph(const DeviceContext& ctx, const std::function<void()>& enqueue);
+void begin_capture(const DeviceContext& ctx);
+/// A stream is unusable until one of these two has ended its capture.
+void* end_capture(const DeviceContext& ctx);
+void abandon_capture(void* stream);
 void destroy_graph(void* graph);
 void launch_graph(const DeviceContext& ctx, void* graph);
 

@@ -14,28 +14,37 @@ constexpr int kShiftedTokens = 2048;
 
 }  // namespace
 
-DeviceState::DeviceState(models::Arena& arena, std::vector<models::StateSpec> specs,
-                         const Limits& limits)
-    : specs_(std::move(specs)),
-      states_(specs_.size()),
-      groups_(specs_.size()),
-      recurrent_(
-          arena.tensor(DType::kF32, {limits.sequences + limits.snapshots, limits.state_floats})) {
-  int64_t floats = 0;
+DeviceState::DeviceState(Stages& stages, std::span<models::Arena> arenas, const Networks& networks,
+                         KvType kv_type, const Limits& limits)
+    : stages_(stages),
+      networks_(networks),
+      specs_(networks.states(kv_type)),
+      states_(specs_.size()) {
+  std::vector<int64_t> floats(stages.size());
   for (size_t i = 0; i < specs_.size(); ++i) {
+    if (const auto* state = std::get_if<models::RecurrentState>(&specs_[i]))
+      floats[networks.stage_of(i)] += state->floats;
+  }
+  for (size_t stage = 0; stage < stages.size(); ++stage) {
+    recurrent_.push_back(arenas[stage].tensor(
+        DType::kF32, {limits.sequences + limits.snapshots, std::exchange(floats[stage], 0)}));
+  }
+  for (size_t i = 0; i < specs_.size(); ++i) {
+    const size_t stage = networks.stage_of(i);
     if (const auto* kv = std::get_if<models::PagedKv>(&specs_[i])) {
-      groups_[i] = limits.group_of(kv->window);
+      states_[i].page_group = limits.group_of(kv->window);
       const auto pages = [&] {
-        return KvPages{arena.tensor(cache_dtype(kv->type),
-                                    {limits.groups[groups_[i]].pages, kv->kv_heads, kPageTokens,
-                                     cache_row_width(kv->type, kv->head_dim)}),
-                       kv->type};
+        return KvPages{
+            arenas[stage].tensor(cache_dtype(kv->type),
+                                 {limits.groups[states_[i].page_group].pages, kv->kv_heads,
+                                  kPageTokens, cache_row_width(kv->type, kv->head_dim)}),
+            kv->type};
       };
       states_[i].cache = {pages(), pages(), kv->head_dim};
     } else if (const auto* state = std::get_if<models::RecurrentState>(&specs_[i])) {
       states_[i].recurrent =
-          recurrent_.slice(1, floats, state->floats).slice(0, 0, limits.sequences);
-      floats += state->floats;
+          recurrent_[stage].slice(1, floats[stage], state->floats).slice(0, 0, limits.sequences);
+      floats[stage] += state->floats;
     }
   }
 }
@@ -50,7 +59,7 @@ std::span<const models::BlockState> DeviceState::for_step(const StepTables& tabl
   for (size_t i = 0; i < specs_.size(); ++i) {
     if (std::holds_alternative<models::PagedKv>(specs_[i])) {
       states_[i].paged_batch = {.lengths = rows(tables.lengths),
-                                .page_table = rows(tables.page_tables[groups_[i]]),
+                                .page_table = rows(tables.page_tables[states_[i].page_group]),
                                 .row_starts = starts(0),
                                 .settled = settled,
                                 .max_new_tokens = shape.decodes() ? 0 : shape.longest_row};
@@ -65,14 +74,22 @@ std::span<const models::BlockState> DeviceState::for_step(const StepTables& tabl
   return states_;
 }
 
-void DeviceState::copy(Context& ctx, std::span<const StateCopy> copies) const {
-  for (const auto& [from, to] : copies) {
-    copy_bytes(ctx, row_of<float>(recurrent_, to), row_of<float>(recurrent_, from),
-               recurrent_.shape[1] * sizeof(float));
+void DeviceState::copy(std::span<const StateCopy> copies) const {
+  for (size_t stage = 0; stage < stages_.size(); ++stage) {
+    const TensorView& rows = recurrent_[stage];
+    for (const auto& [from, to] : copies) {
+      copy_bytes(stages_[stage], row_of<float>(rows, to), row_of<float>(rows, from),
+                 rows.shape[1] * sizeof(float));
+    }
   }
 }
 
-void DeviceState::shift(Context& ctx, const Sequence& sequence, int first, int count) const {
+void DeviceState::shift(const Sequence& sequence, int first, int count) const {
+  for (size_t stage = 0; stage < stages_.size(); ++stage) shift_on(stage, sequence, first, count);
+}
+
+void DeviceState::shift_on(size_t stage, const Sequence& sequence, int first, int count) const {
+  Context& ctx = stages_[stage];
   const int moved = sequence.length - first - count;
   if (moved == 0) return;
   std::vector<int32_t> indices;  // Each token's place in the cache, then the shifts.
@@ -88,6 +105,7 @@ void DeviceState::shift(Context& ctx, const Sequence& sequence, int first, int c
   std::vector<MoveCacheArgs> moves;
   size_t workspace_bytes = 0;
   for (size_t i = 0; i < specs_.size(); ++i) {
+    if (networks_.stage_of(i) != stage) continue;
     const auto* kv = std::get_if<models::PagedKv>(&specs_[i]);
     for (int done = 0; kv != nullptr && done < moved; done += kShiftedTokens) {
       const int tokens = std::min(kShiftedTokens, moved - done);

@@ -5,15 +5,17 @@
 
 #include "engine/cache/sequence.h"
 #include "engine/limits.h"
+#include "engine/networks.h"
 #include "engine/step_tables.h"
-#include "models/blocks/block.h"
 
 namespace qmill::engine {
 
-/// The device's memory for what the blocks keep of their sequences.
+/// The stages' memory for what the blocks keep of their sequences.
 class DeviceState {
  public:
-  DeviceState(models::Arena& arena, std::vector<models::StateSpec> specs, const Limits& limits);
+  /// `arenas` has one for each stage.
+  DeviceState(Stages& stages, std::span<models::Arena> arenas, const Networks& networks,
+              KvType kv_type, const Limits& limits);
 
   std::span<const models::StateSpec> specs() const { return specs_; }
   /// Each block's state, for the step that `tables` describes. With `settled`, no kernel that is
@@ -21,18 +23,22 @@ class DeviceState {
   std::span<const models::BlockState> for_step(const StepTables& tables, const StepShape& shape,
                                                bool settled);
 
-  void copy(Context& ctx, std::span<const StateCopy> copies) const;
+  void copy(std::span<const StateCopy> copies) const;
 
   /// Moves a sequence's tokens from `first + count` on down by `count` slots and positions, in
   /// every layer. It must hold all its pages, and share none. Waits for the device.
-  void shift(Context& ctx, const Sequence& sequence, int first, int count) const;
+  void shift(const Sequence& sequence, int first, int count) const;
 
  private:
-  std::vector<models::StateSpec> specs_;  ///< These three have an entry for each block.
+  void shift_on(size_t stage, const Sequence& sequence, int first, int count) const;
+
+  Stages& stages_;
+  const Networks& networks_;
+  std::vector<models::StateSpec> specs_;  ///< These two have an entry for each block.
   std::vector<models::BlockState> states_;
-  std::vector<size_t> groups_;
-  /// f32 [sequences + snapshots, state_floats]. A row holds all layers, so a snapshot is one copy.
-  TensorView recurrent_;
+  /// For each stage, f32 [sequences + snapshots, floats]. A row holds all of the stage's layers, so
+  /// a snapshot is one copy there.
+  std::vector<TensorView> recurrent_;
 };
 
 }  // namespace qmill::engine

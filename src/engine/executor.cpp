@@ -41,14 +41,18 @@ TensorView list_of(const TensorView& matrix, int64_t row) {
 
 }  // namespace
 
-Executor::Executor(Context& ctx, const Networks& networks, const Limits& limits, KvType kv_type,
-                   models::Arena step_memory, models::Arena& cache, models::Offload* offload)
-    : ctx_(ctx),
+Executor::Executor(Stages& stages, const Networks& networks, const Limits& limits, KvType kv_type,
+                   models::Runner run, models::LaterStages later, std::span<models::Arena> caches)
+    : stages_(stages),
+      ctx_(stages[0]),
+      waiting_(networks.host && !std::getenv("KNOB_AWAKE") ? Event::Waiting::kAsleep
+                                                           : Event::Waiting::kAwake),
       decoder_(networks.decoder),
       drafter_(networks.drafter.get()),
       limits_(limits),
-      run_(ctx, step_memory, offload),
-      state_(cache, networks.states(kv_type), limits),
+      run_(run),
+      later_(std::move(later)),
+      state_(stages, caches, networks, kv_type, limits),
       tables_(run_.scratch(), limits),
       residual_(
           run_.scratch().tensor(DType::kF32, {limits.step_tokens(), decoder_.config().hidden})),
@@ -56,13 +60,13 @@ Executor::Executor(Context& ctx, const Networks& networks, const Limits& limits,
           DType::kF32, {std::max(limits.sequences, std::min(limits.chunk, kScoredTokens)),
                         decoder_.config().vocab})),
       drawn_(run_.scratch().tensor(DType::kI32, {limits.sequences})),
-      history_memory_(ctx.device()),
+      history_memory_(ctx_.device()),
       history_(
-          TensorView::contiguous(nullptr, DType::kI32, ctx.device(), {kTurns, limits.sequences})),
-      scored_tokens_(ctx.device()) {
-  if (step_memory.measuring()) return;
+          TensorView::contiguous(nullptr, DType::kI32, ctx_.device(), {kTurns, limits.sequences})),
+      scored_tokens_(ctx_.device()) {
+  if (run_.scratch().measuring()) return;
   history_ = history_memory_.words(kTurns, limits.sequences);
-  while (flights_.size() < kTurns) flights_.emplace_back(ctx.device());
+  while (flights_.size() < kTurns) flights_.emplace_back(ctx_.device(), waiting_);
 }
 
 size_t Executor::measure() {
@@ -80,7 +84,7 @@ void Executor::run_blocks(const StepShape& shape, bool settled) {
   const TensorView ids = first(tables_.ids, shape.tokens);
   const std::span states = state_.for_step(tables_, shape, settled);
   decoder_.embed(run_, ids, residual);
-  decoder_.run_blocks(run_, states, ids, residual);
+  decoder_.run_blocks(run_, states, ids, residual, &later_);
   if (drafter_ != nullptr) drafter_->follow(run_, states.subspan(decoder_.blocks()), ids, residual);
 }
 
@@ -132,9 +136,9 @@ void Executor::start(const Step& step) {
     for (const Row& row : step.rows) {
       if (row.draw) alternatives.push_back(row.alternatives);
     }
-    state_.copy(ctx_, step.restores);
+    state_.copy(step.restores);
     enqueue_step(step);
-    state_.copy(ctx_, step.snapshots);
+    state_.copy(step.snapshots);
     if (!step.adjusted) land();
   });
 }
@@ -154,7 +158,7 @@ void Executor::enqueue_step(const Step& step) {
   };
   tables_.write(ctx_, step, shape, next_turn(), flights_[next_turn()].patches);
   if (!for_graph) return enqueue();
-  graphs_.try_emplace({shape, draws}, ctx_, enqueue).first->second.replay(ctx_);
+  graphs_.try_emplace({shape, draws}, stages_, enqueue).first->second.replay();
 }
 
 void Executor::score(const Step& step) {

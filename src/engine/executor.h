@@ -18,19 +18,23 @@ namespace qmill::engine {
 /// short is padded to one of a few shapes, and replays that shape's graph.
 class Executor final : public StepQueue {
  public:
-  /// If the arenas only measure, `measure` is all that may be called.
-  Executor(Context& ctx, const Networks& networks, const Limits& limits, KvType kv_type,
-           models::Arena step_memory, models::Arena& cache, models::Offload* offload);
+  /// `run` is the first stage's, and `caches` has an arena for each stage. If the arenas only
+  /// measure, `measure` is all that may be called.
+  Executor(Stages& stages, const Networks& networks, const Limits& limits, KvType kv_type,
+           models::Runner run, models::LaterStages later, std::span<models::Arena> caches);
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
 
-  /// The size of the step memory that the largest steps need.
+  /// The size of the first stage's step memory that the largest steps need.
   size_t measure();
 
   DeviceState& state() { return state_; }
   StepTables& tables() { return tables_; }
   /// One whose arena is the step memory that holds nothing between steps.
   models::Runner runner() const { return run_; }
+  models::LaterStages& later_stages() { return later_; }
+  /// How to wait for a step. If the CPU computes a part of it, that needs all cores.
+  Event::Waiting waiting() const { return waiting_; }
 
   /// `start` needs fewer than `kTurns`.
   int in_flight() const override { return in_flight_; }
@@ -45,7 +49,7 @@ class Executor final : public StepQueue {
       enqueue();
     } catch (...) {
       tables_.forget();
-      synchronize(ctx_);  // The next step takes the same turn, with its staging memory.
+      stages_.synchronize();  // The next step takes the same turn, with its staging memory.
       throw;
     }
   }
@@ -65,11 +69,14 @@ class Executor final : public StepQueue {
   void project(const TensorView& tokens, int64_t count);
   void draw(const TensorView& logits);
 
-  Context& ctx_;
+  Stages& stages_;
+  Context& ctx_;  ///< The first stage's.
+  Event::Waiting waiting_;
   const models::Decoder& decoder_;
   const Drafter* drafter_;
   Limits limits_;
   models::Runner run_;
+  models::LaterStages later_;
   DeviceState state_;
   StepTables tables_;
   TensorView residual_;  ///< f32 [step_tokens, hidden].
@@ -83,7 +90,7 @@ class Executor final : public StepQueue {
   int in_flight_ = 0;
   Staging scored_tokens_;
   /// By shape, and by whether they include the draws.
-  std::map<std::pair<StepShape, bool>, Graph> graphs_;
+  std::map<std::pair<StepShape, bool>, StagedGraph> graphs_;
 };
 
 }  // namespace qmill::engine

@@ -1,36 +1,46 @@
 #include "engine/loaded_model.h"
 
+#include <utility>
+
+#include "base/host_memory.h"
 #include "models/families/families.h"
 #include "models/load/stop_ids.h"
 
 namespace qmill::engine {
 
+namespace {
+
+/// Greater for a plan that takes more from the machine.
+auto reach_of(const MemoryPlan& plan) {
+  return std::pair(plan.placement.any(), plan.stages.size());
+}
+
+}  // namespace
+
 LoadedModel::LoadedModel(const io::Checkpoint& checkpoint, const ModelOptions& options,
-                         Driver driver)
-    : ctx_(options.device, options.threads), stream_(options.device) {
+                         Driver driver) {
   const DraftSource draft = plan(checkpoint, options, driver);
-  weights_ = Buffer(options.device, plan_.weight_bytes);
-  ctx_.set_stream(stream_.handle());
-  ctx_.promise_constant_weights();
+  std::vector<Device> devices;
+  for (const StagePlan& stage : plan_.stages) devices.push_back(stage.room.device);
+  stages_ = std::make_unique<Stages>(devices, options.threads);
+  std::vector<models::Arena> arenas;
+  for (size_t stage = 0; stage < devices.size(); ++stage) {
+    weights_.emplace_back((*stages_)[stage].device(), plan_.stages[stage].weight_bytes);
+    if (!devices[stage].is_cuda()) prefer_huge_pages(weights_.back().data(), weights_.back().bytes());
+    arenas.emplace_back(weights_.back());
+  }
+  const size_t weight_bytes = plan_.sum(&StagePlan::weight_bytes);
   const auto progress = [&](size_t done) {
-    if (options.progress) options.progress(done, plan_.weight_bytes + plan_.host_weight_bytes);
+    if (options.progress) options.progress(done, weight_bytes + plan_.host_weight_bytes);
   };
-  networks_ = std::make_unique<Networks>(load_networks(
-      ctx_, checkpoint, options, draft, plan_.placement, models::Arena(weights_), progress));
+  networks_ = std::make_unique<Networks>(
+      load_networks(*stages_, checkpoint, options, draft, plan_.placement, arenas, progress));
 
   // Allocated last, so that packing can use this memory.
-  cache_ = Buffer(options.device, plan_.cache_bytes);
-  step_memory_ = Buffer(options.device, plan_.step_bytes);
-  if (networks_->host)
-    offload_ = std::make_unique<models::Offload>(ctx_, *networks_->host, plan_.offload);
-  models::Arena cache(cache_);
-  executor_ = std::make_unique<Executor>(ctx_, *networks_, plan_.limits, options.kv_type,
-                                         models::Arena(step_memory_), cache, offload_.get());
-  if (networks_->drafter)
-    speculator_ = std::make_unique<Speculator>(ctx_, *networks_, plan_.limits, *executor_, cache);
-  synchronize(ctx_);
+  queues_ = std::make_unique<StepQueues>(*stages_, *networks_, options.kv_type, plan_);
+  stages_->synchronize();
   info_ = {.architecture = models::architecture_of(checkpoint),
-           .device = options.device,
+           .device = devices[0],
            .vocab_size = networks_->decoder.config().vocab,
            .context = plan_.limits.context,
            .trained_context = networks_->decoder.config().context,
@@ -38,8 +48,8 @@ LoadedModel::LoadedModel(const io::Checkpoint& checkpoint, const ModelOptions& o
            .sequences = plan_.limits.sequences,
            .recurrent = plan_.limits.recurrent(),
            .parameters = networks_->parameters,
-           .weight_bytes = plan_.weight_bytes,
-           .cache_bytes = plan_.cache_bytes,
+           .weight_bytes = weight_bytes,
+           .cache_bytes = plan_.sum(&StagePlan::cache_bytes),
            .cache_tokens = plan_.cache_tokens,
            .stop_ids = models::stop_ids(checkpoint),
            .drafter = draft.type,
@@ -49,23 +59,37 @@ LoadedModel::LoadedModel(const io::Checkpoint& checkpoint, const ModelOptions& o
            .host_bytes = plan_.host_weight_bytes,
            .host_layers = plan_.placement.host_layers,
            .host_expert_layers = plan_.placement.host_expert_layers,
-           .streams_weights = plan_.placement.streams};
+           .streams_weights = plan_.placement.streams,
+           .stages = describe_stages()};
+}
+
+std::vector<StageInfo> LoadedModel::describe_stages() const {
+  std::vector<int> bounds = plan_.placement.stage_starts;
+  bounds.insert(bounds.begin(), 0);
+  bounds.push_back(static_cast<int>(networks_->decoder.config().layers.size()));
+  std::vector<StageInfo> stages;
+  for (size_t i = 0; i < plan_.stages.size(); ++i) {
+    const StagePlan& own = plan_.stages[i];
+    stages.push_back({own.room.device, bounds[i + 1] - bounds[i], own.weight_bytes});
+  }
+  return stages;
 }
 
 DraftSource LoadedModel::plan(const io::Checkpoint& checkpoint, const ModelOptions& options,
                               Driver driver) {
   const auto plan_with = [&](const DraftSource& draft) {
-    return plan_memory(ctx_, checkpoint, options, free_memory(options.device), driver, draft);
+    return plan_memory(checkpoint, options, Machine::around(options.device), driver, draft);
   };
-  // An MTP layer that nobody asked for must neither stop its model nor push that off the device.
+  // An MTP layer that nobody asked for must neither stop its model nor push that onto more devices.
   if (driver == Driver::kScheduler) {
     check_speculation(options.speculation);
     const bool automatic = is_automatic(options.speculation);
     try {
       DraftSource draft = choose_drafter(checkpoint, options.speculation);
       plan_ = plan_with(draft);
-      if (!automatic || draft.type == DrafterType::kNone || !plan_.placement.any() ||
-          plan_with({}).placement.any())
+      const bool on_one_device = !plan_.placement.any() && plan_.stages.size() == 1;
+      if (!automatic || draft.type == DrafterType::kNone || on_one_device ||
+          reach_of(plan_) <= reach_of(plan_with({})))
         return draft;
     } catch (const Error&) {
       if (!automatic) throw;
@@ -73,19 +97,6 @@ DraftSource LoadedModel::plan(const io::Checkpoint& checkpoint, const ModelOptio
   }
   plan_ = plan_with({});
   return {};
-}
-
-StepQueue& LoadedModel::queue_for(const Step& step) {
-  if (step.drafts > 0) return *speculator_;
-  return *executor_;
-}
-
-LoadedModel::~LoadedModel() {
-  try {
-    synchronize(ctx_);            // Steps in flight use the memory that is about to go.
-  } catch (const DeviceError&) {  // NOLINT(bugprone-empty-catch)
-    // A device that has failed runs nothing.
-  }
 }
 
 }  // namespace qmill::engine

@@ -1,44 +1,39 @@
 #pragma once
 
 #include <memory>
+#include <vector>
 
-#include "engine/drafters/speculator.h"
-#include "engine/executor.h"
-#include "engine/memory_plan.h"
+#include "engine/fit.h"
+#include "engine/step_queues.h"
 
 namespace qmill::engine {
 
-/// A checkpoint on its device, with its memory and its executor. `Model` and `Engine` both stand
+/// A checkpoint on its devices, with its memory and its executor. `Model` and `Engine` both stand
 /// on it.
 class LoadedModel {
  public:
   LoadedModel(const io::Checkpoint& checkpoint, const ModelOptions& options, Driver driver);
   LoadedModel(const LoadedModel&) = delete;
   LoadedModel& operator=(const LoadedModel&) = delete;
-  ~LoadedModel();
+  ~LoadedModel() { stages_->finish(); }  // Steps in flight use the memory that is about to go.
 
   const ModelInfo& info() const { return info_; }
   const Limits& limits() const { return plan_.limits; }
-  Context& ctx() { return ctx_; }
-  Executor& executor() { return *executor_; }
+  Executor& executor() { return queues_->executor(); }
   /// Where `step` runs.
-  StepQueue& queue_for(const Step& step);
+  StepQueue& queue_for(const Step& step) { return queues_->queue_for(step); }
   const DraftPolicy& draft_policy() const { return networks_->policy; }
 
  private:
   /// Plans the memory, and returns the drafter that the plan is for.
   DraftSource plan(const io::Checkpoint& checkpoint, const ModelOptions& options, Driver driver);
+  std::vector<StageInfo> describe_stages() const;
 
-  Context ctx_;
-  Stream stream_;
   MemoryPlan plan_;
-  Buffer weights_;
-  Buffer cache_;
-  Buffer step_memory_;
+  std::unique_ptr<Stages> stages_;
+  std::vector<Buffer> weights_;  ///< For each stage.
   std::unique_ptr<Networks> networks_;
-  std::unique_ptr<models::Offload> offload_;
-  std::unique_ptr<Executor> executor_;
-  std::unique_ptr<Speculator> speculator_;
+  std::unique_ptr<StepQueues> queues_;
   ModelInfo info_;
 };
 

@@ -1,16 +1,10 @@
 #include "engine/memory_plan.h"
 
 #include <algorithm>
-#include <iomanip>
-#include <memory>
-#include <optional>
 #include <set>
-#include <string>
 
 #include "base/require.h"
-#include "engine/drafters/speculator.h"
-#include "engine/executor.h"
-#include "engine/placement.h"
+#include "engine/step_queues.h"
 
 namespace qmill::engine {
 namespace {
@@ -19,9 +13,6 @@ constexpr int64_t kMaxContext = 1 << 24;
 constexpr int64_t kMaxChunk = 1 << 20;
 constexpr int64_t kMaxSequences = 1 << 12;
 constexpr int64_t kMaxPages = 1 << 30;
-
-/// Left free on a GPU for kernels' code, graphs and packing.
-constexpr size_t kGpuReserve = size_t{256} << 20;
 
 // For a scheduler whose user has not said how many requests will come. That user may have other
 // plans for the memory, so the pool has this many tokens, or one whole context if that is more.
@@ -36,11 +27,6 @@ constexpr int kCpuSchedulerChunk = 256;
 /// A group with a window has at least this fraction of the pages of one without. Those serve short
 /// requests, which a window does not spare any pages, and the prefix cache.
 constexpr int kWindowPoolDivisor = 6;
-
-/// Weights move to the host rather than leave the pool with fewer tokens than this.
-constexpr int64_t kLeastPoolTokens = 4096;
-/// Copies for streaming are pinned, so they are made only if much of the host's memory stays free.
-constexpr double kMostHostShareWithCopies = 0.6;
 
 /// Each running request holds one, and leaves up to three behind.
 constexpr int snapshots_for(int sequences) { return 2 * sequences + 4; }
@@ -57,26 +43,12 @@ void require_range(const char* name, int64_t value, int64_t least, int64_t most)
           " to ", most);
 }
 
-void check(const ModelOptions& options, Driver driver) {
-  require_range("context", options.context, 0, kMaxContext);
-  require_range("chunk", options.chunk, 1, kMaxChunk);
-  require_range("sequences", options.sequences, driver == Driver::kScheduler ? 0 : 1,
-                kMaxSequences);
-  require_range("cache_tokens", options.cache_tokens, 0, kMaxContext * kMaxSequences);
-  require_range("gpu_layers", options.gpu_layers.value_or(1), 1, INT32_MAX);
-  require_range("cpu_expert_layers", options.cpu_expert_layers.value_or(0), 0, INT32_MAX);
-  require(options.cache_tokens == 0 || options.cache_tokens >= options.context, "cache_tokens is ",
-          options.cache_tokens, ", less than the context of ", options.context);
-}
-
-std::string gigabytes(size_t bytes) {
-  return concat(std::fixed, std::setprecision(2), static_cast<double>(bytes) * 1e-9, " GB");
-}
-
 class Planner {
  public:
-  Planner(Context& ctx, const Networks& networks, const ModelOptions& options, Driver driver)
-      : ctx_(ctx),
+  Planner(Stages& stages, std::span<const Room> rooms, const Networks& networks,
+          const ModelOptions& options, Driver driver)
+      : stages_(stages),
+        rooms_(rooms),
         networks_(networks),
         options_(options),
         scheduled_(driver == Driver::kScheduler) {
@@ -92,7 +64,7 @@ class Planner {
     Sizes sizes{options_.context > 0 ? options_.context : networks_.decoder.config().context,
                 options_.sequences};
     if (sizes.sequences == 0)
-      sizes.sequences = ctx_.device().is_cuda() ? kDefaultGpuSequences : kDefaultCpuSequences;
+      sizes.sequences = on_gpu() ? kDefaultGpuSequences : kDefaultCpuSequences;
     while (options_.sequences == 0 && sizes.sequences > 1 &&
            (sizes.sequences + snapshots_for(sizes.sequences)) * state_floats_ >
                kDefaultStateFloats) {
@@ -133,36 +105,43 @@ class Planner {
   }
 
   MemoryPlan plan(const Sizes& sizes) const {
-    const Limits limits = limits_for(sizes);
-    models::HostWeights* const host = networks_.host.get();
-    const auto offload = host ? std::make_unique<models::Offload>(ctx_, *host) : nullptr;
-    models::Arena cache(ctx_.device());
-    Executor executor(ctx_, networks_, limits, options_.kv_type, models::Arena(ctx_.device()),
-                      cache, offload.get());
-    const size_t round_bytes =
-        networks_.drafter ? Speculator(ctx_, networks_, limits, executor, cache).measure() : 0;
-    MemoryPlan plan{limits, sizes.pool_pages * kPageTokens, networks_.bytes, cache.peak(),
-                    std::max(executor.measure(), round_bytes)};
-    if (host == nullptr) return plan;
-    plan.placement = host->placement();
-    plan.host_weight_bytes = host->bytes();
-    plan.host_copy_bytes = host->copy_bytes();
-    plan.offload = offload->measured();
+    MemoryPlan plan{.limits = limits_for(sizes),
+                    .cache_tokens = sizes.pool_pages * kPageTokens,
+                    .placement = networks_.placement};
+    for (size_t stage = 0; stage < rooms_.size(); ++stage)
+      plan.stages.push_back({rooms_[stage], networks_.stage_bytes[stage]});
+    StepQueues::measure(stages_, networks_, options_.kv_type, plan);
+    if (!networks_.host) return plan;
+    plan.host_weight_bytes = networks_.host->bytes();
+    plan.host_copy_bytes = networks_.host->copy_bytes();
     return plan;
   }
 
-  /// The largest plan for `usable` bytes, or else the smallest of all.
-  MemoryPlan best_plan(size_t usable) const {
+  MemoryPlan best_plan() const {
     // What nobody asked for leaves a tenth of the memory beyond the weights to others.
-    const size_t budget = usable - (usable - std::min(usable, networks_.bytes)) / 10;
+    const auto is_modest = [](const StagePlan& stage) {
+      const size_t room = stage.room.bytes;
+      return stage.total_bytes() <= room - (room - std::min(room, stage.weight_bytes)) / 10;
+    };
+    const bool weights_fit =
+        std::ranges::equal(networks_.stage_bytes, rooms_, std::less_equal<>(), {}, &Room::bytes);
     Sizes sizes = wanted();
-    while (networks_.bytes > usable && shrink(sizes)) continue;  // No plan need be measured.
+    while (!weights_fit && shrink(sizes)) continue;  // No plan need be measured.
     MemoryPlan best = plan(sizes);
-    while (best.total_bytes() > budget && shrink(sizes)) best = plan(sizes);
+    while (!std::ranges::all_of(best.stages, is_modest) && shrink(sizes)) best = plan(sizes);
     return best;
   }
 
+  MemoryPlan least_plan() const {
+    Sizes sizes = wanted();
+    for (Sizes less = sizes; shrink(less) && less.pool_pages * kPageTokens >= kLeastPoolTokens;)
+      sizes = less;
+    return plan(sizes);
+  }
+
  private:
+  bool on_gpu() const { return rooms_[0].device.is_cuda(); }
+
   bool can_cut_context(const Sizes& sizes) const {
     const bool pool_is_fixed = scheduled_ && options_.cache_tokens > 0;
     return options_.context == 0 && sizes.context > kPageTokens && !pool_is_fixed;
@@ -176,7 +155,7 @@ class Planner {
                   .state_floats = state_floats_,
                   .drafts = networks_.drafts};
     const bool cpu_takes_prompts =
-        networks_.host ? !networks_.host->placement().streams : !ctx_.device().is_cuda();
+        networks_.host ? !networks_.host->placement().streams : !on_gpu();
     if (scheduled_ && cpu_takes_prompts) limits.chunk = std::min(limits.chunk, kCpuSchedulerChunk);
     if (scheduled_ && limits.recurrent()) limits.snapshots = snapshots_for(sizes.sequences);
 
@@ -204,7 +183,8 @@ class Planner {
                              limits.held_pages(window, limits.chunk));
   }
 
-  Context& ctx_;
+  Stages& stages_;
+  std::span<const Room> rooms_;
   const Networks& networks_;
   const ModelOptions& options_;
   bool scheduled_;
@@ -212,87 +192,42 @@ class Planner {
   int64_t state_floats_ = 0;
 };
 
-/// Plans a model for one amount of free memory, with and without the host's help.
-class Fitter {
- public:
-  Fitter(Context& ctx, const io::Checkpoint& checkpoint, const ModelOptions& options, size_t usable,
-         Driver driver, const DraftSource& draft)
-      : ctx_(ctx),
-        checkpoint_(checkpoint),
-        options_(options),
-        usable_(usable),
-        driver_(driver),
-        draft_(draft),
-        whole_(measure({})),
-        least_tokens_(
-            std::min(planner(whole_).wanted().pool_pages * kPageTokens, kLeastPoolTokens)) {}
-
-  /// It may not fit.
-  MemoryPlan plan(size_t host_free) const {
-    MemoryPlan alone = planner(whole_).best_plan(usable_);
-    const std::optional<models::Placement> asked = asked_placement(options_, config());
-    if (!ctx_.device().is_cuda() || (asked ? !asked->any() : fits(alone))) return alone;
-
-    MemoryPlan shared = with_host(asked, /*streams=*/true);
-    const double share = static_cast<double>(shared.host_bytes()) / static_cast<double>(host_free);
-    if (!fits(shared) || shared.offload.slot_bytes == 0 || share > kMostHostShareWithCopies)
-      shared = with_host(asked, /*streams=*/false);
-    const bool helps = fits(shared) && shared.host_bytes() <= host_free;
-    return asked || helps || alone.total_bytes() > usable_ ? shared : alone;
-  }
-
- private:
-  const models::DecoderConfig& config() const { return whole_.decoder.config(); }
-  Networks measure(const models::Placement& placement) const {
-    return load_networks(ctx_, checkpoint_, options_, draft_, placement,
-                         models::Arena(ctx_.device()));
-  }
-  Planner planner(const Networks& networks) const { return {ctx_, networks, options_, driver_}; }
-  MemoryPlan plan_for(const models::Placement& placement) const {
-    return planner(measure(placement)).best_plan(usable_);
-  }
-  bool fits(const MemoryPlan& plan) const {
-    return plan.total_bytes() <= usable_ && plan.cache_tokens >= least_tokens_;
-  }
-
-  MemoryPlan with_host(const std::optional<models::Placement>& asked, bool streams) const {
-    if (asked) return plan_for({asked->host_layers, asked->host_expert_layers, streams});
-    return plan_for(least_placement(
-        config(), streams, [&](const models::Placement& tried) { return fits(plan_for(tried)); }));
-  }
-
-  Context& ctx_;
-  const io::Checkpoint& checkpoint_;
-  const ModelOptions& options_;
-  size_t usable_;
-  Driver driver_;
-  const DraftSource& draft_;
-  Networks whole_;
-  int64_t least_tokens_;
-};
-
 }  // namespace
 
-MemoryPlan plan_memory(Context& ctx, const io::Checkpoint& checkpoint, const ModelOptions& options,
-                       size_t free_bytes, Driver driver, const DraftSource& draft) {
-  check(options, driver);
-  const Device device = ctx.device();
-  const size_t usable = free_bytes - std::min(free_bytes, device.is_cuda() ? kGpuReserve : 0);
-  const size_t host_free = free_memory(Device::cpu());
-  MemoryPlan plan = Fitter(ctx, checkpoint, options, usable, driver, draft).plan(host_free);
+bool MemoryPlan::fits() const { return std::ranges::all_of(stages, &StagePlan::fits); }
 
-  const int sequences = plan.limits.sequences;
-  require<OutOfMemory>(
-      plan.total_bytes() <= usable, checkpoint.name, " does not fit on ", device, ": it needs ",
-      gigabytes(plan.weight_bytes), " for weights and ",
-      gigabytes(plan.total_bytes() - plan.weight_bytes), " for a context of ", plan.limits.context,
-      sequences > 1 ? concat(" (", plan.cache_tokens, " tokens over ", sequences, " sequences)")
-                    : "",
-      ", and ", gigabytes(usable), " are free");
-  require<OutOfMemory>(plan.host_bytes() <= host_free, checkpoint.name, " does not fit on ", device,
-                       " and the CPU: it needs ", gigabytes(plan.host_bytes()),
-                       " of the host's memory, and ", gigabytes(host_free), " are free");
-  return plan;
+size_t MemoryPlan::host_bytes() const {
+  size_t bytes = host_weight_bytes + host_copy_bytes + exchange_bytes;
+  for (const StagePlan& stage : stages) bytes += stage.offload.exchange_bytes;
+  return bytes;
+}
+
+size_t MemoryPlan::sum(size_t StagePlan::*bytes) const {
+  size_t total = 0;
+  for (const StagePlan& stage : stages) total += stage.*bytes;
+  return total;
+}
+
+void check_sizes(const ModelOptions& options, Driver driver) {
+  require_range("context", options.context, 0, kMaxContext);
+  require_range("chunk", options.chunk, 1, kMaxChunk);
+  require_range("sequences", options.sequences, driver == Driver::kScheduler ? 0 : 1,
+                kMaxSequences);
+  require_range("cache_tokens", options.cache_tokens, 0, kMaxContext * kMaxSequences);
+  require_range("gpu_layers", options.gpu_layers.value_or(1), 1, INT32_MAX);
+  require_range("cpu_expert_layers", options.cpu_expert_layers.value_or(0), 0, INT32_MAX);
+  require(options.cache_tokens == 0 || options.cache_tokens >= options.context, "cache_tokens is ",
+          options.cache_tokens, ", less than the context of ", options.context);
+}
+
+MemoryPlan best_plan(Stages& stages, std::span<const Room> rooms, const Networks& networks,
+                     const ModelOptions& options, Driver driver) {
+  return Planner(stages, rooms, networks, options, driver).best_plan();
+}
+
+MemoryPlan least_plan(Stages& stages, std::span<const Room> rooms, const Networks& networks,
+                      const ModelOptions& options, Driver driver) {
+  return Planner(stages, rooms, networks, options, driver).least_plan();
 }
 
 }  // namespace qmill::engine

@@ -1,13 +1,14 @@
+// Sizes a model's context, pool and batch for the memory of the devices that it lies on.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
+#include <vector>
 
-#include "engine/drafters/source.h"
 #include "engine/limits.h"
-#include "io/checkpoint.h"
+#include "engine/networks.h"
 #include "models/offload.h"
-#include "qmill/context.h"
 #include "qmill/model.h"
 
 namespace qmill::engine {
@@ -19,29 +20,55 @@ enum class Driver : uint8_t {
   kScheduler,
 };
 
-/// A model's three allocations, the limits that they serve, and what it keeps on the host.
-struct MemoryPlan {
-  Limits limits;
-  int64_t cache_tokens = 0;  ///< Over all sequences.
+/// Weights move to other devices rather than leave the pool with fewer tokens than this.
+inline constexpr int64_t kLeastPoolTokens = 4096;
+
+/// A device, and the memory that one stage may take of it.
+struct Room {
+  Device device;
+  size_t bytes = 0;
+};
+
+/// A stage's allocations.
+struct StagePlan {
+  Room room;
   size_t weight_bytes = 0;
   size_t cache_bytes = 0;
   size_t step_bytes = 0;  ///< Activations, workspaces and the description of a batch.
-
-  models::Placement placement{};
-  size_t host_weight_bytes = 0;
-  size_t host_copy_bytes = 0;
   models::Offload::Sizes offload{};
 
   size_t total_bytes() const {
     return weight_bytes + cache_bytes + step_bytes + offload.device_bytes();
   }
-  size_t host_bytes() const { return host_weight_bytes + host_copy_bytes + offload.exchange_bytes; }
+  bool fits() const { return total_bytes() <= room.bytes; }
 };
 
-/// Checks the options and the whole checkpoint, and sizes the model without loading it. Throws
-/// `OutOfMemory` if it does not fit in `free_bytes`, even with the help of the host.
-MemoryPlan plan_memory(Context& ctx, const io::Checkpoint& checkpoint, const ModelOptions& options,
-                       size_t free_bytes, Driver driver = Driver::kCaller,
-                       const DraftSource& draft = {});
+/// A model's allocations, the limits that they serve, and what it keeps on the host.
+struct MemoryPlan {
+  Limits limits;
+  int64_t cache_tokens = 0;  ///< Over all sequences.
+  std::vector<StagePlan> stages{};
+
+  models::Placement placement{};
+  size_t host_weight_bytes = 0;
+  size_t host_copy_bytes = 0;
+  size_t exchange_bytes = 0;  ///< On the host, for what crosses between stages.
+
+  bool fits() const;
+  size_t host_bytes() const;
+  /// Over all stages.
+  size_t sum(size_t StagePlan::*bytes) const;
+};
+
+/// Throws `InvalidArgument` for a size that is out of range.
+void check_sizes(const ModelOptions& options, Driver driver);
+
+/// These two take `networks` that have only been measured, and a room for each stage.
+/// The largest plan that fits, or else the smallest of all.
+MemoryPlan best_plan(Stages& stages, std::span<const Room> rooms, const Networks& networks,
+                     const ModelOptions& options, Driver driver);
+/// The smallest plan that still has `kLeastPoolTokens` if more are wanted, whether it fits or not.
+MemoryPlan least_plan(Stages& stages, std::span<const Room> rooms, const Networks& networks,
+                      const ModelOptions& options, Driver driver);
 
 }  // namespace qmill::engine

@@ -57,7 +57,7 @@ class Model::Steps {
             " tokens from ", first, " on: sequence ", sequence, " has ", held);
     if (count == 0) return;
     try {
-      model_.executor().state().shift(model_.ctx(), text.sequence, first, count);
+      model_.executor().state().shift(text.sequence, first, count);
     } catch (...) {
       cut(text, first);  // The later tokens may have moved in some layers alone.
       throw;

@@ -38,11 +38,14 @@ std::vector<models::StateSpec> Networks::states(KvType kv_type) const {
   return specs;
 }
 
-Networks load_networks(Context& ctx, const io::Checkpoint& checkpoint, const ModelOptions& options,
-                       const DraftSource& draft, const models::Placement& placement,
-                       models::Arena arena, const models::Loader::Progress& progress) {
+Networks load_networks(Stages& stages, const io::Checkpoint& checkpoint,
+                       const ModelOptions& options, const DraftSource& draft,
+                       const models::Placement& placement, std::span<const models::Arena> arenas,
+                       const models::Loader::Progress& progress) {
+  Context& ctx = stages[0];
+  models::Arena arena = arenas[0];
   auto owned_host = placement.any() ? std::make_unique<models::HostWeights>(
-                                          ctx, placement, options.threads, arena.measuring())
+                                          placement, options.threads, arena.measuring())
                                     : nullptr;
   models::HostWeights* const host = owned_host.get();
   const auto with_host = [host](size_t bytes) { return bytes + (host ? host->bytes() : 0); };
@@ -50,22 +53,29 @@ Networks load_networks(Context& ctx, const io::Checkpoint& checkpoint, const Mod
     if (progress) progress(with_host(bytes));
   };
   models::Loader target_loader(ctx, checkpoint, options, arena, report, host);
-  Networks networks{.host = std::move(owned_host),
+  for (size_t stage = 1; stage < stages.size(); ++stage)
+    target_loader.add_stage(stages[stage], arenas[stage], placement.stage_starts[stage - 1]);
+  Networks networks{.placement = placement,
+                    .host = std::move(owned_host),
                     .decoder = models::load_decoder(target_loader),
                     .parameters = target_loader.parameters(),
-                    .bytes = target_loader.bytes(),
+                    .layer_bytes = target_loader.layer_bytes(),
                     .warnings = target_loader.warnings(),
                     .activations = target_loader.precision(),
                     .drafts = draft.drafts,
                     .synthetic_rate = draft.synthetic_rate};
+  for (size_t stage = 0; stage < stages.size(); ++stage)
+    networks.stage_bytes.push_back(target_loader.bytes(stage));
   if (draft.type == DrafterType::kNone) return networks;
 
   const Workload target{networks.decoder.config(),
-                        bytes_each(with_host(networks.bytes), networks.parameters)};
+                        bytes_each(with_host(target_loader.bytes()), networks.parameters)};
   const Device slowest = placement.any() ? Device::cpu() : ctx.device();
-  arena.take(networks.bytes);
+  const size_t first_bytes = target_loader.bytes(0);
+  arena.take(first_bytes);
   models::Loader loader(ctx, draft.file ? *draft.file : checkpoint, options_for(draft, options),
-                        arena, report);
+                        arena,
+                        [&](size_t bytes) { report(target_loader.bytes() - first_bytes + bytes); });
   if (draft.type == DrafterType::kNgrams) {
     networks.policy = policy_for(slowest, target, nullptr);
     networks.drafter = std::make_unique<NgramDrafter>();
@@ -77,7 +87,7 @@ Networks load_networks(Context& ctx, const io::Checkpoint& checkpoint, const Mod
   } else {
     models::Decoder model = models::load_decoder(loader);
     const Workload own{model.config(),
-                       bytes_each(loader.bytes() - networks.bytes, loader.parameters()),
+                       bytes_each(loader.bytes() - first_bytes, loader.parameters()),
                        /*catches_up=*/true};
     if (arena.measuring())
       require_same_vocabulary(checkpoint, target.config.vocab, *draft.file, own.config.vocab);
@@ -87,7 +97,7 @@ Networks load_networks(Context& ctx, const io::Checkpoint& checkpoint, const Mod
     networks.drafter = std::make_unique<ModelDrafter>(std::move(model), options.chunk);
   }
   networks.policy.fixed = options.speculation.fixed || options.speculation.synthetic_length;
-  networks.bytes = loader.bytes();
+  networks.stage_bytes[0] = loader.bytes();
   return networks;
 }
 

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -15,10 +16,12 @@ namespace qmill::engine {
 
 /// All that has weights: a model, and its drafter if it has one.
 struct Networks {
-  std::unique_ptr<models::HostWeights> host;  ///< Null if all lies on the device.
+  models::Placement placement;
+  std::unique_ptr<models::HostWeights> host;  ///< Null if nothing lies on the host.
   models::Decoder decoder;
-  int64_t parameters = 0;               ///< Of the model alone.
-  size_t bytes = 0;                     ///< On the device.
+  int64_t parameters = 0;  ///< Of the model alone.
+  std::vector<size_t> stage_bytes{};
+  std::vector<size_t> layer_bytes{};    ///< What each layer takes of its stage.
   std::vector<std::string> warnings{};  ///< These two are the loader's, about the model.
   Precision activations{};
 
@@ -29,11 +32,17 @@ struct Networks {
 
   /// Those of the decoder's blocks, and then the drafter's.
   std::vector<models::StateSpec> states(KvType kv_type) const;
+  /// The stage of one of those.
+  size_t stage_of(size_t state) const {
+    return state < decoder.blocks() ? decoder.block_stages()[state] : 0;
+  }
 };
 
-/// Loads them into `arena`, which is empty and may only measure. A drafter is never on the host.
-Networks load_networks(Context& ctx, const io::Checkpoint& checkpoint, const ModelOptions& options,
-                       const DraftSource& draft, const models::Placement& placement,
-                       models::Arena arena, const models::Loader::Progress& progress = {});
+/// Loads them into an arena for each stage, which is empty and may only measure. A drafter lies
+/// whole on the first stage.
+Networks load_networks(Stages& stages, const io::Checkpoint& checkpoint,
+                       const ModelOptions& options, const DraftSource& draft,
+                       const models::Placement& placement, std::span<const models::Arena> arenas,
+                       const models::Loader::Progress& progress = {});
 
 }  // namespace qmill::engine

@@ -69,7 +69,7 @@ void Pipeline::advance() {
     // On the CPU a step has ended when it is enqueued, so its tokens need not wait for the next.
     drain_to(info().device.is_cuda() ? 1 : 0);
   }
-  model_.executor().state().copy(model_.ctx(), scheduler_.take_snapshots());
+  model_.executor().state().copy(scheduler_.take_snapshots());
 }
 
 void Pipeline::adjust(const Step& step) {

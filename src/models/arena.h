@@ -41,6 +41,12 @@ class Arena {
     return view;
   }
 
+  /// A contiguous tensor of the type and shape of `view`, which has one or two axes.
+  TensorView like(const TensorView& view) {
+    if (view.rank == 1) return tensor(view.dtype, {view.shape[0]});
+    return tensor(view.dtype, {view.shape[0], view.shape[1]});
+  }
+
   /// Counts `bytes` that are needed only until the next piece is taken, as a workspace is.
   void reserve(size_t bytes) {
     const Scope scope(*this);

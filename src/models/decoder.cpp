@@ -44,6 +44,12 @@ Decoder::Decoder(const Decoder& trunk, DecoderConfig config, const Norm& final_n
       embedding_(trunk.embedding_),
       head_(trunk.head_) {}
 
+Name Decoder::begin_layer(Loader& loader, size_t layer) {
+  loader.begin_layer(layer);
+  stage_ = loader.stage();
+  return layer_prefix(layer);
+}
+
 std::vector<StateSpec> Decoder::states(KvType kv_type) const {
   std::vector<StateSpec> specs;
   for (const auto& block : blocks_) specs.push_back(block->state(kv_type));
@@ -55,23 +61,37 @@ void Decoder::embed(Runner& run, const TensorView& ids, const TensorView& residu
   if (config_.embedding_scale != 1) run.rescale({.x = residual, .factor = config_.embedding_scale});
 }
 
-void Decoder::run_blocks(Runner& run, std::span<const BlockState> states, const TensorView& ids,
-                         const TensorView& residual) const {
-  const Arena::Scope scope(run.scratch());
-  const TensorView inputs =
-      layer_embedding_ ? (*layer_embedding_)(run, ids, residual) : TensorView{};
+void Decoder::visit_blocks(Runner& run, LaterStages* later, std::span<const BlockState> states,
+                           const TensorView& carried, const LaterStages::Visit& visit) const {
   run.as_sequence([&] {
-    for (size_t i = 0; i < blocks_.size(); ++i) {
-      BlockState state = states[i];
-      state.layer_inputs = inputs;
-      blocks_[i]->enqueue(run, state, residual);
-    }
+    for (size_t i = 0; i < blocks() && block_stages_[i] == 0; ++i)
+      visit(run, i, states[i], carried);
   });
+  if (later != nullptr) later->visit(block_stages_, states, carried, visit);
 }
 
-void Decoder::commit(Runner& run, std::span<const BlockState> states,
-                     const TensorView& kept) const {
-  for (size_t i = 0; i < blocks_.size(); ++i) blocks_[i]->commit(run, states[i], kept);
+void Decoder::run_blocks(Runner& run, std::span<const BlockState> states, const TensorView& ids,
+                         const TensorView& residual, LaterStages* later) const {
+  const Arena::Scope scope(run.scratch());
+  std::vector<BlockState> with_inputs;
+  if (layer_embedding_) {
+    const TensorView inputs = (*layer_embedding_)(run, ids, residual);
+    with_inputs.assign(states.begin(), states.end());
+    for (BlockState& state : with_inputs) state.layer_inputs = inputs;
+    states = with_inputs;
+  }
+  visit_blocks(run, later, states, residual,
+               [&](Runner& own, size_t block, const BlockState& state, const TensorView& x) {
+                 blocks_[block]->enqueue(own, state, x);
+               });
+}
+
+void Decoder::commit(Runner& run, std::span<const BlockState> states, const TensorView& kept,
+                     LaterStages* later) const {
+  visit_blocks(run, later, states, kept,
+               [&](Runner& own, size_t block, const BlockState& state, const TensorView& counts) {
+                 blocks_[block]->commit(own, state, counts);
+               });
 }
 
 void Decoder::project(Runner& run, const TensorView& rows, const TensorView& logits) const {

@@ -80,14 +80,18 @@ void with_stacks(GatherArgs args, Stacks stacks, const Call& call) {
 
 }  // namespace
 
-Offload::Offload(Context& ctx, HostWeights& weights, const std::optional<Sizes>& sizes)
-    : ctx_(ctx),
+Offload::Offload(Stages& stages, size_t stage, HostWeights& weights,
+                 const std::optional<Sizes>& sizes)
+    : stages_(stages),
+      stage_(stage),
+      ctx_(stages[stage]),
       weights_(weights),
       measuring_(!sizes),
-      exchange_memory_(Buffer::pinned(ctx.device(), sizes ? sizes->exchange_bytes : 0)),
+      exchange_memory_(Buffer::pinned(ctx_.device(), sizes ? sizes->exchange_bytes : 0)),
       exchange_(exchange_memory_) {
   if (!sizes) return;
-  const Device device = ctx.device();
+  stages.allow_host_calls();
+  const Device device = ctx_.device();
   copy_stream_ = std::make_unique<Stream>(device);
   copier_ = std::make_unique<Context>(device, 1);
   copier_->set_stream(copy_stream_->handle());
@@ -146,12 +150,12 @@ void Offload::stream(const Op<Args>& op, const Args& args, Arena& scratch) {
     slot_bytes_ = std::max(slot_bytes_, arena.peak());
     return with_stacks(args, stacks, run);
   }
-  Slot& slot = stage(stacks);
+  Slot& slot = copy_to_slot(stacks);
   with_stacks(args, stacks, run);
   slot.used.record(ctx_);
 }
 
-Offload::Slot& Offload::stage(std::vector<ExpertWeights>& stacks) {
+Offload::Slot& Offload::copy_to_slot(std::vector<ExpertWeights>& stacks) {
   Slot& slot = slots_[next_slot_++ % kSlots];
   Arena arena(slot.memory);
   slot.used.hold_up(*copier_);
@@ -173,13 +177,13 @@ void Offload::compute(const Op<Args>& op, Args args) {
   for (TensorView* input : inputs_of(args)) {
     if (input->present()) *input = fetch(*input);
   }
-  args.y = in_place ? args.x : args.accumulate ? fetch(y) : room_for(y);
+  args.y = in_place ? args.x : args.accumulate ? fetch(y) : exchange_.like(y);
 
   Context& cpu = weights_.cpu();
   const std::vector<ExpertWeights> stacks = stacks_of(args);
   if (measuring_)
     return with_stacks(args, stacks, [&](const Args& own) { op(cpu, exchange_, own); });
-  call_on_host(ctx_, [op, args, stacks, &cpu, workspace = exchange_.rest()]() noexcept {
+  stages_.call_on_host(stage_, [op, args, stacks, &cpu, workspace = exchange_.rest()]() noexcept {
     try {
       with_stacks(args, stacks, [&](const Args& own) { op.run(cpu, own, workspace); });
     } catch (...) {  // Nobody could catch it. These bytes are NaNs, which fail the step's requests.
@@ -189,13 +193,9 @@ void Offload::compute(const Op<Args>& op, Args args) {
   copy_rows(ctx_, y, args.y);
 }
 
-TensorView Offload::room_for(const TensorView& view) {
-  if (view.rank == 1) return exchange_.tensor(view.dtype, {view.shape[0]});
-  return exchange_.tensor(view.dtype, {view.shape[0], view.shape[1]});
-}
-
 TensorView Offload::fetch(const TensorView& view) {
-  const TensorView copy = room_for(view);
+  if (const TensorView own = weights_.constant(view); own.present()) return own;
+  const TensorView copy = exchange_.like(view);
   if (!measuring_) copy_rows(ctx_, copy, view);
   return copy;
 }

@@ -8,10 +8,11 @@
 #include "models/load/host_weights.h"
 #include "models/op.h"
 #include "qmill/matmul.h"
+#include "runtime/stages.h"
 
 namespace qmill::models {
 
-/// Enqueues the ops whose weights lie on the host and whose other tensors lie on the device.
+/// Enqueues the ops whose weights lie on the host and whose other tensors lie on one stage.
 ///
 /// With few tokens the CPU computes, between a copy of the inputs and one of the output. The
 /// device's stream orders all three, so a graph can hold them. With many tokens the weights cross
@@ -26,7 +27,8 @@ class Offload {
   };
 
   /// Without `sizes` it only measures them.
-  Offload(Context& ctx, HostWeights& weights, const std::optional<Sizes>& sizes = {});
+  Offload(Stages& stages, size_t stage, HostWeights& weights,
+          const std::optional<Sizes>& sizes = {});
   Offload(const Offload&) = delete;
   Offload& operator=(const Offload&) = delete;
 
@@ -53,14 +55,15 @@ class Offload {
   template <class Args>
   void stream(const Op<Args>& op, const Args& args, Arena& scratch);
   /// Enqueues copies of `stacks` in the next slot, and describes those in their place.
-  Slot& stage(std::vector<ExpertWeights>& stacks);
+  Slot& copy_to_slot(std::vector<ExpertWeights>& stacks);
   template <class Args>
   void compute(const Op<Args>& op, Args args);
 
-  /// A contiguous tensor of the same shape in the exchange memory, and one that is also a copy.
-  TensorView room_for(const TensorView& view);
+  /// The host's copy of a constant, or else a copy in the exchange memory.
   TensorView fetch(const TensorView& view);
 
+  Stages& stages_;
+  size_t stage_;
   Context& ctx_;
   HostWeights& weights_;
   bool measuring_;

@@ -73,6 +73,12 @@ void call_on_host(Context& ctx, std::function<void()> function) {
       [&](auto& gpu) { cuda::call_on_host(gpu, std::move(function)); });
 }
 
+void await_host(Context& ctx, uint32_t* flag) {
+  dispatch(
+      ctx, [](auto&) { fail("the CPU cannot wait for itself"); },
+      [&](auto& gpu) { cuda::await_host(gpu, flag); });
+}
+
 bool is_recording(Context& ctx) {
   return dispatch(
       ctx, [](auto&) { return false; }, [](auto& gpu) { return cuda::is_capturing(gpu); });
@@ -101,12 +107,14 @@ Stream::Stream(Device device)
           device, [] { return Handle(); },
           [](auto index) { return Handle(cuda::create_stream(index), cuda::destroy_stream); })) {}
 
-Event::Event(Device device, Timing timing)
+Event::Event(Device device, Timing timing, Waiting waiting)
     : device_(device),
       event_(dispatch(
           device, [] { return Handle(); },
           [&](auto index) {
-            return Handle(cuda::create_event(index, timing == Timing::kTimed), cuda::destroy_event);
+            return Handle(
+                cuda::create_event(index, timing == Timing::kTimed, waiting == Waiting::kAsleep),
+                cuda::destroy_event);
           })) {}
 
 void Event::record(Context& ctx) {
@@ -133,13 +141,34 @@ double Event::seconds_since(const Event& start) const {
       [&](auto) { return cuda::seconds_between(start.event_.get(), event_.get()); });
 }
 
-Graph::Graph(Context& ctx, std::function<void()> enqueue) {
+Graph::Recorder::Recorder(Context& ctx) : ctx_(&ctx) {
+  require(ctx.stream() != nullptr, "the default stream cannot be captured into a graph");
   dispatch(
-      ctx, [&](auto&) { enqueue_ = std::move(enqueue); },
-      [&](auto& gpu) {
-        require(ctx.stream() != nullptr, "the default stream cannot be captured into a graph");
-        graph_ = Handle(cuda::capture_graph(gpu, enqueue), cuda::destroy_graph);
-      });
+      ctx, [](auto&) {}, [](auto& gpu) { cuda::begin_capture(gpu); });
+}
+
+Graph::Recorder::~Recorder() {
+  if (ctx_ == nullptr) return;
+  if_built_with_cuda<bool>([&](auto) {
+    cuda::abandon_capture(ctx_->stream());
+    return true;
+  });
+}
+
+Graph Graph::Recorder::finish() {
+  return Graph(dispatch(
+      *std::exchange(ctx_, nullptr), [](auto&) { return Handle(); },
+      [](auto& gpu) { return Handle(cuda::end_capture(gpu), cuda::destroy_graph); }));
+}
+
+Graph::Graph(Context& ctx, std::function<void()> enqueue) {
+  if (!ctx.device().is_cuda()) {
+    enqueue_ = std::move(enqueue);
+    return;
+  }
+  Recorder recorder(ctx);
+  enqueue();
+  *this = recorder.finish();
 }
 
 void Graph::replay(Context& ctx) const {

@@ -8,6 +8,7 @@
 #include <functional>
 #include <initializer_list>
 #include <memory>
+#include <utility>
 
 #include "qmill/context.h"
 #include "qmill/tensor.h"
@@ -26,7 +27,7 @@ class Buffer {
   /// Throws `OutOfMemory`.
   Buffer(Device device, size_t bytes);
 
-  /// Host memory that `device` copies without waiting, and that its kernels can address.
+  /// Host memory that any GPU copies without waiting, and that kernels can address.
   static Buffer pinned(Device device, size_t bytes);
 
   template <class T = std::byte>
@@ -58,6 +59,10 @@ void copy_rows(Context& ctx, const TensorView& destination, const TensorView& so
 /// call from a thread of its own, and in a graph makes it at each replay.
 void call_on_host(Context& ctx, std::function<void()> function);
 
+/// Makes a GPU's stream set `flag`, which is pinned memory, and then wait until the host has
+/// cleared it. The host sees all that the stream did before, and no kernel runs meanwhile.
+void await_host(Context& ctx, uint32_t* flag);
+
 /// Whether what is enqueued now goes into a GPU's graph.
 bool is_recording(Context& ctx);
 
@@ -88,12 +93,16 @@ class Event {
   /// An untimed event delays its stream less.
   enum class Timing : uint8_t { kTimed, kUntimed };
 
-  explicit Event(Device device, Timing timing = Timing::kTimed);
+  /// A thread that sleeps in `wait` wakes later, but leaves its core to others.
+  enum class Waiting : uint8_t { kAwake, kAsleep };
+
+  explicit Event(Device device, Timing timing = Timing::kTimed, Waiting waiting = Waiting::kAwake);
 
   void record(Context& ctx);
   /// Waits for the work before the last `record`.
   void wait() const;
-  /// Makes the context's later work wait for it, where the host need not.
+  /// Makes the context's later work wait for it, where the host need not. That may be another
+  /// GPU's.
   void hold_up(Context& ctx) const;
   /// Waits for this event. Both are timed and recorded.
   double seconds_since(const Event& start) const;
@@ -107,6 +116,21 @@ class Event {
 /// Ops recorded once and enqueued many times, with the same arguments.
 class Graph {
  public:
+  /// Records what is enqueued on a GPU's context, from now until `finish`.
+  class Recorder {
+   public:
+    explicit Recorder(Context& ctx);
+    Recorder(const Recorder&) = delete;
+    Recorder& operator=(const Recorder&) = delete;
+    /// Without `finish`, it drops what was recorded.
+    ~Recorder();
+
+    Graph finish();
+
+   private:
+    Context* ctx_;  ///< Null after `finish`.
+  };
+
   /// Records what `enqueue` puts on `ctx`, without running it. A GPU context needs a stream other
   /// than the default one. The CPU calls `enqueue` at each replay, so what it refers to must live.
   Graph(Context& ctx, std::function<void()> enqueue);
@@ -114,6 +138,8 @@ class Graph {
   void replay(Context& ctx) const;
 
  private:
+  explicit Graph(Handle graph) : graph_(std::move(graph)) {}
+
   Handle graph_;
   std::function<void()> enqueue_;
 };

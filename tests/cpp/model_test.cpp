@@ -6,7 +6,7 @@
 #include <new>
 #include <set>
 
-#include "engine/memory_plan.h"
+#include "engine/fit.h"
 #include "support/allocation_budget.h"
 #include "support/device_test.h"
 #include "support/random.h"
@@ -426,24 +426,27 @@ TEST_P(ModelTest, TheDefaultContextIsCutToWhatFits) {
   llama_.file.keys["llama.context_length"] = 1U << 24;
   const io::Checkpoint checkpoint = io::open_checkpoint(folder_.write("m", llama_.file.bytes()));
   constexpr size_t kFree = 1 << 30;
-  const engine::MemoryPlan plan = engine::plan_memory(ctx(), checkpoint, {}, kFree);
-  EXPECT_LE(plan.total_bytes(), kFree);
-  EXPECT_GE(plan.total_bytes(), kFree / 2);
-  EXPECT_THAT([&] { engine::plan_memory(ctx(), checkpoint, {}, 1 << 20); },
-              Rejects<OutOfMemory>("GB for weights"));
+  const auto bytes_within = [&](size_t free) {
+    const engine::Machine machine{[=](Device) { return free; }};
+    return engine::plan_memory(checkpoint, {.device = device()}, machine).stages[0].total_bytes();
+  };
+  EXPECT_LE(bytes_within(kFree), kFree);
+  EXPECT_GE(bytes_within(kFree), kFree / 2);
+  EXPECT_THAT([&] { bytes_within(1 << 20); }, Rejects<OutOfMemory>("GB for weights"));
 }
 
 TEST_P(ModelTest, ASchedulersPoolIsCutBeforeItsContext) {
   llama_.file.keys["llama.context_length"] = 1U << 16;
   const io::Checkpoint checkpoint = io::open_checkpoint(folder_.write("m", llama_.file.bytes()));
   const auto plan = [&](int sequences) {
-    return engine::plan_memory(ctx(), checkpoint, {.sequences = sequences}, 1 << 30,
+    return engine::plan_memory(checkpoint, {.device = device(), .sequences = sequences},
+                               {[](Device) { return size_t{1} << 30; }},
                                engine::Driver::kScheduler);
   };
   EXPECT_EQ(plan(0).cache_tokens, 1 << 16);
   EXPECT_EQ(plan(2).cache_tokens, 2 << 16);
   EXPECT_EQ(plan(64).limits.context, 1 << 16);
-  EXPECT_GE(plan(64).total_bytes(), 1 << 29);
+  EXPECT_GE(plan(64).stages[0].total_bytes(), 1 << 29);
 }
 
 TEST_P(ModelTest, ProgressReachesTheTotalAndCanCancel) {

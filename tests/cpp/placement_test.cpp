@@ -1,7 +1,7 @@
 // Models whose weights lie partly on the host.
 #include "engine/placement.h"
 
-#include "engine/memory_plan.h"
+#include "engine/fit.h"
 #include "engine/networks.h"
 #include "support/device_tensor.h"
 #include "support/device_test.h"
@@ -63,8 +63,8 @@ class Offloading : public DeviceTest {
   }
 
   /// Runs a prompt from an empty cache, measuring first as the engine does.
-  std::vector<double> logits_of(const engine::Networks& networks, const std::vector<int32_t>& ids,
-                                models::Offload::Sizes& sizes) {
+  std::vector<double> logits_of(Stages& stages, const engine::Networks& networks,
+                                const std::vector<int32_t>& ids, models::Offload::Sizes& sizes) {
     const auto list = [&](const std::vector<double>& values) {
       return DeviceTensor::of(ctx(), DType::kI32, {std::ssize(values)}, values);
     };
@@ -83,18 +83,20 @@ class Offloading : public DeviceTest {
         {.cache = {{keys.view()}, {values.view()}, TinyLlama::kHeadDim},
          .paged_batch = {length.view(), page_table.view(), starts.view()}});
     const auto pass = [&](models::Arena arena, models::Offload& offload) {
-      models::Runner run(ctx(), arena, &offload);
+      models::Runner run(stages[0], arena, &offload);
       networks.decoder.embed(run, tokens.view(), residual.view());
       networks.decoder.run_blocks(run, states, tokens.view(), residual.view());
       networks.decoder.project(run, residual.view(), logits.view());
       return run.scratch().peak();
     };
 
-    models::Offload measure(ctx(), *networks.host);
+    models::Offload measure(stages, 0, *networks.host);
     const Buffer scratch(device(), pass(models::Arena(device()), measure));
     sizes = measure.measured();
-    models::Offload offload(ctx(), *networks.host, sizes);
+    models::Offload offload(stages, 0, *networks.host, sizes);
+    synchronize(ctx());
     pass(models::Arena(scratch), offload);
+    stages.synchronize();
     return logits.download();
   }
 
@@ -108,15 +110,16 @@ TEST_P(Offloading, LogitsMatchReferenceOnTheHostAndStreamed) {
   const io::Checkpoint file = open(llama);
   const Buffer memory(device(), 8 << 20);
   Random random(1);
-  for (const Placement placement : {Placement{1, 0, false}, {2, 0, true}, {3, 0, true}}) {
-    const engine::Networks networks =
-        engine::load_networks(ctx(), file, {.threads = 2}, {}, placement, models::Arena(memory));
+  Stages stages(std::array{device()}, 2);
+  for (const Placement& placement : {Placement{1, 0, false}, {2, 0, true}, {3, 0, true}}) {
+    const engine::Networks networks = engine::load_networks(
+        stages, file, {.threads = 2}, {}, placement, std::array{models::Arena(memory)});
     EXPECT_EQ(networks.host->copy_bytes() > 0, placement.streams);
     for (const int count : {1, 5, 70}) {
       std::vector<int32_t> ids(count);
       for (int32_t& id : ids) id = random.count(0, TinyLlama::kVocab - 1);
       models::Offload::Sizes sizes;
-      const std::vector<double> got = logits_of(networks, ids, sizes);
+      const std::vector<double> got = logits_of(stages, networks, ids, sizes);
       EXPECT_EQ(sizes.slot_bytes > 0, placement.streams && count == 70);
       const Rows wanted = llama.logits(ids);
       for (size_t i = 0; i < got.size(); ++i) {
@@ -131,17 +134,19 @@ TEST_P(Offloading, OnlyAGpuThatIsTooSmallLeavesLayersToTheHost) {
   const TinyLlama llama([](const std::string&) { return Format::kF32; }, 8);
   const io::Checkpoint file = open(llama);
   const auto plan = [&](size_t free, std::optional<int> gpu_layers = {}) {
-    return engine::plan_memory(ctx(), file, {.context = 64, .gpu_layers = gpu_layers}, free);
+    return engine::plan_memory(file, {.device = device(), .context = 64, .gpu_layers = gpu_layers},
+                               {[=](Device) { return free; }});
   };
   const engine::MemoryPlan whole = plan(1 << 30);
   EXPECT_FALSE(whole.placement.any());
   EXPECT_EQ(plan(1 << 30, 6).placement.host_layers, device().is_cuda() ? 3 : 0);
   if (!device().is_cuda()) return;
 
-  const size_t scarce = (256 << 20) + whole.total_bytes() - whole.weight_bytes / 3;
+  const size_t scarce =
+      (256 << 20) + whole.stages[0].total_bytes() - whole.stages[0].weight_bytes / 3;
   const engine::MemoryPlan shared = plan(scarce);
   EXPECT_THAT(shared.placement.host_layers, testing::AllOf(testing::Ge(3), testing::Le(5)));
-  EXPECT_LE(shared.total_bytes(), scarce - (256 << 20));
+  EXPECT_LE(shared.stages[0].total_bytes(), scarce - (256 << 20));
   EXPECT_THAT([&] { plan(scarce, 99); }, Rejects<OutOfMemory>("does not fit"));
 }
 

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/memory_plan.h"
+#include "engine/fit.h"
 #include "io/printable.h"
 #include "qmill/error.h"
 
@@ -41,8 +41,8 @@ void run(const fs::path& path, ModelOptions options) {
   for (const io::StoredTensor& tensor : checkpoint.tensors) {
     if (!is_sound(tensor, checkpoint)) std::abort();
   }
-  Context ctx(Device::cpu(), options.threads);
-  engine::plan_memory(ctx, checkpoint, options, kFreeMemory);  // For the file's own context.
+  // For the file's own context.
+  engine::plan_memory(checkpoint, options, {[](Device) { return kFreeMemory; }});
 
   options.context = 8;
   Model model(path, options);

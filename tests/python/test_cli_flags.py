@@ -13,7 +13,7 @@ from qmill._cli.flags import UsageError
 from qmill._cli.llama_flags import LLAMA_FLAGS
 from qmill._cli.parser import parse
 from qmill._cli.prompts import given_prompt
-from qmill._engine import Sampling
+from qmill._engine import LoadOptions, Sampling
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -28,7 +28,7 @@ def parsed(line):
     ("theirs", "ours"),
     [
         ("run -m m -ngl auto -fa -b 4096 --jinja --no-mmap --color -st -p Q", "run m Q"),
-        ("run -fa on -co off m --flash-attn=auto --mlock Q -mg 0 -sm none -ts 1,0", "run m Q"),
+        ("run -fa on -co off m --flash-attn=auto --mlock Q -mg 0 -sm layer", "run m Q"),
         ("run -hf m Q -c 0 -n -1 -s -1 -t -1 -np 1 -ngl -1", "run m Q"),
         ("run m Q --mirostat 0 --typical 1.0 --top-nsigma -1 --dry-base 1.75", "run m Q"),
         ("run m Q --repeat_penalty 1.0 --top_k -1 --ctx-size=64", "run m Q --top-k 0 -c 64"),
@@ -60,6 +60,9 @@ def test_flags_set_the_fields_of_the_options():
     assert parsed("serve m -ngl 99 -ncmoe 7").load.cpu_expert_layers == 7
     assert parsed("bench m -cmoe").load.cpu_expert_layers > 1000
     assert parsed("run m Q -mg 2").load.device == "cuda:2"
+    assert parsed("run m Q -dev CUDA2,CUDA0").load.device == "cuda:2,cuda:0"
+    assert parsed("run m Q -ts 3,1.5 -mg 1").load == LoadOptions(sequences=1, tensor_split=(3, 1.5))
+    assert parsed("serve m -ts 3,1 -sm none").load.tensor_split == (1,)
     assert not parsed("run m Q -n -2 --context-shift").context_shift
 
 
@@ -69,7 +72,8 @@ def test_flags_set_the_fields_of_the_options():
         ("run m -fa off", "-fa off is not supported: qmill always"),
         ("bench m -fa 0,1", "-fa 0,1 is not supported"),
         ("run m -nkvo", "-nkvo is not supported: .* -c"),
-        ("run m -ts 3,1", "-ts 3,1 is not supported: .*--device"),
+        ("run m -ts 3,x", "must be a number"),
+        ("run m -sm row", "by layers alone"),
         ("serve m --port 65536", "at most 65535"),
         ("serve m --ssl-key-file k", "reverse proxy"),
         ("run m -sp", "-sp is not supported"),
@@ -79,7 +83,7 @@ def test_flags_set_the_fields_of_the_options():
         ("run m -ctk q8_0 -ctv f16", "-ctk and -ctv differ"),
         ("run m -ctk f16 --kv-type fp8", "-ctk asks for f16, and another flag for fp8"),
         ("run m -ngl 0 --device cuda", "-ngl 0 asks for cpu"),
-        ("run m -dev CUDA0,CUDA1", "at most one GPU"),
+        ("run m -dev CUDA0/CUDA1", "with commas"),
         ("run m --lora a --lora b", "--lora differs .* only one PATH"),
         ("run m -p a --prompt b", "--prompt differs from the -p"),
         ("run -m a -hf b", "-hf differs from the -m"),

@@ -18,9 +18,19 @@ _ALL_LAYERS = 2**31 - 1
 
 def _device(text: str) -> str:
     """Also reads llama.cpp's names for devices."""
-    if re.search("[,/]", text):
-        raise ValueError("qmill runs a model on at most one GPU")
-    return "cpu" if text == "none" else re.sub("^CUDA([0-9]+)$", r"cuda:\1", text)
+    if "/" in text:
+        raise ValueError("separate the devices with commas")
+    return "cpu" if text == "none" else re.sub(r"\bCUDA([0-9]+)\b", r"cuda:\1", text)
+
+
+def _shares(text: str) -> tuple[float, ...]:
+    return tuple(number(share) for share in re.split("[,/]", text))
+
+
+def _split_mode(text: str) -> str:
+    if text not in {"none", "layer"}:
+        raise ValueError("qmill splits a model by layers alone: use layer or none")
+    return text
 
 
 def _gpu_layers(text: str) -> int | None:
@@ -72,7 +82,7 @@ MODEL = (
     Flag("--offline", "offline", "use the cache, and never the hub"),
 )
 
-_DEVICE = Flag("-dev --device", "load.device", "auto, cpu, cuda or cuda:N", "DEVICE", _device)
+_DEVICE = Flag("-dev --device", "load.device", "auto, cpu, cuda, cuda:N or a list of those", "DEVICE", _device)
 
 LOADING = (
     _DEVICE,
@@ -81,6 +91,10 @@ LOADING = (
     Flag("-ncmoe --n-cpu-moe", "load.cpu_expert_layers",
          "keep the experts of the first N layers on the CPU", "N", integer(0)),
     Flag("-cmoe --cpu-moe", "cpu_experts", "keep all experts there"),
+    Flag("-ts --tensor-split", "load.tensor_split",
+         "spread the layers over the GPUs in these proportions", "A,B", _shares),
+    Flag("-sm --split-mode", "split_mode", "layer, or none for one GPU", "MODE", _split_mode,
+         default="layer"),
     Flag("-mg --main-gpu", "main_gpu", "the GPU to use", "N", integer(0), default=0),
     Flag("--quant", "load.quant", "quantize an unquantized model: Q8_0, Q4_0, ...", "TYPE"),
     Flag("--lora", "load.lora", "a LoRA adapter, from PEFT or GGUF", "PATH", repeat=Repeat.REFUSE),
@@ -278,7 +292,10 @@ def reconcile(given: dict[str, Any]) -> None:
         del given["load.gpu_layers"]
     if given.get("cpu_experts"):
         given["load.cpu_expert_layers"] = _ALL_LAYERS
-    if given.get("main_gpu"):
+    if given.get("split_mode") == "none":
+        given["load.tensor_split"] = (1.0,)
+    # As in llama.cpp, a split by layers has no main GPU.
+    if given.get("main_gpu") and len(given.get("load.tensor_split", ())) <= 1:
         settle("load.device", f"cuda:{given['main_gpu']}", "-mg", ("auto", "cuda"))
 
     halves = {"-ctk": given.get("key_type"), "-ctv": given.get("value_type")}

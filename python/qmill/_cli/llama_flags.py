@@ -32,14 +32,13 @@ _ONE = r"1(\.0*)?"
 SWITCH_VALUES = f"({_EITHER})(,[01])*"
 """What counts as the value of a flag that may stand without one, as in `-fa on`."""
 
-_ONE_GPU = "qmill runs a model on at most one GPU: choose it with --device"
 _SAMPLERS = "qmill lacks this sampler: use --temp, --top-k, --top-p and --min-p"
 _ROPE = "qmill takes RoPE's settings from the model: change them in its config.json or GGUF file"
 _TEMPLATE = "qmill uses the model's own template: for another, format the text and use `run --raw`"
 _THINKING = "qmill prints the answer as the model gives it, with any reasoning: drop the flag"
 _PROXY = "put a reverse proxy in front of the server"
 _DRAFTS = "qmill sets the length of a draft by the acceptance that it measures: drop the flag"
-_WHOLE_DRAFT = "a draft model lies whole on the device of --device: drop the flag"
+_WHOLE_DRAFT = "a draft model lies whole on the first GPU of the model: drop the flag"
 _SERVE = ("serve",)
 
 LLAMA_FLAGS = (
@@ -57,10 +56,8 @@ LLAMA_FLAGS = (
     # Placement and memory
     LlamaFlag("-fa --flash-attn", _ON, "qmill always uses flash attention: drop the flag"),
     LlamaFlag("-b --batch-size", "[0-9]+", "give one number; -ub sets the tokens in a step"),
-    LlamaFlag("-sm --split-mode", "none|layer", _ONE_GPU),
-    LlamaFlag("-ts --tensor-split", r"[0-9.]+([,/]0)*", _ONE_GPU),
     LlamaFlag("-ot --override-tensor -ncffn --n-cpu-ffn", _NEVER, "use -ngl or --n-cpu-moe"),
-    LlamaFlag("-rpc --rpc", _NEVER, _ONE_GPU),
+    LlamaFlag("-rpc --rpc", _NEVER, "qmill uses the GPUs of one machine: see --device and -ts"),
     LlamaFlag("-nkvo --no-kv-offload", "0", "the cache stays on the GPU: shrink it with -c"),
     LlamaFlag("-kvo --kv-offload -kvu --kv-unified --swa-full -cb --cont-batching", _BARE),
     LlamaFlag("-bs --backend-sampling", _BARE),

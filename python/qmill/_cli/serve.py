@@ -15,7 +15,7 @@ from qmill._cli.flags import UsageError
 from qmill._cli.prompts import template_args
 from qmill._cli.terminal import describe, find_model, load
 from qmill._engine import Sampling
-from qmill._native import resolve_device
+from qmill._native import resolve_devices
 from qmill._printable import printable
 from qmill._server import Access, Served, Server, bind, resolve
 from qmill._server.defaults import default_sampling
@@ -81,7 +81,7 @@ def _load(args: argparse.Namespace) -> Served:
     tokenizer = load_tokenizer(path)
     sampling, sources = default_sampling(path, _sampling_flags(args))
     # The host's memory is shared with the rest of the machine.
-    on_gpu = resolve_device(args.load.device) != "cpu"
+    on_gpu = resolve_devices(args.load.device)[0] != "cpu"
     engine = load(path, dataclasses.replace(args.load, fill_memory=on_gpu))
     name = args.alias or (_name_of(Path(args.model)) if Path(args.model).exists() else args.model)
     max_tokens = None if args.n_predict < 0 else args.n_predict

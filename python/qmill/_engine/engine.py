@@ -13,8 +13,9 @@ import numpy as np
 import numpy.typing as npt
 
 from qmill._engine.options import ACTIVATION_TYPES, SPEC_TYPES, LoadOptions
+from qmill._engine.placement import describe_placement
 from qmill._engine.request import Request, Update, token_array
-from qmill._native import ffi, library, resolve_device
+from qmill._native import ffi, library, resolve_devices
 from qmill._records import records
 
 _WAIT_SECONDS = 0.1
@@ -53,20 +54,6 @@ class Stats:
     scheduling_seconds: float
 
 
-def _placement(info: dict[str, Any]) -> str:
-    layers, expert_layers = info["host_layers"], info["host_expert_layers"]
-    parts = [f"the first {layers} layers"] if layers else []
-    if expert_layers > layers:
-        parts.append(f"the experts of {expert_layers - layers} {'more' if layers else 'layers'}")
-    if not parts:
-        return ""
-    prompts = "stream through the GPU" if info["streams_weights"] else "stay there"
-    return (
-        f"{' and '.join(parts)} run on the CPU ({info['host_bytes'] / 1e9:.2f} GB),"
-        f" and {prompts} for long prompts"
-    )
-
-
 class Engine:
     def __init__(
         self,
@@ -77,19 +64,22 @@ class Engine:
         fields = vars(options) | {"lora": os.path.expanduser(os.fsencode(options.lora or ""))}  # noqa: PTH111
         fields["draft_model"] = os.fsencode(options.draft_model or "")
         fields["spec_type"] = SPEC_TYPES.index(options.spec_type)
-        self.device = resolve_device(fields.pop("device"))
+        first, others = resolve_devices(fields.pop("device"))
+        fields["other_devices"] = others and [ffi().device(other) for other in others]
+        fields["tensor_split"] = [float(share) for share in options.tensor_split or ()]
         asked = options.activations
         fields["activations"] = None if asked == "auto" else ACTIVATION_TYPES.index(asked)
         record = records.ModelOptions(**fields | {"sequences": options.sequences or 0})
         self._handle = library().engine_load(
-            os.fsencode(path), ffi().device(self.device), record, progress
+            os.fsencode(path), ffi().device(first), record, progress
         )
         # Unlike the handle's destructor, this call releases the GIL, which a mask may be awaiting.
         self.close = weakref.finalize(self, library().engine_close, self._handle)
-        if self.device == "cpu":
+        if first == "cpu":
             _on_cpu.add(self)
 
         info = json.loads(library().engine_info(self._handle))
+        self.device: str = info["stages"][0]["device"]
         self.vocab_size: int = info["vocab_size"]
         self.context: int = info["context"]
         self.sequences: int = info["sequences"]
@@ -100,10 +90,15 @@ class Engine:
         self.cache_bytes: int = info["cache_bytes"]
         self.activations = ACTIVATION_TYPES[info["activations"]]
         self.host_bytes: int = info["host_bytes"]
-        self.placement = _placement(info)
-        """Which weights a GPU leaves to the CPU, in words, if there are any."""
-        if self.placement and options.gpu_layers is None and options.cpu_expert_layers is None:
-            warnings.warn(f"the model does not fit {self.device}: {self.placement}", stacklevel=3)
+        self.placement = describe_placement(info)
+        """Where the weights lie, in words, unless they are all on one device."""
+        chose_gpus = others is None and options.tensor_split is None
+        chose_host = options.gpu_layers is None and options.cpu_expert_layers is None
+        if (chose_host and self.host_bytes) or (
+            chose_gpus and [stage["device"] for stage in info["stages"]] != [first]
+        ):
+            placement = self.placement or f"it lies on {self.device}"
+            warnings.warn(f"the model does not fit {first}: {placement}", stacklevel=3)
         self.spec_type: str = SPEC_TYPES[info["drafter"]]
         self.max_drafts: int = info["max_drafts"]
         if options.synthetic_length is not None:

@@ -3,7 +3,7 @@
 import math
 import numbers
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -97,6 +97,7 @@ class LoadOptions:
     activations: str = "auto"
     gpu_layers: int | None = None
     cpu_expert_layers: int | None = None
+    tensor_split: Sequence[float] | None = None
     spec_type: str = "auto"
     """These are the fields of `Speculation` in include/qmill/model.h."""
     draft_model: str | os.PathLike[str] | None = None
@@ -117,6 +118,13 @@ class LoadOptions:
         for name in ("context", "sequences", "cache_tokens", "gpu_layers"):
             if getattr(self, name) is not None:
                 whole_number(name, getattr(self, name), 1)
+        if self.tensor_split is not None and (
+            not len(self.tensor_split)
+            or not all(isinstance(share, numbers.Real) for share in self.tensor_split)
+        ):
+            raise ValueError(
+                f"tensor_split is {self.tensor_split!r}, and must be numbers, such as (3, 1)"
+            )
         if self.threads is not None:
             whole_number("threads", self.threads, 0, 4096)
         if self.spec_type not in SPEC_TYPES:

@@ -19,8 +19,6 @@
 namespace qmill::cpu {
 namespace {
 
-/// Bounds the workspace, and keeps a batch's activations in the last-level cache.
-constexpr int64_t kBatchTokens = 256;
 constexpr int64_t kTileTokens = TokenTile::kMaxTokens;
 /// A task's weights: enough to outweigh claiming it, and few enough that threads end together.
 constexpr size_t kMinChunkBytes = 16 << 10;
@@ -57,9 +55,11 @@ class Chunks {
     int64_t rows;
   };
 
-  Chunks(std::span<const Weight> weights, const MatmulKernels& kernels, int threads) {
+  /// The tasks cover `copies` weights of each shape.
+  Chunks(std::span<const Weight> weights, const MatmulKernels& kernels, int threads,
+         int copies = 1) {
     size_t total_bytes = 0;
-    for (const Weight& weight : weights) total_bytes += cpu::packed_bytes(weight);
+    for (const Weight& weight : weights) total_bytes += copies * cpu::packed_bytes(weight);
     const size_t chunk_bytes =
         std::clamp(total_bytes / (threads * kTasksPerThread), kMinChunkBytes, kMaxChunkBytes);
     int64_t first_row = 0;
@@ -122,10 +122,10 @@ void normalize(std::span<float> row, const float* weight, float eps) {
 }
 
 /// Finishes and stores a token's sums for the rows from `first_row`.
-void store_outputs(const MatmulArgs& args, int64_t token, int64_t first_row, std::span<float> z) {
+void store_outputs(const MatmulArgs& args, const TokenPlace& token, int64_t first_row,
+                   std::span<float> z) {
   if (args.bias.present()) {
-    const float* bias = static_cast<const float*>(args.bias.data) + first_row;
-    if (args.bias.rank == 2) bias += token * args.bias.strides[0];
+    const float* bias = static_cast<const float*>(args.bias.data) + token.bias + first_row;
     for (size_t i = 0; i < z.size(); ++i) z[i] += bias[i];
   }
   int64_t column = first_row;
@@ -134,7 +134,7 @@ void store_outputs(const MatmulArgs& args, int64_t token, int64_t first_row, std
     z = z.first(z.size() / 2);
     column /= 2;
   }
-  const int64_t offset = token * args.y.strides[0] + column;
+  const int64_t offset = token.y + column;
   if (args.accumulate) {
     PerRow<float> old;
     load_floats(args.y, offset, std::span(old).first(z.size()));
@@ -143,68 +143,80 @@ void store_outputs(const MatmulArgs& args, int64_t token, int64_t first_row, std
   store_floats(z, args.y, offset);
 }
 
-/// The product for up to `kBatchTokens` consecutive tokens.
+/// The product for up to `kBatchTokens` tokens, cut into tiles of tokens with the same weights.
 class Batch {
  public:
-  Batch(const MatmulArgs& args, const Scratch& scratch, Workspace workspace, int64_t first_token)
+  Batch(const MatmulArgs& args, std::span<const TokenPlace> tokens, Workspace workspace)
       : args_(args),
+        tokens_(tokens),
+        scratch_(args),
         cols_(args.weights[0].cols),
-        runs_per_token_(scratch.runs_per_token),
-        first_token_(first_token),
-        tokens_(std::min(kBatchTokens, args.x.shape[0] - first_token)),
         values_(static_cast<float*>(workspace.data)),
         runs_(reinterpret_cast<Run*>(static_cast<std::byte*>(workspace.data) +
-                                     scratch.runs_offset)) {}
+                                     scratch_.runs_offset)) {
+    for (int token = 0; token < std::ssize(tokens); ++token) {
+      const bool new_weights =
+          token == 0 || tokens[token].weight_bytes != tokens[token - 1].weight_bytes;
+      if (new_weights) ++copies_;
+      if (new_weights || token - starts_[tiles_ - 1] == kTileTokens) ++tiles_;
+      starts_[tiles_] = token + 1;
+      tile_of_[token] = tiles_ - 1;
+    }
+  }
 
-  int64_t tokens() const { return tokens_; }
-  int64_t tiles() const { return ceil_div(tokens_, kTileTokens); }
+  int tiles() const { return tiles_; }
+  /// How many different weights of each shape its tokens have.
+  int copies() const { return copies_; }
 
   void prepare(const MatmulKernels& kernels, int64_t token) const {
-    const int64_t first = token / kTileTokens * kTileTokens;
-    const int64_t stride = tile_from(first).tokens;
-    const int64_t first_run = first * runs_per_token_ + (token - first);
-    const int64_t offset = (first_token_ + token) * args_.x.strides[0];
+    const int64_t runs_per_token = scratch_.runs_per_token;
+    const int64_t first = starts_[tile_of_[token]];
+    const int64_t stride = tile_at(tile_of_[token]).tokens;
+    const int64_t first_run = first * runs_per_token + (token - first);
+    const int64_t offset = tokens_[token].x;
     if (args_.x.dtype == DType::kU8) {
       const auto* given =
           reinterpret_cast<const Run*>(static_cast<const std::byte*>(args_.x.data) + offset);
-      for (int64_t i = 0; i < runs_per_token_; ++i) runs_[first_run + i * stride] = given[i];
+      for (int64_t i = 0; i < runs_per_token; ++i) runs_[first_run + i * stride] = given[i];
       return;
     }
     const std::span row(values_ + token * cols_, cols_);
     load_floats(args_.x, offset, row);
     if (args_.norm_weight.present())
       normalize(row, static_cast<const float*>(args_.norm_weight.data), args_.norm_eps);
-    if (runs_per_token_ > 0)
-      kernels.quantize(row.data(), runs_per_token_, runs_ + first_run, stride);
+    if (runs_per_token > 0) kernels.quantize(row.data(), runs_per_token, runs_ + first_run, stride);
   }
 
   void multiply(const Chunks::Chunk& chunk, int64_t tile_index) const {
-    const int64_t first = tile_index * kTileTokens;
-    const TokenTile tile = tile_from(first);
+    const TokenTile tile = tile_at(tile_index);
+    const std::span tokens = tokens_.subspan(starts_[tile_index], tile.tokens);
+    const std::byte* panel = chunk.panels + tokens[0].weight_bytes;
     std::array<PerRow<float>, kTileTokens> sums;
-    for (int64_t row = 0; row < chunk.rows; row += kPanelRows) {
-      chunk.kernel(chunk.panels + row / kPanelRows * chunk.panel_bytes, tile, sums.data());
+    for (int64_t row = 0; row < chunk.rows; row += kPanelRows, panel += chunk.panel_bytes) {
+      chunk.kernel(panel, tile, sums.data());
       const int64_t rows = std::min<int64_t>(kPanelRows, chunk.rows - row);
-      for (int t = 0; t < tile.tokens; ++t) {
-        store_outputs(args_, first_token_ + first + t, chunk.first_row + row,
-                      std::span(sums[t]).first(rows));
-      }
+      for (int t = 0; t < tile.tokens; ++t)
+        store_outputs(args_, tokens[t], chunk.first_row + row, std::span(sums[t]).first(rows));
     }
   }
 
  private:
-  TokenTile tile_from(int64_t first) const {
-    return {static_cast<int>(std::min(kTileTokens, tokens_ - first)), cols_,
-            values_ + first * cols_, runs_ + first * runs_per_token_};
+  TokenTile tile_at(int64_t index) const {
+    const int first = starts_[index];
+    return {starts_[index + 1] - first, cols_, values_ + first * cols_,
+            runs_ + first * scratch_.runs_per_token};
   }
 
   const MatmulArgs& args_;
+  std::span<const TokenPlace> tokens_;
+  Scratch scratch_;
   int64_t cols_;
-  int64_t runs_per_token_;
-  int64_t first_token_;
-  int64_t tokens_;
   float* values_;
   Run* runs_;
+  int tiles_ = 0;
+  int copies_ = 0;
+  std::array<int, kBatchTokens + 1> starts_{};  ///< Each tile's first token, and then the end.
+  std::array<int, kBatchTokens> tile_of_{};
 };
 
 }  // namespace
@@ -219,17 +231,26 @@ std::string describe_matmul(const ThreadPool& pool, const MatmulArgs& args) {
                 " threads");
 }
 
-void matmul(ThreadPool& pool, const MatmulArgs& args, Workspace workspace, Isa isa) {
+void matmul_batch(ThreadPool& pool, const MatmulArgs& args, std::span<const TokenPlace> tokens,
+                  Workspace workspace, Isa isa) {
   const MatmulKernels& kernels = matmul_kernels(isa);
-  const Scratch scratch(args);
-  const Chunks chunks(args.weights, kernels, pool.size());
+  const Batch batch(args, tokens, workspace);
+  const Chunks chunks(args.weights, kernels, pool.size(), batch.copies());
+  pool.run(std::ssize(tokens), [&](int64_t token, int) { batch.prepare(kernels, token); });
+  // The tiles of a chunk follow each other, so its weights come from memory once.
+  pool.run(chunks.size() * batch.tiles(), [&](int64_t task, int) {
+    batch.multiply(chunks[task / batch.tiles()], task % batch.tiles());
+  });
+}
+
+void matmul(ThreadPool& pool, const MatmulArgs& args, Workspace workspace, Isa isa) {
+  const int64_t bias_stride = args.bias.rank == 2 ? args.bias.strides[0] : 0;
+  std::array<TokenPlace, kBatchTokens> tokens;
   for (int64_t first = 0; first < args.x.shape[0]; first += kBatchTokens) {
-    const Batch batch(args, scratch, workspace, first);
-    pool.run(batch.tokens(), [&](int64_t token, int) { batch.prepare(kernels, token); });
-    // The tiles of a chunk follow each other, so its weights come from memory once.
-    pool.run(chunks.size() * batch.tiles(), [&](int64_t task, int) {
-      batch.multiply(chunks[task / batch.tiles()], task % batch.tiles());
-    });
+    const int64_t count = std::min(kBatchTokens, args.x.shape[0] - first);
+    for (int64_t t = first; t < first + count; ++t)
+      tokens[t - first] = {t * args.x.strides[0], t * args.y.strides[0], t * bias_stride};
+    matmul_batch(pool, args, std::span(tokens).first(count), workspace, isa);
   }
 }
 

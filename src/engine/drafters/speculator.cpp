@@ -24,18 +24,21 @@ Round* place_round(models::Arena& arena) {
 
 }  // namespace
 
-Speculator::Speculator(Context& ctx, const Networks& networks, const Limits& limits,
+Speculator::Speculator(Stages& stages, const Networks& networks, const Limits& limits,
                        Executor& executor, models::Arena& cache)
-    : ctx_(ctx),
+    : stages_(stages),
+      ctx_(stages[0]),
       networks_(networks),
       limits_(limits),
       executor_(executor),
       run_(executor.runner()),
+      later_(executor.later_stages()),
       memory_{.round = place_round(cache),
               .texts = cache.tensor(DType::kI32, {limits.sequences, limits.context + 1}),
               .lengths = cache.tensor(DType::kI32, {limits.sequences})} {
-  const auto rows_of = [&](DType type, int64_t width) {
-    return run_.scratch().tensor(type, {limits.round_tokens(), width});
+  const auto rows_of = [&](DType type, int64_t width, size_t stage = 0) {
+    models::Arena& scratch = stage == 0 ? run_.scratch() : later_.scratch(stage);
+    return scratch.tensor(type, {limits.round_tokens(), width});
   };
   const models::DecoderConfig& config = networks.decoder.config();
   residual_ = rows_of(DType::kF32, config.hidden);
@@ -43,14 +46,16 @@ Speculator::Speculator(Context& ctx, const Networks& networks, const Limits& lim
   adjusted_logits_ = rows_of(DType::kF32, config.vocab);
   for (const models::StateSpec& spec : executor.state().specs()) {
     const auto* state = std::get_if<models::RecurrentState>(&spec);
-    traces_.push_back(state ? rows_of(state->trace_type, state->trace_width) : TensorView{});
+    const size_t stage = networks.stage_of(traces_.size());
+    traces_.push_back(state ? rows_of(state->trace_type, state->trace_width, stage) : TensorView{});
   }
-  while (!cache.measuring() && flights_.size() < kFlights) flights_.emplace_back(ctx.device());
+  while (!cache.measuring() && flights_.size() < kFlights)
+    flights_.emplace_back(ctx_.device(), executor.waiting());
 }
 
 size_t Speculator::measure() {
   for (const int rows : {1, limits_.round_rows()}) {
-    for (const int place : {0, 1}) enqueue(Stage::kPropose, rows, place);
+    for (const int place : {0, 1}) enqueue(Pass::kPropose, rows, place);
     verify(args_for(rows, limits_.round_places(rows)));
     commit(args_for(rows, limits_.round_places(rows)));
   }
@@ -103,14 +108,14 @@ void Speculator::verify(const RoundArgs& args) {
   run_.pack_drafts({args});
   const TensorView ids = list(args.round->ids, residual.shape[0]);
   target.embed(run_, ids, residual);
-  target.run_blocks(run_, states_for(args), ids, residual);
+  target.run_blocks(run_, states_for(args), ids, residual, &later_);
   target.project(run_, residual, logits_of(args));
 }
 
 void Speculator::commit(const RoundArgs& args) {
   const std::vector<models::BlockState> states = states_for(args);
   const int tokens = args.rows * args.places;
-  networks_.decoder.commit(run_, states, list(args.round->kept, args.rows));
+  networks_.decoder.commit(run_, states, list(args.round->kept, args.rows), &later_);
   networks_.drafter->follow(run_, std::span(states).subspan(networks_.decoder.blocks()),
                             list(args.round->ids, tokens), residual_.slice(0, 0, tokens));
 }
@@ -124,15 +129,15 @@ void Speculator::sample(const TensorView& logits) {
        list(round.draws, tokens), list(round.drawn, tokens)});
 }
 
-void Speculator::enqueue(Stage stage, int rows, int number) {
-  if (stage == Stage::kPropose) return networks_.drafter->propose(run_, drafting_for(rows), number);
-  if (stage == Stage::kVerify) return verify(args_for(rows, number));
+void Speculator::enqueue(Pass pass, int rows, int number) {
+  if (pass == Pass::kPropose) return networks_.drafter->propose(run_, drafting_for(rows), number);
+  if (pass == Pass::kVerify) return verify(args_for(rows, number));
   commit(args_for(rows, number));
 }
 
-const Graph& Speculator::graph(Stage stage, int rows, int number) {
-  const auto record = [=, this] { enqueue(stage, rows, number); };
-  return graphs_.try_emplace({stage, rows, number}, ctx_, record).first->second;
+const StagedGraph& Speculator::graph(Pass pass, int rows, int number) {
+  const auto record = [=, this] { enqueue(pass, rows, number); };
+  return graphs_.try_emplace({pass, rows, number}, stages_, record).first->second;
 }
 
 void Speculator::describe(const Step& step, RoundFlight& flight) {
@@ -169,15 +174,15 @@ void Speculator::start(const Step& step) {
     flight.open_rows.resize(rows);
     std::iota(flight.open_rows.begin(), flight.open_rows.end(), 0);
     // A drafter that follows the target keeps recurrent state too.
-    flight.commit = limits_.recurrent() ? &graph(Stage::kCommit, rows, places) : nullptr;
+    flight.commit = limits_.recurrent() ? &graph(Pass::kCommit, rows, places) : nullptr;
 
     describe(step, flight);
     const Drafting drafting = drafting_for(rows);
     for (int row = 0; row < rows; ++row)
       networks_.drafter->catch_up(run_, drafting, row, step.rows[row]);
     for (int place = 0; place < networks_.drafter->passes(step.drafts); ++place)
-      graph(Stage::kPropose, rows, place).replay(ctx_);
-    graph(Stage::kVerify, rows, places).replay(ctx_);
+      graph(Pass::kPropose, rows, place).replay();
+    graph(Pass::kVerify, rows, places).replay();
     if (step.adjusted) return;
     draw(flight, logits_of(flight.args));
     enqueue_commit(flight);
@@ -220,7 +225,7 @@ void Speculator::draw(RoundFlight& flight, const TensorView& logits) {
 }
 
 void Speculator::enqueue_commit(RoundFlight& flight) {
-  if (const Graph* commit = std::exchange(flight.commit, nullptr)) commit->replay(ctx_);
+  if (const StagedGraph* commit = std::exchange(flight.commit, nullptr)) commit->replay();
 }
 
 std::vector<Sample> Speculator::collect() {

@@ -26,13 +26,14 @@ class Speculator final : public StepQueue {
  public:
   /// It uses the executor's tables, state and scratch memory, so only one of the two may have steps
   /// in flight. If the arenas only measure, `measure` is all that may be called.
-  Speculator(Context& ctx, const Networks& networks, const Limits& limits, Executor& executor,
+  Speculator(Stages& stages, const Networks& networks, const Limits& limits, Executor& executor,
              models::Arena& cache);
   Speculator(const Speculator&) = delete;
   Speculator& operator=(const Speculator&) = delete;
 
-  /// The size of the step memory that the largest rounds need.
+  /// The size of the first stage's step memory that the largest rounds need.
   size_t measure();
+  models::LaterStages& later_stages() { return later_; }
 
   int in_flight() const override { return in_flight_; }
   void start(const Step& step) override;
@@ -40,15 +41,16 @@ class Speculator final : public StepQueue {
   std::vector<Sample> collect() override;
 
  private:
-  enum class Stage : uint8_t { kPropose, kVerify, kCommit };
+  enum class Pass : uint8_t { kPropose, kVerify, kCommit };
 
   struct RoundFlight : Flight {
-    explicit RoundFlight(Device device) : Flight(device), given(device), results(device) {}
+    RoundFlight(Device device, Event::Waiting waiting)
+        : Flight(device, waiting), given(device), results(device) {}
 
     Staging given, results;
     RoundArgs args{};
     bool adjusted = false;
-    const Graph* commit = nullptr;  ///< Until it is enqueued.
+    const StagedGraph* commit = nullptr;  ///< Until it is enqueued.
     const RoundDraw* draws = nullptr;
     int place = 0;               ///< The next to collect,
     std::vector<int> open_rows;  ///< and the rows that reach it.
@@ -60,13 +62,13 @@ class Speculator final : public StepQueue {
   /// The states of the target's blocks and then of the drafter, for a pass over all places.
   std::vector<models::BlockState> states_for(const RoundArgs& args);
   /// `number` is the place that a pass proposes from, or else the number of places.
-  const Graph& graph(Stage stage, int rows, int number);
+  const StagedGraph& graph(Pass pass, int rows, int number);
   void describe(const Step& step, RoundFlight& flight);
   void draw(RoundFlight& flight, const TensorView& logits);
   void enqueue_commit(RoundFlight& flight);
 
   // These call ops and nothing else.
-  void enqueue(Stage stage, int rows, int number);
+  void enqueue(Pass pass, int rows, int number);
   void verify(const RoundArgs& args);
   void commit(const RoundArgs& args);
   void sample(const TensorView& logits);
@@ -74,23 +76,25 @@ class Speculator final : public StepQueue {
   TensorView list(int32_t* table, int64_t count) const;
   TensorView logits_of(const RoundArgs& args) const;
 
-  Context& ctx_;
+  Stages& stages_;
+  Context& ctx_;  ///< The first stage's.
   const Networks& networks_;
   Limits limits_;
   Executor& executor_;
   models::Runner run_;
+  models::LaterStages later_;
   RoundArgs memory_;  ///< Without sizes.
 
   // These last through a round, with a row for each of its tokens.
   TensorView residual_;
   TensorView logits_;
   TensorView adjusted_logits_;      ///< A copy, if log-probabilities need the model's own.
-  std::vector<TensorView> traces_;  ///< For each state.
+  std::vector<TensorView> traces_;  ///< For each state, on its stage.
 
   std::vector<RoundFlight> flights_;
   size_t oldest_ = 0;
   int in_flight_ = 0;
-  std::map<std::tuple<Stage, int, int>, Graph> graphs_;
+  std::map<std::tuple<Pass, int, int>, StagedGraph> graphs_;
 };
 
 }  // namespace qmill::engine

@@ -45,7 +45,7 @@ Projection::Spec input_spec(const DecoderConfig& decoder, const LayerConfig& lay
   return spec;
 }
 
-Rope load_rope(Loader& loader, RopeConfig config, RopePairing pairing) {
+std::vector<Rope> load_rope(Loader& loader, RopeConfig config, RopePairing pairing) {
   const int pairs = config.width / 2;
   if (const Name factors{"rope_freqs.weight", {}}; loader.find(factors)) {
     config.pair_factors = loader.floats(factors, {pairs});
@@ -58,7 +58,10 @@ Rope load_rope(Loader& loader, RopeConfig config, RopePairing pairing) {
   } catch (const InvalidArgument& error) {
     fail<FileError>(loader.checkpoint().name, ": ", error.what());
   }
-  return {loader.constant(frequencies.data(), DType::kI32, {pairs, 2}), pairing, amplitude};
+  std::vector<Rope> ropes;
+  for (const TensorView& copy : loader.shared_constant(frequencies.data(), DType::kI32, {pairs, 2}))
+    ropes.push_back({copy, pairing, amplitude});
+  return ropes;
 }
 
 }  // namespace
@@ -74,7 +77,7 @@ Attention::Attention(Loader& loader, const DecoderConfig& config, const LayerCon
       window_(layer.window),
       projections_(layer.projections),
       lender_distance_(lender_distance),
-      rope_(ropes.of(layer)),
+      rope_(ropes.of(layer, loader.stage())),
       query_key_value_(
           loader, input_spec(config, layer, names.prefix, names.load_input_norm(loader, config))),
       output_(loader, {.parts = {{names.prefix + Name{"attn_output", "o_proj"}, config.hidden}},

@@ -9,11 +9,13 @@ class Ropes {
  public:
   Ropes(Loader& loader, const AttentionConfig& config);
 
-  const Rope& of(const LayerConfig& layer) const { return layer.window > 0 ? window_ : full_; }
+  const Rope& of(const LayerConfig& layer, size_t stage) const {
+    return (layer.window > 0 ? window_ : full_)[stage];
+  }
 
  private:
-  Rope full_;
-  Rope window_;
+  std::vector<Rope> full_;  ///< These two have a copy for each stage.
+  std::vector<Rope> window_;
 };
 
 /// residual += attention(norm(residual)), in three ops. An output gate adds one, and so

@@ -1,6 +1,7 @@
 // What a decoder is made of, and the kinds of state that its parts can ask for.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -41,6 +42,7 @@ using StateSpec = std::variant<std::monostate, PagedKv, BorrowedKv, RecurrentSta
 struct BlockState {
   KvCache cache{};
   SequenceBatch paged_batch{};
+  size_t page_group = 0;   ///< The blocks of a group have the same page table.
   TensorView recurrent{};  ///< f32 [slots, floats].
   RecurrentBatch recurrent_batch{};
   /// In a pass over drafts, i32 [sequences]: the last tokens of each that must stay out of the
@@ -48,6 +50,20 @@ struct BlockState {
   TensorView drafts{};
   TensorView trace{};         ///< With `drafts`: [tokens, trace_width].
   TensorView layer_inputs{};  ///< What `LayerEmbedding` gives, for all blocks of a model with one.
+
+  /// The tensors that a pass makes on the first stage, of which a block on another needs copies.
+  auto tables() {
+    return std::array{&paged_batch.lengths,
+                      &paged_batch.page_table,
+                      &paged_batch.row_starts,
+                      &paged_batch.rope_positions,
+                      &recurrent_batch.ends,
+                      &recurrent_batch.lengths,
+                      &recurrent_batch.slots,
+                      &recurrent_batch.resumed,
+                      &drafts,
+                      &layer_inputs};
+  }
 };
 
 /// Where a checkpoint keeps a block's tensors.

@@ -190,7 +190,7 @@ Decoder build_gemma4(Loader& loader, const DecoderConfig& config) {
   std::map<int, size_t> lenders;  // For each window, the last block with a cache of its own.
   for (size_t i = 0; i < config.layers.size(); ++i) {
     const LayerConfig& layer = config.layers[i];
-    const Name at = layer_prefix(i);
+    const Name at = decoder.begin_layer(loader, i);
     if (layer.projections != RowHeads::kQ) lenders[layer.window] = decoder.blocks();
     decoder.add(
         Attention(loader, config, layer, ropes,

@@ -60,7 +60,7 @@ Decoder build_gpt_oss(Loader& loader, const DecoderConfig& config) {
   Decoder decoder(loader, config);
   const Ropes ropes(loader, config.attention);
   for (size_t i = 0; i < config.layers.size(); ++i) {
-    const Name at = layer_prefix(i);
+    const Name at = decoder.begin_layer(loader, i);
     decoder.add(
         Attention(loader, config, config.layers[i], ropes,
                   {at + Name{"", "self_attn."}, at + Name{"attn_norm", "input_layernorm"}}));

@@ -110,7 +110,7 @@ Decoder build_llama(Loader& loader, const DecoderConfig& config) {
   const bool numbered = config.experts.layout == ExpertLayout::kNumbered;
   const Name mlp{"", numbered ? "block_sparse_moe." : "mlp."};
   for (size_t i = 0; i < config.layers.size(); ++i) {
-    const Name at = layer_prefix(i);
+    const Name at = decoder.begin_layer(loader, i);
     decoder.add(
         Attention(loader, config, config.layers[i], ropes,
                   {at + Name{"", "self_attn."}, at + Name{"attn_norm", "input_layernorm"}}));

@@ -130,7 +130,7 @@ Decoder build_qwen3_next(Loader& loader, const DecoderConfig& config) {
   Decoder decoder(loader, config);
   const Ropes ropes(loader, config.attention);
   for (size_t i = 0; i < config.layers.size(); ++i) {
-    const Name at = layer_prefix(i);
+    const Name at = decoder.begin_layer(loader, i);
     const Name norm = at + Name{"attn_norm", "input_layernorm"};
     if (config.layers[i].recurrent) {
       decoder.add(DeltaNet(loader, config, {at + Name{"", "linear_attn."}, norm}));

@@ -43,7 +43,7 @@ Decoder build_recurrent_gemma(Loader& loader, const DecoderConfig& config) {
   Decoder decoder(loader, config, {{}, "model.final_norm"});
   const Ropes ropes(loader, config.attention);
   for (size_t i = 0; i < config.layers.size(); ++i) {
-    const Name at = layer_prefix(i);
+    const Name at = decoder.begin_layer(loader, i);
     const BlockNames temporal{at + "temporal_block.", at + "temporal_pre_norm"};
     if (config.layers[i].recurrent) {
       decoder.add(RgLru(loader, config, temporal));

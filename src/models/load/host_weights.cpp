@@ -1,10 +1,14 @@
 #include "models/load/host_weights.h"
 
+#include <cstring>
 #include <utility>
+
+#include "base/host_memory.h"
 
 namespace qmill::models {
 
-ExpertWeights HostWeights::add(const ExpertWeights& stack, Site site, const Pack& pack) {
+ExpertWeights HostWeights::add(Context& device, const ExpertWeights& stack, Site site,
+                               const Pack& pack) {
   ExpertWeights own = stack;
   own.first.device = Device::cpu();
   const size_t own_bytes = packed_bytes(own);
@@ -14,16 +18,32 @@ ExpertWeights HostWeights::add(const ExpertWeights& stack, Site site, const Pack
 
   // Even while measuring, a stack needs an address by which it is known.
   Memory memory{.own = Buffer(Device::cpu(), measuring_ ? 1 : own_bytes), .copy = {}};
+  prefer_huge_pages(memory.own.data(), memory.own.bytes());
   own.first.data = memory.own.data();
   if (!measuring_) pack(cpu_, own);
   if (!measuring_ && site == Site::kStreamed) {
-    memory.copy = Buffer::pinned(device_.device(), copy_bytes);
+    memory.copy = Buffer::pinned(device.device(), copy_bytes);
     ExpertWeights copy = stack;
     copy.first.data = memory.copy.data();
-    pack(device_, copy);
+    pack(device, copy);
   }
   stacks_.emplace(own.first.data, std::move(memory));
   return own;
+}
+
+void HostWeights::add_constant(const TensorView& view, const void* values) {
+  Buffer copy(Device::cpu(), view.elements() * size_of(view.dtype));
+  if (copy.bytes() == 0) return;
+  std::memcpy(copy.data(), values, copy.bytes());
+  constants_.emplace(view.data, std::move(copy));
+}
+
+TensorView HostWeights::constant(TensorView view) const {
+  const auto found = constants_.find(view.data);
+  if (found == constants_.end()) return {};
+  view.data = found->second.data();
+  view.device = Device::cpu();
+  return view;
 }
 
 }  // namespace qmill::models

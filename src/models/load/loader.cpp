@@ -42,7 +42,7 @@ Loader::Loader(Context& ctx, const io::Checkpoint& checkpoint, const ModelOption
       quantization_(read_quantization(checkpoint)),
       precision_(options.activations.value_or(
           quantization_.native_activations ? Precision::kNative : Precision::k16Bit)),
-      arena_(arena),
+      targets_{{&ctx, arena}},
       progress_(std::move(progress)),
       host_(host) {
   if (!options.lora.empty()) adapter_.emplace(ctx, options.lora, checkpoint);
@@ -50,6 +50,29 @@ Loader::Loader(Context& ctx, const io::Checkpoint& checkpoint, const ModelOption
   require_quantizable(*quant_);
   require(quantization_.name.empty(), "cannot quantize ", checkpoint.name, " to ", *quant_,
           ": it is already ", quantization_.name);
+}
+
+void Loader::add_stage(Context& ctx, Arena arena, size_t first_layer) {
+  targets_.push_back({&ctx, arena, first_layer});
+}
+
+void Loader::begin_layer(size_t layer) {
+  while (stage_ + 1 < stages() && targets_[stage_ + 1].first_layer <= layer) ++stage_;
+  layer_bytes_.resize(layer + 1);
+}
+
+size_t Loader::bytes() const {
+  size_t total = 0;
+  for (const Target& target : targets_) total += target.arena.peak();
+  return total;
+}
+
+std::byte* Loader::take(size_t bytes) {
+  Arena& arena = targets_[stage_].arena;
+  const size_t before = arena.used();
+  std::byte* const memory = arena.take(bytes);
+  if (!layer_bytes_.empty()) layer_bytes_.back() += arena.used() - before;
+  return memory;
 }
 
 void Loader::finish() {
@@ -142,11 +165,12 @@ ExpertWeights Loader::place_experts(const Weight& first, const ExpertSources& so
 }
 
 ExpertWeights Loader::place_stack(ExpertWeights stack, const HostWeights::Pack& fill) {
+  Context& own = *targets_[stage_].ctx;
   if (site_ == Site::kDevice) {
-    stack.first.data = arena_.take(packed_bytes(stack));
-    if (!arena_.measuring()) fill(ctx(), stack);
+    stack.first.data = take(packed_bytes(stack));
+    if (!measuring()) fill(own, stack);
   } else {
-    stack = host_->add(stack, site_, fill);
+    stack = host_->add(own, stack, site_, fill);
   }
   report();
   return stack;
@@ -197,7 +221,7 @@ void Loader::report() const {
 Weight Loader::matrix(const Name& module, int64_t rows, int64_t cols, Role role,
                       const Order& order) {
   Source own = source(module, rows, cols);
-  if (order && !arena_.measuring()) {
+  if (order && !measuring()) {
     if (own.grouped) {
       own.grouped = reordered_rows(*own.grouped, order);
     } else if (own.scaled) {
@@ -313,10 +337,22 @@ Weight Loader::adapter_matrix(std::span<const float> values, int64_t rows, int64
 }
 
 TensorView Loader::constant(const void* values, DType dtype, std::initializer_list<int64_t> shape) {
-  const TensorView view = arena_.tensor(dtype, shape);
-  if (!arena_.measuring()) copy_bytes(ctx(), view.data, values, view.elements() * size_of(dtype));
+  TensorView view = TensorView::contiguous(nullptr, dtype, device(), shape);
+  const size_t bytes = view.elements() * size_of(dtype);
+  view.data = take(bytes);
+  if (!measuring()) copy_bytes(*targets_[stage_].ctx, view.data, values, bytes);
+  if (!measuring() && host_ != nullptr) host_->add_constant(view, values);
   report();
   return view;
+}
+
+std::vector<TensorView> Loader::shared_constant(const void* values, DType dtype,
+                                                std::initializer_list<int64_t> shape) {
+  const size_t current = stage_;
+  std::vector<TensorView> copies;
+  for (stage_ = 0; stage_ < stages(); ++stage_) copies.push_back(constant(values, dtype, shape));
+  stage_ = current;
+  return copies;
 }
 
 }  // namespace qmill::models

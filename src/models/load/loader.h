@@ -23,11 +23,11 @@
 
 namespace qmill::models {
 
-/// Moves a checkpoint's tensors into an arena on the device. If the arena only measures, nothing is
+/// Moves a checkpoint's tensors into an arena on each stage. If the arenas only measure, nothing is
 /// moved: that finds every fault of the file, and the model's size.
 class Loader : public TensorSet {
  public:
-  /// Called with the arena's bytes in use, after each tensor.
+  /// Called with the arenas' bytes in use, after each tensor.
   using Progress = std::function<void(size_t)>;
 
   /// Rounding costs most in the output head, which quantizing leaves 8 bits, and in the few rows
@@ -65,8 +65,19 @@ class Loader : public TensorSet {
 
   Placement placement() const { return host_ != nullptr ? host_->placement() : Placement{}; }
 
-  Device device() const { return ctx().device(); }
-  size_t bytes() const { return arena_.peak(); }
+  /// Adds a stage after the others, for the layers from `first_layer` on.
+  void add_stage(Context& ctx, Arena arena, size_t first_layer);
+  size_t stages() const { return targets_.size(); }
+  /// Where tensors go now. At first that is stage 0.
+  size_t stage() const { return stage_; }
+  /// Sends the tensors that follow to the stage of `layer`, and counts them as that layer's.
+  void begin_layer(size_t layer);
+
+  Device device() const { return targets_[stage_].ctx->device(); }
+  size_t bytes(size_t stage) const { return targets_[stage].arena.peak(); }
+  size_t bytes() const;
+  /// What each layer takes of its stage.
+  const std::vector<size_t>& layer_bytes() const { return layer_bytes_; }
   /// The context that the caller asked for, or 0.
   int context() const { return context_; }
   /// How far the layers' products may round their operands.
@@ -108,6 +119,9 @@ class Loader : public TensorSet {
   TensorView constant(const std::vector<float>& values) {
     return constant(values.data(), DType::kF32, {std::ssize(values)});
   }
+  /// One that layers share: a copy for each stage.
+  std::vector<TensorView> shared_constant(const void* values, DType dtype,
+                                          std::initializer_list<int64_t> shape);
 
   /// Throws if a tensor that could affect the output was neither loaded nor skipped.
   void finish();
@@ -115,6 +129,12 @@ class Loader : public TensorSet {
   const std::vector<std::string>& warnings() const { return warnings_; }
 
  private:
+  struct Target {
+    Context* ctx;
+    Arena arena;
+    size_t first_layer = 0;
+  };
+
   /// One matrix, or two whose rows alternate.
   using Sources = std::span<const Source>;
 
@@ -132,6 +152,9 @@ class Loader : public TensorSet {
   void pack(Context& packer, Sources sources, const Weight& weight);
   /// The tensor's rows in `format`. They are the file's bytes, or written to `storage`.
   std::span<const std::byte> blocks(const io::StoredTensor& tensor, Format format, Buffer& storage);
+  bool measuring() const { return targets_[0].arena.measuring(); }
+  /// Memory on the current stage.
+  std::byte* take(size_t bytes);
   void report() const;
 
   int context_;
@@ -141,7 +164,9 @@ class Loader : public TensorSet {
   bool has_scaled_layers_ = false;
   std::vector<std::string> warnings_;
   std::optional<Adapter> adapter_;
-  Arena arena_;
+  std::vector<Target> targets_;
+  size_t stage_ = 0;
+  std::vector<size_t> layer_bytes_;
   Progress progress_;
   HostWeights* host_;
   Site site_ = Site::kDevice;

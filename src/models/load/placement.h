@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <vector>
 
 #include "models/load/name.h"
 
@@ -14,13 +15,15 @@ enum class Site : uint8_t {
   kStreamed,  ///< On the host, with a copy in the device's layout for steps of many tokens.
 };
 
-/// Which of a model's matrices lie on the host. Norms, routers, the head and all state stay on the
-/// device.
+/// Which stage each layer of a model lies on, and which of its matrices lie on the host instead.
+/// Norms, routers and all state stay on their layer's stage, and the head on the first.
 struct Placement {
   int host_layers = 0;         ///< The first layers, with their experts.
   int host_expert_layers = 0;  ///< The first layers whose experts alone are there.
   bool streams = false;
+  std::vector<int> stage_starts{};  ///< The first layer of each stage after the first.
 
+  /// Whether anything lies on the host.
   bool any() const { return host_layers > 0 || host_expert_layers > 0; }
 
   Site of_projection(const Name& module) const { return among_first(host_layers, module); }
