@@ -67,7 +67,8 @@ test-arm:
 	aarch64-linux-gnu-g++ -std=c++20 -O1 -Wall -Wextra -Wno-psabi -Werror -DQMILL_EXPECT_NEON \
 		-Iinclude -Isrc -Itests/cpp -isystem $(GTEST) -isystem $(GTEST)/include \
 		$(GTEST)/src/gtest-all.cc $(GTEST)/src/gtest_main.cc tests/cpp/cpu_kernels_test.cpp \
-		src/cpu/matmul/kernels_*.cpp src/formats/list.cpp -o build-arm/cpu_kernels_test
+		src/cpu/matmul/kernels_*.cpp src/cpu/simd/isa.cpp src/formats/list.cpp \
+		-o build-arm/cpu_kernels_test
 	qemu-aarch64 -L /usr/aarch64-linux-gnu build-arm/cpu_kernels_test
 
 # The thread sanitizer is slow, so it takes the tests that spread each op and model over threads.

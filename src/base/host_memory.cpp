@@ -1,12 +1,10 @@
 #include "base/host_memory.h"
 
-#include <sys/mman.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cstdint>
-#include <memory>
 
 #include "base/cgroup.h"
 
@@ -63,13 +61,6 @@ size_t free_host_memory(const fs::path& root) {
   bytes = std::min(
       {bytes, room_in_address_space(status), room_under_rlimit(RLIMIT_DATA, status, "VmData:")});
   return static_cast<size_t>(std::max<int64_t>(bytes, 0));
-}
-
-void prefer_huge_pages(void* memory, size_t bytes) {
-  constexpr size_t kHugePage = size_t{2} << 20;
-  if (std::getenv("KNOB_SMALL")) return;
-  if (std::align(kHugePage, kHugePage, memory, bytes) != nullptr)
-    madvise(memory, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
 }
 
 }  // namespace qmill

@@ -9,8 +9,4 @@ namespace qmill {
 /// and of `ulimit -v` and `-d`. `root` holds `proc` and `sys`.
 size_t free_host_memory(const std::filesystem::path& root = "/");
 
-/// Asks for huge pages behind memory that is about to be filled and then read again and again. It
-/// is only a hint.
-void prefer_huge_pages(void* memory, size_t bytes);
-
 }  // namespace qmill

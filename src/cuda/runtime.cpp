@@ -3,9 +3,7 @@
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 
-#include <memory>
-#include <tuple>
-#include <utility>
+#include <iterator>
 
 #include "cuda/capture.h"
 #include "cuda/check.h"
@@ -62,24 +60,6 @@ void copy_rows(const DeviceContext& ctx, void* destination, size_t destination_p
   check(cudaMemcpy2DAsync(destination, destination_pitch, source, source_pitch, row_bytes, rows,
                           cudaMemcpyDefault, stream_of(ctx)),
         "copy memory");
-}
-
-void call_on_host(const DeviceContext& ctx, std::function<void()> function) {
-  using Function = std::function<void()>;
-  const DeviceGuard guard(ctx.index());
-  auto owned = std::make_unique<Function>(std::move(function));
-  if (const std::optional<Capture> capture = capture_of(ctx.stream())) {
-    Function* const kept = give_to_graph(capture->graph, owned, [](void* pointer) {
-      const std::unique_ptr<Function> last(static_cast<Function*>(pointer));
-    });
-    const auto call = [](void* pointer) { (*static_cast<Function*>(pointer))(); };
-    return check(cudaLaunchHostFunc(stream_of(ctx), call, kept), "enqueue work for the host");
-  }
-  const auto call_once = [](void* pointer) {
-    (*std::unique_ptr<Function>(static_cast<Function*>(pointer)))();
-  };
-  check(cudaLaunchHostFunc(stream_of(ctx), call_once, owned.get()), "enqueue work for the host");
-  std::ignore = owned.release();
 }
 
 void await_host(const DeviceContext& ctx, uint32_t* flag) {

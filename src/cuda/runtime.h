@@ -4,7 +4,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 
 #include "cuda/device_context.h"
 
@@ -20,7 +19,6 @@ size_t free_memory(int device);
 void copy_bytes(const DeviceContext& ctx, void* destination, const void* source, size_t bytes);
 void copy_rows(const DeviceContext& ctx, void* destination, size_t destination_pitch,
                const void* source, size_t source_pitch, size_t row_bytes, size_t rows);
-void call_on_host(const DeviceContext& ctx, std::function<void()> function);
 void await_host(const DeviceContext& ctx, uint32_t* flag);
 void fill_bytes(const DeviceContext& ctx, void* destination, uint8_t value, size_t bytes);
 void synchronize(const DeviceContext& ctx);

@@ -45,8 +45,7 @@ Executor::Executor(Stages& stages, const Networks& networks, const Limits& limit
                    models::Runner run, models::LaterStages later, std::span<models::Arena> caches)
     : stages_(stages),
       ctx_(stages[0]),
-      waiting_(networks.host && !std::getenv("KNOB_AWAKE") ? Event::Waiting::kAsleep
-                                                           : Event::Waiting::kAwake),
+      waiting_(networks.host ? Event::Waiting::kAsleep : Event::Waiting::kAwake),
       decoder_(networks.decoder),
       drafter_(networks.drafter.get()),
       limits_(limits),

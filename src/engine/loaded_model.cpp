@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "base/host_memory.h"
 #include "models/families/families.h"
 #include "models/load/stop_ids.h"
 
@@ -26,7 +25,6 @@ LoadedModel::LoadedModel(const io::Checkpoint& checkpoint, const ModelOptions& o
   std::vector<models::Arena> arenas;
   for (size_t stage = 0; stage < devices.size(); ++stage) {
     weights_.emplace_back((*stages_)[stage].device(), plan_.stages[stage].weight_bytes);
-    if (!devices[stage].is_cuda()) prefer_huge_pages(weights_.back().data(), weights_.back().bytes());
     arenas.emplace_back(weights_.back());
   }
   const size_t weight_bytes = plan_.sum(&StagePlan::weight_bytes);

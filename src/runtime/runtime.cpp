@@ -67,12 +67,6 @@ void copy_rows(Context& ctx, const TensorView& destination, const TensorView& so
       [&](auto& gpu) { cuda::copy_rows(gpu, to, to_pitch, from, from_pitch, bytes, rows); });
 }
 
-void call_on_host(Context& ctx, std::function<void()> function) {
-  dispatch(
-      ctx, [&](auto&) { function(); },
-      [&](auto& gpu) { cuda::call_on_host(gpu, std::move(function)); });
-}
-
 void await_host(Context& ctx, uint32_t* flag) {
   dispatch(
       ctx, [](auto&) { fail("the CPU cannot wait for itself"); },

@@ -55,10 +55,6 @@ void copy_bytes(Context& ctx, void* destination, const void* source, size_t byte
 /// contiguous.
 void copy_rows(Context& ctx, const TensorView& destination, const TensorView& source);
 
-/// Enqueues a call of `function`, which may neither throw nor use a GPU. A GPU's driver makes that
-/// call from a thread of its own, and in a graph makes it at each replay.
-void call_on_host(Context& ctx, std::function<void()> function);
-
 /// Makes a GPU's stream set `flag`, which is pinned memory, and then wait until the host has
 /// cleared it. The host sees all that the stream did before, and no kernel runs meanwhile.
 void await_host(Context& ctx, uint32_t* flag);

@@ -1,6 +1,8 @@
 #include "runtime/stages.h"
 
-#include <cstdlib>
+#include <unistd.h>
+
+#include <tuple>
 #include <utility>
 
 #include "qmill/error.h"
@@ -26,13 +28,14 @@ void Stages::hand_over(size_t from, size_t to) {
 
 void Stages::allow_host_calls() {
   const Device device = stages_[0].ctx.device();
-  if (device.is_cuda() && !host_calls_) host_calls_ = std::make_unique<HostCalls>(device);
+  if (!device.is_cuda() || host_calls_) return;
+  host_calls_ = std::make_unique<HostCalls>(device);
+  process_ = getpid();
 }
 
 void Stages::call_on_host(size_t stage, std::function<void()> function) {
   Context& ctx = stages_[stage].ctx;
   if (!ctx.device().is_cuda()) return function();
-  if (std::getenv("KNOB_HOSTFUNC")) return qmill::call_on_host(ctx, std::move(function));
   const auto ask = [&] { await_host(ctx, host_calls_->flag()); };
   if (recording_ == nullptr)
     return host_calls_->expect(std::make_shared<HostCalls::Batch>(1, std::move(function)), ask);
@@ -52,6 +55,8 @@ void Stages::finish() noexcept {
       // A device that has failed runs nothing.
     }
   }
+  // A forked child lacks the thread, and would wait for it for ever.
+  if (process_ != getpid()) std::ignore = host_calls_.release();
   host_calls_.reset();
 }
 

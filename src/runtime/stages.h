@@ -56,6 +56,7 @@ class Stages {
 
   std::vector<Stage> stages_;
   std::unique_ptr<HostCalls> host_calls_;
+  int process_ = 0;  ///< The one that has the thread of `host_calls_`.
   StagedGraph* recording_ = nullptr;
 };
 

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
+#include <numbers>
 #include <numeric>
 #include <vector>
 
@@ -83,7 +84,7 @@ TEST(CpuKernels, EveryInstructionSetMultipliesEveryFormat) {
   const auto check = [&](Format format, const Panel& panel) {
     for (int isa = 0; isa <= static_cast<int>(cpu::best_isa()); ++isa) {
       const cpu::MatmulKernels& kernels = cpu::matmul_kernels(static_cast<cpu::Isa>(isa));
-      for (const int count : {1, 31}) {
+      for (const int count : {1, 7, 8, 16, 17, 31, 32}) {
         SCOPED_TRACE(testing::Message() << kernels.name << ", format " << static_cast<int>(format));
         const Tokens tokens(kernels, count, random);
         std::vector<PerRow<float>> sums(count);
@@ -93,6 +94,47 @@ TEST(CpuKernels, EveryInstructionSetMultipliesEveryFormat) {
     }
   };
   for_each_format<format::All>([&]<class F>(F f) { check(F::kFormat, Panel(f, random)); });
+}
+
+TEST(CpuKernels, ATokensSumsDoNotDependOnItsTile) {
+  Random random(2);
+  const cpu::MatmulKernels& kernels = cpu::matmul_kernels(cpu::best_isa());
+  for_each_format<format::All>([&]<class F>(F f) {
+    const Panel panel(f, random);
+    const int count = random.count(2, cpu::TokenTile::kMaxTokens), last = count - 1;
+    const Tokens tokens(kernels, count, random);
+    std::vector<cpu::Run> own;
+    for (int64_t run = 0; run < kRuns; ++run) own.push_back(tokens.runs[run * count + last]);
+    std::vector<PerRow<float>> together(count), alone(1);
+    const cpu::PanelKernel kernel = kernels.panel_kernel(F::kFormat);
+    kernel(panel.words.data(), tokens.tile, together.data());
+    kernel(panel.words.data(), {1, kCols, &tokens.values[last * kCols], own.data()}, alone.data());
+    EXPECT_EQ(alone[0], together[last]) << "format " << static_cast<int>(F::kFormat);
+  });
+}
+
+TEST(CpuKernels, EveryInstructionSetGatesAsTheFormulasDo) {
+  Random random(3);
+  for (int isa = 0; isa <= static_cast<int>(cpu::best_isa()); ++isa) {
+    for (const Activation activation : {Activation::kSilu, Activation::kGeluTanh}) {
+      for (const double deviation : {0.0, 1e-3, 1.0, 5.0, 100.0, 1e15}) {
+        cpu::StripRows rows;
+        for (float& value : rows) value = static_cast<float>(deviation * random.normal());
+        rows[0] = NAN;
+        cpu::StripRows gated = rows;
+        cpu::matmul_kernels(static_cast<cpu::Isa>(isa)).gate(activation, gated);
+        EXPECT_TRUE(std::isnan(gated[0]));
+        for (size_t i = 1; i < rows.size() / 2; ++i) {
+          const double z = rows[2 * i], product = z * rows[2 * i + 1];
+          const double inner = std::sqrt(2 / std::numbers::pi) * (z + 0.044715 * z * z * z);
+          const double share =
+              activation == Activation::kSilu ? 1 / (1 + std::exp(-z)) : (1 + std::tanh(inner)) / 2;
+          // The exponential's error reaches the share a quarter as large, beside four roundings.
+          ASSERT_NEAR(gated[i], product * share, (1e-7 + 4 * 0x1p-24) * std::abs(product)) << z;
+        }
+      }
+    }
+  }
 }
 
 #ifdef QMILL_EXPECT_NEON

@@ -9,6 +9,7 @@
 #include <cmath>
 
 #include "cpu/attention/kernels.h"
+#include "cpu/simd/exp.h"
 #include "cpu/simd/vectors.h"
 
 namespace qmill::cpu {
@@ -69,19 +70,6 @@ class ChunkLoops {
   }
   static F32x8 larger(F32x8 a, F32x8 b) { return a > b ? a : b; }
 
-  /// 2^x for x <= 0, to within 3e-7. It is 0 below -126.5, and keeps a NaN.
-  static F32x8 exp2(F32x8 x) {
-    x = larger(V::splat(-127.0F), x);
-    const F32x8 shifted = x + 0x1.8p23F;  // Rounds to an integer, which the low bits then hold.
-    const F32x8 rest = x - (shifted - 0x1.8p23F);
-    F32x8 power = V::splat(1.5403530e-4F);  // Taylor's series: ln(2)^n / n!.
-    for (const float term :
-         {1.3333558e-3F, 9.6181291e-3F, 5.5504109e-2F, 0.24022651F, 0.69314718F, 1.0F}) {
-      power = V::fma(power, rest, V::splat(term));
-    }
-    return power * (F32x8)(((U32x8)shifted + 127) << 23);
-  }
-
   /// Turns scores into weights, and returns the factors by which each row's earlier ones shrink.
   static F32x8 weigh(int keys, QueryRows& rows) {
     if (keys % 2 == 1) std::fill_n(&rows.score(keys, 0), kRows, -INFINITY);
@@ -93,12 +81,12 @@ class ChunkLoops {
 
     F32x8 sum{};
     for (int key = 0; key < keys; key += 2) {
-      const F32x8 weights = exp2(V::load(&rows.score(key, 0)) - max);
+      const F32x8 weights = exp2_of_negative<V>(V::load(&rows.score(key, 0)) - max);
       V::store(&rows.score(key, 0), weights);
       sum += weights;
     }
     sum += swap_halves(sum);
-    const F32x8 shrink = exp2(previous - max);
+    const F32x8 shrink = exp2_of_negative<V>(previous - max);
     for (int r = 0; r < kRows; ++r) {
       rows.max[r] = max[r];
       rows.sum[r] = rows.sum[r] * shrink[r] + sum[r];

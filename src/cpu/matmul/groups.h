@@ -26,9 +26,12 @@ class GroupCodes {
     quads_[quad] = kBiased ? codes ^ 0x80808080 : codes;
   }
 
-  /// The product with part `part` of `x`'s codes. It is an exact integer.
-  [[gnu::always_inline]] F32<V> dot(const Run& x, int part) const {
-    const F32<V> total = __builtin_convertvector(sum_products(&x.quads[part * Quads]), F32<V>);
+  const U32<V>* quads() const { return quads_; }
+
+  /// The product with part `part` of `x`'s codes, from what `sum_products` gives for those. It is
+  /// an exact integer.
+  [[gnu::always_inline]] static F32<V> dot(I32<V> products, const Run& x, int part) {
+    const F32<V> total = __builtin_convertvector(products, F32<V>);
     return kBiased ? V::fma(V::splat(-128.0F), sum_of(x, part), total) : total;
   }
 
@@ -37,11 +40,9 @@ class GroupCodes {
     return V::splat(4 * Quads == Run::kValues ? x.sum : x.half_sums[part]);
   }
 
- private:
-  /// Whether 128 is added to each code, to make it unsigned.
-  static constexpr bool kBiased = Bits == 8 && V::kByteProducts == ByteProducts::kUnsignedQuads;
-
-  [[gnu::always_inline]] I32<V> sum_products(const uint32_t* x) const {
+  /// Of `quads()` and that part of `run`.
+  [[gnu::always_inline]] I32<V> sum_products(const Run& run, int part) const {
+    const uint32_t* const x = &run.quads[part * Quads];
     if constexpr (V::kByteProducts == ByteProducts::kPairs) {
       // How many quads' products 16 bits can sum: each adds up to 2 * 127 * the largest code.
       constexpr int kShortQuads = std::clamp(128 >> Bits, 1, Quads);
@@ -62,11 +63,15 @@ class GroupCodes {
     }
   }
 
+ private:
+  /// Whether 128 is added to each code, to make it unsigned.
+  static constexpr bool kBiased = Bits == 8 && V::kByteProducts == ByteProducts::kUnsignedQuads;
+
   U32<V> quads_[Quads];
 };
 
-/// `times(x)` is the group's product with its share of `x`, in units of `x.step`. A group that is
-/// longer than a run is taken a run at a time.
+/// `scaled(products, x)` is the group's product with its share of `x`, in units of `x.step`, from
+/// the `sum_products` of its codes. A group that is longer than a run is taken a run at a time.
 template <class V, class F>
 class Group;
 
@@ -79,6 +84,7 @@ class Group<V, F> {
  public:
   static constexpr int kPerRun = E::kGroupValues == 16 ? 2 : 1;
 
+  Group() = default;
   [[gnu::always_inline]] Group(const Block& block, GroupPlace place) : part_(place.part) {
     load_scales(block, place.run * kPerRun + place.part, place.row);
 #pragma GCC unroll 8
@@ -87,8 +93,10 @@ class Group<V, F> {
     }
   }
 
-  [[gnu::always_inline]] F32<V> times(const Run& x) const {
-    const F32<V> dot = codes_.dot(x, part_);
+  const auto& codes() const { return codes_; }
+
+  [[gnu::always_inline]] F32<V> scaled(I32<V> products, const Run& x) const {
+    const F32<V> dot = codes_.dot(products, x, part_);
     const F32<V> sum = codes_.sum_of(x, part_);
     if constexpr (Block::kHasOffset) {
       return V::fma(scale_, dot, offset_ * sum);
@@ -163,6 +171,7 @@ class Group<V, F> {
  public:
   static constexpr int kPerRun = Run::kValues / E::kGroupValues;
 
+  Group() = default;
   [[gnu::always_inline]] Group(const PanelBlock<F>& block, GroupPlace place) : part_(place.part) {
     const Fields fields{block, place.row};
     const int group = place.run * kPerRun + place.part;
@@ -180,7 +189,11 @@ class Group<V, F> {
     }
   }
 
-  [[gnu::always_inline]] F32<V> times(const Run& x) const { return scale_ * codes_.dot(x, part_); }
+  const auto& codes() const { return codes_; }
+
+  [[gnu::always_inline]] F32<V> scaled(I32<V> products, const Run& x) const {
+    return scale_ * codes_.dot(products, x, part_);
+  }
 
  private:
   static constexpr int kQuads = E::kGroupValues / 4;

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 
+#include "cpu/activation.h"
 #include "cpu/simd/isa.h"
 #include "cpu/weights/panel.h"
 #include "qmill/weight.h"
@@ -46,18 +47,28 @@ inline constexpr auto kLevelQuads = [] {
 /// the tile's other tokens.
 using PanelKernel = void (*)(const void* panel, const TokenTile& tile, PerRow<float>* sums);
 
+inline int knob_distance = 2048;
+inline bool knob_l2 = false;
+/// A token's sums for several panels are finished together, so that their stores fill cache lines.
+inline constexpr int kStripRows = 4 * kPanelRows;
+using StripRows = std::array<float, kStripRows>;
+
 struct MatmulKernels {
   const char* name;
   /// Rounds `count` runs of values to runs[0], runs[stride] and so on.
   void (*quantize)(const float* values, int64_t count, Run* runs, int64_t stride);
   PanelKernel (*panel_kernel)(Format format);
+  /// Replaces the first half of `rows` by the activation of each even row times the row after it.
+  void (*gate)(Activation activation, StripRows& rows);
 };
 
 /// Each is defined only for the processors that `Isa` lists it for.
-extern const MatmulKernels kPortableKernels, kAvx2Kernels, kAvx512Kernels, kNeonKernels;
+extern const MatmulKernels kPortableKernels, kAvx2Kernels, kAvx512Kernels, kAmxKernels,
+    kNeonKernels;
 
 inline const MatmulKernels& matmul_kernels([[maybe_unused]] Isa isa) {
 #if defined(__x86_64__)
+  if (isa == Isa::kAmx) return kAmxKernels;
   if (isa == Isa::kAvx512) return kAvx512Kernels;
   if (isa == Isa::kAvx2) return kAvx2Kernels;
 #elif defined(__aarch64__)

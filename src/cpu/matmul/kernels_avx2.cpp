@@ -14,7 +14,7 @@ QMILL_END_TARGET
 
 namespace qmill::cpu {
 
-const MatmulKernels kAvx2Kernels = {"AVX2", quantize_runs<Avx2>, panel_kernel<Avx2>};
+constinit const MatmulKernels kAvx2Kernels = kernels_of<Avx2>("AVX2");
 
 }  // namespace qmill::cpu
 

@@ -1,6 +1,7 @@
 #ifdef __x86_64__
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 
 #include "cpu/matmul/kernels.h"
@@ -8,13 +9,15 @@
 
 #include "cpu/simd/avx512.h"
 
+#include "cpu/matmul/amx.h"
 #include "cpu/matmul/loops.h"
 
 QMILL_END_TARGET
 
 namespace qmill::cpu {
 
-const MatmulKernels kAvx512Kernels = {"AVX-512", quantize_runs<Avx512>, panel_kernel<Avx512>};
+constinit const MatmulKernels kAvx512Kernels = kernels_of<Avx512>("AVX-512");
+constinit const MatmulKernels kAmxKernels = kernels_of<Avx512, AmxBlocks>("AMX");
 
 }  // namespace qmill::cpu
 

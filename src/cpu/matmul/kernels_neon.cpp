@@ -14,7 +14,7 @@ QMILL_END_TARGET
 
 namespace qmill::cpu {
 
-const MatmulKernels kNeonKernels = {"NEON", quantize_runs<Neon>, panel_kernel<Neon>};
+constinit const MatmulKernels kNeonKernels = kernels_of<Neon>("NEON");
 
 }  // namespace qmill::cpu
 

@@ -6,7 +6,6 @@
 
 namespace qmill::cpu {
 
-const MatmulKernels kPortableKernels = {"portable", quantize_runs<Portable>,
-                                        panel_kernel<Portable>};
+constinit const MatmulKernels kPortableKernels = kernels_of<Portable>("portable");
 
 }  // namespace qmill::cpu

@@ -10,6 +10,7 @@
 
 #include "cpu/matmul/groups.h"
 #include "cpu/matmul/kernels.h"
+#include "cpu/simd/exp.h"
 #include "cpu/simd/vectors.h"
 #include "formats/list.h"
 
@@ -53,11 +54,14 @@ void quantize_runs(const float* values, int64_t count, Run* runs, int64_t stride
 /// may be past the end.
 template <class V, size_t PieceBytes>
 [[gnu::always_inline]] inline void prefetch_beyond(const void* start, int64_t index) {
-  constexpr uintptr_t kDistance = 2048;  // On Zen 3, 20 to 40% faster than no prefetch.
+  const uintptr_t kDistance = knob_distance;  // On Zen 3, 20 to 40% faster than no prefetch.
   const uintptr_t piece = reinterpret_cast<uintptr_t>(start) + index * PieceBytes + kDistance;
 #pragma GCC unroll 9
   for (size_t offset = 0; offset < PieceBytes; offset += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(piece + offset));
+    if (knob_l2)
+      __builtin_prefetch(reinterpret_cast<const void*>(piece + offset), 0, 2);
+    else
+      __builtin_prefetch(reinterpret_cast<const void*>(piece + offset));
   }
 }
 
@@ -69,7 +73,8 @@ template <class V, class F>
   const Group<V, F> group(block, place);
   for (int t = 0; t < tokens; ++t) {
     F32<V>& sum = sums[t][place.row / V::kLanes];
-    sum = V::fma(group.times(x[t]), V::splat(x[t].step), sum);
+    const I32<V> products = group.codes().sum_products(x[t], place.part);
+    sum = V::fma(group.scaled(products, x[t]), V::splat(x[t].step), sum);
   }
 }
 
@@ -101,6 +106,15 @@ void multiply_blocks(const PanelBlock<F>* blocks, const TokenTile& tile, PerRow<
   }
   std::memcpy(out, sums, tokens * sizeof(*out));
 }
+
+/// How a panel of a block format is multiplied, unless an instruction set has a better way.
+struct VectorBlocks {
+  template <class V, class F>
+  static void multiply(const PanelBlock<F>* blocks, const TokenTile& tile, PerRow<float>* out) {
+    tile.tokens == 1 ? multiply_blocks<V, F, (V::kSumRegisters > 0)>(blocks, tile, out)
+                     : multiply_blocks<V, F, false>(blocks, tile, out);
+  }
+};
 
 /// A vector of a dense column's rows. Those of FP8 are `Float8::kInHalf` times their values.
 template <class V, class T>
@@ -166,13 +180,12 @@ void multiply_bytes(const PanelBlock<F>* blocks, const PerRow<float>* scales, co
 }
 
 /// The `PanelKernel` of the format F.
-template <class V, class F>
+template <class V, class Blocks, class F>
 void multiply_panel(const void* panel, const TokenTile& tile, PerRow<float>* sums) {
   const auto* blocks = static_cast<const PanelBlock<F>*>(panel);
   const auto* scales = reinterpret_cast<const PerRow<float>*>(blocks + tile.cols / F::kValues);
   if constexpr (BlockFormat<F>) {
-    tile.tokens == 1 ? multiply_blocks<V, F, (V::kSumRegisters > 0)>(blocks, tile, sums)
-                     : multiply_blocks<V, F, false>(blocks, tile, sums);
+    Blocks::template multiply<V>(blocks, tile, sums);
     for (int t = 0; OuterScaledFormat<F> && t < tile.tokens; ++t) {
       for (int row = 0; row < kPanelRows; ++row) sums[t][row] *= (*scales)[row];
     }
@@ -183,9 +196,32 @@ void multiply_panel(const void* panel, const TokenTile& tile, PerRow<float>* sum
   }
 }
 
-template <class V>
+template <class V, class Blocks>
 PanelKernel panel_kernel(Format format) {
-  return visit_format(format, []<class F>(F) -> PanelKernel { return multiply_panel<V, F>; });
+  return visit_format(format,
+                      []<class F>(F) -> PanelKernel { return multiply_panel<V, Blocks, F>; });
+}
+
+template <class V>
+void gate_rows(Activation activation, StripRows& rows) {
+  constexpr float kLog2E = 1.4426950409F;
+  std::array<float, kStripRows / 2> gates, ups;
+  for (size_t i = 0; i < gates.size(); ++i) {
+    gates[i] = rows[2 * i];
+    ups[i] = rows[2 * i + 1];
+  }
+  for (size_t i = 0; i < gates.size(); i += V::kLanes) {
+    const F32<V> z = V::load(&gates[i]);
+    const F32<V> f = activation == Activation::kSilu ? z : z * (kGeluLinear + kGeluCubic * z * z);
+    // sigmoid(f) is 1 / (1 + e), or e / (1 + e) for a negative f, with e = exp(-|f|).
+    const F32<V> e = exp2_of_negative<V>((f < 0 ? f : -f) * kLog2E);
+    V::store(&rows[i], (f < 0 ? z * e : z) / (1 + e) * V::load(&ups[i]));
+  }
+}
+
+template <class V, class Blocks = VectorBlocks>
+constexpr MatmulKernels kernels_of(const char* name) {
+  return {name, quantize_runs<V>, panel_kernel<V, Blocks>, gate_rows<V>};
 }
 
 }  // namespace qmill::cpu

@@ -10,7 +10,6 @@
 
 #include "base/integer.h"
 #include "base/require.h"
-#include "cpu/activation.h"
 #include "cpu/float_rows.h"
 #include "cpu/matmul/kernels.h"
 #include "cpu/weights/weights.h"
@@ -121,22 +120,23 @@ void normalize(std::span<float> row, const float* weight, float eps) {
   apply_norm(row, weight, sum_of_squares(row) / static_cast<double>(row.size()) + eps);
 }
 
-/// Finishes and stores a token's sums for the rows from `first_row`.
-void store_outputs(const MatmulArgs& args, const TokenPlace& token, int64_t first_row,
-                   std::span<float> z) {
+/// Finishes and stores a token's sums for `count` rows from `first_row`.
+void store_outputs(const MatmulKernels& kernels, const MatmulArgs& args, const TokenPlace& token,
+                   int64_t first_row, StripRows& sums, int64_t count) {
+  std::span z = std::span<float>(sums).first(count);
   if (args.bias.present()) {
     const float* bias = static_cast<const float*>(args.bias.data) + token.bias + first_row;
     for (size_t i = 0; i < z.size(); ++i) z[i] += bias[i];
   }
   int64_t column = first_row;
   if (args.gate != Activation::kNone) {
-    for (size_t i = 0; i < z.size() / 2; ++i) z[i] = activate(args.gate, z[2 * i]) * z[2 * i + 1];
+    kernels.gate(args.gate, sums);
     z = z.first(z.size() / 2);
     column /= 2;
   }
   const int64_t offset = token.y + column;
   if (args.accumulate) {
-    PerRow<float> old;
+    StripRows old;
     load_floats(args.y, offset, std::span(old).first(z.size()));
     for (size_t i = 0; i < z.size(); ++i) z[i] += old[i];
   }
@@ -187,16 +187,22 @@ class Batch {
     if (runs_per_token > 0) kernels.quantize(row.data(), runs_per_token, runs_ + first_run, stride);
   }
 
-  void multiply(const Chunks::Chunk& chunk, int64_t tile_index) const {
+  void multiply(const MatmulKernels& kernels, const Chunks::Chunk& chunk,
+                int64_t tile_index) const {
     const TokenTile tile = tile_at(tile_index);
     const std::span tokens = tokens_.subspan(starts_[tile_index], tile.tokens);
     const std::byte* panel = chunk.panels + tokens[0].weight_bytes;
-    std::array<PerRow<float>, kTileTokens> sums;
-    for (int64_t row = 0; row < chunk.rows; row += kPanelRows, panel += chunk.panel_bytes) {
-      chunk.kernel(panel, tile, sums.data());
-      const int64_t rows = std::min<int64_t>(kPanelRows, chunk.rows - row);
-      for (int t = 0; t < tile.tokens; ++t)
-        store_outputs(args_, tokens[t], chunk.first_row + row, std::span(sums[t]).first(rows));
+    std::array<std::array<PerRow<float>, kTileTokens>, kStripRows / kPanelRows> sums;
+    for (int64_t row = 0; row < chunk.rows; row += kStripRows) {
+      const int64_t rows = std::min<int64_t>(kStripRows, chunk.rows - row);
+      const int64_t panels = ceil_div(rows, kPanelRows);
+      for (int64_t i = 0; i < panels; ++i, panel += chunk.panel_bytes)
+        chunk.kernel(panel, tile, sums[i].data());
+      for (int t = 0; t < tile.tokens; ++t) {
+        StripRows strip{};
+        for (int64_t i = 0; i < panels; ++i) std::ranges::copy(sums[i][t], &strip[i * kPanelRows]);
+        store_outputs(kernels, args_, tokens[t], chunk.first_row + row, strip, rows);
+      }
     }
   }
 
@@ -233,13 +239,18 @@ std::string describe_matmul(const ThreadPool& pool, const MatmulArgs& args) {
 
 void matmul_batch(ThreadPool& pool, const MatmulArgs& args, std::span<const TokenPlace> tokens,
                   Workspace workspace, Isa isa) {
+  if (const char* k = std::getenv("KNOB")) {  // KNOB
+    if (k[0] == 'v') isa = Isa::kAvx512;
+    if (knob_l2 != (k[1] == '2')) knob_l2 = k[1] == '2';
+    if (knob_distance != std::atoi(k + 2)) knob_distance = std::atoi(k + 2);
+  }
   const MatmulKernels& kernels = matmul_kernels(isa);
   const Batch batch(args, tokens, workspace);
   const Chunks chunks(args.weights, kernels, pool.size(), batch.copies());
   pool.run(std::ssize(tokens), [&](int64_t token, int) { batch.prepare(kernels, token); });
   // The tiles of a chunk follow each other, so its weights come from memory once.
   pool.run(chunks.size() * batch.tiles(), [&](int64_t task, int) {
-    batch.multiply(chunks[task / batch.tiles()], task % batch.tiles());
+    batch.multiply(kernels, chunks[task / batch.tiles()], task % batch.tiles());
   });
 }
 

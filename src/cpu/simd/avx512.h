@@ -14,7 +14,8 @@
 #include "cpu/simd/target.h"
 #include "cpu/simd/vectors.h"
 
-QMILL_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma,f16c")
+// A compiler never chooses an AMX instruction by itself.
+QMILL_BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma,f16c,amx-tile,amx-int8")
 
 namespace qmill::cpu {
 

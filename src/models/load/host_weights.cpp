@@ -3,8 +3,6 @@
 #include <cstring>
 #include <utility>
 
-#include "base/host_memory.h"
-
 namespace qmill::models {
 
 ExpertWeights HostWeights::add(Context& device, const ExpertWeights& stack, Site site,
@@ -18,7 +16,6 @@ ExpertWeights HostWeights::add(Context& device, const ExpertWeights& stack, Site
 
   // Even while measuring, a stack needs an address by which it is known.
   Memory memory{.own = Buffer(Device::cpu(), measuring_ ? 1 : own_bytes), .copy = {}};
-  prefer_huge_pages(memory.own.data(), memory.own.bytes());
   own.first.data = memory.own.data();
   if (!measuring_) pack(cpu_, own);
   if (!measuring_ && site == Site::kStreamed) {
