@@ -38,7 +38,9 @@ def test_an_adapter_goes_with_its_layers(tmp_path, device):
     model = family_model("llama")
     model.save_pretrained(tmp_path)
     lora = tmp_path / "lora"
-    assert_matches(adapt(model, lora), tmp_path, f"{device},{device}", lora=lora, tensor_split=(1, 1))
+    assert_matches(
+        adapt(model, lora), tmp_path, f"{device},{device}", lora=lora, tensor_split=(1, 1)
+    )
 
 
 @pytest.mark.gpu

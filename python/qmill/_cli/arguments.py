@@ -82,7 +82,8 @@ MODEL = (
     Flag("--offline", "offline", "use the cache, and never the hub"),
 )
 
-_DEVICE = Flag("-dev --device", "load.device", "auto, cpu, cuda, cuda:N or a list of those", "DEVICE", _device)
+_DEVICE = Flag("-dev --device", "load.device", "auto, cpu, cuda, cuda:N or a list of those",
+               "DEVICE", _device)
 
 LOADING = (
     _DEVICE,
