@@ -6,6 +6,7 @@
 #include <numeric>
 #include <optional>
 #include <string>
+#include <utility>
 
 #include "base/require.h"
 #include "engine/placement.h"
@@ -92,7 +93,8 @@ std::vector<Room> all_rooms(const ModelOptions& options, const Machine& machine)
       // Nobody asked for this GPU, which is too old, full or reserved.
     }
   }
-  std::ranges::stable_sort(rooms, std::greater<>(), &Room::bytes);
+  std::ranges::sort(rooms, std::greater<>(),
+                    [](const Room& room) { return std::pair(room.bytes, -room.device.index); });
   return rooms;
 }
 
