@@ -11,6 +11,17 @@
 
 namespace qmill::cpu {
 
+/// The vectors of a processor with AMX.
+struct Amx : Avx512 {};
+
+/// Those are Xeons, whose memory is far away. On 16 cores of one, this decodes 8% faster than the
+/// default, whereas an EPYC decodes 6% slower with it.
+template <>
+struct Prefetch<Amx> {
+  static constexpr uintptr_t kDistance = 6144;
+  static constexpr int kLocality = 2;  ///< L2.
+};
+
 /// The tile registers, set up for groups of `Quads` quads. Registers 0 and 1 hold the products of
 /// the first 16 tokens and of the rest, 2 and 3 hold those tokens' codes, and 4 holds the group's.
 ///
@@ -34,7 +45,7 @@ class TileRegisters {
   ~TileRegisters() { _tile_release(); }
 
   /// Starts the products of unsigned `codes` with part `part` of each token's run.
-  [[gnu::always_inline]] void multiply(const U32<Avx512>* codes, const Run* x, int part) const {
+  [[gnu::always_inline]] void multiply(const U32<Amx>* codes, const Run* x, int part) const {
     _tile_loadd(4, codes, sizeof(*codes));
     _tile_loadd(2, &x[0].quads[part * Quads], sizeof(Run));
     _tile_zero(0);
@@ -46,7 +57,7 @@ class TileRegisters {
   }
 
   /// Stores them, a vector for each token.
-  [[gnu::always_inline]] void store(I32<Avx512>* products) const {
+  [[gnu::always_inline]] void store(I32<Amx>* products) const {
     _tile_stored(0, products, sizeof(*products));
     if (has_rest_) _tile_stored(1, products + kTokens, sizeof(*products));
   }
@@ -87,7 +98,7 @@ class TileRegisters {
 template <class F>
 void multiply_blocks_on_tiles(const PanelBlock<F>* blocks, const TokenTile& tile,
                               PerRow<float>* out) {
-  using V = Avx512;
+  using V = Amx;
   constexpr int kRuns = F::kValues / Run::kValues, kPerRun = Group<V, F>::kPerRun, kPhases = 4;
   const int tokens = tile.tokens;
   const auto groups = static_cast<size_t>(tile.cols / Run::kValues * kPerRun);

@@ -47,8 +47,6 @@ inline constexpr auto kLevelQuads = [] {
 /// the tile's other tokens.
 using PanelKernel = void (*)(const void* panel, const TokenTile& tile, PerRow<float>* sums);
 
-inline int knob_distance = 2048;
-inline bool knob_l2 = false;
 /// A token's sums for several panels are finished together, so that their stores fill cache lines.
 inline constexpr int kStripRows = 4 * kPanelRows;
 using StripRows = std::array<float, kStripRows>;

@@ -17,7 +17,7 @@ QMILL_END_TARGET
 namespace qmill::cpu {
 
 constinit const MatmulKernels kAvx512Kernels = kernels_of<Avx512>("AVX-512");
-constinit const MatmulKernels kAmxKernels = kernels_of<Avx512, AmxBlocks>("AMX");
+constinit const MatmulKernels kAmxKernels = kernels_of<Amx, AmxBlocks>("AMX");
 
 }  // namespace qmill::cpu
 

@@ -50,18 +50,23 @@ void quantize_runs(const float* values, int64_t count, Run* runs, int64_t stride
   }
 }
 
+/// How far ahead weights are asked for, and into which cache. On Zen 3, this is 20 to 40% faster
+/// than no prefetch.
+template <class V>
+struct Prefetch {
+  static constexpr uintptr_t kDistance = 2048;
+  static constexpr int kLocality = 3;  ///< L1.
+};
+
 /// Asks for the weights that lie a fixed distance beyond piece `index` of those from `start`. They
 /// may be past the end.
 template <class V, size_t PieceBytes>
 [[gnu::always_inline]] inline void prefetch_beyond(const void* start, int64_t index) {
-  const uintptr_t kDistance = knob_distance;  // On Zen 3, 20 to 40% faster than no prefetch.
-  const uintptr_t piece = reinterpret_cast<uintptr_t>(start) + index * PieceBytes + kDistance;
+  const uintptr_t piece =
+      reinterpret_cast<uintptr_t>(start) + index * PieceBytes + Prefetch<V>::kDistance;
 #pragma GCC unroll 9
   for (size_t offset = 0; offset < PieceBytes; offset += 64) {
-    if (knob_l2)
-      __builtin_prefetch(reinterpret_cast<const void*>(piece + offset), 0, 2);
-    else
-      __builtin_prefetch(reinterpret_cast<const void*>(piece + offset));
+    __builtin_prefetch(reinterpret_cast<const void*>(piece + offset), 0, Prefetch<V>::kLocality);
   }
 }
 

@@ -239,11 +239,6 @@ std::string describe_matmul(const ThreadPool& pool, const MatmulArgs& args) {
 
 void matmul_batch(ThreadPool& pool, const MatmulArgs& args, std::span<const TokenPlace> tokens,
                   Workspace workspace, Isa isa) {
-  if (const char* k = std::getenv("KNOB")) {  // KNOB
-    if (k[0] == 'v') isa = Isa::kAvx512;
-    if (knob_l2 != (k[1] == '2')) knob_l2 = k[1] == '2';
-    if (knob_distance != std::atoi(k + 2)) knob_distance = std::atoi(k + 2);
-  }
   const MatmulKernels& kernels = matmul_kernels(isa);
   const Batch batch(args, tokens, workspace);
   const Chunks chunks(args.weights, kernels, pool.size(), batch.copies());
