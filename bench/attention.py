@@ -12,7 +12,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from harness import Report, Row, argument_parser, check, copies_to_rotate, time_in_turn
+from harness import (
+    Report,
+    Row,
+    argument_parser,
+    check,
+    copies_to_rotate,
+    time_in_turn,
+    time_sustained,
+)
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import qmill
@@ -64,6 +72,7 @@ CASES = {
     "llm-8k": Case(1, 32, 8, 8192, 8192, 128, causal=True),
     "flux": Case(1, 24, 24, 4608, 4608, 128),
     "sdxl": Case(2, 10, 10, 4096, 4096, 64),
+    "heads-256": Case(1, 24, 4, 8192, 8192, 256, causal=True),
     "sd15-40": Case(2, 8, 8, 4096, 4096, 40),
     "sd15-80": Case(2, 8, 8, 1024, 1024, 80),
     "sd15-160": Case(2, 8, 8, 256, 256, 160),
@@ -93,7 +102,15 @@ STEPS: dict[str, Step] = {
     "chunk-long-and-8-short": [(512, 512), (1, 32768)] + [(1, 100)] * 8,
     "33-short": [(1, 100)] * 33,
     "33-short-padded-to-64": [(1, 100)] * 33 + [(1, 0)] * 31,
+    "8-near-11k": [(1, 10700 + 80 * i) for i in range(8)],
 }
+PREFIXES: dict[str, tuple[int, Step]] = {
+    "4-on-4k": (4096, [(1, 4196 + 50 * i) for i in range(4)]),
+    "8-on-8k": (8192, STEPS["8-near-11k"]),
+    "64-on-1k": (1024, [(1, 1124 + 4 * i) for i in range(64)]),
+    "64-on-8k": (8192, [(1, 8292 + 4 * i) for i in range(64)]),
+}
+"""The tokens that all sequences of a step start with, and the step."""
 
 
 def torch_call(case: Case, inputs: Inputs) -> torch.Tensor:
@@ -144,7 +161,7 @@ def peer_call(backend: SDPBackend, case: Case, inputs: Inputs) -> torch.Tensor:
         return torch_call(case, inputs)
 
 
-def measure(name: str, case: Case) -> tuple[Row, list[Row]]:
+def measure(name: str, case: Case, from_rest: bool) -> tuple[Row, list[Row]]:
     """The case beside its peers, and its variants."""
     copies = case.inputs()
     reference = torch_call(case, copies[0])
@@ -161,7 +178,7 @@ def measure(name: str, case: Case) -> tuple[Row, list[Row]]:
             peer_call(backend, case, copies[0])
             peers[peer] = [partial(peer_call, backend, case, inputs) for inputs in copies]
 
-    timings = time_in_turn(ours | peers)
+    timings = (time_in_turn if from_rest else time_sustained)(ours | peers)
     times = {label: timing.median for label, timing in timings.items()}
     plain = times["qmill"]
     row: Row = {"case": name, "qmill": plain, "spread": timings["qmill"].spread}
@@ -187,22 +204,27 @@ def score_options(case: Case) -> dict[str, dict[str, Any]]:
 
 
 class Layer:
-    """One layer's part of a step, over a cache of shuffled pages."""
+    """One layer's part of a step, over a cache of shuffled pages.
 
-    def __init__(self, step: Step, kv_type: str) -> None:
+    The sequences share the pages of their first `prefix` tokens, and with `packs` the op knows it.
+    """
+
+    def __init__(self, step: Step, kv_type: str, prefix: int = 0, packs: bool = False) -> None:
         tokens, lengths = zip(*step, strict=True)
-        counts = [-(-length // PAGE) for length in lengths]
-        pages = torch.randperm(sum(counts), dtype=torch.int32, device="cuda").split(counts)
+        counts = [prefix // PAGE, *(-(-(length - prefix) // PAGE) for length in lengths)]
+        shared, *own = torch.randperm(sum(counts), dtype=torch.int32, device="cuda").split(counts)
+        pages = [torch.cat((shared, rest)) for rest in own]
         draw = partial(torch.randn, dtype=torch.bfloat16, device="cuda")
         indices = partial(torch.tensor, dtype=torch.int32, device="cuda")
         self._step = step
         self._starts = [0, *itertools.accumulate(tokens)]
-        self._table = torch.nn.utils.rnn.pad_sequence(list(pages), batch_first=True)
+        self._table = torch.nn.utils.rnn.pad_sequence(pages, batch_first=True)
         self._slots = torch.arange(sum(counts) * PAGE, dtype=torch.int32, device="cuda")
         self._cache = qmill.KvCache(sum(counts), KV_HEADS, HEAD_DIM, kv_type, device="cuda")
         self._cache.write(self._slots, *draw(2, len(self._slots), KV_HEADS, HEAD_DIM))
         self._qkv = draw(sum(tokens), HEADS + 2 * KV_HEADS, HEAD_DIM)
         self._rope = qmill.Rope(HEAD_DIM, device="cuda")
+        prefixes, _ = qmill.find_shared_prefixes(self._table.cpu(), indices(lengths).cpu())
         self.call = partial(
             self._cache.self_attention,
             self._qkv.flatten(1),
@@ -212,6 +234,7 @@ class Layer:
             rope=self._rope,
             settled=True,
             max_new_tokens=max(tokens),
+            shared_prefixes=indices(prefixes) if packs else None,
         )
 
     def check(self, name: str) -> None:
@@ -231,32 +254,54 @@ class Layer:
             check(name, out[start : start + new], reference[0].transpose(0, 1), 0.02)
 
 
+def layer_calls(
+    name: str, step: Step, kv_type: str, prefix: int = 0, packs: bool = False
+) -> list[Call]:
+    """Of enough layers that L2 does not help."""
+    keys = prefix + sum(length - prefix for _, length in step)
+    count = min(copies_to_rotate(KV_HEADS * HEAD_DIM * keys), LAYERS)
+    layers = [Layer(step, kv_type, prefix, packs) for _ in range(count)]
+    layers[0].check(f"{name} {kv_type}")
+    return [layer.call for layer in layers]
+
+
 def measure_step(name: str, step: Step) -> Row:
     """Microseconds for each type of cache."""
-    cached = 2 * KV_HEADS * HEAD_DIM * sum(length for _, length in step)
-    calls = {}
-    for kv_type in ("bf16", *TOLERANCES):
-        layers = [Layer(step, kv_type) for _ in range(min(copies_to_rotate(cached // 2), LAYERS))]
-        layers[0].check(f"{name} {kv_type}")
-        calls[kv_type] = [layer.call for layer in layers]
+    calls = {kind: layer_calls(name, step, kind) for kind in ("bf16", *TOLERANCES)}
     return {"step": name, **{kind: timing.median for kind, timing in time_in_turn(calls).items()}}
+
+
+def measure_prefix(name: str, prefix: int, step: Step) -> Row:
+    """Microseconds without and with `shared_prefixes`."""
+    calls = {
+        f"{kind}{', shared' if packs else ''}": layer_calls(name, step, kind, prefix, packs)
+        for kind in ("bf16", "fp8")
+        for packs in (False, True)
+    }
+    return {"prefix": name, **{kind: timing.median for kind, timing in time_in_turn(calls).items()}}
 
 
 def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--cases", nargs="*", choices=CASES, default=list(CASES))
     parser.add_argument("--steps", nargs="*", choices=STEPS, default=list(STEPS))
+    parser.add_argument("--prefixes", nargs="*", choices=PREFIXES, default=list(PREFIXES))
+    parser.add_argument(
+        "--from-rest", action="store_true", help="rest before each sample of a case"
+    )
     args = parser.parse_args()
     report = Report(args.json)
     others = []
     for name in args.cases:
-        row, more = measure(name, CASES[name])
+        row, more = measure(name, CASES[name], args.from_rest)
         report.add(row)
         others += more
     for row in others:
         report.add(row)
     for name in args.steps:
         report.add(measure_step(name, STEPS[name]))
+    for name in args.prefixes:
+        report.add(measure_prefix(name, *PREFIXES[name]))
 
 
 if __name__ == "__main__":

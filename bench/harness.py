@@ -17,6 +17,9 @@ ROTATED_BYTES = 400_000_000
 _SAMPLES = 9
 _REPLAY_MICROSECONDS = 2000
 _REST_SECONDS = 0.05
+_SUSTAINED_TURNS = 3
+_TURN_SECONDS = 0.2
+"""The clock settles in the first half of a turn, which does not count."""
 
 Calls = Sequence[Callable[[], object]]
 Row = dict[str, str | int | float | None]
@@ -81,6 +84,19 @@ def time_in_turn(cases: Mapping[str, Calls]) -> dict[str, Timing]:
         for name, graph in graphs.items():
             time.sleep(_REST_SECONDS / 4)
             samples[name].append(graph.time())
+    return {name: Timing.of(times) for name, times in samples.items()}
+
+
+def time_sustained(cases: Mapping[str, Calls]) -> dict[str, Timing]:
+    """The cases take turns without rest. Each is timed at the clock that its own power allows."""
+    graphs = {name: _Graph(calls) for name, calls in cases.items()}
+    samples: dict[str, list[float]] = {name: [] for name in cases}
+    for _ in range(_SUSTAINED_TURNS):
+        for name, graph in graphs.items():
+            turn, end = [], time.perf_counter() + _TURN_SECONDS
+            while time.perf_counter() < end:
+                turn.append(graph.time())
+            samples[name].append(statistics.fmean(turn[len(turn) // 2 :]))
     return {name: Timing.of(times) for name, times in samples.items()}
 
 

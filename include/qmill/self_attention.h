@@ -32,7 +32,28 @@ struct SequenceBatch {
   /// With `row_starts`, promises that no sequence brings more tokens than this. 0 promises nothing.
   /// With up to 16, or 8 for heads of over 256 channels, a GPU leaves out the kernels for prefill.
   int max_new_tokens = 0;
+  /// Optional, and only without `row_starts`: a copy of what `find_shared_prefixes` wrote for this
+  /// batch. A GPU then reads a shared prefix once for up to 16 sequences. Results differ only by
+  /// rounding. It has no effect with a window, block sparsity, ALiBi, a mask or a bias, or with
+  /// heads of over 256 channels.
+  TensorView shared_prefixes{};
 };
+
+inline constexpr int kSharedPrefixRows = 4;
+
+/// Finds the sequences whose rows of `page_table` start with the same pages, and describes them in
+/// `out`, [kSharedPrefixRows, sequences]. All three tensors are i32 on the host, and the first two
+/// are those of a `SequenceBatch` in which each sequence brings one token. The description stays
+/// true while the sequences grow.
+///
+/// Returns how many keys fewer `self_attention` then reads. It takes a second launch for that, so
+/// leave `shared_prefixes` out if those keys and their values have under `least_shared_bytes`.
+int64_t find_shared_prefixes(const TensorView& page_table, const TensorView& lengths,
+                             const TensorView& out);
+
+/// Where `shared_prefixes` breaks even on an H200. Sequences that read the same pages at the same
+/// time find them in L2 even without it.
+constexpr int64_t least_shared_bytes(int64_t sequences) { return (80 + 3 * sequences) << 20; }
 
 /// RMS norm over each head: x * weight / sqrt(mean(x^2) + eps).
 struct HeadNorm {

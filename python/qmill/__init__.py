@@ -19,7 +19,7 @@ from qmill._ops.experts import (
     route,
 )
 from qmill._ops.gather import gather_rows
-from qmill._ops.kv_cache import KvCache
+from qmill._ops.kv_cache import KvCache, find_shared_prefixes
 from qmill._ops.matmul import describe_matmul, matmul, quantize_activations
 from qmill._ops.norm import rms_norm
 from qmill._ops.prepare_qkv import prepare_qkv
@@ -46,6 +46,7 @@ __all__ = [
     "describe_matmul",
     "expert_feed_forward",
     "expert_matmul",
+    "find_shared_prefixes",
     "gated_delta_rule",
     "gather_heads",
     "gather_rows",

@@ -36,6 +36,7 @@ void list_fields(Fields& field, SequenceBatch& batch) {
   field("positions", batch.rope_positions, column_of);
   field("settled", batch.settled);
   field("max_new_tokens", batch.max_new_tokens);
+  field("shared_prefixes", batch.shared_prefixes);
 }
 
 template <>
@@ -142,6 +143,14 @@ void append_and_attend(const SelfAttentionArgs& args) {
          [&](Workspace workspace) { self_attention(ctx, args, workspace); });
 }
 
+ffi::Array<ffi::Any> find_prefixes(const ffi::Tensor& page_table, const ffi::Tensor& lengths) {
+  const TensorView counts = view_of("find_shared_prefixes: lengths", lengths);
+  const ffi::Tensor out =
+      allocate({kSharedPrefixRows, counts.elements()}, {kDLInt, 32, 1}, {kDLCPU, 0});
+  return {out, find_shared_prefixes(view_of("find_shared_prefixes: page_table", page_table), counts,
+                                    view_of("find_shared_prefixes: the output", out))};
+}
+
 void prepare_heads(const PrepareQkvArgs& args) {
   Context& ctx = current_context(args.qkv.device);
   run_op(ctx, 0, [&](Workspace) { prepare_qkv(ctx, args); });
@@ -162,6 +171,7 @@ QMILL_EXPORT(write_cache, write_tokens);
 QMILL_EXPORT(read_cache, read_tokens);
 QMILL_EXPORT(move_cache, move_tokens);
 QMILL_EXPORT(self_attention, append_and_attend);
+QMILL_EXPORT(find_shared_prefixes, find_prefixes);
 QMILL_EXPORT(prepare_qkv, prepare_heads);
 
 }  // namespace qmill::bindings

@@ -32,6 +32,10 @@ DeviceState::DeviceState(models::Arena& arena, std::vector<models::StateSpec> sp
                        kv->type};
       };
       states_[i].cache = {pages(), pages(), kv->head_dim};
+      if (const TensorView& keys = states_[i].cache.keys.data; kv->window == 0) {
+        const auto page_bytes = keys.strides[0] * static_cast<int64_t>(size_of(keys.dtype));
+        token_bytes_ = std::max(token_bytes_, 2 * page_bytes / kPageTokens);
+      }
     } else if (const auto* state = std::get_if<models::RecurrentState>(&specs_[i])) {
       states_[i].recurrent =
           recurrent_.slice(1, floats, state->floats).slice(0, 0, limits.sequences);
@@ -54,6 +58,8 @@ std::span<const models::BlockState> DeviceState::for_step(const StepTables& tabl
                                 .row_starts = starts(0),
                                 .settled = settled,
                                 .max_new_tokens = shape.decodes() ? 0 : shape.longest_row};
+      if (shape.shares_prefixes && groups_[i] == 0 && tables.shared_prefixes.present())
+        states_[i].paged_batch.shared_prefixes = tables.shared_prefixes.slice(1, 0, shape.rows);
     } else if (const auto* borrowed = std::get_if<models::BorrowedKv>(&specs_[i])) {
       states_[i] = states_[i - borrowed->distance];
       states_[i].paged_batch.settled = false;  // The lender writes the cache in this very step.

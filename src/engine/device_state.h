@@ -16,6 +16,11 @@ class DeviceState {
   DeviceState(models::Arena& arena, std::vector<models::StateSpec> specs, const Limits& limits);
 
   std::span<const models::StateSpec> specs() const { return specs_; }
+  /// Whether a layer gains from shared prefixes that spare it the reading of `keys` keys.
+  bool gains_from_sparing(int64_t keys, int rows) const {
+    return keys * token_bytes_ >= least_shared_bytes(rows);
+  }
+
   /// Each block's state, for the step that `tables` describes. With `settled`, no kernel that is
   /// still running writes the tables or the cache.
   std::span<const models::BlockState> for_step(const StepTables& tables, const StepShape& shape,
@@ -31,6 +36,7 @@ class DeviceState {
   std::vector<models::StateSpec> specs_;  ///< These three have an entry for each block.
   std::vector<models::BlockState> states_;
   std::vector<size_t> groups_;
+  int64_t token_bytes_ = 0;  ///< The most that a token takes in a layer without a window.
   /// f32 [sequences + snapshots, state_floats]. A row holds all layers, so a snapshot is one copy.
   TensorView recurrent_;
 };

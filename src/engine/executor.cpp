@@ -68,7 +68,7 @@ Executor::Executor(Context& ctx, const Networks& networks, const Limits& limits,
 size_t Executor::measure() {
   const int rows = limits_.sequences;
   run_blocks({rows, limits_.step_tokens(), std::max(2, limits_.chunk), rows}, false);
-  run_blocks({rows, rows, 1, rows}, true);
+  run_blocks({rows, rows, 1, rows, /*shares_prefixes=*/true}, true);
   project(tables_.drawing_tokens, logits_.shape[0]);
   const models::Arena::Scope scope(run_.scratch());
   draw(run_.scratch().tensor(DType::kF32, {rows, logits_.shape[1]}));
@@ -144,7 +144,7 @@ void Executor::enqueue_step(const Step& step) {
       std::ranges::any_of(step.rows, [](const Row& row) { return row.scores.count > 0; });
   const StepShape exact = shape_of(step);
   const std::optional<StepShape> for_graph = scores ? std::nullopt : graph_shape(exact);
-  const StepShape shape = for_graph.value_or(exact);
+  StepShape shape = for_graph.value_or(exact);
   const bool draws = !step.adjusted;
   const auto enqueue = [&] {
     run_blocks(shape, for_graph.has_value());  // A graph starts when all earlier work has ended.
@@ -153,6 +153,7 @@ void Executor::enqueue_step(const Step& step) {
     if (draws) draw(first(logits_, shape.draws));
   };
   tables_.write(ctx_, step, shape, next_turn(), flights_[next_turn()].patches);
+  shape.shares_prefixes = state_.gains_from_sparing(tables_.spared_keys(), shape.rows);
   if (!for_graph) return enqueue();
   graphs_.try_emplace({shape, draws}, ctx_, enqueue).first->second.replay(ctx_);
 }

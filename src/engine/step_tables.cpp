@@ -6,6 +6,7 @@
 #include "base/rows.h"
 #include "ops/glue.h"
 #include "ops/sample.h"
+#include "qmill/self_attention.h"
 
 namespace qmill::engine {
 
@@ -22,6 +23,8 @@ StepTables::StepTables(models::Arena& arena, const Limits& limits) {
   while (page_tables.size() < limits.groups.size()) {
     page_tables.push_back(arena.tensor(DType::kI32, {rows, limits.pages_per_sequence()}));
   }
+  if (!limits.groups.empty() && limits.groups[0].window == 0)
+    shared_prefixes = arena.tensor(DType::kI32, {kSharedPrefixRows, rows});
   latest = arena.tensor(DType::kI32, {rows});
 
   const auto words = static_cast<int64_t>((arena.used() - start) / sizeof(int32_t));
@@ -63,6 +66,9 @@ void StepTables::write(Context& ctx, const Step& step, const StepShape& shape, i
                        Staging& staging) {
   start_patches(ctx);
   write_rows(step, shape);
+  spared_keys_ = 0;
+  if (shape.decodes() && shape.rows > 1 && shared_prefixes.present())
+    write_shared_prefixes(shape.rows);
   write_draws(step, shape, turn);
   patch(ctx, {words_, staging.put(patches_, 2)});
   note_recording(step, turn);
@@ -116,6 +122,21 @@ void StepTables::write_rows(const Step& step, const StepShape& shape) {
   // Padding that is all one token chooses the fewest experts.
   for (int end = std::exchange(used_ids_, token); token < end; ++token)
     patches_.push_back({index_of(ids, token), 0});
+}
+
+void StepTables::write_shared_prefixes(int rows) {
+  const auto on_host = [&](const TensorView& table) {
+    TensorView view = table.slice(0, 0, rows);
+    view.data = &known_[index_of(table, 0)];
+    view.device = Device::cpu();
+    return view;
+  };
+  std::vector<int32_t> found(size_t{kSharedPrefixRows} * rows);
+  spared_keys_ = find_shared_prefixes(
+      on_host(page_tables[0]), on_host(lengths),
+      TensorView::contiguous(found.data(), DType::kI32, Device::cpu(), {kSharedPrefixRows, rows}));
+  for (size_t row = 0; row < kSharedPrefixRows; ++row)
+    set(shared_prefixes, static_cast<int64_t>(row), std::span(found).subspan(row * rows, rows));
 }
 
 void StepTables::write_draws(const Step& step, const StepShape& shape, int turn) {

@@ -21,6 +21,7 @@ struct StepShape {
   int tokens = 0;
   int longest_row = 0;
   int draws = 0;
+  bool shares_prefixes = false;  ///< Whether attention reads `shared_prefixes`.
 
   /// Whether each row is one token, which needs no table of starts.
   bool decodes() const { return longest_row == 1; }
@@ -38,6 +39,8 @@ class StepTables {
   void write(Context& ctx, const Step& step, const StepShape& shape, int turn, Staging& staging);
   /// The same for `slots`, `resumed` and `page_tables` alone. A round has its own for the rest.
   void write_sequences(Context& ctx, const Step& step, Staging& staging);
+  /// How many keys fewer a layer reads with `shared_prefixes` in the step that `write` described.
+  int64_t spared_keys() const { return spared_keys_; }
   /// For when a `write` or its step's draws may not have reached the device.
   void forget() {
     known_.clear();
@@ -52,6 +55,8 @@ class StepTables {
   TensorView slots;
   TensorView resumed;                   ///< Whether its recurrent state exists yet.
   std::vector<TensorView> page_tables;  ///< [sequences, pages_per_sequence] for each group.
+  /// [kSharedPrefixRows, sequences] for the first group. Absent unless that keeps all its pages.
+  TensorView shared_prefixes;
 
   // For each row that draws.
   TensorView drawing_tokens;  ///< Which of the step's tokens it follows.
@@ -77,6 +82,7 @@ class StepTables {
   void start_patches(Context& ctx);
   void write_sequence(int row, const Sequence& sequence);
   void write_rows(const Step& step, const StepShape& shape);
+  void write_shared_prefixes(int rows);
   void write_draws(const Step& step, const StepShape& shape, int turn);
   /// Takes note of what `record_tokens` does at the end of the step.
   void note_recording(const Step& step, int turn);
@@ -85,6 +91,7 @@ class StepTables {
   std::vector<int32_t> known_;     ///< The words before `latest`.
   std::vector<int> slots_in_ids_;  ///< Whose latest samples the first of `ids` are.
   int used_ids_ = 0;               ///< The later ones are 0.
+  int64_t spared_keys_ = 0;
   std::vector<Patch> patches_;
 };
 

@@ -1,5 +1,6 @@
 #include "ops/attention_call.h"
 
+#include <algorithm>
 #include <cmath>
 #include <span>
 
@@ -56,6 +57,30 @@ void check_pages(std::string_view op, const attn::Problem& problem,
   }
 }
 
+/// Whether each pack's members start with its prefix, and no other sequence counts on a pack.
+bool is_true_of(const attn::PrefixTable& table, const attn::Batch& batch) {
+  const auto row = [&](attn::PrefixTable::Row which) {
+    return std::span(table.row(which), table.sequences);
+  };
+  const attn::Extents packs{row(table.kPackStarts).data(), nullptr, table.sequences};
+  const auto pages = [&](int sequence) { return batch.page_table + sequence * batch.table_stride; };
+  int members = 0;
+  for (int pack = 0; pack < table.packs(); ++pack) {
+    const auto [first, count] = packs.span(pack);
+    const int keys = row(table.kPackKeys)[pack];
+    if (count > table.kMaxMembers || keys % kPageTokens != 0) return false;
+    for (int place = first; place < first + count; ++place, ++members) {
+      const int sequence = table.member(place);
+      if (keys <= 0 || table.shared_keys(sequence, table.lengths[sequence]) != keys ||
+          !std::equal(pages(sequence), pages(sequence) + keys / kPageTokens,
+                      pages(table.member(first)))) {
+        return false;
+      }
+    }
+  }
+  return std::ranges::count(row(table.kSharedKeys), 0) == table.sequences - members;
+}
+
 bool is_empty(const attn::Problem& problem) {
   return problem.batch.sequences == 0 || problem.queries.tokens == 0;
 }
@@ -85,6 +110,8 @@ void check_batch_contents(std::string_view op, const attn::Problem& problem) {
               " x ", table.last_column + 1);
     }
   }
+  require(!batch.prefixes.present() || is_true_of(batch.prefixes, batch), op,
+          ": shared_prefixes does not describe this batch's page table and lengths");
 }
 
 void check_mask(std::string_view op, const Checks& checks, const AttentionMask& mask, bool causal,

@@ -41,7 +41,7 @@ testing::AssertionResult finishes_each_tile_once(const attn::Plan& plan) {
   const TileSchedule& schedule = plan.relay.schedule;
   std::vector<int> finished(plan.tiling.slots());
   TileSchedule::Piece passed{};  // Empty where there is no baton.
-  for (int block = 0; block < plan.tile_blocks; ++block) {
+  for (int block = 0; block < plan.tile_clusters(); ++block) {
     auto offered = std::exchange(passed, {});
     for (int i = 0; i < schedule.pieces(block); ++i) {
       const TileSchedule::Piece piece = schedule.piece(block, i);
@@ -111,6 +111,19 @@ TEST(AttentionPlan, AShortLastWaveGetsARelayUnlessTheMaskIsCausal) {
       args.causal = causal;
       const attn::Plan plan = plan_attention(attn::Problem::of(args), AttentionPath::kAuto, kH100);
       EXPECT_EQ(plan.relay.steps > 0, !causal) << describe(plan);
+    }
+  }
+}
+
+// These are the shapes of `TilesThatClustersShareMatch`.
+TEST(AttentionPlan, LongProblemsRunInClusters) {
+  for (const int head_dim : {64, 128, 256, 512}) {
+    for (const bool causal : {false, true}) {
+      AttentionArgs args = args_of({2, 1500, 2100, 16, 2, head_dim});
+      args.causal = causal;
+      const attn::Plan plan = plan_attention(attn::Problem::of(args), AttentionPath::kAuto, kH100);
+      EXPECT_EQ(plan.tile_cluster, 2) << describe(plan);
+      EXPECT_EQ(plan.tile_blocks, kH100.multiprocessors);
     }
   }
 }
@@ -256,6 +269,18 @@ TEST(AttentionPlan, ALongSequenceSpreadsOverTheGpuWhateverIsBesideIt) {
       EXPECT_LE(step.most_keys(plan), kLong / (kH100.multiprocessors / kKvHeads) + kShort)
           << describe(plan);
     }
+  }
+}
+
+TEST(AttentionPlan, SequencesOfAboutOneLengthKeepTheBlocksAboutEquallyBusy) {
+  for (uint64_t seed = 0; seed < 200; ++seed) {
+    Random random(seed);
+    std::vector<int> lengths(random.pick({2, 4, 8}));
+    for (int& length : lengths) length = random.count(10000, 11000);
+    const DecodeStep step(lengths, std::vector(lengths.size(), 1), 32, 8);
+    const attn::Plan plan = plan_attention(step.problem, AttentionPath::kAuto, kH100);
+    const int even = 11000 * static_cast<int>(lengths.size()) / plan.decode.head_slots;
+    ASSERT_LE(step.most_keys(plan), even * 8 / 7) << "seed " << seed;
   }
 }
 

@@ -1,5 +1,6 @@
 #include "qmill/attention.h"
 
+#include <cmath>
 #include <tuple>
 
 #include "support/attention_case.h"
@@ -180,6 +181,39 @@ TEST_P(Attention, TilesThatBlocksPassOnMatch) {
                            .key_bounds = bounds,
                            .spare_keys = kKeys - first,
                            .check_every = 61}));
+    }
+  }
+}
+
+// The wgmma kernel keeps the maximum of the newest keys until older ones pass it by much. At these
+// scales they do so never, now and then, and in most steps.
+TEST_P(Attention, MaximaThatComeLateMatch) {
+  for (const int head_dim : {64, 128, 256, 512}) {
+    for (const float spread : {1.0F, 5.0F, 30.0F}) {
+      EXPECT_TRUE(matches({.sequences = {{40, 1500}},
+                           .head_dim = head_dim,
+                           .rules = {.scale = spread / std::sqrt(static_cast<float>(head_dim))},
+                           .check_every = 3}));
+    }
+  }
+}
+
+// The second block of a sequence's last cluster has few tokens or none.
+TEST_P(Attention, TilesThatClustersShareMatch) {
+  if (GetParam().path != AttentionPath::kWgmma) GTEST_SKIP() << "only that kernel has clusters";
+  for (const int head_dim : {64, 128, 256, 512}) {
+    // These deal the tiles out by a relay, and by a counter with and without empty slots.
+    for (const auto& [causal, bounds, second] : {std::tuple{false, Bounds::kNone, 1500},
+                                                 {true, Bounds::kNone, 1500},
+                                                 {true, Bounds::kStarts, 1411}}) {
+      EXPECT_TRUE(matches({.sequences = {{1500, 2100}, {second, 2100}},
+                           .heads = head_dim == 128 && causal ? 14 : 16,
+                           .kv_heads = 2,
+                           .head_dim = head_dim,
+                           .value_dim = head_dim == 512 ? 264 : 16,
+                           .causal = causal,
+                           .query_bounds = bounds,
+                           .check_every = 499}));
     }
   }
 }

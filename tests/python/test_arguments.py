@@ -74,6 +74,7 @@ def calls(kind):
         (qmill.scatter_heads, [x(3, 2, 8), x(2, 3, 1, 8)], {"own": x(3, 1, 8), "rank": 1}),
         (qmill.join_sequences, [x(2, 1, 1, 8), x(2, 1, 8), ids([0], [1])], {}),
         (qmill.piece_rows, [[3], 2], {}),
+        (qmill.find_shared_prefixes, list(pages), {}),
     ]
 
 

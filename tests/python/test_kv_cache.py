@@ -225,3 +225,21 @@ def test_a_batch_too_large_to_split_walks_all_its_pages(kv_type):
     out = cache.attention(q, table.repeat(150, 1), indices([8000] * 150, "cuda"))
     k, v = cache.read(slots_of(table, 8000))
     assert_attends(out[:, 0], q[:, 0], k, v)
+
+
+@pytest.mark.parametrize("kv_type", ["bf16", "fp8"])
+def test_sequences_that_share_a_prefix_attend_to_all_their_keys(device, kv_type):
+    cache = qmill.KvCache(13, 2, 64, kv_type, device=device)
+    cache.write(indices(range(832), device), *(normal(832, 2, 64, device=device) for _ in "kv"))
+    table = indices([[*range(10), own] for own in (10, 11, 12)], device)
+    lengths = indices([641, 700, 660], device)
+    prefixes, spared = qmill.find_shared_prefixes(table.cpu(), lengths.cpu())
+    assert spared == 2 * 640
+    qkv = normal(3, 8, 64, device=device)
+    out = cache.self_attention(
+        qkv.flatten(1), table, lengths, shared_prefixes=indices(prefixes, device)
+    )
+    for s, length in enumerate(lengths.tolist()):
+        positions = indices(range(length), device)
+        keys, values = cache.read(table[s, positions // 64] * 64 + positions % 64)
+        assert_attends(out[s].view(1, 4, 64), qkv[s : s + 1, :4], keys, values)

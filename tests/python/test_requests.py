@@ -77,6 +77,20 @@ def test_a_system_prompt_is_computed_once(device, stateful, at_once):
         assert_right(model, prompt, result)
 
 
+@pytest.mark.parametrize(("family", "heads"), [("qwen3", 32), ("qwen3_5_text", 16)])
+def test_requests_that_decode_on_long_shared_prefixes_match(device, tmp_path, family, heads):
+    """A token takes 16 KiB of a layer's cache, so at first these share 180 MiB, and attention reads
+    each prefix once. Then they end in turn, until that no longer pays."""
+    sizes = {"num_attention_heads": heads, "num_key_value_heads": heads}
+    model = saved(tmp_path, family, **sizes)
+    prefixes = [random_ids(model, seed, 850) for seed in range(2)]
+    prompts = [prefixes[i % 5 == 0] + IDS[i : 2 * i + 3] for i in range(16)]
+    engine = Engine(tmp_path, LoadOptions(device, sequences=16, cache_tokens=4096))
+    results = run(engine, [question(prompt, 8 + i // 2) for i, prompt in enumerate(prompts)])
+    for prompt, result in zip(prompts[10::4], results[10::4], strict=True):
+        assert_right(model, prompt, result)
+
+
 def test_the_next_turn_resumes_from_the_answer(device, stateful):
     folder, model = stateful
     engine = Engine(folder, LoadOptions(device))

@@ -3,6 +3,9 @@
 from collections.abc import Sized
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
+import numpy.typing as npt
+
 from qmill._frameworks import (
     DType,
     Tensor,
@@ -26,6 +29,20 @@ if TYPE_CHECKING:
 
 # In the order of C++'s `RowHeads`. Each letter after the first is a head for each KV head.
 _ROW_HEADS = ("qkv", "qk", "q")
+
+
+def find_shared_prefixes(page_table: Tensor, lengths: Tensor) -> tuple[npt.NDArray[np.int32], int]:
+    """Finds the sequences whose rows of `page_table` start with the same pages.
+
+    Both tensors are on the CPU, and describe a step in which each sequence brings one token. Gives
+    the table for `KvCache.self_attention`'s `shared_prefixes`, and how many keys fewer that call
+    then reads. The table stays true while the sequences grow.
+    """
+    table, spared = library().find_shared_prefixes(
+        export_input("find_shared_prefixes: page_table", page_table),
+        export_input("find_shared_prefixes: lengths", lengths),
+    )
+    return np.array(np.from_dlpack(table), np.int32), int(spared)
 
 
 class KvCache:
@@ -109,6 +126,7 @@ class KvCache:
         query_factors: Tensor | None = None,
         settled: bool = False,
         max_new_tokens: int = 0,
+        shared_prefixes: Tensor | None = None,
         **rules: "Unpack[Rules]",
     ) -> Tensor:
         """Norms, rotates and appends new tokens, and returns their causal attention.
@@ -124,7 +142,8 @@ class KvCache:
         Entry t of float32 `query_factors` multiplies the queries of token t. `settled` promises
         that no kernel which may still be running writes the cache or the indices, which makes
         decoding faster. A positive `max_new_tokens` promises that no sequence brings more, which
-        spares a GPU two kernels if it is small. `rules` are the options of `qmill.attention`.
+        spares a GPU two kernels if it is small. `shared_prefixes` is the table of
+        `find_shared_prefixes`, on the cache's device. `rules` are the options of `qmill.attention`.
         """
         framework = framework_of("self_attention: qkv", qkv)
         kv_heads, head_dim = self._head_shape
@@ -145,7 +164,9 @@ class KvCache:
         op = "self_attention"
         batch = records.SequenceBatch(
             **export_required(op, page_table=page_table, lengths=lengths),
-            **export_named(op, row_starts=row_starts, positions=positions),
+            **export_named(
+                op, row_starts=row_starts, positions=positions, shared_prefixes=shared_prefixes
+            ),
             settled=bool(settled),
             max_new_tokens=integer("self_attention: max_new_tokens", max_new_tokens),
         )

@@ -1,16 +1,24 @@
 #include "cuda/attention/attention.h"
 
 #include "cuda/attention/params.h"
+#include "cuda/overlap.h"
+#include "plan/attention/prefix_pass.h"
 
 namespace qmill::cuda {
+namespace {
 
-void attention(const DeviceContext& ctx, const attn::Problem& problem,
+using attn::TileKernel;
+
+void* place_in(Workspace workspace, size_t offset) {
+  return static_cast<std::byte*>(workspace.data) + offset;
+}
+
+void run_tiles(const DeviceContext& ctx, const attn::Problem& problem,
                const attn::Preparation& preparation, const attn::Plan& plan, Workspace workspace) {
-  using attn::TileKernel;
   attn::TileParams tiles{problem, plan.tiling};
-  if (problem.prepares && plan.tile_kernel != TileKernel::kNone) {
-    void* queries = static_cast<std::byte*>(workspace.data) +
-                    attn::WorkspaceLayout::of(problem, ctx.info()).queries_offset;
+  if (problem.prepares) {
+    void* queries =
+        place_in(workspace, attn::WorkspaceLayout::of(problem, ctx.info()).queries_offset);
     auto pass = attn::RowPass::before_attention(problem, preparation, queries, plan.operand_type,
                                                 problem.keys.dim);
     pass.min_tokens = plan.tiling.min_tokens;
@@ -20,14 +28,47 @@ void attention(const DeviceContext& ctx, const attn::Problem& problem,
   if (plan.tile_kernel == TileKernel::kScalar) launch_scalar(ctx, plan, tiles);
   if (plan.tile_kernel == TileKernel::kMma) launch_mma(ctx, plan, tiles);
   if (plan.tile_kernel == TileKernel::kWgmma) launch_wgmma(ctx, plan, tiles, workspace);
-  if (plan.decode.units == 0) return;
-  const bool alone = plan.tile_kernel == TileKernel::kNone;
+}
+
+void run_decode(const DeviceContext& ctx, const attn::Problem& problem,
+                const attn::Preparation& preparation, const attn::Plan& plan, Workspace workspace) {
+  const auto params_of = [&](const attn::Problem& pass, const attn::DecodeSplit& split) {
+    attn::DecodeParams params{pass, preparation, split};
+    params.spread = split.blocks == ctx.info().multiprocessors;
+    params.partials = workspace.data;
+    params.counters = ctx.counters();
+    params.reads_once = split.max_parts.value() == 1 && pass.batch.max_queries == 1;
+    return params;
+  };
+  attn::DecodeParams params = params_of(problem, plan.decode);
+  params.clears_spare_rows =
+      plan.tile_kernel == TileKernel::kNone && problem.prepares && problem.batch.ragged;
+
+  if (plan.prefixes.units > 0) {
+    // The two passes run at the same time, so each has its own partial results and counters.
+    const auto layout = attn::WorkspaceLayout::of(problem, ctx.info());
+    attn::DecodeParams first = params_of(attn::prefix_pass(problem), plan.prefixes);
+    first.partials = place_in(workspace, layout.prefix_partials_offset);
+    first.counters += plan.decode.slots();
+    first.prefix_results = params.prefix_results =
+        place_in(workspace, layout.prefix_results_offset);
+    attn::launch_decode<true>(ctx, plan, first);
+    // The main pass's blocks take the places that are free, and so are not spread evenly.
+    params.spread = false;
+    ctx.overlap().continue_op();
+  }
   const attn::DecodeShape shape = plan.decode_shape();
   auto launch = shape.wide ? attn::launch_decode<true> : attn::launch_decode<false>;
   if (shape.large()) launch = attn::launch_large_decode;
-  launch(ctx, plan,
-         {problem, preparation, plan.decode, plan.decode.blocks == ctx.info().multiprocessors,
-          alone && problem.prepares && problem.batch.ragged, workspace.data, ctx.counters()});
+  launch(ctx, plan, params);
+}
+
+}  // namespace
+
+void attention(const DeviceContext& ctx, const attn::Problem& problem,
+               const attn::Preparation& preparation, const attn::Plan& plan, Workspace workspace) {
+  if (plan.tile_kernel != TileKernel::kNone) run_tiles(ctx, problem, preparation, plan, workspace);
+  if (plan.decode.units > 0) run_decode(ctx, problem, preparation, plan, workspace);
 }
 
 }  // namespace qmill::cuda

@@ -23,7 +23,7 @@ __device__ __forceinline__ void with_encoding(KvType type, Body body) {
   }
 }
 
-// Operands take the channels in the order in which a lane's codes come apart.
+// An operand's channels are permuted, so that each lane can unpack its codes without an exchange.
 
 /// The column of the keys' operand that holds `channel`.
 constexpr unsigned key_column(KvType type, unsigned channel) {
@@ -47,7 +47,7 @@ class alignas(16) CodeTile {
  public:
   __device__ std::byte* group(int key) { return groups_[key / kSlots]; }
 
-  /// Starts copying `rows` heads of `channels` codes. Whatever stands for the others is finite.
+  /// Starts copying `rows` heads of `channels` codes. The other codes become zeros.
   __device__ void copy_async(KvType type, const std::byte* source, int64_t token_stride, int rows,
                              int channels) {
     const int bytes = kv::Group{type}.codes(0, channels / kv::kBlockChannels);
@@ -63,7 +63,18 @@ class alignas(16) CodeTile {
     }
   }
 
-  /// Those of the lane's two among the eight keys from `key` on. An unused slot's may be anything.
+  /// One thread starts copying a full tile, and arrives at `barrier`. The padding after a
+  /// head's channels keeps the zeros that `copy_async` gave them.
+  __device__ void copy_bulk(const std::byte* source, int token_stride, ptx::Mbarrier* barrier,
+                            ptx::CachePolicy policy) {
+    const int bytes = kSlots * token_stride;
+    ptx::mbarrier_arrive_expect_tx(barrier, Keys * token_stride);
+#pragma unroll
+    for (int key = 0; key < Keys; key += kSlots, source += bytes)
+      ptx::cp_async_bulk(group(key), source, bytes, barrier, policy);
+  }
+
+  /// The scales of the lane's two keys among the eight from `key` on. An unused slot's may be NaN.
   __device__ float2 scales(int key) {
     return reinterpret_cast<const float2*>(group(key) + kv::Group::scale(key % kSlots))[lane() % 4];
   }

@@ -1,5 +1,5 @@
-// Strided conversion, bound by memory. A thread takes the same octet of several tokens: their
-// addresses share most of the work, and their reads are in flight together.
+// Strided conversion, bound by memory. A thread takes the same eight channels of several tokens:
+// their addresses share most of the work, and their reads are in flight together.
 
 #include <functional>
 #include <limits>
@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(kThreads, 4)
   }
 }
 
-/// The same work, with another axis in the place of a lone token.
+/// A thread takes several tokens. If there is only one, this makes another axis the token axis.
 Conversion with_several_tokens(Conversion p) {
   constexpr int kParts = kTokens<half>;
   if (p.tokens > 1 || p.rows != nullptr) return p;
@@ -112,7 +112,7 @@ Conversion with_several_tokens(Conversion p) {
   return p;
 }
 
-/// None unless the work is a copy of whole, aligned `Bits`.
+/// The same work as a copy of `Bits`, if it converts nothing and its rows are aligned to them.
 std::optional<Conversion> as_bits(Conversion p) {
   const int64_t bytes = p.channels * element_bytes(p.x.type);
   int64_t offsets = bytes;

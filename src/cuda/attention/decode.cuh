@@ -7,9 +7,10 @@
 // The warps' results are merged through shared memory, and the splits' by the last block to finish,
 // both in a fixed order. No block waits for another.
 //
-// A warp issues one instruction in about five cycles, so latency is mostly the count of those that
-// follow the wait for the queries. With a settled batch, all else comes before it: the work split,
-// addresses, angles, masks and the first tiles.
+// A lone warp issues one instruction in about five cycles, so latency depends mostly on how many
+// instructions follow the wait for the kernel that makes the queries. With a settled batch, the
+// work split, addresses, RoPE's angles, masks and the first tiles' copies all come before that
+// wait.
 #pragma once
 
 #include <utility>
@@ -52,10 +53,10 @@ __device__ inline void clear_spare_rows(const DecodeParams& p) {
 template <class C>
 __global__ void __launch_bounds__(32 * C::kWarps, 2)
     decode_kernel(const __grid_constant__ DecodeParams p) {
-  extern __shared__ uint4 memory[];
+  extern __shared__ __align__(128) uint4 memory[];
   auto& shared = *reinterpret_cast<DecodeShared<C>*>(memory);
-  if (!p.batch.settled) ptx::griddep_wait();
-  if (p.spread) ptx::griddep_launch_dependents();
+  if (!p.batch.settled) await_queries<C>(p);
+  if (p.spread && !is_prefix_pass<C>(p)) ptx::griddep_launch_dependents();
   if (p.clears_spare_rows) clear_spare_rows(p);
 
   auto [piece, next] = p.split.template pieces<C::kShape, WarpLanes>(p, blockIdx.x);
@@ -64,25 +65,27 @@ __global__ void __launch_bounds__(32 * C::kWarps, 2)
   if (threadIdx.x == 0) shared.next = next;
 
 #pragma unroll 1
-  for (int pass = 0; pass < 2; ++pass) {  // Without a count, ptxas assumes that warps diverge.
+  for (int pass = 0; pass < 2; ++pass) {  // In an open loop, ptxas assumes that warps diverge.
     const DecodeShare<C> share(p, piece);
     if (C::kWide && threadIdx.x == 0) shared.share = share;
     const DecodeShare<C>& kept = C::kWide ? shared.share : share;
     if (share.heads > 0 && share.sequence.tiles.count() > 0) {
       TileWalk<C> walk(p, share, shared);
       prepare_tokens(p, share, shared.rows);
+      if (is_prefix_pass<C>(p)) ptx::griddep_launch_dependents();
       __syncthreads();  // The new tokens are complete.
       walk.attend(kept);
     } else {
       ptx::griddep_wait();
     }
-    __syncthreads();  // So are the warps' results.
+    __syncthreads();  // The warps' results are complete.
     if (kept.heads > 0) reduce(p, kept, shared);
 
     piece = shared.next;
-    if (!piece.exists()) return;
+    if (!piece.exists()) break;
     __syncthreads();  // The results have been read.
   }
+  if (follows_prefix_pass<C>(p)) ptx::griddep_wait();  // So that this kernel ends after that one.
 }
 
 template <class C>

@@ -5,7 +5,7 @@
 
 namespace qmill::attn {
 
-/// A warp covers so many channels of a row with four in each lane.
+/// The channels of a row that a warp covers with one `float4` in each lane.
 inline constexpr int kWarpChannels = 4 * 32;
 
 /// A lane's part of a `Partial`: `Quads` times four channels, `kWarpChannels` apart.
@@ -78,6 +78,32 @@ __device__ void for_each_slice(int rows, Body body) {
   }
 }
 
+template <int Dim, int Quads>
+__device__ void store_partial(Partial<Dim>& part, int channel, const Slice<Quads>& slice) {
+#pragma unroll
+  for (int q = 0; q < Quads; ++q)
+    reinterpret_cast<float4&>(part.out[channel + q * kWarpChannels]) = slice.out[q];
+  if (channel == 0) reinterpret_cast<float2&>(part.max) = {slice.max, slice.sum};
+}
+
+/// Merges another kernel's partial result into `slice`.
+template <int Dim, int Quads>
+__device__ void add_partial(Slice<Quads>& slice, const Partial<Dim>& part, int channel) {
+  const float2 state = __ldcg(reinterpret_cast<const float2*>(&part.max));
+  const float max = fmaxf(slice.max, state.x);
+  const float shrink = ptx::ex2_approx(slice.max - max), weight = ptx::ex2_approx(state.x - max);
+  const auto mix = [&](float own, float other) { return fmaf(weight, other, shrink * own); };
+#pragma unroll
+  for (int q = 0; q < Quads; ++q) {
+    const float4 add =
+        __ldcg(reinterpret_cast<const float4*>(&part.out[channel + q * kWarpChannels]));
+    float4& out = slice.out[q];
+    out = {mix(out.x, add.x), mix(out.y, add.y), mix(out.z, add.z), mix(out.w, add.w)};
+  }
+  slice.max = max;
+  slice.sum = mix(slice.sum, state.y);
+}
+
 template <class T, int Quads>
 __device__ void store_slice(const Problem& p, int outer, const Query& query, int first_channel,
                             const Slice<Quads>& slice) {
@@ -119,12 +145,24 @@ __device__ inline bool arrives_last(uint32_t* counter, int blocks) {
 template <class C>
 __device__ void reduce(const DecodeParams& p, const DecodeShare<C> share, DecodeShared<C>& shared) {
   using Result = Partial<C::kDim>;
-  // A warp takes whole rows of the teams' results. With many splits, it has registers for less.
+  // A warp merges the teams' results a whole row at a time. It loads 16 splits' results at once,
+  // and then has registers for only 256 channels.
   constexpr int kQuads = ceil_div(C::kDim, kWarpChannels), kSplitQuads = std::min(kQuads, 2);
   auto* partials = static_cast<Result(*)[C::kRows]>(p.partials) + share.first_slot;
-  const auto finish = [&](int row, int channel, const auto& slice) {
-    store_slice<typename C::Element>(p, share.sequence.queries.outer, share.query(p, row), channel,
-                                     slice);
+  const auto finish = [&](int row, int channel, auto slice) {
+    const Query query = share.query(p, row);
+    const int outer = share.sequence.queries.outer;
+    const PrefixTable& prefixes = p.batch.prefixes;
+    const auto prefix_result = [&](int sequence) -> Result& {
+      return static_cast<Result*>(p.prefix_results)[sequence * p.queries.heads + query.head];
+    };
+    if (is_prefix_pass<C>(p))
+      return store_partial(prefix_result(prefixes.member(outer + query.token)), channel, slice);
+    if (follows_prefix_pass<C>(p) && prefixes.shared_keys(query.sequence, query.keys) > 0) {
+      ptx::griddep_wait();
+      add_partial(slice, prefix_result(query.sequence), channel);
+    }
+    store_slice<typename C::Element>(p, outer, query, channel, slice);
   };
   const int teams = C::kWarps >> share.team_shift();
   const int busy_teams = min(teams, share.sequence.tiles.count() - share.split * C::kWarps);
@@ -134,11 +172,7 @@ __device__ void reduce(const DecodeParams& p, const DecodeShare<C> share, Decode
         merge<kQuads, C::kWarps, sizeof(*warps)>(&warps->results[row % C::kWarpRows], busy_teams,
                                                  channel, [](const auto* from) { return *from; });
     if (share.splits == 1) return finish(row, channel, slice);
-    Result& part = partials[share.split][row];
-#pragma unroll
-    for (int q = 0; q < kQuads; ++q)
-      reinterpret_cast<float4&>(part.out[channel + q * kWarpChannels]) = slice.out[q];
-    if (channel == 0) reinterpret_cast<float2&>(part.max) = {slice.max, slice.sum};
+    store_partial(partials[share.split][row], channel, slice);
   });
   if (share.splits == 1 || !arrives_last(p.counters + share.first_slot, share.splits)) return;
 

@@ -13,7 +13,7 @@ template <class T, int Dim, bool Quantized, bool Wide>
 struct DecodeConfig {
   using Element = T;
 
-  static constexpr DecodeShape kShape{Dim, Wide};
+  static constexpr DecodeShape kShape{.dim = Dim, .wide = Wide, .quantized = Quantized};
   static constexpr int kDim = Dim;
   static constexpr bool kQuantized = Quantized;
   static constexpr bool kWide = Wide;
@@ -23,10 +23,14 @@ struct DecodeConfig {
   static constexpr int kTokens = kShape.tokens();
   static constexpr int kWarpRows = kShape.warp_rows();
   static constexpr int kRows = kShape.rows();
-  static constexpr int kStages = Quantized && !kShape.large() ? 2 : 1;
-  /// Of a stage. With one, a tile's values take the place of its keys.
+  /// Tiles of codes that are half as large as 16-bit ones have a second stage.
+  static constexpr int kStages =
+      Quantized && !kShape.large() && kTileKeys == DecodeShape{Dim, Wide}.tile_keys() ? 2 : 1;
+  /// The buffers of a stage: one for keys and one for values, or a single one that they take in
+  /// turn.
   static constexpr int kBuffers = kShape.large() && !Quantized ? 1 : 2;
-  /// The steps whose tiles a warp looks up at once: whole passes through the stages, for any team.
+  /// A warp looks up the pages of this many steps at once, one in each lane, and that is a run. For
+  /// any size of team, a run ends with the last stage.
   static constexpr int kRunSteps = 24;
 
   /// The rows of queries. With a 16-bit cache, the new tokens' keys and values follow them.
@@ -38,10 +42,29 @@ struct DecodeConfig {
 
   static_assert(sizeof(Partial<Dim>) == kShape.partial_bytes());
   static_assert(kRunSteps % (kRows / kWarpRows * kStages) == 0 && kRunSteps + kStages <= 32);
+  static_assert(kRunSteps % (2 * kStages) == 0, "Each run starts with the same barrier parity");
   static_assert(kPageTokens % kTileKeys == 0);
   static_assert(kTokens <= kTileKeys && kTokens <= kv::Group::kTokens);
   static_assert(kBuffers == 2 || (kStages == 1 && !kTeams));
 };
+
+/// With shared prefixes, the wide kernel is the prefix pass and the narrow one follows it.
+template <class C>
+__device__ bool is_prefix_pass(const Problem& p) {
+  return C::kTeams && p.batch.prefixes.present();
+}
+
+template <class C>
+__device__ bool follows_prefix_pass(const Problem& p) {
+  return !C::kWide && !C::kShape.large() && p.batch.prefixes.present();
+}
+
+/// Waits until the kernel that makes the queries has ended. The prefix pass lets the next kernel
+/// start only after that, so the main pass need not wait, and runs beside it.
+template <class C>
+__device__ void await_queries(const DecodeParams& p) {
+  if (!follows_prefix_pass<C>(p)) ptx::griddep_wait();
+}
 
 /// The base 2 logarithm of a positive `count`, rounded up.
 __device__ inline int ceil_log2(int count) { return 32 - __clz(count - 1); }
@@ -49,7 +72,7 @@ __device__ inline int ceil_log2(int count) { return 32 - __clz(count - 1); }
 /// A `DecodePiece` with its rows and tiles. The rows run through a token's heads first.
 template <class C>
 struct DecodeShare : DecodePiece {
-  DecodeSequence<C::kTileKeys> sequence;
+  DecodeSequence<C::kShape> sequence;
   int first_query;  ///< Among the KV head's query heads.
   int heads;        ///< 0 for a piece that is no work.
 
@@ -59,6 +82,8 @@ struct DecodeShare : DecodePiece {
     const int part_heads = p.split.part_heads[exists ? tokens() - 1 : 0];
     first_query = part * part_heads;
     heads = exists ? min(part_heads, p.group - first_query) : 0;
+    // A pack finds its pages in its first member's row of the page table.
+    if (is_prefix_pass<C>(p)) sequence.index = p.batch.prefixes.member(sequence.queries.outer);
   }
 
   __device__ int tokens() const { return C::kWide ? sequence.tokens : 1; }
@@ -95,8 +120,8 @@ struct DecodeShare : DecodePiece {
   }
 };
 
-/// Warps that take different rows over the same tiles, as one of them sees it. Member m of team t
-/// is warp `m * teams + t`, so the first tiles of a round go to different teams.
+/// A warp's place in its team: the warps that multiply different rows with the same tiles. Member m
+/// of team t is warp `m * teams + t`, so the first tiles of a round go to different teams.
 template <class C>
 class Team {
  public:
@@ -161,12 +186,15 @@ struct DecodeShared {
     Partial<C::kDim> results[C::kWarpRows];
   };
 
+  static_assert(C::kQuantized || sizeof(Warp) % 128 == 0, "`copy_async` swizzles addresses");
+
   Warp warps[C::kWarps];
   NewRows<C> rows;
-  // Here because the accumulators leave no registers for them.
+  // These lie in shared memory because the accumulators leave no registers for them.
   TileSource sources[C::kWarps][C::kRunSteps + C::kStages];  ///< By the rounds of a run.
   DecodeShare<C> share;
   DecodePiece next;
+  ptx::Mbarrier refilled[C::kWarps][C::kStages][C::kBuffers];  ///< For bulk copies of tiles.
 };
 
 }  // namespace qmill::attn

@@ -35,8 +35,13 @@ class NewHeads {
   __device__ NewHeads(const DecodeParams& p, const DecodeShare<C>& share, int token, int first,
                       int step)
       : p_(p), preparer_(p, p.preparation), token_(token) {
-    const int outer = share.sequence.queries.outer;
+    int outer = share.sequence.queries.outer;
     position_ = share.sequence.keys.tokens - share.tokens() + token;
+    if (is_prefix_pass<C>(p)) {  // The token is the newest of one of the pack's members.
+      const int member = p.batch.prefixes.member(outer + token);
+      outer = member - token;
+      position_ = max(p.batch.prefixes.lengths[member], 1) - 1;
+    }
     preparer_.set_position(outer + token, position_);
     const bool stores = p.appends && share.split == 0 && share.part == 0 && position_ >= 0;
     const int page = stores ? p.batch.key_outer(share.sequence, position_) : -1;
@@ -69,8 +74,8 @@ class NewHeads {
     } else {
       read(heads, [&](const std::byte* source) { return preparer_.read(source); });
     }
-    // The heads move up through the first place. A loop has a fraction of the code, and fetching
-    // code that is in no cache takes twice as long as running it.
+    // Registers cannot be indexed, so the loop takes head 0 and shifts the others down. Unrolled,
+    // it would be slower, because fetching cold code takes twice as long as running it.
 #pragma unroll 1
     for (int left = kCount; left > 0 && heads_[0].member >= 0; --left) {
       prepare(rows, heads[0], heads_[0]);
@@ -90,7 +95,7 @@ class NewHeads {
     int member = -1;  ///< Negative for none.
     int row;          ///< Of a query.
     const std::byte* source;
-    void* slot;      ///< In the cache, or null. In a quantized one, its group.
+    void* slot;      ///< Its place in the cache, or null. If that is quantized, its `kv::Group`.
     Values weights;  ///< Of its norm.
   };
 
@@ -153,7 +158,7 @@ class NewHeads {
     }
   }
 
-  /// Codes meet their queries in fp16.
+  /// The product with a quantized cache's codes is in fp16, so a query is scaled into that range.
   __device__ void scale_query(NewRows<C>& rows, Values& values, int row) const {
     cuda::Peak peak;
 #pragma unroll
@@ -173,15 +178,15 @@ class NewHeads {
   Head heads_[kCount] = {};
 };
 
-/// The warp's share of the new tokens. Waits for the kernel before once its first addresses and
-/// angles are ready.
+/// Norms, rotates and stores the warp's share of the new tokens. It computes their addresses and
+/// angles first, and only then waits for the kernel that makes them.
 template <class C>
 __device__ void prepare_tokens(const DecodeParams& p, const DecodeShare<C>& share,
                                NewRows<C>& rows) {
   const int warp = cuda::warp_index();
   const auto prepare = [&](int token, int first, int step) {
     NewHeads<C> heads(p, share, token, first, step);
-    ptx::griddep_wait();
+    await_queries<C>(p);
     heads.prepare(rows);
   };
   if constexpr (C::kWide) {

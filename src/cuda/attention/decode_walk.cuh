@@ -1,13 +1,15 @@
-// The main loop of a decode block: a warp's way through the tiles of keys and values.
+// The main loop of a decode block: each warp fetches and multiplies tiles of keys and values.
 #pragma once
 
 #include "cuda/attention/decode_tokens.cuh"
+#include "cuda/ptx/copy_evict_first.cuh"
+#include "cuda/ptx/mbarrier_inval.cuh"
 
 namespace qmill::attn {
 
 /// `SwizzledTile::copy_async` by one warp, in half the instructions. A lane's chunks differ in the
 /// low bits of their row alone, so one offset and some constants give all their places.
-template <int Rows, int Cols>
+template <bool EvictFirst, int Rows, int Cols>
 __device__ void copy_async(cuda::SwizzledTile<Rows, Cols>& tile, const std::byte* source,
                            int64_t stride_bytes, int rows, int cols) {
   constexpr int kChunks = std::min(Cols / 8, 32);  // Those of a row that the warp takes at once.
@@ -19,14 +21,19 @@ __device__ void copy_async(cuda::SwizzledTile<Rows, Cols>& tile, const std::byte
   const unsigned offset =
       (index / 8 * Rows + first) * kRowBytes + (index % 8 ^ first) * kChunkBytes;
   source += first * stride_bytes + index * kChunkBytes;
+  const uint32_t address = EvictFirst ? ptx::opaque_address(bytes + offset) : 0;
 #pragma unroll
   for (int row = 0; row < Rows; row += kStep, source += kStep * stride_bytes) {
 #pragma unroll
     for (int col = 0; col < Cols; col += 8 * kChunks) {
-      ptx::cp_async(
-          bytes + (offset ^ row % 8 * kChunkBytes) + (col / 64 * Rows + row) * kRowBytes,
-          source + 2 * col,
-          static_cast<int>(index * 8) + col < cols && row + static_cast<int>(first) < rows);
+      const unsigned swizzle = row % 8 * kChunkBytes, ahead = (col / 64 * Rows + row) * kRowBytes;
+      const bool valid =
+          static_cast<int>(index * 8) + col < cols && row + static_cast<int>(first) < rows;
+      if constexpr (EvictFirst) {
+        ptx::cp_async_evict_first((address ^ swizzle) + ahead, source + 2 * col, valid);
+      } else {
+        ptx::cp_async(bytes + (offset ^ swizzle) + ahead, source + 2 * col, valid);
+      }
     }
   }
 }
@@ -34,8 +41,8 @@ __device__ void copy_async(cuda::SwizzledTile<Rows, Cols>& tile, const std::byte
 /// Each warp fetches one tile a round into its own buffers. The members of a team multiply each
 /// other's tiles in turn, one a step, so the loop needs no barrier wider than a team.
 ///
-/// Where tiles lie is worked out for a run of steps at a time, one in each lane. The loop then
-/// needs little of the share, which the wide kernel has no registers for.
+/// The tiles' addresses are looked up for a run of steps at a time, one in each lane. The loop then
+/// needs few fields of the `DecodeShare`, which the wide kernel has no registers for.
 template <class C>
 class TileWalk {
  public:
@@ -55,13 +62,15 @@ class TileWalk {
       copy(stage.keys(), p.keys, source(round).keys, rows);
       if constexpr (!kOneBuffer) copy(stage.values(), p.values, source(round).values, rows);
     }
+    if constexpr (kBulk) for_barriers([](ptx::Mbarrier* done) { ptx::mbarrier_init(done, 1); });
     if constexpr (kOneBuffer) prefetch(source(0));
-    prefetch(source(C::kStages));
+    // This hides the latency of a short walk. A long one is bound by memory, and only loses by it.
+    if (C::kWide || source(C::kStages + 1).keys == nullptr) prefetch(source(C::kStages));
   }
 
-  /// Leaves the warp's results in place of its tiles. New keys set out for a tile as soon as its
-  /// own have been used, and values likewise. With one buffer, each sets out when the other has
-  /// been used, which keeps as many bytes in flight.
+  /// Leaves the warp's results in the shared memory of its tiles. The copy of the next keys starts
+  /// as soon as the current keys have been used, and likewise for values. With a single buffer, the
+  /// values' copy starts after the keys' use, and the next keys' copy after the values' use.
   __device__ void attend(const Share& share) {
     if (start_ < 0) return;
     Attention attention = begin();
@@ -71,26 +80,27 @@ class TileWalk {
       const int owner = team_.owner(step);
       const bool owns = !C::kTeams || owner == warp_;
       auto& stage = shared_.warps[owner].stages[round % C::kStages];
-      await_tile(owns);
+      const bool first = run == 0 && round < C::kStages;
+      await_tile(owns, 0, round);
       attention.score(stage.keys());
       team_.sync();
       if constexpr (kOneBuffer) {
         copy(stage.values(), p_.values, source(round).values, share.past(p_) - start());
       } else if (owns) {
-        copy(stage.keys(), p_.keys, source(round + C::kStages).keys);
+        refill(stage.keys(), 0, round, first);
       }
       if constexpr (C::kWide) find_visible(share);
       attention.weigh(
           p_.scoring, [&](int half) { return query(share, half); }, start(), visible_,
           !C::kWide && run + step == 0);
       if (kOneBuffer && p_.appends && run + step == 0) insert_tokens<false, true>(share);
-      await_tile(owns);
+      await_tile(owns, 1, round);
       attention.accumulate(stage.values());
       team_.sync();
       if constexpr (kOneBuffer) {
         copy(stage.keys(), p_.keys, source(round + 1).keys);
       } else if (owns) {
-        copy(stage.values(), p_.values, source(round + C::kStages).values);
+        refill(stage.values(), 1, round, first);
       }
 
       if (++step == C::kRunSteps) {
@@ -100,17 +110,21 @@ class TileWalk {
       if (!enter(share, step)) break;
     }
     attention.store(shared_.warps[warp_].results);
+    if constexpr (kBulk) for_barriers(ptx::mbarrier_inval);
   }
 
  private:
   using Attention = C::Attention;
 
   static constexpr bool kOneBuffer = C::kBuffers == 1;
+  /// A tile of codes is contiguous and not swizzled, so a bulk copy can fetch it in a tenth of the
+  /// instructions. The first tiles still come by `cp.async`, which can fill in zeros.
+  static constexpr bool kBulk = ptx::kSm90 && C::kQuantized && !C::kWide;
   /// Added to a tile's first key if some query does not see some key of it.
   static constexpr int kMasked = 1;
 
   __device__ void look_up(Share share, int run) {
-    // This is rare, and cheaper than the registers that would keep what it derives.
+    // This runs rarely. `forget` makes it compute its terms again, and not keep them in registers.
     unsigned lane = threadIdx.x;
     ptx::forget(lane);
     ptx::forget(share.sequence.index);
@@ -160,7 +174,7 @@ class TileWalk {
     }
   }
 
-  /// That of the lane's row of scores in `half`. Rows beyond the last repeat it.
+  /// The query of the lane's row of scores in `half`. Rows beyond the last get the last one's.
   __device__ Query query(Share share, int half) const {
     unsigned lane = threadIdx.x;
     ptx::forget(lane);
@@ -168,25 +182,65 @@ class TileWalk {
     return share.query(p_, min(team_.first_row + 8 * half + lane % 32 / 4, share.rows() - 1));
   }
 
-  __device__ void await_tile(bool owns) const {
+  __device__ void await_tile(bool owns, int buffer, unsigned round) const {
     if (owns) ptx::cp_async_wait<C::kBuffers * C::kStages - 1>();
+    // A stage's first tile awaits parity 1, which a new barrier passes.
+    if constexpr (kBulk)
+      ptx::mbarrier_wait(&barriers()[round % C::kStages][buffer], (round / C::kStages + 1) % 2);
     team_.sync();
   }
 
-  /// Only the tiles of a cache are contiguous.
+  /// Asks L2 for a tile. That takes one instruction only if it is contiguous, as in a cache.
   __device__ void prefetch(const TileSource& tile) const {
     if (!p_.batch.paged || tile.keys == nullptr || !ptx::elect_one()) return;
     ptx::cp_async_bulk_prefetch_l2(tile.keys, C::kTileKeys * p_.keys.token_stride);
     ptx::cp_async_bulk_prefetch_l2(tile.values, C::kTileKeys * p_.values.token_stride);
   }
 
-  __device__ static void copy(Attention::Tile& tile, const HeadRows& heads, const std::byte* source,
-                              int rows = kMaxCount) {
+  /// Starts fetching the keys (`buffer` 0) or the values (1) that follow those of `round` in their
+  /// stage. `first` says whether that stage still holds what the constructor fetched.
+  __device__ void refill(Attention::Tile& tile, int buffer, unsigned round, bool first) const {
+    const HeadRows& heads = buffer == 0 ? p_.keys : p_.values;
+    const TileSource& next = source(round + C::kStages);
+    const std::byte* from = buffer == 0 ? next.keys : next.values;
+    if constexpr (kBulk) {
+      if (first && from != nullptr) {
+        ptx::fence_proxy_async();
+        __syncwarp();
+      }
+      ptx::Mbarrier* done = &barriers()[round % C::kStages][buffer];
+      if (ptx::elect_one()) {
+        const auto policy =
+            p_.reads_once ? ptx::createpolicy_evict_first() : ptx::createpolicy_evict_normal();
+        from != nullptr ? tile.copy_bulk(from, heads.token_stride, done, policy)
+                        : ptx::mbarrier_arrive(done);
+      }
+      ptx::cp_async_commit();  // Keeps the count of groups that `await_tile` expects.
+    } else {
+      copy(tile, heads, from);
+    }
+  }
+
+  __device__ auto& barriers() const { return shared_.refilled[warp_]; }
+
+  /// Each of the first lanes calls `body` with one of the warp's barriers.
+  template <class Body>
+  __device__ void for_barriers(Body body) const {
+    __syncwarp();
+    if (const unsigned lane = threadIdx.x % 32; lane < C::kStages * C::kBuffers)
+      body(&barriers()[lane / C::kBuffers][lane % C::kBuffers]);
+    __syncwarp();
+  }
+
+  __device__ void copy(Attention::Tile& tile, const HeadRows& heads, const std::byte* source,
+                       int rows = kMaxCount) const {
     if (source != nullptr) {
       if constexpr (C::kQuantized) {
         tile.copy_async(heads.encoding, source, heads.token_stride, rows, heads.dim);
+      } else if (ptx::kHopper && !C::kWide && p_.reads_once) {
+        copy_async<true>(tile, source, heads.token_stride, rows, heads.dim);
       } else {
-        copy_async(tile, source, heads.token_stride, rows, heads.dim);
+        copy_async<false>(tile, source, heads.token_stride, rows, heads.dim);
       }
     }
     ptx::cp_async_commit();

@@ -96,7 +96,8 @@ class WarpAttention {
     }
   }
 
-  /// Turns the scores into weights, and gives what the earlier ones `shrink` by.
+  /// Turns the scores into weights. `shrink` gets the factor by which earlier weights must be
+  /// scaled.
   template <class QueryOf>
   __device__ void update_softmax(const Scoring& scoring, QueryOf query, int start,
                                  const uint32_t (&visible)[kHalves], float (&shrink)[kHalves]) {
@@ -108,7 +109,8 @@ class WarpAttention {
     });
   }
 
-  /// `factors` are for the lane's rows of scores.
+  /// Multiplies each row of the output by its factor. A lane gives the factors of its rows of
+  /// scores. The output is transposed, so it needs those of other lanes.
   __device__ void scale_output(const float (&factors)[kHalves]) {
     if (__all_sync(kAllLanes, factors[0] == 1 && factors[kHalves - 1] == 1)) return;
     for_halves([&](int half) {
@@ -139,7 +141,8 @@ class WarpAttention {
     }
   }
 
-  /// `channel(row, half)` is the lane's in that half of the 16 rows of out^T from `row` on.
+  /// `channel(row, half)` is the channel that the lane holds in the upper or lower half of the 16
+  /// rows of out^T from `row` on.
   template <class Channel>
   __device__ void store(Partial<Dim> (&results)[Rows], Channel channel) const {
     for_halves([&](int half) {
@@ -163,8 +166,8 @@ class WarpAttention {
   /// More rows or channels leave no registers for the queries, which are then read for each tile.
   static constexpr bool kHoldsQueries = kHalves == 1 && Dim <= 256;
 
-  /// The lower half of this A operand holds the same rows as the upper, 16 channels further on. It
-  /// thus serves two products, of which one half of the result counts.
+  /// Eight rows fill half of an A operand. So its lower half holds the same rows, 16 channels
+  /// further on. One operand then serves two products, and each uses one half of its result.
   __device__ void load_eight_rows(uint32_t (&a)[4], int col) const {
     const unsigned lane = threadIdx.x % 32;
     ptx::ldmatrix_x4(a, &all_queries_.chunk(lane % 8, col / 8 + lane / 8 % 2 * 2 + lane / 16));
@@ -269,7 +272,7 @@ class QuantizedWarpAttention : WarpAttention<half, Queries, Rows, Keys, Dim> {
   KvType value_type_;
   // For the lane's rows of scores.
   float query_scales_[kHalves];
-  float units_[kHalves] = {};  ///< Of the output.
+  float units_[kHalves] = {};  ///< What the accumulated output must still be multiplied by.
 };
 
 }  // namespace qmill::attn

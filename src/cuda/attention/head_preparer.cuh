@@ -47,7 +47,7 @@ class HeadPreparer {
     }
   }
 
-  /// With the pass's own frequencies and table.
+  /// The same for `prepare_qkv`, which may bring its own frequencies or a table of angles.
   __device__ void set_position(const RowPass& pass, const TokenPlace& place, int row) {
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
@@ -123,7 +123,8 @@ class HeadPreparer {
     }
   }
 
-  // The steps of a head, in their order. The whole warp takes each. A value has only the first.
+  // A head is normalized, rotated and mixed, in this order, and a value is only normalized. The
+  // whole warp must make each call.
 
   __device__ void normalize(Head& head, const Head& weights) const {
     float factor = rsqrtf(mean_square(head) + steps_.norm_eps);
@@ -258,7 +259,7 @@ class HeadPreparer {
   __device__ bool halves() const { return steps_.pairing == RopePairing::kHalves; }
   /// Whether a lane's channels are two runs. They are unless the rotated ones end within a lane's.
   __device__ bool has_runs() const { return !halves() || steps_.rotated_pairs % kPairs == 0; }
-  /// Whether each run has one channel of each pair.
+  /// Whether one run has the pairs' first channels and the other their second, as in NeoX's RoPE.
   __device__ bool apart() const { return halves() && rotates(0); }
   __device__ int run_start(int run) const {
     return apart() ? channel(0, run) : 2 * pair(0) + run * kPairs;

@@ -16,10 +16,15 @@ struct TileParams : Problem {
 struct DecodeParams : Problem {
   Preparation preparation;
   DecodeSplit split;
-  bool spread;             ///< Whether each multiprocessor has one block.
-  bool clears_spare_rows;  ///< Whether no other kernel gives zeros to the rows of no sequence.
-  void* partials;          ///< [slots, rows] results of splits.
-  uint32_t* counters;
+  bool spread = false;  ///< Whether each multiprocessor has one block.
+  /// Whether no other block reads a block's keys. They are then marked to be evicted first.
+  /// Otherwise a long cache would push the other kernels' code and small tensors out of L2.
+  bool reads_once = false;
+  /// Whether this kernel writes the zeros in the rows that no sequence brings.
+  bool clears_spare_rows = false;
+  void* partials = nullptr;        ///< [slots, rows] results of splits.
+  void* prefix_results = nullptr;  ///< [sequences, heads] results of the prefix pass.
+  uint32_t* counters = nullptr;
 };
 
 template <bool Wide>

@@ -22,7 +22,8 @@ constexpr int kHeadLanes = Dim / 2 / kOctet;
 template <int Dim>
 constexpr int kWarpHeads = 32 / kHeadLanes<Dim>;
 
-/// Moves a lane's pairs as two octets, unless the rotated channels end within some lane's.
+/// Loads and stores a lane's channels as two runs of eight, unless the rotated channels end in the
+/// middle of a lane's.
 template <int Dim>
 class OctetPreparer : public HeadPreparer<Dim, kHeadLanes<Dim>> {
  public:
@@ -110,7 +111,8 @@ struct RowTask {
     if (const float* weights = p.preparation.norm_weights(member))
       preparer.normalize(head, preparer.load(weights));
 
-    // A loop keeps to one copy of the code that appends.
+    // The cache gets the head before or after RoPE. A loop needs only one copy of the code for
+    // that.
     const bool appends = member != kFirstQueryMember && p.keys.has(page);
 #pragma unroll 1
     for (bool turned = !p.caches_unrotated;; turned = true) {
@@ -188,7 +190,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, kBlocksPerMultiprocessor)
 }  // namespace qmill::attn
 
 void qmill::cuda::prepare_rows(const DeviceContext& ctx, const attn::RowPass& pass) {
-  // Each warp works out the token's angles, so it gets more warps only to fill the GPU.
+  // Each warp computes its token's angles again, so a token gets more warps only to fill the GPU.
   const int room = attn::kMaxWarps * attn::kBlocksPerMultiprocessor * ctx.info().multiprocessors;
   const int warps = std::clamp(room / pass.queries.tokens, attn::kMinWarps, attn::kMaxWarps);
   const LaunchShape shape{.grid = dim3(pass.queries.tokens), .block = dim3(32 * warps)};

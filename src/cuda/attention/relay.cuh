@@ -1,5 +1,6 @@
-// How the wgmma kernel's blocks pass a tile on. The next block goes on from the very same state, so
-// the result has the bits that one block would have given. Blocks are numbered by their tickets.
+// How a block of the wgmma kernel passes a half-done tile to the next block (see `RelayPlan`). The
+// state that it passes is called a baton. The next block continues from exactly that state, so
+// nothing has to be merged. Blocks are numbered by their tickets.
 #pragma once
 
 #include "cuda/attention/softmax.cuh"
@@ -25,7 +26,7 @@ class Baton {
     __stcg(state_, float4{rows[0].max, rows[0].lane_sum, rows[1].max, rows[1].lane_sum});
   }
 
-  /// After `write`.
+  /// Stores the sums and publishes the baton. `write` must come first.
   __device__ void pass(const float (&sums)[N]) const {
 #pragma unroll
     for (int i = 0; i < N; i += 4)

@@ -44,7 +44,7 @@ __device__ Mass weigh(const Problem& p, const Query& query, int first, Octet& va
   return mass;
 }
 
-/// Applies a `Scoring` that is not plain. The octet rotates, which keeps the loop rolled.
+/// Applies a `Scoring` that is not plain. Shifting the registers lets the loop stay rolled.
 __device__ void adjust(const Scoring& scoring, const Query& query, int first, Octet& values) {
 #pragma unroll 1
   for (int key = first; key < first + kOctet; ++key) {
@@ -143,7 +143,7 @@ void softmax(const DeviceContext& ctx, const attn::Problem& problem) {
   const dim3 block =
       wanted > 32 ? dim3(32 * std::min<int>(ceil_div(wanted, 32), attn::kMaxWarps))
                   : dim3(std::bit_ceil(wanted), attn::kSharedBlockThreads / std::bit_ceil(wanted));
-  // The output has hundreds of bytes for each block, so those fit a grid.
+  // Each block writes hundreds of bytes, so an output that fits in memory needs under 2^31 blocks.
   const int64_t blocks = ceil_div(problem.score_rows(), block.y);
   const LaunchShape shape{.grid = dim3(blocks), .block = block};
   const DType type = problem.queries.type;

@@ -85,8 +85,8 @@ __device__ inline void add_table(const ScoreTable& table, const Query& query, in
   }
 }
 
-// The steps of a `Scoring` that is not plain, in their order. Each takes the dot products in row
-// `half`, whose first column is that of `first_key`.
+// The steps of a `Scoring` that is not plain, in the order that they apply. Each takes the dot
+// products in row `half`, whose first column is that of `first_key`.
 
 template <int N>
 __device__ inline void cap(const Scoring& scoring, float (&scores)[N], int half) {
@@ -114,7 +114,7 @@ __device__ inline void add_tables(const Scoring& scoring, const Query& query, in
     add_table(scoring.tables[i], query, first_key + lane_column(), scores, half);
 }
 
-/// Those that `scoring` asks for. `Tables` says whether it may have any.
+/// Applies the steps that `scoring` asks for. Without `Tables`, the code for tables is left out.
 template <bool Tables, int N>
 __device__ inline void adjust(const Scoring& scoring, const Query& query, int first_key,
                               float (&scores)[N], int half) {
@@ -129,7 +129,7 @@ struct OnlineSoftmax {
   /// `max` follows the exponents only when they pass it by this much. Weights then stay below 2^8,
   /// and most tiles leave the output's scale as it is.
   static constexpr float kSlack = 8;
-  /// From here on, neighbouring floats lie 8 or more apart, and only their order counts.
+  /// Exponents of this size lie 8 or more apart, so only their order matters to the softmax.
   static constexpr float kCoarse = 0x1p26F;
 
   float max = -FLT_MAX;  ///< Finite, so a hidden tile yields no NaN.

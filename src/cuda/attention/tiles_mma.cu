@@ -31,7 +31,7 @@ struct Shared {
 };
 
 /// Fills `tile` from rows of `channels` 16-bit values at `row(r)`, with zeros where that is null.
-/// Aligned rows are only started.
+/// Aligned rows are copied asynchronously, and the caller must wait for them.
 template <int Rows, int Dim, class Row>
 __device__ void gather(SwizzledTile<Rows, Dim>& tile, bool aligned, int channels, Row row) {
 #pragma unroll 1
@@ -138,7 +138,7 @@ class WarpRows {
     }
     if (!shared.walk.sees_all(p.visibility, tile, start)) {
       for_rows([&](const Query& query, auto& scores, int half) {
-        ptx::forget(start);  // Else what the rows share spills.
+        ptx::forget(start);  // Otherwise the terms that the rows share would spill.
         mask(scores, half, p.visibility.bits<uint64_t>(query, start));
       });
     }
@@ -233,7 +233,7 @@ __global__ void __launch_bounds__(kThreads, Dim == 64 ? 3 : 2)
     for (int channel = Dim;; channel += Dim) {
       rows.add_scores(shared);
       const bool complete = !sliced || channel >= p.keys.dim;
-      if (complete) advance();  // Here its latency passes under the products.
+      if (complete) advance();  // The products hide the page table's latency.
       await_tiles();            // The values are here, and the keys have been used.
       if (sliced) fetch_queries(p, shared, complete ? 0 : channel);
       if (start >= 0) fetch(shared.keys, p.keys, p, tile, outer, start, complete ? 0 : channel);

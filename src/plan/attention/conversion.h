@@ -21,7 +21,7 @@ constexpr Element element_of(DType type, ByteType bytes = {}) {
   return type == DType::kF16 ? Element::kF16 : Element::kBF16;
 }
 
-/// The indices of a run of channels.
+/// The indices of one head of one token, whose channels are contiguous.
 struct Line {
   int64_t sequence;
   int64_t token;
@@ -48,7 +48,7 @@ struct Conversion {
   const int* rows;  ///< Null, or as in `ConvertArgs`.
   int64_t rows_stride;
   int64_t row_count;
-  bool pads;  ///< Whether `rows` are those of x.
+  bool pads;  ///< Whether `rows` index x, so that y is the padded side.
 
   struct Ends {
     const std::byte* from;  ///< Null for zeros.
@@ -66,7 +66,8 @@ struct Conversion {
             static_cast<int64_t>(index % heads)};
   }
 
-  /// Those of a line's head in the first token of its sequence, or else in the first row.
+  /// The addresses of a line's head in token 0 of its sequence. On a side that `rows` index, they
+  /// are in row 0.
   constexpr Ends origin(const Line& line, int64_t channel) const {
     const bool packs = rows != nullptr;
     return {x.at({packs && pads ? 0 : line.sequence, 0, line.head}, channel),

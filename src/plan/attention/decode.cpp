@@ -7,14 +7,14 @@ namespace {
 
 /// Merging the results of several blocks costs about as much as two rounds.
 constexpr int kMergeRounds = 2;
-/// Before it splits a unit, a block reads the lengths of the whole batch. That would not pay for a
-/// unit with fewer rounds than one for every so many sequences, which is short beside the batch.
+/// To split a unit, a block must scan the lengths of the whole batch. Scanning this many sequences
+/// costs about one round, so in a large batch longer units stay whole.
 constexpr int kSequencesPerRound = 8;
-constexpr int kMaxWholeRounds = 1 << 20;  ///< Keeps their keys within 32 bits.
+constexpr int kMaxWholeRounds = 1 << 20;  ///< Keeps a whole unit's keys within 32 bits.
 
-/// The most rows of a unit. Preparing and merging them is one block's work, so while
-/// multiprocessors are free, smaller units are faster. They read the same keys at the same time,
-/// and so from L2.
+/// The most rows of a unit. One block prepares and merges all of a unit's rows, so smaller units
+/// are faster while there are idle multiprocessors for them. The units of one KV head read the same
+/// keys at the same time, so all but the first find them in L2.
 int unit_rows(const Problem& problem, DecodeShape shape, int max_tokens, const DeviceInfo& device) {
   const int64_t all_rows = int64_t{max_tokens} * problem.group;
   const auto fits = [&](int rows) {

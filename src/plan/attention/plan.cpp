@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "base/require.h"
+#include "plan/attention/prefix_pass.h"
 
 namespace qmill::attn {
 namespace {
@@ -16,7 +17,8 @@ int padded_dim(const Problem& problem) {
                     kMaxHeadDim);
 }
 
-/// Whether tiles can be copied as they are. New tokens' queries are prepared in such a form.
+/// Whether TMA can copy the tiles straight from their tensors. `self_attention` first writes its
+/// queries to the workspace, where they are always aligned.
 bool is_direct(const Problem& problem) {
   return problem.keys.aligned && problem.values.aligned &&
          (problem.prepares || problem.queries.aligned);
@@ -41,10 +43,11 @@ TileKernel choose_tile_kernel(const Problem& problem, AttentionPath path,
   return wgmma && problem.keys.tokens > 0 ? TileKernel::kWgmma : TileKernel::kMma;
 }
 
-/// The decode kernel would not split so few keys, and a tile kernel takes several queries faster.
+/// With at most this many keys, split-KV gains nothing, and a tile kernel is the faster one for
+/// several queries.
 constexpr int kMaxUnsplitKeys = 256;
 
-/// Whether the shapes allow what `decode_tokens` decides.
+/// Whether `decode_tokens` can be positive. It depends on shapes alone, and sizes the workspace.
 bool may_decode(const Problem& problem) {
   const Batch& batch = problem.batch;
   if (problem.prepares || (batch.ragged && batch.paged)) return true;
@@ -62,7 +65,7 @@ bool fills_tiles(const Problem& problem, TileKernel kernel, const DeviceInfo& de
          int64_t{std::min(tokens, batch.max_queries)} * problem.group > shape.rows();
 }
 
-/// The decode kernel takes the sequences with up to so many queries, and a tile kernel the others.
+/// The most queries of a sequence that goes to the decode kernel. A tile kernel takes the others.
 int decode_tokens(const Problem& problem, AttentionPath path, TileKernel kernel,
                   const DeviceInfo& device) {
   const Batch& batch = problem.batch;
@@ -82,10 +85,10 @@ int decode_tokens(const Problem& problem, AttentionPath path, TileKernel kernel,
   return most;
 }
 
-/// A relay must spare the blocks at least so many steps, which is about what it costs on an H100.
+/// A relay costs each block about this many steps on an H100, and must save at least as many.
 constexpr int kRelayCostSteps = 3;
 
-/// Whether the shapes allow what `plan_relay` decides.
+/// Whether `plan_relay` can give a relay. It depends on shapes alone, and sizes the workspace.
 bool may_relay(const Problem& problem, const DeviceInfo& device) {
   const Batch& batch = problem.batch;
   const double rows = 1.0 * batch.sequences * batch.queries.limit * problem.queries.heads;
@@ -99,7 +102,7 @@ bool may_relay(const Problem& problem, const DeviceInfo& device) {
 RelayPlan plan_relay(const Problem& problem, const Plan& plan) {
   constexpr int kMost = 1 << 20;  // Keeps the schedule within 32 bits.
   const int tiles = plan.tiling.slots();
-  const int blocks = plan.tile_blocks;
+  const int blocks = plan.tile_clusters();
   const int steps = ceil_div(problem.batch.keys.limit, wgmma_step_keys(plan.padded_dim));
   const int last_wave = tiles % blocks;
   const Batch& batch = problem.batch;
@@ -110,8 +113,31 @@ RelayPlan plan_relay(const Problem& problem, const Plan& plan) {
       (blocks - last_wave) * steps < kRelayCostSteps * blocks) {
     return {};
   }
-  // With more tiles to cut than blocks, none is cut twice.
+  // The last two waves are cut, so each block has over a tile's worth, and no tile is cut twice.
   return {TileSchedule(tiles, 1, steps, blocks, blocks + last_wave, blocks), steps};
+}
+
+/// What clusters of two gain under sustained load on an H200, with heads of 128, as a share of the
+/// time.
+constexpr double kClusterGain = 0.03;
+/// Problems with fewer keys are bound by latency, and not by power.
+constexpr int kMinClusterKeys = 1024;
+
+/// Whether `paired`, whose tiles clusters of two blocks take, is faster than `single`. Its larger
+/// tiles have more rows of padding, and more scores that a causal mask or a window hides.
+bool clusters_pay(const Problem& problem, const QueryTiling& single, const QueryTiling& paired,
+                  const DeviceInfo& device) {
+  if (device.multiprocessors % 2 != 0) return false;
+  const Visibility& visibility = problem.visibility;
+  if (single.slots() < device.multiprocessors || visibility.blocks.present) return false;
+  const Batch& batch = problem.batch;
+  // A cache's capacity says little about its sequences, which are at least as long as their chunk.
+  const Extents& extents = batch.paged ? batch.queries : batch.keys;
+  const double keys = 1.0 * extents.limit / (extents.starts != nullptr ? batch.sequences : 1);
+  const double seen = std::min<double>(keys / 2, visibility.behind / 2.0);
+  const double hidden = visibility.ahead == kMaxCount ? 0 : single.tile_tokens / (2 * seen + 1);
+  const double padding = 2.0 * paired.ranks / single.ranks - 1;
+  return keys >= kMinClusterKeys && hidden + padding < kClusterGain;
 }
 
 }  // namespace
@@ -126,6 +152,12 @@ Plan plan_attention(const Problem& problem, AttentionPath path, const DeviceInfo
 
   if (const int tokens = decode_tokens(problem, path, kernel, device); tokens > 0) {
     plan.decode = DecodeSplit::of(problem, {plan.padded_dim, tokens > 1}, tokens, device);
+    if (batch.prefixes.present()) {
+      const Problem packs = prefix_pass(problem);
+      DecodeShape shape = plan.decode_shape();
+      shape.wide = true;
+      plan.prefixes = DecodeSplit::of(packs, shape, packs.batch.max_queries, device);
+    }
     if (batch.max_queries <= tokens) return plan;
   }
 
@@ -134,12 +166,18 @@ Plan plan_attention(const Problem& problem, AttentionPath path, const DeviceInfo
   if (kernel == TileKernel::kWgmma) rows = wgmma_rows(plan.padded_dim);
   plan.tile_kernel = kernel;
   plan.tiling = QueryTiling::of(problem, rows, kMaxSliceChannels);
-  plan.tiling.min_tokens = plan.decode.max_tokens + 1;
   plan.tile_blocks = plan.tiling.slots();
   if (kernel == TileKernel::kWgmma) {
-    plan.tile_blocks = std::min(plan.tile_blocks, device.multiprocessors);
+    const QueryTiling paired = QueryTiling::of(problem, rows, kMaxSliceChannels, 2);
+    if (clusters_pay(problem, plan.tiling, paired, device)) {
+      plan.tiling = paired;
+      plan.tile_cluster = 2;
+    }
+    const int clusters = device.multiprocessors / plan.tile_cluster;
+    plan.tile_blocks = std::min(plan.tiling.slots(), clusters) * plan.tile_cluster;
     if (may_relay(problem, device)) plan.relay = plan_relay(problem, plan);
   }
+  plan.tiling.min_tokens = plan.decode.max_tokens + 1;
   return plan;
 }
 
@@ -151,12 +189,15 @@ std::string describe(const Plan& plan) {
                    " blocks, tiles of ", plan.tiling.tile_tokens, " tokens x ",
                    plan.tiling.tile_heads, " heads");
   }
+  if (plan.tile_cluster > 1) text += concat(" for clusters of ", plan.tile_cluster);
   if (plan.relay.steps > 0) text += concat(", ", plan.relay.schedule.split_tiles(), " in a relay");
   if (const DecodeSplit& decode = plan.decode; decode.units > 0) {
     text += concat(", decode of up to ", decode.max_tokens, " x ",
                    int{decode.part_heads[decode.max_tokens - 1]}, " rows in ", decode.blocks,
                    " blocks, with ", decode.slots(), " slots for splits");
   }
+  if (plan.prefixes.units > 0)
+    text += concat(", shared prefixes in ", plan.prefixes.blocks, " blocks");
   return text;
 }
 
@@ -166,13 +207,23 @@ WorkspaceLayout WorkspaceLayout::of(const Problem& problem, const DeviceInfo& de
                            ? relay_row_bytes(std::min(dim, kMaxSliceChannels)) * wgmma_rows(dim) *
                                  device.multiprocessors
                            : 0;
-  if (!may_decode(problem)) return {0, relay};
-  const DecodeShape shape{dim, problem.batch.queries.limit > 1};
-  const size_t partials = shape.partial_bytes() * shape.rows() * DecodeSplit::max_slots(device);
-  const auto offset = round_up<size_t>(partials, 256);
+  if (!may_decode(problem)) return {.bytes = relay};
+  const auto partials = [&](bool wide) {
+    const DecodeShape shape{dim, wide};
+    return round_up<size_t>(shape.partial_bytes() * shape.rows() * DecodeSplit::max_slots(device),
+                            256);
+  };
+  WorkspaceLayout layout{.queries_offset = partials(problem.batch.queries.limit > 1),
+                         .prefix_partials_offset = partials(false),
+                         .prefix_results_offset = partials(false) + partials(true)};
   const size_t tokens = problem.prepares ? problem.queries.tokens : 0;
   const size_t queries = sizeof(uint16_t) * tokens * problem.queries.heads * problem.keys.dim;
-  return {offset, std::max(offset + queries, relay)};
+  layout.bytes = std::max(layout.queries_offset + queries, relay);
+  if (problem.batch.prefixes.present()) {
+    layout.bytes = layout.prefix_results_offset +
+                   DecodeShape{dim, false}.partial_bytes() * tokens * problem.queries.heads;
+  }
+  return layout;
 }
 
 }  // namespace qmill::attn

@@ -20,8 +20,8 @@ inline constexpr int kMaxSliceChannels = 256;
 inline constexpr int kMinTableDim = 128;
 inline constexpr int kScalarRows = 4;
 
-/// With small heads the softmax takes longer than the products, and a third warpgroup fills the
-/// gap.
+/// With heads of 64 the softmax takes longer than the products, so a third warpgroup of 64 rows
+/// keeps the tensor cores busy.
 constexpr int wgmma_rows(int padded_dim) { return padded_dim == 64 ? 192 : 128; }
 constexpr int wgmma_step_keys(int padded_dim) { return std::min(128 * 128 / padded_dim, 128); }
 constexpr int mma_rows(int padded_dim) { return padded_dim <= 128 ? 128 : 64; }
@@ -29,13 +29,15 @@ constexpr int mma_rows(int padded_dim) { return padded_dim <= 128 ? 128 : 64; }
 /// The kernel for tiles of queries.
 enum class TileKernel : uint8_t { kNone, kScalar, kMma, kWgmma };
 
-/// Evens out the last wave of equally long tiles. A block takes some tile's newest keys first, and
-/// passes its state on to the next block, which ends with the rest of them.
+/// A relay is stream-k for attention: it cuts some equally long tiles along their keys, so that the
+/// last wave leaves no block idle. A block starts with the newest keys of a cut tile, and passes
+/// its softmax state and sums to the next block. That block takes the remaining keys as its last
+/// work.
 struct RelayPlan {
-  /// Whether the sequences are equally long is checked one by one.
+  /// One thread compares the sequences' lengths, so a relay is only for batches up to this size.
   static constexpr int kMaxSequences = 32;
 
-  TileSchedule schedule;  ///< Its units are the steps of a sequence of the greatest length.
+  TileSchedule schedule;  ///< Counts in steps of keys, as if each sequence filled its tensor.
   int steps = 0;          ///< 0 without a relay.
 
   /// Whether the lengths, which only the device knows, are as planned.
@@ -48,7 +50,7 @@ struct RelayPlan {
   }
 };
 
-/// The state of one row: its output, and the softmax of each of its four lanes.
+/// What a relay passes on for one row: its sums, and the softmax state of its four lanes.
 constexpr size_t relay_row_bytes(int channels) { return (channels + 8) * sizeof(float); }
 
 struct Plan {
@@ -56,13 +58,16 @@ struct Plan {
   int padded_dim = 0;
   DType operand_type = DType::kF16;  ///< Of the queries, and of tiles of keys and values.
 
-  DecodeSplit decode;  ///< Without units if the tile kernel takes every sequence.
+  DecodeSplit decode;    ///< Without units if the tile kernel takes every sequence.
+  DecodeSplit prefixes;  ///< For `prefix_pass`. Without units if the call has none.
 
   TileKernel tile_kernel = TileKernel::kNone;
   QueryTiling tiling{};
   int tile_blocks = 0;
+  int tile_cluster = 1;  ///< The blocks that share a tile, and the reading of its keys.
   RelayPlan relay;
 
+  constexpr int tile_clusters() const { return tile_blocks / tile_cluster; }
   constexpr DecodeShape decode_shape() const { return {padded_dim, decode.max_tokens > 1}; }
 };
 
@@ -71,10 +76,13 @@ Plan plan_attention(const Problem& problem, AttentionPath path, const DeviceInfo
 
 std::string describe(const Plan& plan);
 
-/// The workspace holds the decode blocks' partial results, then a cache's prepared queries. A
-/// relay, which comes with neither, has all of it.
+/// The workspace holds the decode blocks' partial results, then a cache's prepared queries. With
+/// shared prefixes, the prefix pass's partial results and its output take the queries' place. A
+/// relay, which comes with none of these, has all of it.
 struct WorkspaceLayout {
   size_t queries_offset = 0;
+  size_t prefix_partials_offset = 0;
+  size_t prefix_results_offset = 0;
   size_t bytes = 0;
 
   /// Depends on shapes, types and the mask's options, and on no pointer or length.

@@ -28,7 +28,7 @@ constexpr void butterfly(float& first, float& second) {
   first = sum;
 }
 
-/// The heads that belong to one KV head are numbered: its key, its value, then its queries.
+/// The members of a KV head are the heads that belong to it: its key, its value, then its queries.
 inline constexpr int kKeyMember = 0;
 inline constexpr int kValueMember = 1;
 inline constexpr int kFirstQueryMember = 2;
@@ -39,21 +39,21 @@ struct TokenPlace {
   int position;  ///< Negative for a row of padding.
 };
 
-/// What `self_attention` does to new tokens before it attends. All zeros, it changes nothing.
+/// What `self_attention` does to new tokens before it attends. If all zeros, it does nothing.
 struct Preparation {
   const RopeFrequency* frequencies;
   int rotated_pairs;
   float amplitude;
   RopePairing pairing;
   int section_ends[2];   ///< The first pairs that take the second and the third position.
-  const int* positions;  ///< Null if tokens have their own.
+  const int* positions;  ///< Null if RoPE takes each token's place in its sequence.
   int64_t positions_stride;
   const float* query_factors;
   int last_query_factor;
   float norm_eps;
   const float* norms[kFirstQueryMember + 1];  ///< The weights of each member, or null for no norm.
   float fixed_scales[2];                      ///< Of keys and of values.
-  int mixed_pairs;  ///< In one run of the Hadamard transform, or 0 without it.
+  int mixed_pairs;  ///< The pairs that one Hadamard transform mixes, or 0 without it.
 
   static Preparation of(const SelfAttentionArgs& args);
   /// `positions` is absent, or has one or three for each token.
@@ -64,14 +64,14 @@ struct Preparation {
     return norms[std::min(member, int{kFirstQueryMember})];
   }
 
-  /// What `pair` turns with for the token in `row`, which lies at `position`.
+  /// The position that RoPE takes for `pair` of the token in `row`, which lies at `position`.
   constexpr int rope_position(int pair, int row, int position) const {
     if (positions == nullptr) return position;
     return positions[row * positions_stride + (pair >= section_ends[0]) +
                      (pair >= section_ends[1])];
   }
 
-  /// The angle of that, between -pi and pi.
+  /// The angle by which that pair turns, between -pi and pi.
   constexpr float radians(RopeFrequency frequency, int pair, int row, int position) const {
     position = rope_position(pair, row, position);
     const uint32_t phase =

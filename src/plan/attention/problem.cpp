@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "plan/attention/prefix_pass.h"
+
 namespace qmill::attn {
 namespace {
 
@@ -183,6 +185,11 @@ Problem Problem::of(const SelfAttentionArgs& args) {
   problem.value_offset = args.row_heads == RowHeads::kQkv ? args.kv_heads() : 0;
   problem.visibility = visibility_of(args.mask, true, args.heads);
   problem.scoring = scoring_of(args.scores, args.mask, args.cache.head_dim);
+  if (const TensorView& table = batch.shared_prefixes;
+      table.present() && may_share_prefixes(problem)) {
+    problem.batch.prefixes = {data_of<int>(table), table.strides[0], data_of<int>(batch.lengths),
+                              problem.batch.sequences};
+  }
   return problem;
 }
 

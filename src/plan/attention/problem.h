@@ -21,15 +21,15 @@ struct Problem {
   bool prepares;     ///< Whether the queries are those of `qkv`, before their norm and RoPE.
   bool appends;      ///< Whether they come with keys and values for the cache.
   int group;         ///< The query heads of one KV head.
-  int value_offset;  ///< In a row of `qkv`, the heads from a key to its value.
+  int value_offset;  ///< How many heads after its key a value lies in a row of `qkv`.
   Visibility visibility;
-  HeadRows log_sum_exp;  ///< Heads of one f32, or without data.
+  HeadRows log_sum_exp;  ///< One f32 for each head. Its data is null if it is not wanted.
   Scoring scoring;
 
   static Problem of(const AttentionArgs& args);
   /// Its queries are those of `qkv`, which are not yet normed or rotated.
   static Problem of(const SelfAttentionArgs& args);
-  /// Likewise. Without a cache, its keys have their count of heads and no page.
+  /// Likewise. Without a cache, `keys` has only its number of heads.
   static Problem of(const PrepareQkvArgs& args);
   /// Its queries are the rows of dot products, and it has no keys or values.
   static Problem of(const SoftmaxArgs& args);

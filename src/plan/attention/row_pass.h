@@ -32,7 +32,7 @@ struct RowPass : Problem {
   static RowPass before_attention(const Problem& problem, const Preparation& preparation,
                                   void* data, DType type, int dim);
 
-  /// Needs `frequencies`.
+  /// A sequence's entry of `frequencies`, which must be present, in fixed point.
   QMILL_HOST_DEVICE RopeFrequency own_frequency(int sequence, int pair) const {
     const double turns =
         frequencies[sequence * frequencies_stride + pair] * (std::numbers::inv_pi / 2);

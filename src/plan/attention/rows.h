@@ -6,6 +6,7 @@
 
 #include "base/integer.h"
 #include "formats/kv_codes.h"
+#include "plan/attention/prefix_table.h"
 #include "qmill/kv_cache.h"
 
 namespace qmill::attn {
@@ -28,8 +29,8 @@ struct HeadRows {
   int tokens;
   int heads;
   int dim;
-  DType type;       ///< u8 for a quantized cache,
-  KvType encoding;  ///< which alone has this.
+  DType type;       ///< u8 for a quantized cache.
+  KvType encoding;  ///< Meaningful only for a quantized cache.
   /// Whether these are 16-bit values in whole, aligned 16-byte pieces, with positive strides.
   bool aligned;
 
@@ -52,7 +53,7 @@ struct HeadRows {
   }
 };
 
-/// A sequence's part of a `HeadRows`.
+/// Where a sequence lies in a `HeadRows`: its index on the outer axis, and its length.
 struct Span {
   int outer;
   int tokens;
@@ -62,9 +63,9 @@ struct Span {
 struct Extents {
   const int* starts;   ///< Null unless the sequences lie end to end.
   const int* lengths;  ///< Null if each has `limit` tokens, or with `starts`.
-  int limit;           ///< The tokens of one sequence, or with `starts` of all.
+  int limit;           ///< The most tokens of one sequence, or with `starts` of all together.
 
-  /// Without tokens if the bounds are out of range.
+  /// The span is empty if the bounds are out of range.
   constexpr Span span(int sequence) const {
     if (starts == nullptr) {
       const int length = lengths != nullptr ? lengths[sequence] : limit;
@@ -106,12 +107,13 @@ struct Batch {
   bool settled;     ///< As in `SequenceBatch`.
   const int* page_table;
   int64_t table_stride;
+  PrefixTable prefixes;
 
   constexpr Sequence sequence(int index) const {
     return {index, queries.span(index), keys.span(index)};
   }
 
-  // The key at `position` is token `key_token` of outer `key_outer`.
+  // The key at `position` has these indices on the outer and token axes of its `HeadRows`.
   constexpr int key_outer(const Sequence& sequence, unsigned position) const {
     if (!paged) return sequence.keys.outer;
     return page_table[sequence.index * table_stride + position / kPageTokens];

@@ -24,7 +24,7 @@ constexpr Word bits_below(int count) {
   return count >= int{8 * sizeof(Word)} ? ~Word{0} : (Word{1} << std::max(count, 0)) - 1;
 }
 
-/// `BlockSparsity`.
+/// `BlockSparsity` for kernels. A vertical is a block of keys that every later query sees.
 struct BlockPattern {
   bool present;
   Divisor size{1};
@@ -32,7 +32,7 @@ struct BlockPattern {
   Divisor stride{1};
   int head_step;
 
-  /// How many of the key blocks before `block` every query of `head` sees, plus a constant.
+  /// The number of verticals of `head` before `block`, plus a constant. Only differences are used.
   constexpr int verticals_before(int head, int block) const {
     return (block + head * head_step) / stride;
   }
@@ -80,7 +80,7 @@ struct Visibility {
     return std::max(std::min(position + ahead + 1, keys), 0);
   }
 
-  /// Bit i tells whether `query` sees key `first + i`. Those of negative keys mean nothing.
+  /// Bit i tells whether `query` sees key `first + i`. The bits of negative keys are arbitrary.
   template <class Word>
   constexpr Word bits(const Query& query, int first) const {
     const Word seen =
@@ -131,7 +131,8 @@ struct ScoreTable {
   }
 };
 
-/// `AttentionScores`, and the mask's tensor. Kernels work with exponents of 2.
+/// `AttentionScores`, and the mask's tensor. Kernels multiply scores by log2(e), so that the
+/// softmax can use exp2, and call the result an exponent.
 struct Scoring {
   static constexpr int kMaxTables = 3;
 

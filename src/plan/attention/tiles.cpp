@@ -17,13 +17,13 @@ int largest_divisor(int number, int64_t limit) {
 
 }  // namespace
 
-QueryTiling QueryTiling::of(const Problem& problem, int rows, int slice_channels) {
+QueryTiling QueryTiling::of(const Problem& problem, int rows, int slice_channels, int blocks) {
   const Batch& batch = problem.batch;
   const bool heads_differ = problem.visibility.blocks.head_step != 0;
   QueryTiling tiling{};
   tiling.tile_heads =
       heads_differ ? 1 : largest_divisor(problem.group, std::min(rows, kMaxTileHeads));
-  tiling.tile_tokens = rows / tiling.tile_heads;
+  tiling.tile_tokens = rows / tiling.tile_heads * blocks;
   tiling.heads_reciprocal = ceil_div(1 << 16, tiling.tile_heads);
   tiling.slice_channels = slice_channels;
   tiling.slices = Divisor(ceil_div(problem.out.dim, slice_channels));

@@ -10,15 +10,17 @@
 
 namespace qmill::attn {
 
-/// The chunks of `Keys` keys in which some queries may see any, numbered from the newest. Those
-/// that a window has left behind are not counted, apart from the sinks.
+/// A sequence's keys in chunks of `Keys`, numbered from the newest. Only the chunks that hold a key
+/// which some query between two positions can see are counted: those in the window, then the sinks.
 template <unsigned Keys>
 class KeyChunks {
  public:
-  constexpr KeyChunks(const Visibility& visibility, int first_position, int last_position, int keys)
+  /// The chunks before `first_key` are left out too.
+  constexpr KeyChunks(const Visibility& visibility, int first_position, int last_position, int keys,
+                      int first_key = 0)
       : end_(ceil_div<unsigned>(visibility.end(last_position, keys), Keys)) {
     const int begin = std::min<int>(visibility.begin(first_position) / Keys, end_);
-    recent_ = end_ - begin;
+    recent_ = end_ - std::max<int>(begin, std::min<int>(first_key / Keys, end_));
     count_ = recent_ + std::min<int>(ceil_div<unsigned>(visibility.sink_tokens, Keys), begin);
   }
 
@@ -53,9 +55,17 @@ struct QueryTile {
 
   constexpr int first_position() const { return sequence.position(first_token); }
   constexpr int last_position() const { return first_position() + tokens - 1; }
+
+  /// At most `count` of its tokens, from its token `offset` on.
+  constexpr QueryTile part(int offset, int count) const {
+    QueryTile part = *this;
+    part.first_token += offset;
+    part.tokens = std::max(std::min(tokens - offset, count), 0);
+    return part;
+  }
 };
 
-/// A tile's way through the chunks of keys in which it may see any, from the newest.
+/// The chunks of keys that a query tile visits, from the newest, and which of them need a mask.
 template <unsigned Keys>
 class KeyWalk {
  public:
@@ -101,13 +111,15 @@ class KeyWalk {
   int common_end_;
 };
 
-/// Numbers the tiles of a batch without a pass over its sequences. A tile lies in a rank, which
-/// gives its tokens, and in a column, which gives its heads and its slice of the values' channels.
+/// Maps a number, called a slot, to a query tile without a pass over the batch. The tiles form a
+/// grid. A tile's rank gives its sequence and tokens, and its column gives its heads and its slice
+/// of the values' channels. In a ragged batch some slots are empty.
 ///
-/// The columns go by in sections whose keys and values fit in a cache together. Within a section,
-/// a sequence's last tiles come first, because under a causal mask they take longest.
+/// Slots run through one section of columns after another, and a section's keys and values fit in
+/// L2 together. Within a section, a sequence's last tiles come first, because under a causal mask
+/// they take longest.
 struct QueryTiling {
-  int tile_heads;  ///< Rows run through a token's heads first, so even one token fills several.
+  int tile_heads;  ///< A tile's rows are ordered by token, then by head.
   int tile_tokens;
   unsigned heads_reciprocal;  ///< 2^16 / `tile_heads`, rounded up.
   int slice_channels;
@@ -121,8 +133,9 @@ struct QueryTiling {
   bool uniform;    ///< Whether all tiles take equally long.
   int min_tokens;  ///< A sequence with fewer queries gets no tile.
 
-  /// For tiles of at most `rows` rows, up to 256, and `slice_channels` channels of the values.
-  static QueryTiling of(const Problem& problem, int rows, int slice_channels);
+  /// For tiles whose tokens `blocks` blocks share. Each block has at most `rows` rows, up to 256,
+  /// and `slice_channels` channels of the values.
+  static QueryTiling of(const Problem& problem, int rows, int slice_channels, int blocks = 1);
 
   constexpr int slots() const { return ranks * columns; }
 

@@ -57,6 +57,8 @@ std::vector<double> shuffled_table(const SelfAttentionSpec& spec, Random& random
     for (int column = 0; column < table_columns(spec); ++column) {
       table.push_back(column < pages_of(spec, sequence) ? *next++ : random.pick({-1, 1 << 30}));
     }
+    std::copy_n(table.begin() + int64_t{sequence.like} * table_columns(spec), sequence.shared_pages,
+                table.end() - table_columns(spec));
   }
   return table;
 }
@@ -78,7 +80,10 @@ std::ostream& operator<<(std::ostream& out, const SelfAttentionSpec& spec) {
       << (spec.ragged ? ", ragged" : "") << ", max_new_tokens " << spec.max_new_tokens << ", "
       << kv_members(spec.row_heads) << " of K and V in a row"
       << ", new tokens/length:";
-  for (const auto [length, tokens] : spec.sequences) out << " " << tokens << "/" << length;
+  for (const auto [length, tokens, shared_pages, like] : spec.sequences) {
+    out << " " << tokens << "/" << length;
+    if (shared_pages > 0) out << " (" << shared_pages << " pages of " << like << ")";
+  }
   return out;
 }
 
@@ -109,6 +114,8 @@ SelfAttentionCase::SelfAttentionCase(Context& ctx, SelfAttentionSpec spec, uint6
                                    {std::ssize(spec_.sequences), table_columns(spec_)}, host_table_,
                                    spec_.placement)),
       row_starts_(vector_of(ctx, DType::kI32, starts_of(spec_))),
+      shared_prefixes_(ctx, DType::kI32, {kSharedPrefixRows, std::ssize(spec_.sequences)},
+                       spec_.placement),
       frequencies_(device_frequencies(ctx, spec_.rope_width)),
       query_norm_(vector_of(ctx, DType::kF32, host_query_norm_)),
       key_norm_(vector_of(ctx, DType::kF32, host_key_norm_)),
@@ -119,6 +126,22 @@ SelfAttentionCase::SelfAttentionCase(Context& ctx, SelfAttentionSpec spec, uint6
                       host_qkv_.begin() + int64_t{token.row} * columns_);
   }
   qkv_.upload(host_qkv_);
+  if (spec_.finds_prefixes) find_prefixes();
+}
+
+int64_t SelfAttentionCase::find_prefixes() {
+  const int64_t sequences = std::ssize(spec_.sequences);
+  std::vector<int32_t> table(host_table_.begin(), host_table_.end()), lengths;
+  for (const TestSequence& sequence : spec_.sequences) lengths.push_back(sequence.length);
+  std::vector<int32_t> found(kSharedPrefixRows * sequences);
+  const auto view = [](std::vector<int32_t>& words, std::initializer_list<int64_t> shape) {
+    return TensorView::contiguous(words.data(), DType::kI32, Device::cpu(), shape);
+  };
+  const int64_t spared =
+      find_shared_prefixes(view(table, {sequences, std::ssize(table) / sequences}),
+                           view(lengths, {sequences}), view(found, {kSharedPrefixRows, sequences}));
+  shared_prefixes_.upload({found.begin(), found.end()});
+  return spared;
 }
 
 SelfAttentionArgs SelfAttentionCase::make_args() const {
@@ -134,7 +157,8 @@ SelfAttentionArgs SelfAttentionCase::make_args() const {
                     optional(spec_.ragged, row_starts_),
                     {},
                     spec_.settled,
-                    spec_.max_new_tokens},
+                    spec_.max_new_tokens,
+                    optional(spec_.finds_prefixes, shared_prefixes_)},
           .rope = {optional(spec_.rope_width > 0, frequencies_),
                    spec_.pairing,
                    spec_.rope_amplitude,
@@ -164,9 +188,10 @@ int64_t SelfAttentionCase::slot(int sequence, int kv_head, int position) const {
 TestPages SelfAttentionCase::random_past(KvType type) {
   std::vector<int64_t> used;
   for (int s = 0; s < std::ssize(spec_.sequences); ++s) {
-    const auto [length, tokens] = spec_.sequences[s];
+    const int length = spec_.sequences[s].length, tokens = spec_.sequences[s].tokens;
     const int past = spec_.row_heads == RowHeads::kQ ? length : length - tokens;
-    for (int position = 0; position < past; ++position) {
+    for (int position = spec_.sequences[s].shared_pages * kPageTokens; position < past;
+         ++position) {
       for (int h = 0; h < spec_.kv_heads; ++h) used.push_back(slot(s, h, position));
     }
   }
@@ -177,7 +202,7 @@ std::vector<SelfAttentionCase::Token> SelfAttentionCase::new_tokens() const {
   std::vector<Token> found;
   int row = 0;
   for (int s = 0; s < std::ssize(spec_.sequences); ++s) {
-    const auto [length, tokens] = spec_.sequences[s];
+    const int length = spec_.sequences[s].length, tokens = spec_.sequences[s].tokens;
     for (int i = 0; i < tokens; ++i, ++row) {
       if (length > 0) found.push_back({row, s, i, length - tokens + i});
     }

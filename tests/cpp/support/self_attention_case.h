@@ -18,6 +18,10 @@ namespace qmill::test {
 struct TestSequence {
   int length;  ///< Counting the new tokens.
   int tokens = 1;
+  /// Its first `shared_pages` pages are those of the earlier sequence `like`. They hold no new
+  /// token of either.
+  int shared_pages = 0;
+  int like = 0;
 };
 
 struct SelfAttentionSpec {
@@ -42,6 +46,7 @@ struct SelfAttentionSpec {
   bool hadamard = false;
   RulesSpec rules{};
   bool settled = false;
+  bool finds_prefixes = false;  ///< Whether the call gets `shared_prefixes`.
   int max_new_tokens = 0;
   AttentionPath path = AttentionPath::kAuto;
   int min_pages = 0;    ///< Columns that the page table has at least.
@@ -71,6 +76,11 @@ class SelfAttentionCase {
   DeviceTensor& lengths() { return lengths_; }
   DeviceTensor& page_table() { return page_table_; }
   DeviceTensor& row_starts() { return row_starts_; }
+  DeviceTensor& shared_prefixes() { return shared_prefixes_; }
+
+  /// Gives `shared_prefixes` what `find_shared_prefixes` finds, and returns the keys that it
+  /// spares.
+  int64_t find_prefixes();
 
  private:
   struct Token {
@@ -95,7 +105,7 @@ class SelfAttentionCase {
   std::vector<double> host_keys_, host_values_;
   AttentionRules rules_;
   std::vector<double> host_query_norm_, host_key_norm_, host_value_norm_;
-  DeviceTensor qkv_, out_, lengths_, page_table_, row_starts_;
+  DeviceTensor qkv_, out_, lengths_, page_table_, row_starts_, shared_prefixes_;
   DeviceTensor frequencies_, query_norm_, key_norm_, value_norm_;
   GuardedBuffer workspace_;
 };

@@ -1,0 +1,29 @@
+// Decoding that reads a shared prefix once (cascade attention).
+//
+// The call becomes two launches of the decode kernel. In the prefix pass, each pack of a
+// `PrefixTable` is one sequence: its queries are its members' new tokens, and its keys are their
+// shared prefix. That pass leaves a partial result for each head of each member. The main pass
+// attends to each sequence's remaining keys, and merges that partial result into its own.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "plan/attention/problem.h"
+
+namespace qmill::attn {
+
+/// Whether the members of a pack would all see and score a prefix alike, and the decode kernel's
+/// tiles have room for several of them.
+bool may_share_prefixes(const Problem& problem);
+
+/// The prefix pass of a problem that has a `PrefixTable`.
+Problem prefix_pass(Problem problem);
+
+/// Chooses the packs that spare the most reading, given each sequence's whole pages before its
+/// newest token. Writes a `PrefixTable` whose rows lie `stride` apart, and returns how many keys
+/// fewer are read.
+int64_t pack_prefixes(std::span<const std::span<const int32_t>> pages, int32_t* table,
+                      int64_t stride);
+
+}  // namespace qmill::attn
