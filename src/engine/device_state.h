@@ -18,6 +18,11 @@ class DeviceState {
               KvType kv_type, const Limits& limits);
 
   std::span<const models::StateSpec> specs() const { return specs_; }
+  /// Whether a layer gains from shared prefixes that spare it the reading of `keys` keys.
+  bool gains_from_sparing(int64_t keys, int rows) const {
+    return keys * token_bytes_ >= least_shared_bytes(rows);
+  }
+
   /// Each block's state, for the step that `tables` describes. With `settled`, no kernel that is
   /// still running writes the tables or the cache.
   std::span<const models::BlockState> for_step(const StepTables& tables, const StepShape& shape,
@@ -39,6 +44,7 @@ class DeviceState {
   /// For each stage, f32 [sequences + snapshots, floats]. A row holds all of the stage's layers, so
   /// a snapshot is one copy there.
   std::vector<TensorView> recurrent_;
+  int64_t token_bytes_ = 0;  ///< The most that a token takes in a layer without a window.
 };
 
 }  // namespace qmill::engine

@@ -57,6 +57,7 @@ struct BlockState {
                       &paged_batch.page_table,
                       &paged_batch.row_starts,
                       &paged_batch.rope_positions,
+                      &paged_batch.shared_prefixes,
                       &recurrent_batch.ends,
                       &recurrent_batch.lengths,
                       &recurrent_batch.slots,
