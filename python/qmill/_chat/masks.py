@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib.metadata
 import json
 import re
 import threading
@@ -100,6 +101,11 @@ class Masks:
     ) -> None:
         if not stop_ids:
             raise ValueError("a schema or a forced tool needs a model that has a stop token")
+        version = importlib.metadata.version("llguidance")
+        if [int(part) for part in version.split(".")[:2]] < [1, 9]:  # vLLM installs such a one.
+            raise ValueError(
+                f"a schema or a forced tool needs llguidance 1.9, and this is {version}"
+            )
         vocabulary = llguidance.TokenizerWrapper(_Vocabulary(tokenizer, vocab_size, stop_ids))
         self._vocabulary = llguidance.LLTokenizer(vocabulary, eos_token=sorted(stop_ids))
         # An agent sends the same tools with each turn, and a batch has one schema.

@@ -14,9 +14,8 @@ from qmill.torch._autocast import autocast
 from qmill.torch._modules import Linear
 
 
-def _shares(count: int, group: Any, what: str) -> list[slice]:
+def shares(count: int, ranks: int, what: str) -> list[slice]:
     """`count` things cut into one run for each rank. The earlier ranks get the longer ones."""
-    ranks = dist.get_world_size(group)
     if count < ranks:
         raise ValueError(f"cannot split {count} {what} over {ranks} processes")
     each, extra = divmod(count, ranks)
@@ -48,9 +47,10 @@ class ColumnParallelLinear(nn.Module):
             raise ValueError(f"multiple_of is {multiple_of}, and must divide the {rows} outputs")
         if bias is not None and len(bias) != rows:
             raise ValueError(f"bias has {len(bias)} entries, and there are {rows} outputs")
-        shares = _shares(rows // multiple_of, group, f"runs of {multiple_of} outputs")
-        self._widths = [(share.stop - share.start) * multiple_of for share in shares]
-        own = shares[dist.get_rank(group)]
+        ranks = dist.get_world_size(group)
+        runs = shares(rows // multiple_of, ranks, f"runs of {multiple_of} outputs")
+        self._widths = [(run.stop - run.start) * multiple_of for run in runs]
+        own = runs[dist.get_rank(group)]
         self.features = slice(own.start * multiple_of, own.stop * multiple_of)
         self.group, self.gather_output = group, gather_output
         own_bias = None if bias is None else bias[self.features]
@@ -94,8 +94,8 @@ class RowParallelLinear(nn.Module):
             raise ValueError(
                 f"cannot cut {kind.name} rows of {blocks.shape[1]} bytes into runs of {run} inputs"
             )
-        rank = dist.get_rank(group)
-        own = _shares(blocks.shape[1] // run_bytes, group, f"runs of {run} inputs")[rank]
+        rank, ranks = dist.get_rank(group), dist.get_world_size(group)
+        own = shares(blocks.shape[1] // run_bytes, ranks, f"runs of {run} inputs")[rank]
         self.features = slice(own.start * run, own.stop * run)
         self.group = group
         own_blocks = blocks[:, own.start * run_bytes : own.stop * run_bytes]
