@@ -48,7 +48,7 @@ def start(argv: list[str] | None = None) -> vllm.LLM:
         max_model_len=2 * LONG_PROMPT,
         max_num_seqs=max(SEQUENCES),
     )
-    return vllm.LLM(**vars(vllm.EngineArgs.from_cli_args(parser.parse_args(argv))))
+    return vllm.LLM.from_engine_args(vllm.EngineArgs.from_cli_args(parser.parse_args(argv)))
 
 
 if __name__ == "__main__":

@@ -100,3 +100,11 @@ def test_the_command_names_what_is_wrong_with_a_schema(tiny, schema, message):
     result = run(tiny, "Hi", "-j", schema)
     assert (result.stdout, result.stderr.count("\n")) == ("", 1)
     assert message in result.stderr
+
+
+def test_the_llguidance_that_vllm_pins_is_named_as_the_cause(tiny, monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda package: "1.7.6")
+    with qmill.Model(tiny, "cpu") as model:
+        assert model.complete(["Hi"], max_tokens=1)[0].token_ids
+        with pytest.raises(ValueError, match=r"needs llguidance 1\.9, and this is 1\.7\.6"):
+            model.generate("Hi", json_schema=SCHEMA)

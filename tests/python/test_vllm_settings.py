@@ -38,6 +38,9 @@ def engine_args(model, **changes):
         "enable_lora": False,
         "cpu_offload_gb": 0,
         "offload_group_size": 0,
+        "revision": None,
+        "download_dir": None,
+        "hf_token": None,
     }
     return SimpleNamespace(model=str(model), **defaults | changes)
 

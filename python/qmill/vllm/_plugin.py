@@ -3,11 +3,11 @@
 vLLM sends its workers a pickled `QmillConfig`, so they import this module too.
 """
 
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import (
     LinearBase,
@@ -20,7 +20,6 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.model_executor.model_loader import BaseModelLoader, register_model_loader
 
 from qmill._hub import locate
-from qmill.torch._modules import torch_device
 from qmill.vllm import NAME
 from qmill.vllm._loader import Loader
 from qmill.vllm._methods import ExpertsMethod, MatrixMethod
@@ -59,8 +58,8 @@ class QmillConfig(QuantizationConfig):
 
 @register_model_loader(NAME)
 class GgufLoader(BaseModelLoader):
-    def download_model(self, model_config: Any) -> None:
-        locate(model_config.model_weights)
+    def download_model(self, model_config: Any) -> Path:
+        return locate(model_config.model_weights, token=model_config.hf_token)
 
     def load_weights(self, model: nn.Module, model_config: Any) -> None:
         if model_config.quantization != NAME or not model_config.model_weights:
@@ -68,6 +67,5 @@ class GgufLoader(BaseModelLoader):
                 f"qmill cannot load {model_config.model}: it loads only the GGUF file that is "
                 f"served with --quantization {NAME}, and no draft model"
             )
-        device = torch_device(get_current_vllm_config().device_config.device)
-        shards = Shards(locate(model_config.model_weights), device)
+        shards = Shards(self.download_model(model_config), str(next(model.parameters()).device))
         Loader(model, shards, model_config.hf_config, QmillConfig()).load()
