@@ -82,6 +82,7 @@ def greedy(**options):
 @pytest.fixture(autouse=True)
 def private_vllm(monkeypatch, tmp_path_factory):
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path_factory.getbasetemp() / "vllm"))
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # This process has used CUDA.
     monkeypatch.setenv("VLLM_NO_USAGE_STATS", "1")
     monkeypatch.setenv("VLLM_HOST_IP", "127.0.0.1")
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
