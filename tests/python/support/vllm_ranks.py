@@ -6,6 +6,7 @@ vLLM's usual wheel has no CPU kernels, so plain Torch stands in for its attentio
 
 # ruff: noqa: E402 (the platform must be chosen before vLLM's other modules are imported)
 
+import functools
 import multiprocessing
 import pickle
 import sys
@@ -76,13 +77,13 @@ def _engine_config(path, options):
 
 
 def _as_rank(cases, store, rank):
-    """For each pair of an `_engine_config` and token ids, the logits if this rank gets any."""
+    """The rank, and for each pair of an `_engine_config` and token ids, any logits that it gets."""
     torch.set_num_threads(1)
     results = []
     for pickled, ids in cases:
         config = pickle.loads(pickled)
         sizes = config.parallel_config
-        with set_current_vllm_config(config), torch.inference_mode():
+        with set_current_vllm_config(config):
             distributed.init_distributed_environment(
                 sizes.world_size, rank, store.as_uri(), rank, "gloo"
             )
@@ -91,9 +92,10 @@ def _as_rank(cases, store, rank):
             )
             results.append(_logits(get_model(vllm_config=config), config, torch.tensor(ids)))
             distributed.destroy_model_parallel()
-    return results
+    return rank, results
 
 
+@torch.inference_mode()
 def _logits(model, config, ids):
     stages = distributed.get_pp_group()
     before = None if stages.is_first_rank else IntermediateTensors(stages.recv_tensor_dict())
@@ -120,10 +122,10 @@ def run(layouts, cases):
                 work.append((front_end.submit(_engine_config, path, options).result(), ids))
             tensor = layout.get("tensor_parallel_size", 1)
             ranks = tensor * layout.get("pipeline_parallel_size", 1)
-            with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(ranks, fork) as pool:
-                store = Path(folder) / "store"
-                calls = [pool.submit(_as_rank, work, store, rank) for rank in range(ranks)]
-                results.append([call.result() for call in calls][-tensor])
+            # The first error ends the pool, whose other ranks would wait for ever.
+            with tempfile.TemporaryDirectory() as folder, fork.Pool(ranks) as pool:
+                as_rank = functools.partial(_as_rank, work, Path(folder) / "store")
+                results.append(dict(pool.imap_unordered(as_rank, range(ranks)))[ranks - tensor])
     return results
 
 
