@@ -1,8 +1,10 @@
 #include "plan/attention/prefix_pass.h"
 
 #include <algorithm>
+#include <compare>
 #include <functional>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "plan/attention/decode.h"
@@ -78,8 +80,11 @@ int64_t pack_prefixes(std::span<const Pages> pages, int32_t* table, int64_t stri
   };
   std::vector<int> order(pages.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, [&](int first, int second) {
-    return std::ranges::lexicographical_compare(pages[first], pages[second]);
+  std::ranges::sort(order, [&](int first, int second) {
+    const Pages a = pages[first], b = pages[second];
+    const auto sign =
+        std::lexicographical_compare_three_way(a.begin(), a.end(), b.begin(), b.end());
+    return sign != 0 ? sign < 0 : first < second;
   });
   const std::vector<LastPack> best = best_groupings(pages, order);
 
@@ -89,8 +94,8 @@ int64_t pack_prefixes(std::span<const Pages> pages, int32_t* table, int64_t stri
   for (size_t end = order.size(); end > 0; end -= best[end].members) {
     if (best[end].members > 1) ends.push_back(end);
   }
-  std::ranges::stable_sort(ends, std::greater(),
-                           [&](size_t end) { return best[end].spared_keys(); });
+  std::ranges::sort(ends, std::greater(),
+                    [&](size_t end) { return std::pair(best[end].spared_keys(), end); });
   ends.resize(
       std::min<size_t>(ends.size(), PrefixTable::most_packs(static_cast<int>(pages.size()))));
 
