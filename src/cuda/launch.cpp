@@ -42,7 +42,7 @@ void launch_kernel(const DeviceContext& ctx, const void* kernel, const LaunchSha
                                   .numAttrs = count};
   void* arguments[] = {const_cast<void*>(params)};
   check(cudaLaunchKernelExC(&config, kernel, arguments), "launch a kernel");
-  ctx.overlap().note_launch(ctx.stream());
+  ctx.overlap().record(ctx.stream(), shape);
 }
 
 }  // namespace qmill::cuda

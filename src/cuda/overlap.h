@@ -9,8 +9,7 @@ namespace qmill::cuda {
 struct LaunchShape;
 
 /// Decides which kernels start while the one before them still runs (programmatic dependent
-/// launch). Such a kernel reads its weights at once. No op writes weights, but the caller's kernels
-/// may, so a kernel overlaps only one that is known to be an op's.
+/// launch). That follows from the new kernel's shape and from a record of the last launch.
 class Overlap {
  public:
   explicit Overlap(const DeviceInfo& device) : device_(device) {}
@@ -18,28 +17,31 @@ class Overlap {
   /// From now on the caller's kernels are overlapped too.
   void promise_constant_weights() { constant_weights_ = true; }
 
-  /// Says that the next launch belongs to the same op as the last, so nothing comes between them.
-  void continue_op() { continues_op_ = true; }
+  /// The caller may have enqueued anything since the last launch.
+  void begin_op() { last_.in_this_op = false; }
 
-  /// Whether the next kernel on `stream` is known to follow one that writes no weight.
+  /// Whether the next kernel on `stream` is known to follow one that writes no weight. A kernel
+  /// that starts early reads its weights at once, and unlike an op, the caller's kernels may write
+  /// them.
   bool follows_an_op(void* stream) const;
 
-  /// Called before each launch.
-  bool allows(void* stream, const LaunchShape& shape);
-
-  /// Called after it.
-  void note_launch(void* stream);
+  bool allows(void* stream, const LaunchShape& shape) const;
+  void record(void* stream, const LaunchShape& shape);
 
  private:
-  /// Only a capture tells what lies on a stream.
-  bool follows_last_launch(void* stream) const;
+  struct Launch {
+    bool in_this_op = false;
+    bool takes_halves = true;
+    /// Only a capture tells whether anything has been enqueued since.
+    uint64_t capture = 0;
+    const void* node = nullptr;
+  };
+
+  bool takes_halves(const LaunchShape& shape) const;
 
   DeviceInfo device_;
   bool constant_weights_ = false;
-  bool continues_op_ = false;
-  bool last_took_halves_ = true;
-  uint64_t last_capture_ = 0;
-  const void* last_node_ = nullptr;  ///< The last launch, if that was captured.
+  Launch last_;
 };
 
 }  // namespace qmill::cuda

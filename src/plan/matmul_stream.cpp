@@ -34,7 +34,11 @@ constexpr int kPrefetchBytes = 8 << 20;
 constexpr double kPairNs = 550;
 constexpr double kLatePairNs = 250;
 /// A tiled kernel's conversion of the activations, its start and its hand-over of sums.
-constexpr double kTiledNs = 7500;
+constexpr double kTiledNs = 5000;
+/// With up to eight tokens, a model's other products stream, and could not overlap a tiled kernel.
+constexpr double kAmongStreamsNs = 2500;
+/// What its two warpgroups take to unpack a tile, however few bytes that has.
+constexpr double kTiledTileNs = 80;
 
 struct Candidate {
   int group_tokens;
@@ -167,8 +171,13 @@ void offer_sizes(Cheapest<StreamPlan>& cheapest, const MatmulShape& shape, int64
 
 /// What a tiled kernel would take instead.
 double tiled_ns(const MatmulShape& shape, const DeviceInfo& device) {
+  const double tiles = static_cast<double>(shape.row_groups(tiled::kSlabRows)) *
+                       static_cast<double>(ceil_div(shape.cols, tiled::kTileCols));
+  const double loop =
+      std::max(reading_ns(shape, device), tiles / device.multiprocessors * kTiledTileNs);
   // Without wgmma, its tile is so wide that few tokens are better streamed twice.
-  return kTiledNs + reading_ns(shape, device) * (device.hopper ? 1 : 2);
+  return kTiledNs + (shape.tokens <= StreamPlan::kMmaTokens ? kAmongStreamsNs : 0) +
+         loop * (device.hopper ? 1 : 2);
 }
 
 /// Whether a block has room for its rings beside up to eight tokens, however many slabs it gets.

@@ -32,6 +32,8 @@ constexpr int kSpareSharedBytes = 2048;
 /// A block gets at least this many stages of weights, if that leaves this many of activations.
 constexpr int kWantedWeightStages = 3;
 constexpr int kWantedActivationStages = 4;
+/// A narrow block starts early, and more bytes of weights in flight only delay its activations.
+constexpr int kMostNarrowWeightBytes = 96 * 1024;
 
 /// Up to here, reading the weights bounds a product, and 8-bit operands gain nothing.
 constexpr int kMost16BitTokens = 64;
@@ -80,7 +82,9 @@ WgmmaPlan plan_for_layout(const MatmulShape& shape, tiled::Shape layout, int lea
   plan.codebook_bytes = plan.codebook_copies * layout.codebook_bytes;
   room -= plan.codebook_bytes;
   // Activations come from L2 and weights from memory, so weights are fetched further ahead.
-  const int ahead = room / (plan.weight_stage_bytes + 2 * plan.activation_step_bytes());
+  int ahead = room / (plan.weight_stage_bytes + 2 * plan.activation_step_bytes());
+  if (plan.tile_tokens <= WgmmaPlan::kMaxNarrowTokens)
+    ahead = std::min(ahead, kMostNarrowWeightBytes / plan.weight_stage_bytes);
   const int most =
       (room - kWantedActivationStages * plan.activation_stage_bytes()) / plan.weight_stage_bytes;
   plan.weight_stages =

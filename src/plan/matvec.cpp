@@ -99,7 +99,6 @@ bool offer(Cheapest<MatvecPlan>& cheapest, const MatmulShape& shape, const Exper
       .slot_bytes = rings->slot_bytes,
       .table_copies = rings->table_copies,
       .early_slots = early_slots,
-      .ahead_tiles = rings->ahead_tiles(),
       .turns = dense && leaves_room
                    ? early_slots + (is_short && shape.prefetches ? kPrefetchTurns : 0)
                    : 0,

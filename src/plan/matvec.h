@@ -53,7 +53,6 @@ struct MatvecPlan {
 
   // A kernel's activations wait behind whatever it, or the kernel after it, has asked of memory.
   int early_slots;  ///< Those that are filled before the activations are read.
-  int ahead_tiles;  ///< What each warp asks L2 for after that, beyond its slots.
   /// Unless this is 0, the warps take so many turns each while the previous kernel runs. In a turn,
   /// a warp fills an early slot, or prefetches some of the next product's weight.
   int turns;

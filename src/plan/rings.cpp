@@ -16,7 +16,7 @@ namespace {
 constexpr double kMemoryBytesPerNs = 22;
 constexpr double kL2BytesPerNs = 30;
 /// What each further reader of the weights adds. It finds most of them in L2.
-constexpr double kRereadCost = 0.6;
+constexpr double kRereadCost = 0.75;
 /// With fewer bytes in flight, the latency of memory bounds a block.
 constexpr int kInFlightBytes = 56 * 1024;
 /// What all 16 warps take for a tile each. Down to eight, fewer warps multiply as many tiles.

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "base/require.h"
+#include "cuda/overlap.h"
 #include "runtime/context_state.h"
 
 namespace qmill {
@@ -32,7 +33,11 @@ template <class OnCpu, class OnGpu>
 auto dispatch(const Context& ctx, const OnCpu& on_cpu, const OnGpu& on_gpu) {
   Context::State& state = ctx.state();
   return dispatch(
-      state.device, [&] { return on_cpu(*state.pool); }, [&](auto) { return on_gpu(*state.cuda); });
+      state.device, [&] { return on_cpu(*state.pool); },
+      [&](auto) {
+        state.cuda->overlap().begin_op();
+        return on_gpu(*state.cuda);
+      });
 }
 
 }  // namespace qmill

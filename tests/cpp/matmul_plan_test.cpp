@@ -275,7 +275,7 @@ TEST(MatmulPlan, WhatCannotStreamOnTuringTakesTheTiledKernel) {
 
 TEST(MatmulPlan, SmallProductsStreamInGroupsOfTokens) {
   EXPECT_EQ(auto_plan(128, 768, 768).value().token_groups, 16);
-  EXPECT_FALSE(auto_plan(512, 768, 768));
+  EXPECT_FALSE(auto_plan(2048, 768, 768));
   EXPECT_FALSE(auto_plan(70000, 16, 256));
 }
 

@@ -59,8 +59,6 @@ TEST(MatmulPlan, ALargeCodebookTakesWholeMultiprocessors) {
   // Beside 16 tokens, only a small one has room for a copy for each reader.
   EXPECT_EQ(plan(Format::kIQ2_XXS, 16).value().table_copies, 8);
   EXPECT_FALSE(plan(Format::kIQ2_S, 16));
-  const Weight small_table{Format::kIQ3_S, 14336, 8192, Device::cuda()};
-  EXPECT_TRUE(plan_stream({16, small_table.cols, {&small_table, 1}}, MatmulPath::kAuto, kH100));
   const Weight weight{Format::kIQ2_S, 14336, 4096, Device::cuda()};
   EXPECT_EQ(plan_wgmma({16, weight.cols, {&weight, 1}}, kH100).codebook_copies, 8);
 }

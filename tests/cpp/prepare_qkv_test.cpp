@@ -87,7 +87,8 @@ class PrepareCase {
 
   void draw_rows() {
     Values lengths, starts = {0};
-    for (const auto [length, tokens] : spec_.sequences) {
+    for (const TestSequence& sequence : spec_.sequences) {
+      const int length = sequence.length, tokens = sequence.tokens;
       for (int i = 0; i < tokens && length > 0; ++i)
         tokens_.push_back({rows_ + i, static_cast<int>(lengths.size()), length - tokens + i});
       lengths.push_back(length);

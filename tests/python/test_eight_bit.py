@@ -14,7 +14,8 @@ from support.named_layers import compressed_config, save_quantized
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 FLOAT8 = {"num_bits": 8, "type": "float", "strategy": "channel"}
 INT8 = FLOAT8 | {"type": "int"}
-SIZES = {"intermediate_size": 512, "max_position_embeddings": 1024}
+# Smaller products are faster on the streaming kernel, which has no 8-bit operands.
+SIZES = {"intermediate_size": 2048, "max_position_embeddings": 1024}
 
 
 def compressed(activations, weights=FLOAT8):

@@ -1,7 +1,6 @@
 #include "cuda/attention/attention.h"
 
 #include "cuda/attention/params.h"
-#include "cuda/overlap.h"
 #include "plan/attention/prefix_pass.h"
 
 namespace qmill::cuda {
@@ -55,7 +54,6 @@ void run_decode(const DeviceContext& ctx, const attn::Problem& problem,
     attn::launch_decode<true>(ctx, plan, first);
     // The main pass's blocks take the places that are free, and so are not spread evenly.
     params.spread = false;
-    ctx.overlap().continue_op();
   }
   const attn::DecodeShape shape = plan.decode_shape();
   auto launch = shape.wide ? attn::launch_decode<true> : attn::launch_decode<false>;

@@ -5,7 +5,6 @@
 #include "base/require.h"
 #include "cuda/matmul/matvec.h"
 #include "cuda/matmul/tiled_product.h"
-#include "cuda/overlap.h"
 #include "plan/matmul_wgmma8.h"
 
 namespace qmill::cuda {
@@ -73,11 +72,9 @@ void sorted_matmul(const DeviceContext& ctx, const ExpertMatmulArgs& args, Works
   if (!has_same_tiles(ctx, before, product.plan())) {
     launch_group_slots(ctx, {routing, static_cast<int>(shape.tokens), Divisor(step),
                              Divisor(product.plan().tile_tokens / step), scratch.groups});
-    ctx.overlap().continue_op();
   }
   launch_prepare_activations(ctx, {Input(args), rows, routing, scratch.groups, out.y, out.stride,
                                    args.experts.first.rows * out.row_bytes});
-  ctx.overlap().continue_op();
   product.launch(ctx, rows,
                  {.token_scales = rows.scales,
                   .tokens = static_cast<int>(rows.count),
@@ -118,12 +115,10 @@ bool stream_feed_forward(const DeviceContext& ctx, const RouteArgs* route,
   if (!slots || !sums) return false;
   const RouteArgs choice = route ? *route : RouteArgs{.weights = args.weights, .ids = args.ids};
   MatvecParams first = slot_products(gate_up, *slots);
-  first.next = next_experts(args.down, used);
   first.route = choice;
   first.bias = args.gate_up_bias;
   if (args.gate_up_bias.present() || args.swiglu != Swiglu{}) first.swiglu = args.swiglu;
   launch_matvec(ctx, first);
-  ctx.overlap().continue_op();
   const MatmulArgs sum{.x = TensorView::contiguous(down.x.data, DType::kF32, down.x.device,
                                                    {args.ids.elements(), args.down.first.cols}),
                        .weights = {&args.down.first, 1},

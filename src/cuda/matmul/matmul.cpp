@@ -11,7 +11,6 @@
 #include "cuda/matmul/requantize.h"
 #include "cuda/matmul/stream.h"
 #include "cuda/matmul/tiled_product.h"
-#include "cuda/overlap.h"
 #include "formats/tiled/layout.h"
 #include "plan/matmul_wgmma8.h"
 
@@ -90,7 +89,7 @@ void launch_few_tokens(const DeviceContext& ctx, const MatmulArgs& args,
                        const FewTokensPlan& plan) {
   if (const auto* matvec = std::get_if<MatvecPlan>(&plan)) {
     launch_matvec(ctx, {Input(args), WeightList(args.weights, tiled::kSlabRows), Output(args),
-                        *matvec, next_weight(args.prefetch)});
+                        *matvec, NextWeight(args.prefetch)});
   } else {
     launch_stream_matmul(ctx, stream_product(args, std::get<StreamPlan>(plan)));
   }
@@ -102,7 +101,6 @@ void split_matmul(const DeviceContext& ctx, const MatmulArgs& args, const SplitP
   const auto first_row = static_cast<int>(shape_of(first).row_groups(1));
   launch_dots(ctx, {Input(args), WeightList(args.weights.subspan(plan.streamed), 2, first_row),
                     Output(args), plan.dots});
-  ctx.overlap().continue_op();
   launch_few_tokens(ctx, first, plan.stream);
 }
 
@@ -266,7 +264,6 @@ Planes tiled_matmul(const DeviceContext& ctx, const MatmulArgs& args, Workspace 
   if (operands.requantizes()) {
     launch_requantize(ctx, {WeightList(args.weights, tiled::kSlabRows),
                             WeightList(operands.weights(), tiled::kSlabRows)});
-    ctx.overlap().continue_op();
   }
   const Input in(args);
   std::optional<Rows> rows = given_rows(ctx, args, in);
@@ -279,9 +276,7 @@ Planes tiled_matmul(const DeviceContext& ctx, const MatmulArgs& args, Workspace 
       } else {
         launch_prepare_activations(ctx, {in, *rows});
       }
-      ctx.overlap().continue_op();
     }
-    if (launch.first_block > 0) ctx.overlap().continue_op();
     const TileSchedule& schedule = launch.product.plan().schedule;
     TileParams params{
         .token_scales = rows->scales,

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <limits>
 
-#include "args/experts.h"
 #include "cuda/overlap.h"
 
 namespace qmill::cuda {
@@ -19,28 +18,21 @@ MatvecParams::Store store_of(const MatvecParams& p) {
   return out.row_bytes == 2 ? kFourBytes : kEightBytes;
 }
 
-NextWeight in_chunks(const void* data, int64_t parts, int64_t part_bytes) {
-  constexpr int64_t kMost = std::numeric_limits<int>::max() / 2;
-  if (parts == 0 || parts > kMost) return {};
-  return {static_cast<const std::byte*>(data), part_bytes, Divisor(static_cast<int>(parts)),
-          static_cast<int>(std::min(part_bytes / NextWeight::kChunkBytes * parts, kMost))};
-}
-
 }  // namespace
 
-NextWeight next_weight(const Weight* weight) {
-  if (weight == nullptr) return {};
+NextWeight::NextWeight(const Weight* weight) {
+  if (weight == nullptr || weight->rows == 0) return;
   const WeightList list({weight, 1}, tiled::kSlabRows);
-  return in_chunks(weight->data, list.groups, list.parts[0].slab_bytes);
-}
-
-NextWeight next_experts(const ExpertWeights& experts, int used) {
-  return in_chunks(experts.first.data, used, static_cast<int64_t>(expert_stride(experts)));
+  data = list.parts[0].slabs;
+  slab_bytes = list.parts[0].slab_bytes;
+  slabs = Divisor(list.groups);
+  constexpr int64_t kMost = std::numeric_limits<int>::max() / 2;
+  chunks = static_cast<int>(std::min(slab_bytes / kChunkBytes * list.groups, kMost));
 }
 
 void launch_matvec(const DeviceContext& ctx, MatvecParams params) {
   params.store = store_of(params);
-  // A kernel that starts only when the previous one has ended has no reads of that one to spare.
+  // A kernel that cannot start early has no time to take turns in.
   if (!ctx.overlap().follows_an_op(ctx.stream())) params.plan.turns = 0;
   launch_matvec_kernel(ctx, params);
 }

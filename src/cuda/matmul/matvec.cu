@@ -39,7 +39,6 @@ __global__ void __maxnreg__(kRegisters) kernel(const __grid_constant__ MatvecPar
   const bool takes_turns = ptx::kSm90 && plan.turns > 0;
   if (!block.has_experts() && (warp == 0 || !takes_turns)) run.fill(plan.early_slots);
   if (takes_turns && threadIdx.x == 0) ptx::mbarrier_init(block.input_ready(), 1);
-  const Stager stager(block, warp, lane);
   prefetch_norm_weights(p.in);
   describe_outputs(block);
   clear_pieces(block);
@@ -49,6 +48,7 @@ __global__ void __maxnreg__(kRegisters) kernel(const __grid_constant__ MatvecPar
     block.is_sum() ? __threadfence() : ptx::griddep_wait();
     choose_experts(block, lane);
   }
+  const Stager stager(block, warp, lane);
   if (!block.is_slots()) {
     __syncthreads();  // A sum's experts are known, and `input_ready` can be awaited.
     fetch_row_data(block);
@@ -67,9 +67,8 @@ __global__ void __maxnreg__(kRegisters) kernel(const __grid_constant__ MatvecPar
   });
   if (block.is_slots()) {
     ptx::griddep_launch_dependents();  // Only now, because a sum reads the logits at once.
-  } else if (!run.is_fetched()) {
+  } else {
     run.fill(plan.slots);
-    run.look_ahead();
   }
   ptx::cp_async_wait_all();
   __syncthreads();  // The activations and tables are staged, and the experts are known.

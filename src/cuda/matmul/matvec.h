@@ -9,21 +9,20 @@
 
 namespace qmill::cuda {
 
-/// What the next kernel reads, for this one to prefetch. Its parts are the slabs of a weight, or
-/// the experts that this kernel uses. They are asked for in chunks: the first of every part, then
-/// the second, and so on.
+/// The weight that the next kernel reads, for this one to prefetch in chunks: the first of every
+/// slab, then the second, and so on.
 struct NextWeight {
   static constexpr int kChunkBytes = 2048;
 
+  NextWeight() = default;
+  /// `weight` may be null.
+  explicit NextWeight(const Weight* weight);
+
   const std::byte* data = nullptr;
-  int64_t part_bytes = 0;
-  Divisor parts{};
+  int64_t slab_bytes = 0;
+  Divisor slabs;
   int chunks = 0;
 };
-
-/// `weight` may be null.
-NextWeight next_weight(const Weight* weight);
-NextWeight next_experts(const ExpertWeights& experts, int used);
 
 struct MatvecParams {
   /// How a pair of rows' results are stored, if nothing but a gate comes before that.

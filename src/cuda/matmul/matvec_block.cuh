@@ -33,10 +33,12 @@ struct Piece {
   constexpr int strip() const { return bits & 0xFF; }
   constexpr int use() const { return bits >> 8 & 0x1F; }
   constexpr int part() const { return bits >> 13 & 3; }
-  constexpr int first_tile() const { return bits >> 15; }  ///< Within the strip.
+  constexpr int tiles() const { return bits >> 15 & 0x3F; }
+  constexpr int first_tile() const { return bits >> 21; }  ///< Within the strip.
 
-  static constexpr Piece of(int index, Strip strip, int first_tile) {
-    return {static_cast<uint32_t>(index | strip.use << 8 | strip.part << 13 | first_tile << 15)};
+  static constexpr Piece of(int index, Strip strip, int first_tile, int tiles) {
+    return {static_cast<uint32_t>(index | strip.use << 8 | strip.part << 13 | tiles << 15 |
+                                  first_tile << 21)};
   }
 
   uint32_t bits;

@@ -13,7 +13,8 @@ class Stager {
  public:
   /// Works out the first address while the previous kernel runs.
   __device__ Stager(const Block& block, int warp, int lane)
-      : block_(block), in_(block.p.in), warp_(warp), lane_(lane), first_(find(warp)) {
+      : block_(block), in_(block.p.in), warp_(warp), lane_(lane) {
+    if (warp < block.input_tiles()) first_ = find(warp);
     ptx::forget(first_.values);
     ptx::forget(first_.column);
   }
@@ -91,7 +92,7 @@ class Stager {
   const Input& in_;
   int warp_;
   int lane_;
-  Source first_;
+  Source first_{};
 };
 
 /// For one warp, once the activations are staged.

@@ -33,12 +33,12 @@ class WarpRun {
     const int slab_bytes = static_cast<int>(part.slab_bytes);
     source_ = part.slabs + int64_t{strip.slab} * slab_bytes + offset;
     bytes_ = min(slab_bytes - offset, part.shape.tile_bytes());
-    own_piece_ = Piece::of(index, strip, tile);
+    own_piece_ =
+        Piece::of(index, strip, tile, max(min(length - lane, block.slab_tiles() - tile), 0));
     ptx::forget(source_);
     ptx::forget(bytes_);
     ptx::forget(own_piece_.bits);
     unfetched_ = unused_ = __ballot_sync(kAllLanes, lane < length && index < block.strips());
-    ends_ = __ballot_sync(kAllLanes, lane == length - 1 || tile == block.slab_tiles() - 1);
   }
 
   __device__ int tiles() const { return __popc(unused_); }
@@ -71,26 +71,14 @@ class WarpRun {
     }
   }
 
-  __device__ bool is_fetched() const { return unfetched_ == 0; }
-
-  /// Asks L2 for the tiles that follow those of the ring.
-  __device__ void look_ahead() const {
-    uint32_t tiles = unfetched_;
-#pragma unroll 1
-    for (int i = 0; i < plan_.ahead_tiles && tiles != 0; ++i) {
-      const Tile tile = take_first(tiles);
-      if (ptx::elect_one()) ptx::cp_async_bulk_prefetch_l2(tile.source, tile.bytes);
-    }
-  }
-
   /// Works out what `multiply` starts with, which may be done before the activations are there.
   __device__ void open_piece() {
     count_ = 0;
     if (unused_ == 0) return;
     const int first = __ffs(unused_) - 1;
-    count_ = __ffs(ends_ >> first);
-    unused_ &= ~1U << (first + count_ - 1);
     piece_ = {__shfl_sync(kAllLanes, own_piece_.bits, first)};
+    count_ = piece_.tiles();
+    unused_ &= ~1U << (first + count_ - 1);
     input_ = piece_.first_tile() + (block_.is_sum() ? piece_.use() * block_.slab_tiles() : 0);
     format_ = static_cast<int>(part().format);
     ptx::forget(input_);
@@ -101,14 +89,12 @@ class WarpRun {
   __device__ __forceinline__ void multiply() {
 #pragma unroll 1
     for (; count_ > 0; open_piece()) {
-      int lane = lane_;
-      ptx::forget(lane);  // Otherwise every format's addresses are computed before this loop.
+      ptx::forget(lane_);  // Otherwise every format's addresses are computed before this loop.
       float2 sums{};
-      block_.tables().visit(static_cast<Format>(format_), part(),
-                            [&]<class Encoding>(Encoding, SharedTable table) {
-                              multiply<Encoding>(lane, table, sums);
-                            });
-      const int pair = lane / 4;
+      block_.tables().visit(
+          static_cast<Format>(format_), part(),
+          [&]<class Encoding>(Encoding, SharedTable table) { multiply<Encoding>(table, sums); });
+      const int pair = lane_ / 4;
       if (block_.is_sum()) {
         const float2 scales = block_.row_scales(piece_.strip())[pair];
         const float weight = block_.choices().factors[piece_.use()];
@@ -119,36 +105,25 @@ class WarpRun {
   }
 
  private:
-  struct Tile {
-    const std::byte* source;
-    int bytes;
-  };
-
-  __device__ Tile take_first(uint32_t& tiles) const {
-    const int owner = __ffs(tiles) - 1;
-    tiles &= tiles - 1;
-    const uintptr_t source = __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(source_), owner);
-    return {reinterpret_cast<const std::byte*>(source), __shfl_sync(kAllLanes, bytes_, owner)};
-  }
-
   __device__ const WeightList::Part& part() const { return block_.p.weights.parts[piece_.part()]; }
 
   __device__ void fetch(int slot) {
-    const Tile tile = take_first(unfetched_);
-    ptx::warp_copy(slots_ + slot * plan_.slot_bytes, tile.source, tile.bytes, &barriers_[slot],
-                   lane_);
+    const int owner = __ffs(unfetched_) - 1;
+    unfetched_ &= unfetched_ - 1;
+    const uintptr_t source = __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(source_), owner);
+    ptx::warp_copy(slots_ + slot * plan_.slot_bytes, reinterpret_cast<const std::byte*>(source),
+                   __shfl_sync(kAllLanes, bytes_, owner), &barriers_[slot], lane_);
   }
 
   /// Once a warp's own run is on its way, it keeps memory busy with the next kernel's weights.
   __device__ void prefetch_next() {
     const NextWeight& next = block_.p.next;
     if (next_chunk_ >= next.chunks) return;
-    const int chunk = next_chunk_ / next.parts;
-    int part = next_chunk_ - chunk * next.parts.value();
-    if (block_.is_slots()) part = uniform(block_.choices().ids[part]);
-    if (part >= 0 && ptx::elect_one()) {
+    const int chunk = next_chunk_ / next.slabs;
+    const int slab = next_chunk_ - chunk * next.slabs.value();
+    if (ptx::elect_one()) {
       ptx::cp_async_bulk_prefetch_l2(
-          next.data + part * next.part_bytes + chunk * NextWeight::kChunkBytes,
+          next.data + slab * next.slab_bytes + chunk * NextWeight::kChunkBytes,
           NextWeight::kChunkBytes);
     }
     next_chunk_ += kWarps * plan_.group_blocks.value();
@@ -156,8 +131,8 @@ class WarpRun {
 
   /// Every column of the mma has the same token.
   template <class Encoding>
-  __device__ __forceinline__ void multiply(int lane, SharedTable table, float2& sums) {
-    const half* const x[] = {block_.activations(0) + 8 * (lane / 8)};
+  __device__ __forceinline__ void multiply(SharedTable table, float2& sums) {
+    const half* const x[] = {block_.activations(0) + 8 * (lane_ / 8)};
     int steps = block_.p.weights.steps - piece_.first_tile() * kTileSteps;
 #pragma unroll 1
     do {
@@ -165,7 +140,7 @@ class WarpRun {
       const std::byte* const data = slots_ + position_.stage * plan_.slot_bytes;
       ptx::warp_copy_wait(&barriers_[position_.stage], position_.parity);
       float products[1][4] = {};
-      multiply_tile<Encoding>(data, steps, table, lane, x, input_ * kTileCols, products);
+      multiply_tile<Encoding>(data, steps, table, lane_, x, input_ * kTileCols, products);
       __syncwarp();
       unfetched_ != 0 ? fetch(position_.stage) : prefetch_next();
       if (++multiplied_ == plan_.hold_tiles) ptx::griddep_launch_dependents();
@@ -200,7 +175,6 @@ class WarpRun {
 
   uint32_t unfetched_;
   uint32_t unused_;  // Those of no piece that has been opened.
-  uint32_t ends_;    // The last of each piece.
 };
 
 }  // namespace qmill::cuda::matvec

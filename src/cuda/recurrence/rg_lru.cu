@@ -8,7 +8,6 @@
 // block looks back at most eight chunks, and always the same ones, which makes the bits repeat. It
 // takes its chunk and strip from a ticket, and waits only for lower ones.
 #include "cuda/launch.cuh"
-#include "cuda/overlap.h"
 #include "cuda/ptx/sync.cuh"
 #include "cuda/recurrence/recurrence.h"
 #include "cuda/recurrence/rg_lru_token.cuh"
@@ -258,7 +257,6 @@ void rg_lru(const DeviceContext& ctx, const RgLru& op, void* workspace) {
     if (records > 0) {
       launch(ctx, clear_records,
              {.grid = ctx.info().multiprocessors * 2U, .block = 256, .prefer_l1 = true}, p);
-      ctx.overlap().continue_op();
     }
     launch(ctx, scan<C>, {.grid = grid, .block = kThreads, .prefer_l1 = true}, p);
   });

@@ -3,7 +3,6 @@
 #include <initializer_list>
 
 #include "base/require.h"
-#include "cuda/overlap.h"
 #include "cuda/recurrence/delta/params.h"
 #include "cuda/recurrence/recurrence.h"
 
@@ -73,12 +72,10 @@ void gated_delta_rule(const DeviceContext& ctx, const GatedDeltaRule& op, void* 
     p.queue = reinterpret_cast<delta::Queue*>(p.records + records);
     p.long_sequences = reinterpret_cast<int*>(p.queue + 1);
     delta::prepare_chunks(ctx, p);
-    ctx.overlap().continue_op();
     delta::scan_chunks(ctx, p);
     const bool all_long =
         !op.batch.packed && op.batch.lengths == nullptr && op.batch.drafts == nullptr;
     if (all_long) return;
-    ctx.overlap().continue_op();
   }
   delta::step_tokens(ctx, p);
 }
