@@ -80,7 +80,6 @@ Counters::Set Counters::allocate() const {
 uint32_t* Counters::give_to(void* graph) const {
   const DeviceGuard guard(device_);
   const RelaxedCapture relaxed;
-  check(cudaSetDevice(device_), "select the GPU");  // A new thread has no CUDA context before.
   const uint64_t context = current_context_id();
   Set set(IdleSets::get().take(context));
   if (!set) set = allocate();

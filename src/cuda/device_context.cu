@@ -1,10 +1,13 @@
 #include "cuda/device_context.h"
 
+#include <cuda.h>
+
 #include <algorithm>
 
 #include "cuda/capture.h"
 #include "cuda/check.h"
 #include "cuda/counters.h"
+#include "cuda/driver.h"
 #include "cuda/overlap.h"
 
 namespace qmill::cuda {
@@ -41,11 +44,18 @@ DeviceInfo describe(int index) {
   return info;
 }
 
+/// A new thread has none, and unlike the runtime's functions, the driver's do not give it one.
+bool thread_has_context() {
+  static const auto get_current = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+  CUcontext context = nullptr;
+  return get_current(&context) == CUDA_SUCCESS && context != nullptr;
+}
+
 }  // namespace
 
 DeviceGuard::DeviceGuard(int index) : index_(index) {
   check(cudaGetDevice(&previous_), "find the current GPU");
-  if (previous_ != index_) check(cudaSetDevice(index_), "select the GPU");
+  if (previous_ != index_ || !thread_has_context()) check(cudaSetDevice(index_), "select the GPU");
 }
 
 DeviceGuard::~DeviceGuard() {

@@ -96,11 +96,10 @@ void* create_stream(int device) {
 
 void destroy_stream(void* stream) { cudaStreamDestroy(static_cast<cudaStream_t>(stream)); }
 
-void* create_event(int device, bool timed, bool sleeps) {
+void* create_event(int device, bool sleeps) {
   const DeviceGuard guard(device);
   cudaEvent_t event = nullptr;
-  const unsigned flags =
-      (timed ? 0 : cudaEventDisableTiming) | (sleeps ? cudaEventBlockingSync : 0);
+  const unsigned flags = cudaEventDisableTiming | (sleeps ? cudaEventBlockingSync : 0);
   check(cudaEventCreateWithFlags(&event, flags), "create an event");
   return event;
 }
@@ -119,14 +118,6 @@ void wait_for_event(void* event) {
 void enqueue_wait(const DeviceContext& ctx, void* event) {
   const DeviceGuard guard(ctx.index());
   check(cudaStreamWaitEvent(stream_of(ctx), static_cast<cudaEvent_t>(event)), "wait for an event");
-}
-
-double seconds_between(void* start, void* end) {
-  float milliseconds = 0;
-  check(cudaEventElapsedTime(&milliseconds, static_cast<cudaEvent_t>(start),
-                             static_cast<cudaEvent_t>(end)),
-        "time two events");
-  return milliseconds * 1e-3;
 }
 
 bool is_capturing(const DeviceContext& ctx) { return capture_of(ctx.stream()).has_value(); }

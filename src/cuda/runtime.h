@@ -26,12 +26,11 @@ void synchronize(const DeviceContext& ctx);
 void* create_stream(int device);
 void destroy_stream(void* stream);
 
-void* create_event(int device, bool timed, bool sleeps);
+void* create_event(int device, bool sleeps);
 void destroy_event(void* event);
 void record_event(const DeviceContext& ctx, void* event);
 void wait_for_event(void* event);
 void enqueue_wait(const DeviceContext& ctx, void* event);
-double seconds_between(void* start, void* end);
 
 bool is_capturing(const DeviceContext& ctx);
 void begin_capture(const DeviceContext& ctx);

@@ -2,7 +2,9 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <mutex>
 #include <thread>
 
@@ -16,6 +18,11 @@ namespace {
 /// A new thread's first calls to CUDA are slow, and a GPU does not survive a fork anyway. So there
 /// the engine's thread waits this long for more work.
 constexpr std::chrono::seconds kGpuLinger{5};
+
+/// A condition variable counts in 64-bit nanoseconds, and returns at once if those overflow.
+std::chrono::duration<double> bounded(std::chrono::duration<double> timeout) {
+  return std::min<std::chrono::duration<double>>(timeout, std::chrono::years(100));
+}
 
 /// Ending a paused request takes a thread, which the system may refuse. The request then stays
 /// until the model is freed.
@@ -89,7 +96,7 @@ class Engine::Loop : public std::enable_shared_from_this<Loop> {
 
   std::vector<Update> receive(Mailbox& mailbox, std::chrono::duration<double> timeout) {
     auto held = lock();
-    mailbox.arrived.wait_for(held, timeout, [&] { return !mailbox.empty(); });
+    mailbox.arrived.wait_for(held, bounded(timeout), [&] { return !mailbox.empty(); });
     if (mailbox.full() && !mailbox.open.empty()) {
       order_pauses(mailbox, false);
       wake();
@@ -100,7 +107,7 @@ class Engine::Loop : public std::enable_shared_from_this<Loop> {
   void wait_until_idle(std::chrono::duration<double> timeout) {
     if (is_orphaned()) return;
     auto held = lock();
-    idle_.wait_for(held, timeout, [&] { return thread_process_ == 0; });
+    idle_.wait_for(held, bounded(timeout), [&] { return thread_process_ == 0; });
   }
 
   void close() {
@@ -221,7 +228,7 @@ class Engine::Loop : public std::enable_shared_from_this<Loop> {
     for (auto& [id, request] : orders.arrivals) scheduler.add(id, std::move(request));
     for (const auto& [id, paused] : orders.pauses) scheduler.set_paused(id, paused);
     for (const RequestId id : orders.cancellations) scheduler.cancel(id);
-    if (closed) scheduler.end_all(Finish::kCancelled);
+    if (closed) scheduler.cancel_all();
     pipeline_->advance();
     return true;
   }

@@ -85,10 +85,12 @@ std::optional<Lineup> asked_lineup(const ModelOptions& options, const Machine& m
 
 /// All usable devices, those with the most free memory first.
 std::vector<Room> all_rooms(const ModelOptions& options, const Machine& machine) {
-  std::vector<Room> rooms = rooms_on(machine, {options.device});
-  for (const Device other : others_of(options, machine)) {
+  std::vector<Device> devices = others_of(options, machine);
+  devices.push_back(options.device);
+  std::vector<Room> rooms;
+  for (const Device device : devices) {
     try {
-      rooms.push_back(rooms_on(machine, {other})[0]);
+      rooms.push_back(rooms_on(machine, {device})[0]);
     } catch (const DeviceError&) {  // NOLINT(bugprone-empty-catch)
       // Nobody asked for this GPU, which is too old, full or reserved.
     }
@@ -96,6 +98,17 @@ std::vector<Room> all_rooms(const ModelOptions& options, const Machine& machine)
   std::ranges::sort(rooms, std::greater<>(),
                     [](const Room& room) { return std::pair(room.bytes, -room.device.index); });
   return rooms;
+}
+
+/// That of `options.device`, or the emptiest if that GPU is too full even for a CUDA context.
+Room first_room(const ModelOptions& options, const Machine& machine) {
+  try {
+    return rooms_on(machine, {options.device})[0];
+  } catch (const OutOfMemory&) {
+    const std::vector<Room> rooms = all_rooms(options, machine);
+    if (rooms.empty()) throw;
+    return rooms[0];
+  }
 }
 
 /// Plans one model on any lineup, with and without the host's help.
@@ -256,7 +269,7 @@ MemoryPlan plan_memory(const io::Checkpoint& checkpoint, const ModelOptions& opt
   check_sizes(options, driver);
   check_split(options);
   const std::optional<Lineup> asked = asked_lineup(options, machine);
-  Lineup lineup = asked ? *asked : Lineup{rooms_on(machine, {options.device})};
+  Lineup lineup = asked ? *asked : Lineup{std::vector{first_room(options, machine)}};
   const Fitter fitter(checkpoint, options, driver, draft, lineup.rooms[0]);
   MemoryPlan plan = fitter.as_asked(lineup);
 

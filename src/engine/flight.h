@@ -14,11 +14,7 @@ namespace qmill::engine {
 /// What a step holds from its start until it is collected.
 struct Flight {
   Flight(Device device, Event::Waiting waiting)
-      : patches(device),
-        edits(device),
-        masks(device),
-        logprobs(device),
-        done(device, Event::Timing::kUntimed, waiting) {}
+      : patches(device), edits(device), masks(device), logprobs(device), done(device, waiting) {}
 
   bool wants_logprobs() const {
     return std::ranges::any_of(alternatives, [](const auto& wanted) { return wanted.has_value(); });

@@ -155,6 +155,9 @@ Finish Job::adjust(int32_t row, Adjustments& adjustments) {
       request_.mask(generated_ > 0 ? std::optional(tokens_.back()) : std::nullopt, allowed_);
     } catch (const std::exception& error) {
       return fail(error.what());
+    } catch (...) {
+      if (!std::current_exception()) throw;  // `pthread_exit` is unwinding this thread.
+      return fail("the mask threw something other than a std::exception");
     }
     allowed_.back() &= ~0U >> (32 * allowed_.size() - vocab_size_);
     if (std::ranges::count(allowed_, 0U) == std::ssize(allowed_))

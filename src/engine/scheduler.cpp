@@ -40,12 +40,8 @@ void Scheduler::set_paused(RequestId id, bool paused) {
   if (const auto entry = jobs_.find(id); entry != jobs_.end()) entry->second->paused = paused;
 }
 
-void Scheduler::end_all(Finish finish, const std::string& error) {
-  while (!jobs_.empty()) {
-    const JobPtr job = jobs_.begin()->second;
-    job->update.error = error;
-    settle(job, finish);
-  }
+void Scheduler::cancel_all() {
+  while (!jobs_.empty()) cancel(jobs_.begin()->first);
 }
 
 bool Scheduler::has_work() const {

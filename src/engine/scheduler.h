@@ -31,7 +31,7 @@ class Scheduler {
   /// These leave alone a request that has ended.
   void cancel(RequestId id);
   void set_paused(RequestId id, bool paused);
-  void end_all(Finish finish, const std::string& error = {});
+  void cancel_all();
 
   /// Whether a step awaits `accept`, or a request is not paused.
   bool has_work() const;

@@ -95,9 +95,8 @@ Offload::Offload(Stages& stages, size_t stage, HostWeights& weights,
   copy_stream_ = std::make_unique<Stream>(device);
   copier_ = std::make_unique<Context>(device, 1);
   copier_->set_stream(copy_stream_->handle());
-  const auto event = [&] { return Event(device, Event::Timing::kUntimed); };
   while (slots_.size() < kSlots)
-    slots_.push_back({Buffer(device, sizes->slot_bytes), event(), event()});
+    slots_.push_back({Buffer(device, sizes->slot_bytes), Event(device), Event(device)});
 }
 
 void Offload::matmul(const MatmulArgs& args, Arena& scratch) {

@@ -101,21 +101,19 @@ Stream::Stream(Device device)
           device, [] { return Handle(); },
           [](auto index) { return Handle(cuda::create_stream(index), cuda::destroy_stream); })) {}
 
-Event::Event(Device device, Timing timing, Waiting waiting)
+Event::Event(Device device, Waiting waiting)
     : device_(device),
       event_(dispatch(
           device, [] { return Handle(); },
           [&](auto index) {
-            return Handle(
-                cuda::create_event(index, timing == Timing::kTimed, waiting == Waiting::kAsleep),
-                cuda::destroy_event);
+            return Handle(cuda::create_event(index, waiting == Waiting::kAsleep),
+                          cuda::destroy_event);
           })) {}
 
 void Event::record(Context& ctx) {
   require(ctx.device().kind == device_.kind, "the event was not made for ", ctx.device());
   dispatch(
-      ctx, [&](auto&) { host_time_ = std::chrono::steady_clock::now(); },
-      [&](auto& gpu) { cuda::record_event(gpu, event_.get()); });
+      ctx, [](auto&) {}, [&](auto& gpu) { cuda::record_event(gpu, event_.get()); });
 }
 
 void Event::wait() const {
@@ -126,13 +124,6 @@ void Event::wait() const {
 void Event::hold_up(Context& ctx) const {
   dispatch(
       ctx, [](auto&) {}, [&](auto& gpu) { cuda::enqueue_wait(gpu, event_.get()); });
-}
-
-double Event::seconds_since(const Event& start) const {
-  wait();
-  return dispatch(
-      device_, [&] { return std::chrono::duration<double>(host_time_ - start.host_time_).count(); },
-      [&](auto) { return cuda::seconds_between(start.event_.get(), event_.get()); });
 }
 
 Graph::Recorder::Recorder(Context& ctx) : ctx_(&ctx) {

@@ -2,7 +2,6 @@
 // they may allocate and wait. On the CPU all work has finished when its call returns.
 #pragma once
 
-#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -86,13 +85,10 @@ class Stream {
 /// A point in a context's work.
 class Event {
  public:
-  /// An untimed event delays its stream less.
-  enum class Timing : uint8_t { kTimed, kUntimed };
-
   /// A thread that sleeps in `wait` wakes later, but leaves its core to others.
   enum class Waiting : uint8_t { kAwake, kAsleep };
 
-  explicit Event(Device device, Timing timing = Timing::kTimed, Waiting waiting = Waiting::kAwake);
+  explicit Event(Device device, Waiting waiting = Waiting::kAwake);
 
   void record(Context& ctx);
   /// Waits for the work before the last `record`.
@@ -100,13 +96,10 @@ class Event {
   /// Makes the context's later work wait for it, where the host need not. That may be another
   /// GPU's.
   void hold_up(Context& ctx) const;
-  /// Waits for this event. Both are timed and recorded.
-  double seconds_since(const Event& start) const;
 
  private:
   Device device_;
   Handle event_;
-  std::chrono::steady_clock::time_point host_time_;
 };
 
 /// Ops recorded once and enqueued many times, with the same arguments.

@@ -12,8 +12,7 @@ namespace qmill {
 Stages::Stages(std::span<const Device> devices, int threads) {
   for (Device device : devices) {
     if (!device.is_cuda()) device.index = static_cast<int>(size());
-    stages_.push_back(
-        {Context(device, threads), Stream(device), Event(device, Event::Timing::kUntimed)});
+    stages_.push_back({Context(device, threads), Stream(device), Event(device)});
     Stage& stage = stages_.back();
     stage.ctx.set_stream(stage.stream.handle());
     stage.ctx.promise_constant_weights();

@@ -248,6 +248,17 @@ TEST_P(EngineTest, ARequestThatFailsDoesSoAlone) {
   for (const int i : {4, 5}) expect_right(sound, results[i]);
 }
 
+TEST_P(EngineTest, AMaskMayThrowAnything) {
+  const Request sound{.prompt = random_ids(9), .max_tokens = 4, .logprobs = 0};
+  Request failing = sound;
+  failing.mask = [](auto, auto) { throw 7; };
+  Engine engine = load();
+  const std::vector<Update> results = run(engine, {failing, sound});
+  EXPECT_EQ(results[0].finish, Finish::kError);
+  EXPECT_THAT(results[0].error, testing::HasSubstr("the mask threw"));
+  expect_right(sound, results[1]);
+}
+
 TEST_P(EngineTest, AnAnswerEndsAtAStopIdOrWithTheContext) {
   const Ids prompt = random_ids(60);
   llama_.file.keys["tokenizer.ggml.eos_token_id"] = 7U;
@@ -322,6 +333,13 @@ TEST_P(EngineTest, AClientThatDoesNotReadHoldsNobodyUp) {
   expect_right(request, run(engine, {request})[0]);
   EXPECT_LE(engine.stats().generated_tokens, 30 + 4 + 1);
   expect_right(request, results_of(slow).at(0));
+}
+
+TEST_P(EngineTest, AnEndlessTimeoutWaitsForNews) {
+  Engine engine = load();
+  Engine::Client client = engine.connect();
+  client.submit({.prompt = random_ids(70), .max_tokens = 1});
+  EXPECT_EQ(client.receive(std::chrono::duration<double>::max()).size(), 1);
 }
 
 TEST_P(EngineTest, ClosingCancelsWhatIsOpen) {

@@ -70,6 +70,8 @@ TEST(StageStarts, NoOtherSplitLeavesItsFullestStageEmptier) {
 class SplitModel : public DeviceTest {
  protected:
   static constexpr int kLayers = 8;
+  /// The spare memory of a device that has no room even for a context.
+  static constexpr size_t kFull = 1;
 
   /// The logits of a prompt, the tokens of decoding in a batch, and logits after a shift.
   static std::pair<std::vector<float>, std::vector<int32_t>> exercise(Model& model) {
@@ -91,6 +93,7 @@ class SplitModel : public DeviceTest {
   engine::MemoryPlan plan(const std::vector<size_t>& spare, ModelOptions options = {}) const {
     engine::Machine machine{[&](Device own) {
       if (spare[own.index] == 0) throw DeviceError("too old");
+      if (spare[own.index] == kFull) throw OutOfMemory("no room for a context");
       return spare[own.index];
     }};
     for (int index = 0; index < std::ssize(spare); ++index)
@@ -171,6 +174,16 @@ TEST_P(SeveralDevices, AModelTakesAsFewAsHoldItAndTheEmptiestFirst) {
         plan({whole / 2, whole}, {.other_devices = std::vector<Device>{}});
       },
       Rejects<OutOfMemory>("does not fit on cpu: it needs"));
+}
+
+TEST_P(SeveralDevices, AFullFirstDeviceLeavesTheModelToTheOthers) {
+  const size_t whole = plan({1 << 30}).stages[0].total_bytes();
+  EXPECT_THAT(indices_of(plan({kFull, whole / 2, 4 * whole})), ElementsAre(2));
+  EXPECT_THAT(indices_of(plan({kFull, whole / 2, whole / 2, whole / 2})), ElementsAre(1, 2, 3));
+  const auto full = Rejects<OutOfMemory>("no room for a context");
+  EXPECT_THAT([&] { plan({kFull, kFull}); }, full);
+  const ModelOptions alone{.other_devices = std::vector<Device>{}};
+  EXPECT_THAT([&] { plan({kFull, 4 * whole}, alone); }, full);
 }
 
 TEST_P(SeveralDevices, OptionsChooseThemAndTheirShares) {

@@ -41,5 +41,13 @@ TEST_P(Threads, WithTheirOwnContextsWorkAtOnce) {
   work(2, ready);
 }
 
+// On Hopper, this product starts with a call to the driver, which needs a current CUDA context.
+TEST_P(Threads, AnOpMayBeTheFirstThingThatAThreadDoes) {
+  const MatmulProblem problem({.weights = {{Format::kQ4_K, 130}}, .tokens = 20, .cols = 2048});
+  MatmulCall product(ctx(), problem, tiled_kernel());
+  std::thread([&] { EXPECT_NO_THROW(product.enqueue()); }).join();
+  EXPECT_TRUE(matches_reference(problem, product.arithmetic(), product.y.download()));
+}
+
 }  // namespace
 }  // namespace qmill::test

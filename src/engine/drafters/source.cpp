@@ -14,9 +14,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Whether a model drafts with its own MTP layer unless it is told otherwise.
-constexpr bool kMtpByDefault = true;
-
 /// A pass of a model makes one draft. A match of n-grams makes all, and is often right for long.
 constexpr int kDefaultDrafts = 3;
 constexpr int kMaxDrafts = Round::kMaxPlaces - 1;
@@ -54,8 +51,6 @@ DraftSource find_drafter(const io::Checkpoint& target, const Speculation& option
     source.file = io::open_checkpoint(options.model);
     if (source.type == kAuto) source.type = holds_mtp_layer_alone(*source.file) ? kMtp : kModel;
     if (source.type == kModel) return source;
-  } else if (source.type == kAuto && !kMtpByDefault) {
-    return {};
   } else if (!models::has_mtp_layer(target) && target.container == io::Container::kGguf) {
     if (const auto path = mtp_file_beside(target.name)) source.file = io::open_checkpoint(*path);
   }
