@@ -1,4 +1,7 @@
-"""The programs in examples/. Those in C++ are built against an installed and then moved package."""
+"""The programs in examples/, today's and the last release's.
+
+Those in C++ are built against an installed and then moved package.
+"""
 
 import os
 import re
@@ -17,6 +20,7 @@ from support.requests import tokens_of
 
 ROOT = Path(__file__).parents[2]
 BUILD = ROOT / os.environ.get("QMILL_BUILD_DIR", "build")
+RELEASE = Path(__file__).with_name("data") / "release-0.1.0"
 
 
 def output_of(*command):
@@ -34,10 +38,15 @@ def package(tmp_path_factory):
     return (folder / "installed").rename(folder / "moved")
 
 
+@pytest.fixture(scope="module", params=[ROOT, RELEASE], ids=["today", "release"])
+def examples(request):
+    return request.param / "examples"
+
+
 @pytest.fixture(scope="module")
-def programs(package):
-    folder = package.with_name("example")
-    output_of("cmake", "-S", ROOT / "examples/cpp", "-B", folder, f"-DCMAKE_PREFIX_PATH={package}")
+def programs(examples, package, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("programs")
+    output_of("cmake", "-S", examples / "cpp", "-B", folder, f"-DCMAKE_PREFIX_PATH={package}")
     output_of("cmake", "--build", folder)
     return folder
 
@@ -65,6 +74,7 @@ def test_cpp_generates_from_token_ids(programs, tiny_gguf):
     assert list(map(int, printed.split())) == expected
 
 
+@pytest.mark.parametrize("examples", [ROOT], ids=["today"], indirect=True)
 def test_cpp_answers_several_requests(programs, tiny_gguf):
     engine = Engine(tiny_gguf, LoadOptions())
     printed = output_of(programs / "requests", tiny_gguf, "5,6,7", "9")
@@ -72,17 +82,17 @@ def test_cpp_answers_several_requests(programs, tiny_gguf):
     assert answers == [tokens_of(engine, prompt, 16) for prompt in ([5, 6, 7], [9])]
 
 
-def test_python_generates(tiny):
+def test_python_generates(examples, tiny):
     expected = "".join(qmill.Model(tiny).generate("Why is the sky blue?", 48, 0))
-    printed = output_of(sys.executable, ROOT / "examples/generate.py", tiny)
+    printed = output_of(sys.executable, examples / "generate.py", tiny)
     assert printed.split() == expected.split()
 
 
-def test_python_quantizes_linear_layers():
-    printed = output_of(sys.executable, ROOT / "examples/quantize_linear.py")
+def test_python_quantizes_linear_layers(examples):
+    printed = output_of(sys.executable, examples / "quantize_linear.py")
     assert 0 < float(printed.split()[-1]) < 0.02
 
 
-def test_python_generates_in_transformers(tiny, tiny_gguf):
-    printed = output_of(sys.executable, ROOT / "examples/transformers_gguf.py", tiny_gguf, tiny)
+def test_python_generates_in_transformers(examples, tiny, tiny_gguf):
+    printed = output_of(sys.executable, examples / "transformers_gguf.py", tiny_gguf, tiny)
     assert re.search(r"The sky is blue because.", printed, re.DOTALL)
