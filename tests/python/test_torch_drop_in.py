@@ -58,6 +58,25 @@ def test_reading_a_weights_type_and_shape_compiles():
     assert torch.equal(ours, layer(x[:, :COLS].bfloat16()))
 
 
+def test_a_layer_has_no_submodules_and_lists_its_bytes_as_a_buffer(device):
+    layer = linear(device)
+    for other in (layer, copy.deepcopy(layer)):
+        assert list(other.modules()) == [other]
+        assert {id(b) for b in other.buffers()} == {id(other.weight.packed), id(other.bias)}
+
+
+def test_tied_layers_share_one_buffer_until_one_gets_another_weight():
+    embedding = Embedding(linear("cpu").weight, torch.float32)
+    head, ids = Linear(embedding.weight), torch.arange(ROWS)
+    model = nn.Sequential(embedding, head)
+    for moved in (copy.deepcopy(model), copy.deepcopy(model).to("meta")):
+        assert moved[0].weight_bytes is moved[1].weight_bytes is moved[1].weight.packed
+
+    embedding.weight = Linear(qmill.Weight.quantize(0 * VALUES, "Q8_0", "cpu")).weight
+    assert not embedding(ids).any()
+    assert torch.equal(head.weight.dequantize(), VALUES)
+
+
 def test_torchs_functions_take_a_weight(device):
     layer, x = linear(device), torch.randn(3, COLS, device=device)
     weight, values = layer.weight, VALUES.to(device)

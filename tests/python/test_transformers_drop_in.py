@@ -139,6 +139,7 @@ def test_what_a_quantized_model_cannot_do_is_refused_and_leaves_it_whole(tiny_gg
     [
         ("mistral", {}),
         ("qwen2", {"use_rslora": True, "rank_pattern": {"q_proj": 4}}),
+        ("qwen2", {"target_modules": ".*(q_proj|down_proj).*"}),
         ("gemma2", {"target_modules": ["embed_tokens", "v_proj"]}),
         ("mistral", {"target_modules": ["k_proj"], "modules_to_save": ["lm_head"]}),
         ("qwen3_moe", {"target_modules": ["q_proj", "o_proj"]}),

@@ -5,7 +5,7 @@ import functools
 from torch import nn
 
 from qmill.torch._modules import Linear
-from qmill.torch._packed import PackedWeight
+from qmill.torch._packed import QuantizedModule
 
 
 def count_quantized_parameters(model: nn.Module) -> None:
@@ -22,12 +22,12 @@ def _num_parameters(
 ) -> int:
     model = nn.Module()
     model._modules, model._parameters = children, own
-    counted = list(model.parameters())
+    counted = set(model.parameters())  # A tied weight counts once.
     for module in model.modules():
-        if isinstance(module, PackedWeight):
-            counted.append(module)
-        elif isinstance(module, Linear) and module.bias is not None:
-            counted.append(module.bias)
+        if isinstance(module, QuantizedModule):
+            counted.update(module._quantized_weights().values())
+        if isinstance(module, Linear) and module.bias is not None:
+            counted.add(module.bias)
     embeddings = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)}
     return sum(
         tensor.numel()

@@ -92,7 +92,7 @@ class Linear(_Biased, nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         x = autocast(x)
-        packed, descriptor = self._modules["weight"].operands()
+        packed, descriptor = self.weight.operands()
         bias = self._buffers["bias"]
         unusual = needs_dispatch(x) or packed.is_meta
         if unusual or not (shape := [*x.shape]) or shape[-1] != self.in_features:
@@ -104,7 +104,7 @@ class Linear(_Biased, nn.Linear):
         return y
 
     def extra_repr(self) -> str:
-        return f"bias={self.bias is not None}"
+        return f"{super().extra_repr()}, bias={self.bias is not None}"
 
 
 class Embedding(QuantizedModule, nn.Embedding):

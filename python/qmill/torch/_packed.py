@@ -15,21 +15,47 @@ from qmill.torch._tensor_like import TensorLike
 
 _DENSE_FORMATS = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 
+_Place = tuple[dict[str, Tensor], str]
+"""A layer's buffers, and the name of one of them."""
+_UNHELD = ""
+"""The name in the one place of a weight that no layer holds."""
+
 
 class PackedWeight(TensorLike):
-    """A weight whose bytes are a buffer, so that whatever moves a module's tensors moves them.
+    """A weight whose bytes are a buffer of its layer, so that whatever moves buffers moves them.
 
     The CPU and a GPU lay those bytes out differently. They are rearranged on their way to a GPU,
     but on the CPU only once they are used there, so offloading costs a plain copy.
     """
 
-    packed: Tensor
-
     def __init__(self, weight: Weight) -> None:
         super().__init__()
         self.shape = torch.Size(weight.shape)
-        self.register_buffer("packed", None, persistent=False)
+        self._places: list[_Place] = [({}, _UNHELD)]
+        """Where the bytes are listed. A tied weight has a place in each of its layers."""
         self._take(weight)
+
+    @property
+    def packed(self) -> Tensor:
+        buffers, key = self._places[0]
+        return buffers[key]
+
+    @packed.setter
+    def packed(self, packed: Tensor) -> None:
+        for buffers, key in self._places:
+            buffers[key] = packed
+
+    def list_in(self, buffers: dict[str, Tensor], key: str) -> None:
+        """Makes the bytes one of a layer's `buffers`."""
+        buffers[key] = self.packed
+        self._places = [*(place for place in self._places if place[1] != _UNHELD), (buffers, key)]
+
+    def unlist_from(self, buffers: dict[str, Tensor], key: str) -> None:
+        others = [place for place in self._places if place[0] is not buffers or place[1] != key]
+        packed = self.packed
+        self._places = others or [({}, _UNHELD)]
+        self.packed = packed
+        del buffers[key]
 
     @property
     def device(self) -> torch.device:
@@ -37,7 +63,7 @@ class PackedWeight(TensorLike):
 
     def operands(self) -> tuple[Tensor, list[int]]:
         """The weight as the library takes it."""
-        packed: Tensor = self._buffers["packed"]
+        packed = self.packed
         if packed.is_cuda != self._for_cuda and not packed.is_meta:
             self._repack()
             packed = self.packed
@@ -125,39 +151,77 @@ class PackedWeight(TensorLike):
     def __getstate__(self) -> dict[str, Any]:
         """A pickle, too, holds the standard format: layouts may change between releases."""
         state: dict[str, Any] = super().__getstate__()
+        del state["_places"]
+        # The empty tensor records the device, in a way that `map_location` can change.
         return state | {"_buffers": {"packed": self.packed.new_empty(0)}, "_stored": self.stored()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({key: value for key, value in state.items() if key != "_stored"})
-        self.restore(state["_stored"], self.device)
+        self._places = [({}, _UNHELD)]
+        self.restore(state["_stored"], self._buffers.pop("packed").device)
 
 
 class QuantizedModule(nn.Module):
-    """Saves and loads its `PackedWeight` children in their standard formats.
+    """Holds `PackedWeight` attributes, and saves and loads them in their standard formats.
 
-    The child `weight` has the format's own names. Any other child's name comes before them.
+    They are not among its submodules, where a pattern for layers such as PEFT's `.*q_proj.*` would
+    match them too. In a state dict, `weight` has the format's own names. Any other attribute's name
+    comes before them.
     """
 
     def __init__(self) -> None:
         nn.Module.__init__(self)  # Not that of `nn.Linear`, say, which makes a dense weight.
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(value, Tensor) and isinstance(self._modules.get(name), PackedWeight):
-            raise TypeError(
-                "a quantized weight cannot be changed by assigning a tensor: use load_state_dict, "
-                "or PeftModel.from_pretrained for an adapter that holds whole matrices"
-            )
-        super().__setattr__(name, value)
+        if isinstance(old := vars(self).get(name), PackedWeight):
+            if isinstance(value, Tensor):
+                raise TypeError(
+                    "a quantized weight cannot be changed by assigning a tensor: use "
+                    "load_state_dict, or PeftModel.from_pretrained for an adapter that holds whole "
+                    "matrices"
+                )
+            old.unlist_from(self._buffers, _buffer_name(name))
+        if isinstance(value, PackedWeight):
+            self.register_buffer(_buffer_name(name), None, persistent=False)
+            value.list_in(self._buffers, _buffer_name(name))
+            self.__dict__[name] = value  # `Module.__setattr__` would make it a submodule.
+        else:
+            super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle has the weights among the submodules, and their bytes only within them."""
+        weights = self._quantized_weights()
+        hidden = {*weights, *map(_buffer_name, weights)}
+        state = {key: value for key, value in super().__getstate__().items() if key not in hidden}
+        buffers = {key: value for key, value in self._buffers.items() if key not in hidden}
+        return state | {"_buffers": buffers, "_modules": self._modules | weights}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for name, child in list(self._modules.items()):
+            if isinstance(child, PackedWeight):
+                setattr(self, name, self._modules.pop(name))
+
+    def _quantized_weights(self) -> dict[str, PackedWeight]:
+        return {name: w for name, w in vars(self).items() if isinstance(w, PackedWeight)}
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={weight}" for name, weight in self._quantized_weights().items())
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        for _, weight in self._weights(""):
+        weights = self._quantized_weights().values()
+        for weight in weights:
             weight.dtype = fn(torch.empty(0, dtype=weight.dtype, device="cpu")).dtype
-        return super()._apply(fn, recurse)
+            weight._apply(fn)
+        return super()._apply(
+            lambda tensor: tensor if any(tensor is w.packed for w in weights) else fn(tensor),
+            recurse,
+        )
 
     def _weights(self, prefix: str) -> Iterator[tuple[str, PackedWeight]]:
-        for name, child in self.named_children():
-            if isinstance(child, PackedWeight):
-                yield (prefix if name == "weight" else f"{prefix}{name}_"), child
+        """Each weight, after the start of its keys in a state dict."""
+        for name, weight in self._quantized_weights().items():
+            yield (prefix if name == "weight" else f"{prefix}{name}_"), weight
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         for start, weight in self._weights(prefix):
@@ -195,3 +259,7 @@ class QuantizedModule(nn.Module):
         super()._load_from_state_dict(
             rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
+
+
+def _buffer_name(weight_name: str) -> str:
+    return f"{weight_name}_bytes"
