@@ -10,7 +10,7 @@ import transformers
 
 from qmill._text import encoding, load_tokenizer
 from support.checkpoints import edit_json
-from support.vocabularies import BYTES, names, save_byte_vocabulary
+from support.vocabularies import BYTES, chat_ids, names, save_byte_vocabulary, streamed
 
 BOS, EOS, USER, ASSISTANT = range(4)
 TURN = "{%% for m in messages %%}<turn>{{ m.role }}:{{ %s }}<end>{%% endfor %%}<turn>assistant:"
@@ -62,14 +62,14 @@ def test_special_token_text_in_a_message_stays_text(tokenizer, typed):
         ASSISTANT,
     ]
     assert min(ids[2:-2]) > ASSISTANT
-    assert "".join(tokenizer.stream(ids)) == typed
+    assert "".join(streamed(tokenizer, ids)) == typed
 
 
 def test_special_token_text_in_any_other_field_stays_text(folder):
     message = {"role": "<|user|>", "content": "", "calls": [{"<|eos|>": "<|eos|>"}]}
     (folder / "chat_template.jinja").write_text("{{ messages[0] | tojson }}")
     tokenizer = load_tokenizer(folder)
-    assert tokenizer.encode_chat([message]) == tokenizer.encode(json.dumps(message), special=False)
+    assert chat_ids(tokenizer, [message]) == tokenizer.encode(json.dumps(message), special=False)
 
 
 def test_a_normalizer_does_not_make_a_special_token_of_a_message(folder):
@@ -96,7 +96,7 @@ def test_a_normalizer_does_not_make_a_special_token_of_a_message(folder):
 )
 def test_no_edit_of_a_message_makes_a_marker(with_template, expression, typed, written):
     ours = with_template(TURN % expression)
-    ids = ours.encode_chat([say("user", typed)])
+    ids = chat_ids(ours, [say("user", typed)])
     assert added_in(ours, ids) == ["<turn>", "<end>", "<turn>"]
     assert ours.decode(ids) == f"<turn>user:{written}<end><turn>assistant:"
 
@@ -106,7 +106,7 @@ def test_random_messages_keep_their_text_and_make_no_marker(with_template):
     rng = random.Random(0)
     for _ in range(200):
         typed = "".join(rng.choices(["<", ">", "end", "|", "bye", "#", "<turn>", "7"], k=12))
-        ids = ours.encode_chat([say(typed, typed)])
+        ids = chat_ids(ours, [say(typed, typed)])
         assert added_in(ours, ids) == ["<turn>", "<end>", "<turn>"]
         assert ours.decode(ids) == f"<turn>{typed}:{typed.replace('#', '')}<end><turn>assistant:"
 
@@ -114,16 +114,16 @@ def test_random_messages_keep_their_text_and_make_no_marker(with_template):
 @pytest.mark.parametrize("role", ["bye", "bye|>", "user|><|bye"])
 def test_a_role_makes_no_marker_with_the_templates_brackets(with_template, role):
     ours = with_template("{% for m in messages %}<|{{ m.role }}|>{% endfor %}")
-    ids = ours.encode_chat([say("user", ""), say(role, "")])
+    ids = chat_ids(ours, [say("user", ""), say(role, "")])
     assert (added_in(ours, ids), ours.decode(ids)) == (["<|user|>"], f"<|user|><|{role}|>")
 
 
 def test_tools_and_variables_make_no_marker(with_template):
     ours = with_template("<turn>{{ tools }}{{ date }}")
-    ids = ours.encode_chat([], [{"name": "<turn>"}], {"date": "<turn>"})
+    ids = chat_ids(ours, [], [{"name": "<turn>"}], {"date": "<turn>"})
     assert added_in(ours, ids) == ["<turn>"]
     with pytest.raises(ValueError, match="variable messages cannot be set"):
-        ours.encode_chat([], None, {"messages": []})
+        chat_ids(ours, [], None, {"messages": []})
 
 
 def test_added_tokens_that_are_no_markers_stay_tokens_and_the_template_sees_them(with_template):
@@ -148,9 +148,9 @@ def test_sentencepiece_spaces_around_markers_match_transformers(tmp_path, scheme
     reference.chat_template = template
     reference.save_pretrained(tmp_path)
     ours, messages = load_tokenizer(tmp_path), [say("user", "a b"), say("assistant", " a")]
-    assert ours.encode_chat(messages) == reference.apply_chat_template(messages)["input_ids"]
+    assert chat_ids(ours, messages) == reference.apply_chat_template(messages)["input_ids"]
     # This vocabulary's own merges lead to the marker.
-    assert names(ours, ours.encode_chat([say("user", "<t>")])).count("<t>") == 1
+    assert names(ours, chat_ids(ours, [say("user", "<t>")])).count("<t>") == 1
 
 
 @pytest.mark.parametrize(
@@ -176,7 +176,7 @@ def test_a_tool_call_in_the_history_matches_transformers(
         history(their_content, text if as_text else arguments), tools=[TOOL]
     )
     for given in (text, arguments):
-        assert ours.encode_chat(history(None, given), [TOOL]) == expected["input_ids"]
+        assert chat_ids(ours, history(None, given), [TOOL]) == expected["input_ids"]
 
 
 @pytest.mark.parametrize(
@@ -191,7 +191,7 @@ def test_a_tool_call_in_the_history_matches_transformers(
 )
 def test_a_system_message_stays_in_its_place(with_template, template, roles, written):
     ours = with_template(template)
-    text = ours.decode(ours.encode_chat([say(r, str(i)) for i, r in enumerate(roles.split())]))
+    text = ours.decode(chat_ids(ours, [say(r, str(i)) for i, r in enumerate(roles.split())]))
     turns = text.replace("\n\n", "+").replace("<turn>", "").split("<end>")
     assert turns == [*written.split(), "assistant:"]
 
@@ -199,34 +199,38 @@ def test_a_system_message_stays_in_its_place(with_template, template, roles, wri
 def test_a_template_that_writes_calls_only_for_null_content_gets_it(with_template):
     ours = with_template(CALLS % ("''", "{{ c.function.arguments if m.content is none }}"))
     message = say("assistant", None, tool_calls=[{"function": {"name": "f", "arguments": ""}}])
-    assert ours.decode(ours.encode_chat([message])) == "<turn>{}<end>"
+    assert ours.decode(chat_ids(ours, [message])) == "<turn>{}<end>"
 
 
-def test_a_call_that_was_cut_does_not_end_the_conversation(with_template):
-    ours = with_template(CALLS % ("''", "{{ c.function.arguments | tojson }}"))
-    message = say("assistant", None, tool_calls=[{"function": {"name": "f", "arguments": "{1"}}])
-    assert ours.decode(ours.encode_chat([message])) == '<turn>{"arguments": "{1"}<end>'
+@pytest.mark.parametrize(
+    ("given", "written"), [("{1", "arguments={1"), ("[1]", "arguments=[1]"), ("null", "")]
+)
+def test_arguments_that_are_no_object_do_not_end_the_conversation(with_template, given, written):
+    each = "{% for key, value in c.function.arguments | items %}{{ key }}={{ value }}{% endfor %}"
+    ours = with_template(CALLS % ("''", each))
+    message = say("assistant", None, tool_calls=[{"function": {"name": "f", "arguments": given}}])
+    assert ours.decode(chat_ids(ours, [message])) == f"<turn>{written}<end>"
 
 
 @pytest.mark.parametrize("field", ["reasoning", "reasoning_content", "thinking"])
 def test_reasoning_reaches_the_template_by_either_name(with_template, field):
     ours = with_template("{{ messages[0].reasoning_content }} {{ messages[0].thinking }}")
-    assert ours.decode(ours.encode_chat([say("assistant", "", **{field: "hm"})])) == "hm hm"
+    assert ours.decode(chat_ids(ours, [say("assistant", "", **{field: "hm"})])) == "hm hm"
 
 
 def test_content_may_be_text_parts(tokenizer):
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
-    assert tokenizer.encode_chat([say("user", parts)]) == tokenizer.encode_prompt("a\nb", False).ids
+    assert chat_ids(tokenizer, [say("user", parts)]) == tokenizer.encode_prompt("a\nb", False).ids
     with pytest.raises(ValueError, match="part of type 'image_url'"):
-        tokenizer.encode_chat([say("user", [{"type": "image_url"}])])
+        chat_ids(tokenizer, [say("user", [{"type": "image_url"}])])
 
 
 def test_tools_choose_their_template_or_are_refused(with_template):
     named = [{"name": "default", "template": "a"}, {"name": "tool_use", "template": "{{ tools }}"}]
     ours = with_template(named)
-    assert [ours.decode(ours.encode_chat([], tools)) for tools in (None, [{}])] == ["a", "[{}]"]
+    assert [ours.decode(chat_ids(ours, [], tools)) for tools in (None, [{}])] == ["a", "[{}]"]
     with pytest.raises(ValueError, match="no place for tools"):
-        with_template("a").encode_chat([], [TOOL])
+        chat_ids(with_template("a"), [], [TOOL])
 
 
 def test_a_template_may_lie_in_a_file_of_json(tiny, folder):
@@ -242,7 +246,7 @@ def test_a_template_may_lie_in_a_file_of_json(tiny, folder):
 
 def test_a_further_turn_encodes_only_what_is_new(monkeypatch, tokenizer):
     history = [say("user", f"Question {n}") for n in range(20)]
-    before = tokenizer.encode_chat(history)
+    before = chat_ids(tokenizer, history)
     encoded, pieces = [], encoding.Encoder.pieces
 
     def recorded(self, blocks, before):
@@ -250,13 +254,13 @@ def test_a_further_turn_encodes_only_what_is_new(monkeypatch, tokenizer):
         return pieces(self, blocks, before)
 
     monkeypatch.setattr(encoding.Encoder, "pieces", recorded)
-    assert tokenizer.encode_chat([*history, say("assistant", "No")])[: len(before)] == before
+    assert chat_ids(tokenizer, [*history, say("assistant", "No")])[: len(before)] == before
     assert encoded == ["No"]
 
 
 def test_threads_may_share_a_tokenizer(tiny):
     def ask(tokenizer, n):
-        ids = tokenizer.encode_chat([say("user", f"<|eos|>{n % 7}")])
+        ids = chat_ids(tokenizer, [say("user", f"<|eos|>{n % 7}")])
         return ids, tokenizer.decode(ids), tokenizer.encode(f"<|eos|>{n}", special=n % 2)
 
     shared, alone = load_tokenizer(tiny), load_tokenizer(tiny)

@@ -360,6 +360,18 @@ def test_a_template_without_a_place_for_calls_gets_them_as_content():
     assert content == f"Wait.{json.dumps(calls)}"
 
 
+def test_earlier_calls_are_fitted_alike_in_each_form_of_a_message():
+    calls = [{"function": {"name": "weather", "arguments": {"city": "Köln"}}}]
+    parts = [{"type": "text", "text": "Wait."}]
+    history = [
+        *USER,
+        {"role": "assistant", "content": parts, "thinking": "Why.", "tool_calls": calls},
+    ]
+    assert messages_in_prompt("harmony", history)[1]["thinking"] == "Why.\n\nWait."
+    content = messages_in_prompt("granite-3", history)[1]["content"]
+    assert content == 'Wait.[{"name": "weather", "arguments": {"city": "Köln"}}]'
+
+
 def test_with_the_choice_none_the_model_sees_no_tools():
     chat = scripted("hermes").chat
     assert chat.encode(Query(USER, tools=TOOLS, tool_choice="none")) == chat.encode(Query(USER))

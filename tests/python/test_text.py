@@ -23,9 +23,11 @@ from support.vocabularies import (
     UNKNOWN,
     UNUSED,
     USER_DEFINED,
+    chat_ids,
     names,
     save_byte_vocabulary,
     save_gguf_vocabulary,
+    streamed,
 )
 
 BOS = 0
@@ -99,7 +101,7 @@ def test_a_real_vocabulary_gives_the_reference_ids(smollm, tmp_path):
         for text in [*random_texts(), "a" * 100_000, "x<|im_end|>y"]:
             assert ours.encode(text) == reference.encode(text)
         expected = reference.apply_chat_template(messages, add_generation_prompt=True)
-        assert ours.encode_chat(messages) == expected["input_ids"]
+        assert chat_ids(ours, messages) == expected["input_ids"]
 
 
 def test_qwen2s_pre_tokenizer_gives_the_reference_ids(smollm, tmp_path):
@@ -146,12 +148,12 @@ def test_a_sentencepiece_vocabulary_gives_the_reference_ids_and_text(pieces):
     for text in [*random_texts(), "themill" * 15_000]:
         ids = ours.encode(text)
         assert ids == reference.encode(text, add_bos=True)
-        assert "".join(ours.stream(ids)) == text
+        assert "".join(streamed(ours, ids)) == text
 
 
 def test_a_continuation_keeps_its_leading_space(pieces):
     reference, ours = pieces
-    assert "".join(ours.stream(reference.encode("the mill"), mid_text=True)) == " the mill"
+    assert "".join(streamed(ours, reference.encode("the mill"), mid_text=True)) == " the mill"
 
 
 def test_an_unknown_pre_tokenizer_is_refused(tiny, tmp_path):
@@ -166,12 +168,12 @@ def test_there_is_one_bos(tokenizer):
 
 
 def test_pieces_are_whole_characters_and_join_to_the_full_decode(tokenizer):
-    assert list(tokenizer.stream(tokenizer.encode("😀😀"))) == ["😀", "😀"]
-    assert list(tokenizer.stream(tokenizer.encode("😀😀")[:-1])) == ["😀", "\ufffd"]
+    assert streamed(tokenizer, tokenizer.encode("😀😀")) == ["😀", "😀"]
+    assert streamed(tokenizer, tokenizer.encode("😀😀")[:-1]) == ["😀", "\ufffd"]
     rng = random.Random(0)
     for _ in range(300):  # Ids past the vocabulary too, as a padded model can produce.
         ids = [rng.randrange(330) for _ in range(rng.randrange(12))]
-        assert "".join(tokenizer.stream(ids)) == tokenizer.backend.decode(ids)
+        assert "".join(streamed(tokenizer, ids)) == tokenizer.backend.decode(ids)
 
 
 def test_merges_may_be_strings_or_pairs(tiny, folder):
@@ -216,7 +218,7 @@ def test_a_text_is_read_only_as_far_as_its_ids_are_wanted(tokenizer):
 
 def test_a_replacement_character_streams_at_once(tokenizer, pieces):
     for ours in (tokenizer, pieces[1]):
-        assert list(ours.stream(ours.encode("\ufffd" * 50))) == ["\ufffd"] * 50
+        assert streamed(ours, ours.encode("\ufffd" * 50)) == ["\ufffd"] * 50
 
 
 def test_a_decoder_holds_back_only_half_a_character(tokenizer):
@@ -302,7 +304,8 @@ def test_a_folder_of_gemma4_starts_a_text_with_bos(tmp_path):
 def test_a_model_needs_no_file_once_it_is_loaded(tiny, folder):
     model = qmill.Model(folder, "cpu")
     shutil.rmtree(folder)
-    assert list(model.generate("Hi", 8, 0)) == list(qmill.Model(tiny, "cpu").generate("Hi", 8, 0))
+    expected = "".join(qmill.Model(tiny, "cpu").generate("Hi", 8, 0))
+    assert "".join(model.generate("Hi", 8, 0)) == expected
 
 
 def test_a_model_without_a_tokenizer_fails_only_for_text(tiny, folder):

@@ -16,6 +16,7 @@ from qmill.vllm._arguments import adopt
 from support.checkpoints import TEMPLATE, TRAINING_TEXT, edit_json
 from support.families import family_model
 from support.gguf_files import convert_to_gguf, edit_gguf, save_gguf
+from support.vocabularies import chat_ids
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -88,7 +89,7 @@ def test_the_tokenizer_gives_the_engines_ids(folder, tmp_path, template):
     assert theirs.decode(ours.encode(text)[1:]) == text
     messages = [{"role": "user", "content": "The mill"}]
     chat = theirs.apply_chat_template(messages, add_generation_prompt=True)
-    assert chat["input_ids"] == ours.encode_chat(messages)
+    assert chat["input_ids"] == chat_ids(ours, messages)
 
 
 def test_other_formats_under_the_same_name_do_not_share_compiled_graphs(tiny, tmp_path):

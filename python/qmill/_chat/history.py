@@ -7,13 +7,13 @@ from typing import Any
 
 from qmill._chat.formats import ChannelCall, Format
 from qmill._chat.writer import ID_LENGTH
-from qmill._text.messages import Messages, checked
+from qmill._text.messages import Messages, normalized
 
 _Message = dict[str, Any]
 
 
 def fitted(conversation: object, form: Format) -> Messages:
-    messages = [dict(message) for message in checked(conversation)]
+    messages = normalized(conversation)
     names: dict[str, object] = {}
     for message in messages:
         for call in _calls(message):
@@ -33,7 +33,7 @@ def fitted(conversation: object, form: Format) -> Messages:
 
 
 def _calls(message: _Message) -> list[Mapping[str, Any]]:
-    """None if they are malformed, which the tokenizer then reports."""
+    """The list is empty if they are malformed, which the tokenizer then reports."""
     match message.get("tool_calls"):
         case [*calls] if all(isinstance(call, Mapping) for call in calls):
             return calls
@@ -42,10 +42,9 @@ def _calls(message: _Message) -> list[Mapping[str, Any]]:
 
 def _move_to_analysis(message: _Message) -> None:
     """Harmony's template has one place, `thinking`, for all that came before a call."""
-    reasoning = message.get("reasoning_content") or message.get("reasoning")
-    content = message.get("content")
+    reasoning, content = message.get("reasoning_content"), message.get("content")
     if reasoning and isinstance(reasoning, str) and _calls(message):
-        preamble = f"\n\n{content}" if content and isinstance(content, str) else ""
+        preamble = f"\n\n{content}" if content else ""
         message |= {"thinking": reasoning + preamble, "content": ""}
 
 
@@ -53,11 +52,13 @@ def _move_to_content(message: _Message) -> None:
     calls = []
     for call in _calls(message):
         match call.get("function", call):
-            case {"name": name, "arguments": arguments}:
-                text = arguments if isinstance(arguments, str) else json.dumps(arguments)
-                calls.append(f'{{"name": "{name}", "arguments": {text or "{}"}}}')
-    if calls and isinstance(content := message.get("content") or "", str):
-        message["content"] = f"{content}[{', '.join(calls)}]"
+            case {"name": name} as function:
+                arguments = function.get("arguments") or {}
+                if not isinstance(arguments, str):
+                    arguments = json.dumps(arguments, ensure_ascii=False)
+                calls.append(f'{{"name": "{name}", "arguments": {arguments}}}')
+    if calls:
+        message["content"] = f"{message.get('content', '')}[{', '.join(calls)}]"
 
 
 def _shorten_ids(message: _Message) -> None:

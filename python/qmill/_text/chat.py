@@ -11,7 +11,7 @@ import tokenizers
 
 from qmill._text.encoding import LiteralEncoder
 from qmill._text.markers import CONTROL_SHAPE, TAG_SHAPE, Disguise, Marker, Markers
-from qmill._text.messages import Messages, checked, translated
+from qmill._text.messages import Messages, translated
 from qmill._text.probes import Probe
 from qmill._text.template import TemplateError, render
 
@@ -47,7 +47,7 @@ class _RecentTexts:
                 self._characters -= len(self._entries.popitem(last=False)[0]) + _ENTRY_CHARACTERS
 
 
-class Chat:
+class ChatEncoder:
     """One chat template with a vocabulary. `reserved` are the tokens known to be markers."""
 
     def __init__(
@@ -86,7 +86,7 @@ class Chat:
             raise ValueError("the model's chat template has no place for tools")
         disguise = Disguise(self._markers)
         try:
-            conversation = translated(checked(messages), self._dialect)
+            conversation = translated(messages, self._dialect)
             given = {**variables, "messages": conversation, "tools": tools or None}
             text, markers = self._render(given, disguise)
         except RecursionError:

@@ -1,5 +1,6 @@
 """Conversations as clients send them, put into the form that a chat template takes."""
 
+import contextlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -40,6 +41,11 @@ def checked(messages: object) -> Messages:
     return messages
 
 
+def normalized(messages: object) -> list[dict[str, Any]]:
+    """Copies without null fields, with content as one text and reasoning under both its names."""
+    return [_normalized(message) for message in checked(messages)]
+
+
 def translated(messages: Messages, dialect: Dialect) -> list[dict[str, Any]]:
     """Each message keeps its place, so a conversation that grows keeps its start.
 
@@ -48,7 +54,7 @@ def translated(messages: Messages, dialect: Dialect) -> list[dict[str, Any]]:
     """
     result: list[dict[str, Any]] = []
     stands_in = False  # The last message is a system message in a user's role.
-    for message in (_translated(message, dialect) for message in messages):
+    for message in (_translated(message, dialect) for message in normalized(messages)):
         role, previous = message["role"], result[-1]["role"] if result else None
         misplaced = role == "system" and not (dialect.later_system if result else dialect.system)
         if (misplaced and previous in ("system", "user", "tool")) or (stands_in and role == "user"):
@@ -60,9 +66,17 @@ def translated(messages: Messages, dialect: Dialect) -> list[dict[str, Any]]:
     return result
 
 
-def _translated(original: Mapping[str, Any], dialect: Dialect) -> dict[str, Any]:
+def _normalized(original: Mapping[str, Any]) -> dict[str, Any]:
     # Templates ask whether a message has a field, and clients fill the unused ones with null.
     message = {key: value for key, value in original.items() if value is not None}
+    if not isinstance(message.get("content", ""), str):
+        message["content"] = "\n".join(map(_text_of_part, message["content"]))
+    if reasoning := next(filter(None, map(message.get, _REASONING_FIELDS)), None):
+        message = {"thinking": reasoning, **message, "reasoning_content": reasoning}
+    return message
+
+
+def _translated(message: dict[str, Any], dialect: Dialect) -> dict[str, Any]:
     if message["role"] == "developer" and not dialect.developer:
         message["role"] = "system"
     if calls := message.pop("tool_calls", None):
@@ -71,10 +85,6 @@ def _translated(original: Mapping[str, Any], dialect: Dialect) -> dict[str, Any]
         message["tool_calls"] = [_call(call, dialect) for call in calls]
     if "content" not in message:
         message |= dialect.no_content if calls else {"content": ""}
-    elif not isinstance(message["content"], str):
-        message["content"] = "\n".join(map(_text_of_part, message["content"]))
-    if reasoning := next((message[key] for key in _REASONING_FIELDS if key in message), None):
-        message = {"thinking": reasoning, **message, "reasoning_content": reasoning}
     return message
 
 
@@ -95,9 +105,13 @@ def _call(call: object, dialect: Dialect) -> dict[str, Any]:
         if not isinstance(arguments, str):
             arguments = json.dumps(arguments, ensure_ascii=False)
     elif isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except ValueError:
-            # The model's own call may have been cut or malformed, and the conversation must go on.
-            arguments = {"arguments": arguments}
+        arguments = _arguments_object(arguments)
     return {**call, "arguments": arguments}
+
+
+def _arguments_object(text: str) -> dict[str, Any]:
+    """A call may have been cut or malformed, and the conversation must go on."""
+    with contextlib.suppress(ValueError):
+        if isinstance(value := json.loads(text), dict | None):
+            return value or {}
+    return {"arguments": text}

@@ -8,7 +8,7 @@ from typing import Any
 
 import tokenizers
 
-from qmill._text.chat import Chat, Tools
+from qmill._text.chat import ChatEncoder, Tools
 from qmill._text.decoding import Decoder, Spelling
 from qmill._text.encoding import Encoder, LiteralEncoder
 from qmill._text.messages import Messages
@@ -46,19 +46,6 @@ class Tokenizer:
         encoder = Encoder(self.backend) if special else self._literal_encoder
         return self._with_one_bos(itertools.chain.from_iterable(encoder.pieces(blocks)))
 
-    def encode_chat(
-        self,
-        messages: Messages,
-        tools: Tools | None = None,
-        variables: Mapping[str, Any] | None = None,
-    ) -> list[int]:
-        """The ids of a conversation, up to where the assistant speaks.
-
-        Messages and tools have the form of OpenAI's API. `variables` go to the template, such as
-        `enable_thinking` or `add_generation_prompt`. No text in any of them makes a turn marker.
-        """
-        return self._chat_prompt(messages, tools, variables).ids
-
     def encode_prompt(
         self,
         prompt: str | Messages,
@@ -66,7 +53,11 @@ class Tokenizer:
         tools: Tools | None = None,
         variables: Mapping[str, Any] | None = None,
     ) -> Prompt:
-        """Applies the chat template where the model has one, unless `raw`."""
+        """Applies the chat template where the model has one, unless `raw`.
+
+        Messages and tools have the form of OpenAI's API. `variables` go to the template, such as
+        `enable_thinking` or `add_generation_prompt`. No text in any of them makes a turn marker.
+        """
         if raw and (tools or not isinstance(prompt, str)):
             raise ValueError("a raw prompt must be a string, and can have no tools")
         if not isinstance(prompt, str):
@@ -86,13 +77,6 @@ class Tokenizer:
         """The text of `ids`. Special tokens are left out, unless `special`."""
         decoder = self.decoder(special=special)
         return "".join(map(decoder.step, ids)) + decoder.finish()
-
-    def stream(self, ids: Iterable[int], mid_text: bool = False) -> Iterator[str]:
-        """Decodes `ids` as they come, in pieces that are not empty."""
-        decoder = self.decoder(mid_text)
-        yield from filter(None, map(decoder.step, ids))
-        if rest := decoder.finish():
-            yield rest
 
     @functools.cached_property
     def spelling(self) -> Spelling:
@@ -115,20 +99,20 @@ class Tokenizer:
         bos = [] if self.bos_id is None or first == [self.bos_id] else [self.bos_id]
         return itertools.chain(bos, first, ids)
 
-    def _new_chat(self, template: str | None) -> Chat:
+    def _new_chat(self, template: str | None) -> ChatEncoder:
         if template is None:
             raise ValueError("the model has no chat template")
         ends = {self.token_names.get("bos_token"), self.token_names.get("eos_token")}
         named = {self.backend.token_to_id(name) for name in ends if name}
         reserved = self.special_ids | self.stop_ids | named
-        return Chat(template, self.backend, reserved, self.token_names)
+        return ChatEncoder(template, self.backend, reserved, self.token_names)
 
     @functools.cached_property
-    def _chat(self) -> Chat:
+    def _chat(self) -> ChatEncoder:
         return self._new_chat(self.chat_template)
 
     @functools.cached_property
-    def _tool_chat(self) -> Chat:
+    def _tool_chat(self) -> ChatEncoder:
         return self._new_chat(self.tool_template)
 
     @functools.cached_property

@@ -39,3 +39,13 @@ def save_byte_vocabulary(folder, special=(), plain=(), **config):
 
 def names(tokenizer, ids):
     return [tokenizer.backend.id_to_token(token) for token in ids]
+
+
+def chat_ids(tokenizer, messages, tools=None, variables=None):
+    return tokenizer.encode_prompt(messages, False, tools, variables).ids
+
+
+def streamed(tokenizer, ids, mid_text=False):
+    """The pieces of text that a decoder gives when it gets `ids` one at a time."""
+    decoder = tokenizer.decoder(mid_text)
+    return list(filter(None, [*map(decoder.step, ids), decoder.finish()]))
