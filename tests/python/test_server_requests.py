@@ -137,6 +137,7 @@ def test_custom_tools_and_namespaces_pass_as_functions(server, stream, caplog):
 def test_sampling_fields_reach_the_engine(server, path):
     fields = {"temperature": 0.3, "top_k": 7, "top_p": 0.5, "min_p": 0.2, "seed": 9}
     fields |= {"presence_penalty": 0.1, "frequency_penalty": -0.2, "repetition_penalty": 1.1}
+    fields |= {"penalty_window": 32}
     assert post(server, path, **fields, logit_bias={"5": -100}, ignore_eos=True).status == 200
     assert server.engine.requests[-1].sampling == Sampling(**fields, logit_bias={5: -100})
     assert server.engine.requests[-1].ignore_eos

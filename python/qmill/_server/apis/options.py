@@ -70,7 +70,9 @@ class Options(Generation):
     repetition_penalty: float | None = Field(
         None, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
     )
-    penalty_window: int | None = Field(None, ge=-1, validation_alias="repeat_last_n")
+    penalty_window: int | None = Field(
+        None, ge=-1, validation_alias=AliasChoices("penalty_window", "repeat_last_n")
+    )
     logit_bias: _Biases | None = None
     ignore_eos: bool = False
     chat_template_kwargs: Json = Field(default_factory=dict)
