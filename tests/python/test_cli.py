@@ -16,7 +16,9 @@ import pytest
 import torch
 
 import qmill
+from qmill._cli import chat
 from qmill._cli.chat import fit_turns
+from qmill._cli.parser import parse
 from qmill._text import load_tokenizer
 from support.checkpoints import TRAINING_TEXT, edit_json, load_reference, reference_logits
 from support.gguf_files import finish
@@ -108,6 +110,25 @@ def test_chat_remembers_until_it_is_cleared(tiny):
     flags = ["--device", "cpu", "--chunk", 1, "-n", 8, "--temp", 0]
     typed = b"\xef\xbb\xbfHello\r\n\nAgain\n/clear\nHello\n/exit\nUnread\n"
     assert output_of("chat", tiny, *flags, input=typed) == f"{first}\n{second}\n{first}\n"
+
+
+def test_ctrl_c_before_an_answer_starts_leaves_that_turn_empty(tiny, monkeypatch, capsys):
+    seen = []
+
+    def interrupted_once(tokenizer, system, turns, *rest):
+        seen.append([turn["content"] for turn in turns])
+        if len(seen) == 2:
+            raise KeyboardInterrupt
+        return fit_turns(tokenizer, system, turns, *rest)
+
+    monkeypatch.setattr(chat, "fit_turns", interrupted_once)
+    monkeypatch.setattr(chat, "_lines", lambda *_: ["One", "Two", "Three"])
+    for stream in (sys.stdin, sys.stdout):
+        monkeypatch.setattr(stream, "isatty", lambda: True)
+    chat.main(parse(["chat", str(tiny), "-dev", "cpu", "-n", "8", "--temp", "0"]))
+    first_answer = seen[1][1]
+    assert first_answer
+    assert seen[2] == ["One", first_answer, "Two", "", "Three"]
 
 
 def test_chat_goes_on_past_the_context_only_with_a_shift(tiny):

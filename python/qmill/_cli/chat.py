@@ -92,6 +92,7 @@ def main(args: argparse.Namespace) -> None:
             history = []
         elif text.strip():
             turns = [*history, {"role": "user", "content": text}]
+            speaker.last_answer = ""  # Ctrl-C may come before the model has started on this one.
             try:
                 _answer(speaker, system, turns, args.context_shift)
             except KeyboardInterrupt:
