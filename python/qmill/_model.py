@@ -48,9 +48,9 @@ class Completion:
     error: str | None = None
     """Why this prompt failed, if it did. The others of its batch go on."""
     drafted_tokens: int = 0
-    """Those that speculative decoding guessed,"""
+    """The tokens that speculative decoding guessed."""
     accepted_tokens: int = 0
-    """and those of them that entered the answer."""
+    """The drafted tokens that entered the answer."""
 
     @property
     def message(self) -> dict[str, Any]:
@@ -108,13 +108,23 @@ class Model:
     ) -> None:
         from qmill._text import load_optional_tokenizer
 
-        options = LoadOptions(device, quant, lora, kv_type, context, chunk, sequences, threads)
-        options = replace(
-            options, activations=activations, spec_type=spec_type, max_drafts=max_drafts
+        options = LoadOptions(
+            device=device,
+            quant=quant,
+            lora=lora,
+            kv_type=kv_type,
+            context=context,
+            chunk=chunk,
+            sequences=sequences,
+            threads=threads,
+            activations=activations,
+            gpu_layers=gpu_layers,
+            cpu_expert_layers=cpu_expert_layers,
+            tensor_split=tensor_split,
+            spec_type=spec_type,
+            max_drafts=max_drafts,
         )
-        options = replace(options, gpu_layers=gpu_layers, cpu_expert_layers=cpu_expert_layers)
-        options = replace(options, tensor_split=tensor_split)
-        files = locate(path)
+        files = locate(path)  # Only now, so that a wrong option shows before a download.
         if draft_model is not None:
             options = replace(options, draft_model=locate(draft_model))
         self._engine = Engine(files, options)

@@ -62,7 +62,7 @@ def pack(
     else:
         run = library().pack_scaled_experts if experts else library().pack_scaled
         result = run(layer.floats(layer.scales()), ffi().device(device))
-    for unused in arrays.keys() - layer.used - set(_KEPT):
+    if unused := min(arrays.keys() - layer.used - set(_KEPT), default=None):
         raise ValueError(f"the tensors have {unused}, which qmill does not implement for {name}")
     packed, key, *shape = result
     layouts = {part: (array.shape, array.dtype) for part, array in arrays.items()}

@@ -15,8 +15,6 @@ _SETTINGS = (
     "generation_config.json",
     "quantize_config.json",
     "quant_config.json",
-    "quantize_config.json",
-    "quant_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
     *TOKENIZER_FILES,
