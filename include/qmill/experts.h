@@ -93,7 +93,8 @@ struct Swiglu {
 ///     z    = sum over u of weights[t, u] * (h[u] * down[e]^T + down_bias[e])
 ///     y[t] = z, or y[t] + z with `accumulate`
 ///
-/// On a GPU, a few tokens take two kernels.
+/// On a GPU, a few tokens take two kernels. On Hopper, a batch that gives each expert a few tokens
+/// takes one.
 ///
 /// x and y are f32, f16 or bf16. y may be x, which updates a residual stream in place.
 struct ExpertFeedForwardArgs {
@@ -118,8 +119,8 @@ size_t expert_feed_forward_workspace_bytes(const Context& ctx, const ExpertFeedF
 
 void expert_feed_forward(Context& ctx, const ExpertFeedForwardArgs& args, Workspace workspace);
 
-/// `route(ctx, choice)` and then the call above, which must take that one's weights and ids. For a
-/// few tokens, a GPU routes within the products' kernels.
+/// `route(ctx, choice)` and then the call above, which must take that one's weights and ids. Where
+/// that takes one or two kernels, they also route.
 void expert_feed_forward(Context& ctx, const RouteArgs& choice, const ExpertFeedForwardArgs& args,
                          Workspace workspace);
 

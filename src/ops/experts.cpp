@@ -8,6 +8,7 @@
 #include "base/require.h"
 #include "cpu/experts.h"
 #include "cuda/experts/experts.h"
+#include "cuda/experts/mixture.h"
 #include "cuda/matmul/experts.h"
 #include "ops/checks.h"
 #include "ops/matmul_checks.h"
@@ -105,6 +106,20 @@ void check_swiglu(const Swiglu& swiglu, Activation gate) {
           ", and must be positive");
 }
 
+/// `args` with the weights as the kernels see them.
+ExpertFeedForwardArgs as_stored(ExpertFeedForwardArgs args) {
+  args.gate_up.first = StoredWeight(args.gate_up.first).blocks;
+  args.down.first = StoredWeight(args.down.first).blocks;
+  return args;
+}
+
+size_t fused_workspace_bytes(const Context& ctx, const ExpertFeedForwardArgs& args) {
+  if (args.ids.elements() == 0) return 0;
+  return dispatch(
+      ctx, [&](auto&) { return size_t{0}; },
+      [&](auto& gpu) { return cuda::mixture_workspace_bytes(gpu, as_stored(args)); });
+}
+
 /// A feed-forward's two products. Its workspace holds the input of the second, then the output of
 /// the second, both in fp32, and then what the products need themselves. If the activation is a
 /// step of its own, the first product borrows the place of that output.
@@ -137,7 +152,8 @@ struct Products {
       up.gate = Activation::kNone;
       up.y = result(args.gate_up.first.rows);
     }
-    bytes = results_bytes() + std::max(workspace_bytes(ctx, up), workspace_bytes(ctx, down));
+    bytes = results_bytes() + std::max({workspace_bytes(ctx, up), workspace_bytes(ctx, down),
+                                        fused_workspace_bytes(ctx, args)});
   }
 
   static void check_tensors(const Checks& checks, const ExpertFeedForwardArgs& args) {
@@ -186,17 +202,23 @@ struct Products {
 };
 
 /// Returns whether the back end took the whole op at once.
-bool launch_fused(Context& ctx, const RouteArgs* choice, ExpertFeedForwardArgs args,
-                  const Products& products) {
-  if (args.ids.elements() == 0) return false;
+bool launch_fused(Context& ctx, const RouteArgs* route, const ExpertFeedForwardArgs& given,
+                  const Products& products, Workspace workspace) {
+  if (given.ids.elements() == 0) return false;
+  const ExpertFeedForwardArgs args = as_stored(given);
+  const RouteArgs choice = route ? *route : RouteArgs{.weights = args.weights, .ids = args.ids};
+  const cuda::ExpertResults results{static_cast<float*>(products.down.x.data),
+                                    static_cast<float*>(products.down.y.data)};
   ExpertMatmulArgs gate_up = products.up;
-  gate_up.experts.first = StoredWeight(args.gate_up.first).blocks;
+  gate_up.experts = args.gate_up;
   gate_up.y = products.down.x;
   gate_up.gate = args.gate;
-  args.down.first = StoredWeight(args.down.first).blocks;
   return dispatch(
       ctx, [&](auto&) { return false; },
-      [&](auto& gpu) { return cuda::stream_feed_forward(gpu, choice, args, gate_up); });
+      [&](auto& gpu) {
+        return cuda::launch_mixture(gpu, choice, args, results, workspace) ||
+               cuda::stream_feed_forward(gpu, choice, args, gate_up);
+      });
 }
 
 void launch_steps(Context& ctx, const ExpertFeedForwardArgs& args, const Products& products,
@@ -257,7 +279,7 @@ void feed_forward(Context& ctx, const RouteArgs* choice, const ExpertFeedForward
                  {{"weights", args.weights}, {"ids", args.ids}, {"down_bias", args.down_bias}});
     checks.workspace(workspace, products.bytes);
     workspace = products.place(workspace);
-    if (launch_fused(ctx, choice, args, products)) return;
+    if (launch_fused(ctx, choice, args, products, workspace)) return;
   }
   if (choice != nullptr) route(ctx, *choice);
   if (!empty) launch_steps(ctx, args, products, workspace);

@@ -3,6 +3,7 @@
 
 #include "base/rows.h"
 #include "cuda/experts/route.cuh"
+#include "cuda/experts/sum.cuh"
 #include "cuda/ptx/sync.cuh"
 #include "cuda/small_launch.cuh"
 #include "cuda/tile/activation.cuh"
@@ -13,11 +14,6 @@ namespace {
 
 constexpr int kThreads = 128;
 constexpr int kWarps = kThreads / 32;
-
-template <int Width>
-struct alignas(4 * Width) Floats {
-  float values[Width];
-};
 
 /// A warp takes a token.
 template <int Held>
@@ -59,32 +55,13 @@ __global__ void __launch_bounds__(kThreads) gate_outputs(const __grid_constant__
 
 /// Threads take the outputs likewise.
 template <int Width, bool Biased>
-__global__ void __launch_bounds__(kThreads) sum_outputs(const __grid_constant__ ExpertSumArgs p) {
-  constexpr int kInFlight = Biased ? 4 : 8;  // Experts whose terms are read at once.
-  const int64_t used = p.weights.shape[1];
-  const int64_t cols = p.y.shape[1];
+__global__ void __launch_bounds__(kThreads) sum_tokens(const __grid_constant__ ExpertSumArgs p) {
   const int64_t first = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * Width;
-  const int64_t token = first / cols;
-  const int64_t col = first % cols;
+  const int64_t token = first / p.y.shape[1];
+  const int64_t col = first % p.y.shape[1];
   ptx::griddep_launch_dependents();
   ptx::griddep_wait();
-  if (token >= p.y.shape[0]) return;
-
-  float old[Width] = {};
-  for (int i = 0; p.accumulate && i < Width; ++i) old[i] = load_float(p.y, token, col + i);
-  float sums[Width] = {};
-#pragma unroll kInFlight
-  for (int64_t u = 0; u < used; ++u) {
-    const float weight = p.weight(token, u);
-    auto terms =
-        *reinterpret_cast<const Floats<Width>*>(p.outputs + (token * used + u) * cols + col);
-    for (int i = 0; Biased && i < Width; ++i)
-      terms.values[i] += expert_bias(p.bias, p.id_of(token, u), col + i);
-    for (int i = 0; i < Width; ++i) sums[i] += weight * terms.values[i];
-  }
-  visit_float(p.y.dtype, [&]<class T>(T) {
-    for (int i = 0; i < Width; ++i) row_of<T>(p.y, token)[col + i] = T(old[i] + sums[i]);
-  });
+  if (token < p.y.shape[0]) sum_outputs<Width, Biased>(p, token, col);
 }
 
 }  // namespace
@@ -104,8 +81,8 @@ void gate_experts(const DeviceContext& ctx, const ExpertGateArgs& args) {
 
 void sum_experts(const DeviceContext& ctx, const ExpertSumArgs& args) {
   const int width = args.y.shape[1] % 4 == 0 ? 4 : 1;
-  const auto plain = width == 4 ? sum_outputs<4, false> : sum_outputs<1, false>;
-  const auto biased = width == 4 ? sum_outputs<4, true> : sum_outputs<1, true>;
+  const auto plain = width == 4 ? sum_tokens<4, false> : sum_tokens<1, false>;
+  const auto biased = width == 4 ? sum_tokens<4, true> : sum_tokens<1, true>;
   launch(ctx, args.bias.present() ? biased : plain,
          between_products(ctx, ceil_div(args.y.elements(), kThreads * width), kThreads), args);
 }

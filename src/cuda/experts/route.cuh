@@ -111,6 +111,17 @@ __device__ void choose_experts(const RouteArgs& p, int64_t token, int lane, int 
     take(use, use < routed_choices(p) ? ranked_expert(ranking.next()) : routed_experts(p));
 }
 
+/// Gives lane i the i-th of a token's `count` ids, and the later lanes -1.
+__device__ inline int choose_for_lanes(const RouteArgs& p, int64_t token, int lane, int count) {
+  int own = -1;
+  visit_held(p, [&](auto held) {
+    choose_experts<held.value>(p, token, lane, count, [&](int use, int id) {
+      if (lane == use) own = id;
+    });
+  });
+  return own;
+}
+
 /// Gives a token's weights for the `ids` that were chosen.
 __device__ inline void weigh_experts(const RouteArgs& p, int64_t token, int lane,
                                      const int32_t* ids, float* weights) {

@@ -105,7 +105,7 @@ void expert_matmul(const DeviceContext& ctx, const ExpertMatmulArgs& args, Works
   }
 }
 
-bool stream_feed_forward(const DeviceContext& ctx, const RouteArgs* route,
+bool stream_feed_forward(const DeviceContext& ctx, const RouteArgs& choice,
                          const ExpertFeedForwardArgs& args, const ExpertMatmulArgs& gate_up) {
   const ExpertMatmulArgs down{gate_up.y, args.down, args.ids};
   const auto used = static_cast<int>(args.ids.shape[1]);
@@ -113,7 +113,6 @@ bool stream_feed_forward(const DeviceContext& ctx, const RouteArgs* route,
   const auto sums =
       plan_matvec(shape_of(down), {used, used, /*summed=*/true}, MatmulPath::kAuto, ctx.info());
   if (!slots || !sums) return false;
-  const RouteArgs choice = route ? *route : RouteArgs{.weights = args.weights, .ids = args.ids};
   MatvecParams first = slot_products(gate_up, *slots);
   first.route = choice;
   first.bias = args.gate_up_bias;

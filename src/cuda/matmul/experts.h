@@ -15,9 +15,9 @@ void expert_matmul(const DeviceContext& ctx, const ExpertMatmulArgs& args, Works
                    const ExpertMatmulArgs* before);
 
 /// Enqueues all of `expert_feed_forward` as two kernels, if it has few enough tokens, and returns
-/// whether it did. They also make the choice that `route` describes, if that is given. `gate_up` is
+/// whether it did. If `choice` has logits, they also route. `gate_up` is
 /// the first product with its gate, whose results are contiguous f32.
-bool stream_feed_forward(const DeviceContext& ctx, const RouteArgs* route,
+bool stream_feed_forward(const DeviceContext& ctx, const RouteArgs& choice,
                          const ExpertFeedForwardArgs& args, const ExpertMatmulArgs& gate_up);
 
 }  // namespace qmill::cuda

@@ -85,4 +85,23 @@ __device__ inline double warp_sum_of_squares(const Run& run) {
   return units * kUnit * peak.scale() * peak.scale();
 }
 
+/// A lane's share of 256 columns in fp16, and what the warp has found of them.
+struct ConvertedTile {
+  uint4 values;
+  float scale;
+  double squares;  ///< For the norm, and 0 without one.
+};
+
+__device__ inline ConvertedTile convert_tile(Run values, bool norm, const Packed<float>& weights) {
+  double squares = 0;
+  if (norm) {
+    squares = warp_sum_of_squares(values);
+    values.multiply(Run(weights));
+  }
+  Peak peak;
+  peak.add(values.value);
+  peak.reduce_over_warp();
+  return {values.to_fp16(peak), peak.scale(), squares};
+}
+
 }  // namespace qmill::cuda

@@ -74,18 +74,11 @@ class Stager {
   }
 
   __device__ void convert(int tile, Run values, bool norm, const Packed<float>& weights) const {
-    double squares = 0;
-    if (norm) {
-      squares = warp_sum_of_squares(values);
-      values.multiply(Run(weights));
-    }
-    Peak peak;
-    peak.add(values.value);
-    peak.reduce_over_warp();
-    reinterpret_cast<uint4*>(block_.activations(tile))[lane_] = values.to_fp16(peak);
+    const ConvertedTile converted = convert_tile(values, norm, weights);
+    reinterpret_cast<uint4*>(block_.activations(tile))[lane_] = converted.values;
     if (lane_ != 0) return;
-    block_.tile_scales()[tile] = peak.scale();
-    if (norm) block_.tile_squares()[tile] = squares;
+    block_.tile_scales()[tile] = converted.scale;
+    if (norm) block_.tile_squares()[tile] = converted.squares;
   }
 
   const Block& block_;
@@ -115,12 +108,7 @@ __device__ inline void choose_experts(const Block& block, int lane) {
   if (route.logits.rank == 0) {
     if (lane < block.plan.uses) own = block.p.routing.expert(block.token, block.first_use + lane);
   } else {
-    visit_held(route, [&](auto held) {
-      cuda::choose_experts<held.value>(route, block.token, lane, block.plan.uses,
-                                       [&](int use, int id) {
-                                         if (lane == use) own = id;
-                                       });
-    });
+    own = choose_for_lanes(route, block.token, lane, block.plan.uses);
   }
   block.choices().ids[lane] = own;
 }
