@@ -17,13 +17,14 @@ from qmill._ops.experts import (
     expert_feed_forward,
     expert_matmul,
     route,
+    routed_feed_forward,
 )
 from qmill._ops.gather import gather_rows
 from qmill._ops.kv_cache import KvCache, find_shared_prefixes
-from qmill._ops.matmul import describe_matmul, matmul, quantize_activations
+from qmill._ops.matmul import describe_matmul, matmul, matmul_chain, quantize_activations
 from qmill._ops.norm import rms_norm
 from qmill._ops.prepare_qkv import prepare_qkv
-from qmill._ops.recurrence import causal_conv, gated_delta_rule, rg_lru
+from qmill._ops.recurrence import causal_conv, convolved_delta_rule, gated_delta_rule, rg_lru
 from qmill._ops.rope import Rope
 from qmill._ops.unfused import convert, softmax
 from qmill._weight import Weight
@@ -40,6 +41,7 @@ __all__ = [
     "batched_matmul",
     "causal_conv",
     "convert",
+    "convolved_delta_rule",
     "cut_sequences",
     "describe_attention",
     "describe_expert_matmul",
@@ -52,12 +54,14 @@ __all__ = [
     "gather_rows",
     "join_sequences",
     "matmul",
+    "matmul_chain",
     "piece_rows",
     "prepare_qkv",
     "quantize_activations",
     "rg_lru",
     "rms_norm",
     "route",
+    "routed_feed_forward",
     "scatter_heads",
     "softmax",
     "t5_buckets",

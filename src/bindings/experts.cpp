@@ -123,6 +123,12 @@ void feed_forward(const ExpertFeedForwardArgs& args) {
          [&](Workspace workspace) { expert_feed_forward(ctx, args, workspace); });
 }
 
+void route_and_feed_forward(const RouteArgs& choice, const ExpertFeedForwardArgs& args) {
+  Context& ctx = current_context(args.x.device);
+  run_op(ctx, expert_feed_forward_workspace_bytes(ctx, args),
+         [&](Workspace workspace) { expert_feed_forward(ctx, choice, args, workspace); });
+}
+
 }  // namespace
 
 QMILL_EXPORT_RECORD(ExpertWeights);
@@ -137,5 +143,6 @@ QMILL_EXPORT(expert_matmul, multiply);
 QMILL_EXPORT(describe_expert_matmul, describe);
 QMILL_EXPORT(batched_matmul, multiply_batch);
 QMILL_EXPORT(expert_feed_forward, feed_forward);
+QMILL_EXPORT(routed_feed_forward, route_and_feed_forward);
 
 }  // namespace qmill::bindings

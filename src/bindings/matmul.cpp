@@ -1,11 +1,13 @@
 #include "qmill/matmul.h"
 
 #include <optional>
+#include <vector>
 
 #include "base/require.h"
 #include "bindings/contexts.h"
 #include "bindings/tensors.h"
 #include "bindings/weights.h"
+#include "qmill/matmul_chain.h"
 
 namespace qmill::bindings {
 
@@ -56,6 +58,18 @@ void multiply(const MatmulCall& call) {
          [&](Workspace workspace) { matmul(ctx, args, workspace); });
 }
 
+void multiply_chain(const ffi::Array<Fields::Values>& records) {
+  std::vector<MatmulCall> calls;
+  std::vector<MatmulArgs> products;
+  calls.reserve(records.size());  // The products point into them.
+  for (const Fields::Values& record : records)
+    products.push_back(calls.emplace_back(Fields::read<MatmulCall>(record)).linked());
+  if (products.empty()) return;
+  Context& ctx = current_context(products[0].x.device);
+  run_op(ctx, matmul_chain_workspace_bytes(ctx, products),
+         [&](Workspace workspace) { matmul_chain(ctx, products, workspace); });
+}
+
 ffi::String describe(const MatmulCall& call) {
   return describe_matmul(current_context(call.weight.device), call.linked());
 }
@@ -78,6 +92,7 @@ void quantize(const ffi::Tensor& x, const OptionalTensor& norm_weight, double no
 QMILL_EXPORT_RECORD(Lora);
 QMILL_EXPORT_RECORD(MatmulCall);
 QMILL_EXPORT(matmul, multiply);
+QMILL_EXPORT(matmul_chain, multiply_chain);
 QMILL_EXPORT(describe_matmul, describe);
 QMILL_EXPORT(quantized_row_bytes, row_bytes);
 QMILL_EXPORT(quantize_activations, quantize);

@@ -1,5 +1,6 @@
 #include "qmill/recurrence.h"
 
+#include "base/require.h"
 #include "bindings/contexts.h"
 #include "bindings/records.h"
 #include "runtime/runtime.h"
@@ -96,6 +97,23 @@ void convolve(const CausalConvArgs& args) {
   run_op(ctx, 0, [&](Workspace) { causal_conv(ctx, args); });
 }
 
+/// q, k and v lie side by side in the convolution's output. v is as wide as the result.
+void convolve_and_apply(const CausalConvArgs& conv, const GatedDeltaRuleArgs& given) {
+  const int axis = conv.out.rank - 1;
+  const int64_t channels = conv.out.shape[axis], values = given.out.shape[axis];
+  const int64_t keys = (channels - values) / 2;
+  require(keys > 0 && 2 * keys + values == channels, "convolved_delta_rule: qkv has ", channels,
+          " channels, and must have v's ", values, " and equally many for q and k");
+  GatedDeltaRuleArgs args = given;
+  args.q = conv.out.slice(axis, 0, keys);
+  args.k = conv.out.slice(axis, keys, keys);
+  args.v = conv.out.slice(axis, 2 * keys, values);
+  Context& ctx = current_context(conv.x.device);
+  clear_padding(ctx, args.sequences, args.out);
+  run_op(ctx, gated_delta_rule_workspace_bytes(ctx, args),
+         [&](Workspace workspace) { gated_delta_rule(ctx, conv, args, workspace); });
+}
+
 }  // namespace
 
 QMILL_EXPORT_RECORD(RecurrentBatch);
@@ -105,5 +123,6 @@ QMILL_EXPORT_RECORD(CausalConvArgs);
 QMILL_EXPORT(rg_lru, scan);
 QMILL_EXPORT(gated_delta_rule, apply_delta_rule);
 QMILL_EXPORT(causal_conv, convolve);
+QMILL_EXPORT(convolved_delta_rule, convolve_and_apply);
 
 }  // namespace qmill::bindings

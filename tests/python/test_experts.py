@@ -101,6 +101,19 @@ def test_feed_forward_matches_float64(device, activation):
     assert row_error(y.cpu(), (weights.cpu()[..., None] * outputs).sum(1)) < 3 * tolerance(device)
 
 
+@pytest.mark.parametrize("tokens", [1, 9, 400])
+def test_routing_within_the_feed_forward_gives_the_same_bits(device, tokens):
+    gate_up, down = make_experts(device, "Q4_K", 512)[0], make_experts(device, "Q6_K", 256)[0]
+    x, logits = randn(tokens, 256).to(device) / 8, randn(tokens, EXPERTS).to(device)
+    bias, scales = randn(2, EXPERTS, seed=1).to(device)
+    routing = {"score": "sigmoid", "bias": bias, "scales": scales, "shared": True}
+    options = {"down_bias": randn(EXPERTS, 256).to(device), "swiglu_limit": 1.5}
+    choice = qmill.route(logits, 2, **routing)
+    expected = qmill.expert_feed_forward(x, gate_up, down, *choice, **options)
+    y = qmill.routed_feed_forward(x, gate_up, down, logits, 2, **routing, **options)
+    assert torch.equal(y, expected)
+
+
 def test_every_option_at_once_matches_float64(device):
     gate_up, up_values = make_experts(device, "F16", 192, 256)
     down, down_values = make_experts(device, "F16", 256, 96)

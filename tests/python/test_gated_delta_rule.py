@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from torch.nn.functional import softplus
+from torch.nn.functional import conv1d, silu, softplus
 from transformers import Cache, Qwen3_5ForCausalLM, Qwen3_5TextConfig
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
@@ -75,6 +75,27 @@ def test_the_op_and_its_norm_match_transformers(device, order, key_of_head, dtyp
     )
     assert relative_error(result, expected) < tolerance
     assert relative_error(state, last) < tolerance
+
+
+@pytest.mark.parametrize("count", [1, 4, TOKENS])
+def test_the_op_with_its_convolution_matches_transformers(device, count):
+    (tokens, parameters), state = random_inputs(), random_state()
+    *parts, a, b = (x[:, :count] for x in tokens)
+    qkv = torch.cat(parts, -1)
+    weight, past = torch.randn(qkv.shape[-1], 4), torch.randn(BATCH, 3, qkv.shape[-1])
+    inputs = torch.cat([past, qkv], 1)
+    mixed = silu(conv1d(inputs.mT, weight[:, None], groups=len(weight))).mT
+    mixed = mixed.split([part.shape[-1] for part in parts], -1)
+    out, last = in_transformers([*mixed, a, b], parameters, state, [0, 0, 0, 1, 1, 1])
+
+    past, state = past.to(device), state.to(device)
+    gates = (x.to(device) for x in (a, b, *parameters))
+    result = qmill.convolved_delta_rule(
+        qkv.to(device), weight.to(device), past, *gates, state, True
+    )
+    assert relative_error(result, out.flatten(2)) < 1e-5
+    assert relative_error(state, last) < 1e-5
+    assert torch.equal(past.cpu(), inputs[:, -3:])
 
 
 def test_accepted_drafts_are_passed_again_and_rejected_ones_leave_no_trace(device):

@@ -76,6 +76,31 @@ def test_every_path_and_type_matches_float64_with_outliers(format):
             check(y, x.cpu().double(), values, eight_bit="int8" in plan)
 
 
+@pytest.mark.parametrize("gaps", [False, True])
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_each_product_of_a_chain_reads_what_the_one_before_wrote(device, tokens, gaps):
+    first, first_values = make_weight(device, rows=2 * COLS, cols=4096)
+    second, second_values = make_weight(device, cols=COLS if gaps else 2 * COLS, seed=1)
+    x, before = randn(tokens, 4096), randn(tokens, 2 * COLS)
+    columns = slice(None, None, 2 if gaps else 1)
+    norm = randn(2 * COLS)[columns].contiguous()
+    residual, y = before.clone().to(device), torch.empty(tokens, ROWS, device=device)
+    qmill.matmul_chain(
+        {"x": x.to(device), "w": first, "out": residual, "accumulate": True},
+        {"x": residual[:, columns], "w": second, "out": y, "norm_weight": norm.to(device)},
+    )
+    expected = before + x.double() @ first_values.T
+    assert row_error(residual.cpu(), expected) < TOLERANCE
+    assert (
+        row_error(y.cpu(), rms_norm(expected[:, columns], norm, 1e-5) @ second_values.T) < TOLERANCE
+    )
+
+
+def test_a_chain_needs_each_output():
+    with pytest.raises(ValueError, match="each product must have an out"):
+        qmill.matmul_chain({"x": randn(1, COLS), "w": make_weight("cpu")[0]})
+
+
 def test_several_products_share_quantized_activations(device):
     x, norm = randn(2, 9, COLS), randn(COLS)
     quantized = qmill.quantize_activations(x.to(device), norm_weight=norm.to(device))

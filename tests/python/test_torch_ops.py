@@ -57,6 +57,12 @@ def calls(device):
         norm = {"z": v, "norm_weight": vector[:16], "norm_eps": 0.1, "head_order": "tiled"}
         return qmill.gated_delta_rule(q, k, v, a, b, two, two, state, True, **norm), state
 
+    def convolved_delta_rule(x):
+        past, state, two = x.new_ones(1, 2, 48), x.new_ones(1, 2, 8, 16), vector[:2]
+        qkv, a, b = x[None, :, :52].split([48, 2, 2], -1)
+        out = qmill.convolved_delta_rule(qkv, taps[:48], past, a, b, two, two, state, True)
+        return out, past, state
+
     def causal_conv(x):
         state, one = x[None, :2].clone(), x.new_ones(1, dtype=torch.int32)
         return qmill.causal_conv(x, taps, state, vector, one, ends=one * x.shape[0]), state
@@ -173,6 +179,10 @@ def calls(device):
         "expert_feed_forward": lambda x: qmill.expert_feed_forward(
             x, gate_up, down, x[:, :2], ids(x)
         ),
+        "routed_feed_forward": lambda x: qmill.routed_feed_forward(
+            x, gate_up, down, x[:, :EXPERTS], 2
+        ),
+        "convolved_delta_rule": convolved_delta_rule,
         "rg_lru": rg_lru,
         "gated_delta_rule": gated_delta_rule,
         "causal_conv": causal_conv,
@@ -255,6 +265,19 @@ def test_a_compiled_call_takes_a_number_from_numpy():
 
     q = torch.randn(1, 3, 2, 8)
     assert torch.equal(torch.compile(attend, backend="aot_eager")(q), attend(q))
+
+
+def test_a_chain_compiles_as_its_products(device):
+    w = qmill.Weight.from_gguf(blocks_of(COLS), "Q4_K", device)
+
+    def chain(x):
+        first, second = torch.empty_like(x), torch.empty_like(x)
+        qmill.matmul_chain({"x": x, "w": w, "out": first}, {"x": first, "w": w, "out": second})
+        return second
+
+    x = randn(5, COLS, device=device)
+    assert_same(compiled(chain)(x), qmill.matmul(qmill.matmul(x, w), w))
+    assert_same(chain(x), compiled(chain)(x))
 
 
 def test_a_token_count_may_depend_on_data():

@@ -4,6 +4,7 @@ import math
 
 from qmill._frameworks import DType, Tensor, export_named, framework_of
 from qmill._native import kernels, library, without_kernels
+from qmill._ops.registry import TRACEABLE
 from qmill._ops.tracing import traceable
 from qmill._options import ACTIVATIONS, PATHS, PRECISIONS, choice, integer, real
 from qmill._records import records
@@ -163,6 +164,61 @@ def expert_feed_forward(
     y = framework.empty(x, (x.shape[0], down.shape[1]), out_dtype)
     kernels().expert_feed_forward(records.ExpertFeedForwardArgs(**inputs, out=y))
     return framework.result(x, y)
+
+
+@traceable()
+def routed_feed_forward(
+    x: Tensor,
+    gate_up: Weight,
+    down: Weight,
+    logits: Tensor,
+    top_k: int,
+    *,
+    score: str = "softmax",
+    renormalize: bool = True,
+    bias: Tensor | None = None,
+    scales: Tensor | None = None,
+    shared: bool = False,
+    activation: str = "silu",
+    out_dtype: DType | None = None,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    swiglu_alpha: float = 1.0,
+    swiglu_beta: float = 0.0,
+    swiglu_limit: float = math.inf,
+    precision: str = "16-bit",
+) -> Tensor:
+    """`expert_feed_forward` with the choice that `route` makes, and with the options of both.
+
+    For a batch of a few tokens, a GPU routes within the products' kernels.
+    """
+    with without_kernels() as launches:  # Torch must not trace these two as ops of their own.
+        weights, ids = TRACEABLE["route"].function(
+            logits,
+            top_k,
+            score=score,
+            renormalize=renormalize,
+            bias=bias,
+            scales=scales,
+            shared=shared,
+        )
+        y = TRACEABLE["expert_feed_forward"].function(
+            x,
+            gate_up,
+            down,
+            weights,
+            ids,
+            activation=activation,
+            out_dtype=out_dtype,
+            gate_up_bias=gate_up_bias,
+            down_bias=down_bias,
+            swiglu_alpha=swiglu_alpha,
+            swiglu_beta=swiglu_beta,
+            swiglu_limit=swiglu_limit,
+            precision=precision,
+        )
+    kernels().routed_feed_forward(*launches[0], *launches[1])
+    return y
 
 
 def _operand(name: str, x: Tensor, *axes: str) -> object:

@@ -1,8 +1,11 @@
 """The product with a quantized weight."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from qmill._frameworks import DType, Tensor, export_output, export_strided, framework_of
 from qmill._native import kernels, library, without_kernels
-from qmill._ops.tracing import traceable
+from qmill._ops.tracing import is_tracing, traceable
 from qmill._options import ACTIVATIONS, PATHS, PRECISIONS, choice, real
 from qmill._records import records
 from qmill._weight import Weight
@@ -74,6 +77,30 @@ def matmul(
     )
     kernels().matmul(call)
     return framework.result(x, y) if out is None else out
+
+
+def matmul_chain(*products: Mapping[str, Any]) -> None:
+    """Calls `matmul` with each mapping's keyword arguments in turn. Each must have an `out`.
+
+    Knowing what follows, a product prefetches the next one's weight. Where one reads the float32
+    `out` of the one before, a Hopper GPU ends the first and begins the second in one kernel.
+    """
+    if any(product.get("out") is None for product in products):
+        raise ValueError("matmul_chain: each product must have an out")
+    if is_tracing() or not all(map(_reads_in_place, products)):
+        for product in products:
+            matmul(**product)
+        return
+    with without_kernels() as launches:
+        for product in products:
+            matmul(**product)
+    kernels().matmul_chain(tuple(call for (call,) in launches))
+
+
+def _reads_in_place(product: Mapping[str, Any]) -> bool:
+    """Whether `matmul` copies no input. It would do so before the earlier products have run."""
+    inputs = [product.get(name) for name in ("x", "bias", "norm_weight")]
+    return all(x is None or framework_of("matmul: each input", x).rows(x) is x for x in inputs)
 
 
 def describe_matmul(x: Tensor, w: Weight, *, path: str = "auto", precision: str = "16-bit") -> str:

@@ -2,7 +2,14 @@
 
 import numpy as np
 
-from qmill._frameworks import Tensor, export_named, export_output, export_required, framework_of
+from qmill._frameworks import (
+    Tensor,
+    export_input,
+    export_named,
+    export_output,
+    export_required,
+    framework_of,
+)
 from qmill._native import kernels
 from qmill._ops.tracing import traceable
 from qmill._options import choice, integer, real
@@ -145,6 +152,63 @@ def causal_conv(
         records.CausalConvArgs(**inputs, silu=bool(silu), sequences=batch, state=held, out=out)
     )
     return framework.result(x, out)
+
+
+@traceable(writes=("conv_state", "state"))
+def convolved_delta_rule(
+    qkv: Tensor,
+    conv_weight: Tensor,
+    conv_state: Tensor,
+    a: Tensor,
+    b: Tensor,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    state: Tensor,
+    resume: bool | Tensor = False,
+    *,
+    z: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-6,
+    head_order: str = "grouped",
+    lengths: Tensor | None = None,
+    ends: Tensor | None = None,
+    slots: Tensor | None = None,
+    drafts: Tensor | None = None,
+) -> Tensor:
+    """`causal_conv` with SiLU, and then `gated_delta_rule` on the q, k and v that this gives.
+
+    They lie side by side in `qkv`. A GPU takes a few short sequences through both in one kernel.
+    """
+    op = "convolved_delta_rule"
+    framework = framework_of(f"{op}: qkv", qkv)
+    held = export_output(f"{op}: state", state)
+    if len(qkv.shape) < 2 or len(state.shape) != 4:
+        raise ValueError(
+            f"{op}: qkv has shape {list(qkv.shape)} and state has {list(state.shape)}, and they "
+            "must be [..., tokens, channels] and [slots, value_heads, key_dim, value_dim]"
+        )
+    out = framework.empty(qkv, (*qkv.shape[:-1], state.shape[1] * state.shape[3]), None)
+    common = {"sequences": _batch(op, ends, lengths, slots, resume)}
+    common |= export_named(op, drafts=drafts)
+    convolution = records.CausalConvArgs(
+        **common,
+        x=export_input(f"{op}: qkv", qkv),
+        weight=export_input(f"{op}: conv_weight", conv_weight),
+        silu=True,
+        state=export_output(f"{op}: conv_state", conv_state),
+        out=framework.empty(qkv, qkv.shape, None),
+    )
+    rule = records.GatedDeltaRuleArgs(
+        **common,
+        **export_required(op, a=a, b=b, a_log=a_log, dt_bias=dt_bias),
+        **export_named(op, z=z, norm_weight=norm_weight),
+        head_order=choice(f"{op}: head_order", head_order, _HEAD_ORDERS),
+        norm_eps=real(f"{op}: norm_eps", norm_eps),
+        state=held,
+        out=out,
+    )
+    kernels().convolved_delta_rule(convolution, rule)
+    return framework.result(qkv, out)
 
 
 def _batch(

@@ -10,6 +10,11 @@ from qmill._ops.registry import TRACEABLE, Traceable
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
+def is_tracing() -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and bool(torch.compiler.is_compiling())
+
+
 def traceable(name: str = "", writes: tuple[str, ...] = ()) -> Callable[[_Function], _Function]:
     """Makes a function or method `torch.ops.qmill.<name>` while Torch traces.
 
@@ -24,8 +29,7 @@ def traceable(name: str = "", writes: tuple[str, ...] = ()) -> Callable[[_Functi
 
         @functools.wraps(function)
         def dispatch(*args: Any, **options: Any) -> Any:
-            torch = sys.modules.get("torch")
-            if torch is None or not torch.compiler.is_compiling():
+            if not is_tracing():
                 return function(*args, **options)
             from qmill._ops import torch_library  # It imports Torch, which is optional.
 
