@@ -62,6 +62,9 @@ struct Request {
 
   /// Whether it takes from the prefix cache, and adds to it.
   bool use_cache = true;
+  /// Only requests of one partition share cached pages. A hit reveals that its prompt has been
+  /// seen, so give each user who must not learn that of the others a partition.
+  uint32_t cache_partition = 0;
 };
 
 using RequestId = int64_t;

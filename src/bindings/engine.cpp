@@ -143,6 +143,7 @@ void list_fields(Fields& field, Request& request) {
   field("prompt_output", request.prompt_output);
   field("scored_from", request.scored_from);
   field("use_cache", request.use_cache);
+  field("cache_partition", request.cache_partition);
   std::optional<ffi::Function> fill;
   std::optional<ffi::Tensor> bits;
   field("mask", fill);

@@ -67,6 +67,7 @@ Job::Job(RequestId id, Request request, const ModelInfo& model)
       penalizer_(request_),
       tokens_(std::move(request_.prompt)),
       scored_(request_.scored_from) {
+  sequence.partition = request_.cache_partition;
   if (!request_.ignore_eos)
     stop_ids_.insert(stop_ids_.end(), model.stop_ids.begin(), model.stop_ids.end());
   std::ranges::sort(stop_ids_);

@@ -148,6 +148,15 @@ TEST_P(EngineTest, PreemptedRequestsGoOnWithTheSameDraws) {
   EXPECT_EQ(run(engine, {requests[3]})[0].tokens, results[3].tokens);
 }
 
+TEST_P(EngineTest, OnlyRequestsOfOnePartitionShareTheCache) {
+  Request request{.prompt = random_ids(130), .max_tokens = 1};
+  Engine engine = load();
+  for (const auto& [partition, cached] : {std::pair{0U, 0}, {7U, 0}, {7U, 128}, {0U, 128}}) {
+    request.cache_partition = partition;
+    EXPECT_EQ(run(engine, {request})[0].cached_tokens, cached);
+  }
+}
+
 TEST_P(EngineTest, ACacheHitMatchesReference) {
   const Ids first = random_ids(200);
   Engine engine = load();

@@ -27,6 +27,14 @@ def own_server(**options):
     return scripted_server(scripted("hermes"), **options)
 
 
+def test_each_key_has_its_own_partition_of_the_cache():
+    with own_server(access=Access(keys=["first", "second"])) as server:
+        for key in ("first", "second", "first"):
+            assert server.fetch(CHAT, ASK, {"x-api-key": key}).status == 200
+        first, second, again = (request.cache_partition for request in server.engine.requests)
+        assert first == again != second
+
+
 def test_only_health_and_the_page_need_no_key():
     with own_server(access=Access(keys=[KEY, "second"])) as server:
         assert [server.fetch(path).status for path in ("/", "/health")] == [200, 200]

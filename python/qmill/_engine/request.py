@@ -42,6 +42,7 @@ class Request:
     scored_from: int = 0
     mask: Mask | None = None
     use_cache: bool = True
+    cache_partition: int = 0
 
     def to_record(self, vocab_size: int) -> Any:
         fields = vars(self) | vars(self.sampling)

@@ -15,6 +15,9 @@ from qmill._server.errors import ApiError
 OPEN_PATHS = frozenset({"/", "/health", "/v1/health"})
 """These need no key."""
 
+KEY_NUMBER = "qmill.key_number"
+"""Where a request's ASGI scope has what `Access.check` returned."""
+
 _AUTHORITY = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+?)\.?)(?::[0-9]+)?", re.ASCII)
 
 
@@ -34,11 +37,13 @@ class Access:
     exposed: bool = False
     """It listens beyond loopback, so it also goes by any IP address, which nobody can rebind."""
 
-    def check(self, path: str, headers: Headers) -> None:
+    def check(self, path: str, headers: Headers) -> int:
+        """Returns the number of the request's key, counted from 1, or 0 if it needs none."""
         if self.keys:
-            if path not in OPEN_PATHS and not self._has_key(headers):
+            number = self._key_number(headers)
+            if path not in OPEN_PATHS and not number:
                 raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
-            return
+            return number
         host = headers.get("host", "localhost").lower()  # Only programs leave it out.
         if not self._goes_by(host):
             raise ApiError(403, f"the Host {host!r} is refused: allow it with --allowed-hosts")
@@ -46,14 +51,16 @@ class Access:
         allowed = {None, f"http://{host}", f"https://{host}", *self.origins}
         if origin not in allowed and "*" not in allowed:
             raise ApiError(403, f"the Origin {origin!r} is refused: allow it with --cors-origins")
+        return 0
 
-    def _has_key(self, headers: Headers) -> bool:
+    def _key_number(self, headers: Headers) -> int:
         scheme, _, token = headers.get("authorization", "").partition(" ")
         offers = (token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
         # Digests are of one length, so the time does not tell a key's length either.
         offered = [hashlib.sha256(offer.encode("latin-1")).digest() for offer in offers if offer]
         wanted = [hashlib.sha256(key.encode()).digest() for key in self.keys]
-        return sum(hmac.compare_digest(a, b) for a in offered for b in wanted) > 0
+        matches = (n * hmac.compare_digest(a, b) for a in offered for n, b in enumerate(wanted, 1))
+        return max(matches, default=0)
 
     def _goes_by(self, authority: str) -> bool:
         if not (match := _AUTHORITY.fullmatch(authority)):
@@ -77,7 +84,7 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self.app
         try:
-            self.access.check(scope["path"], Headers(scope=scope))
+            scope[KEY_NUMBER] = self.access.check(scope["path"], Headers(scope=scope))
         except ApiError as error:
             app = error.response(scope["path"])
         await app(scope, receive, send)

@@ -25,11 +25,13 @@ class Job:
     Events collect here whether or not the client reads, so a slow one never holds up the engine.
     """
 
-    def __init__(self, replies: Sequence[Reply], arrived: float, streamed: bool) -> None:
+    def __init__(
+        self, replies: Sequence[Reply], arrived: float, streamed: bool, key_number: int
+    ) -> None:
         self.replies = replies
         self.arrived = arrived
         self.streamed = streamed
-        self.requests = _with_arrays([reply.request for reply in replies])
+        self.requests = _for_the_engine([reply.request for reply in replies], key_number)
         self.ids: list[int] = []
         self.unfinished = len(replies)
         self.error: ApiError | None = None
@@ -51,11 +53,17 @@ class Job:
         return changes
 
 
-def _with_arrays(requests: Sequence[Request]) -> list[Request]:
-    """Converts each prompt once, where `submit` would do it for each choice."""
+def _for_the_engine(requests: Sequence[Request], key_number: int) -> list[Request]:
+    """Converts each prompt once, where `submit` would do it for each choice.
+
+    Each API key has its own partition of the cache, so no client learns what another has sent.
+    """
     prompts = {id(request.prompt): request.prompt for request in requests}
     arrays = {key: np.array(prompt, np.int32) for key, prompt in prompts.items()}
-    return [dataclasses.replace(request, prompt=arrays[id(request.prompt)]) for request in requests]
+    return [
+        dataclasses.replace(request, prompt=arrays[id(request.prompt)], cache_partition=key_number)
+        for request in requests
+    ]
 
 
 class Dispatcher:

@@ -15,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from qmill._chat import BusyError, Event, Reply
 from qmill._server import limits
+from qmill._server.access import KEY_NUMBER
 from qmill._server.apis.base import Frame, Generation, Inquiry, Writer
 from qmill._server.dispatcher import Dispatcher, Job
 from qmill._server.errors import ApiError, json_response
@@ -112,7 +113,8 @@ class _Exchange:
         if (tokens := sum(reply.prompt_tokens for reply in replies)) > limits.CHOICE_TOKENS:
             product = "the prompts' tokens times n"
             raise ApiError(400, f"{product} are {tokens}, and at most {limits.CHOICE_TOKENS}")
-        return Job(replies, self._arrived, body.stream), body.writer(served, replies)
+        job = Job(replies, self._arrived, body.stream, self._request.scope[KEY_NUMBER])
+        return job, body.writer(served, replies)
 
     async def _generate(self, job: Job, writer: Writer) -> None:
         dispatcher = self._endpoint.dispatcher

@@ -49,7 +49,8 @@ void CacheManager::extend(Sequence& sequence, std::span<const int32_t> tokens) {
   std::vector<Prefix*>& prefixes = sequence.prefixes;
   while (std::ssize(prefixes) < whole_pages(tokens.size())) {
     const auto page = tokens.subspan(prefixes.size() * kPageTokens).first<kPageTokens>();
-    prefixes.push_back(tree_.extend(prefixes.empty() ? nullptr : prefixes.back(), page));
+    prefixes.push_back(
+        tree_.extend(prefixes.empty() ? nullptr : prefixes.back(), page, sequence.partition));
     publish_pages(sequence);
   }
 }

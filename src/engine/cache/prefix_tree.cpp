@@ -4,9 +4,10 @@
 
 namespace qmill::engine {
 
-Prefix* PrefixTree::extend(Node* parent, std::span<const int32_t, kPageTokens> tokens) {
-  Key key{reinterpret_cast<uintptr_t>(parent), {}};
-  std::ranges::copy(tokens, key.second.begin());
+Prefix* PrefixTree::extend(Node* parent, std::span<const int32_t, kPageTokens> tokens,
+                           uint32_t partition) {
+  Key key{reinterpret_cast<uintptr_t>(parent), {}, partition};
+  std::ranges::copy(tokens, std::get<1>(key).begin());
   const auto [entry, is_new] = nodes_.try_emplace(key, Node{parent, std::vector(pools_, kNoUnit)});
   if (is_new) {
     entry->second.key = &entry->first;

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <span>
-#include <utility>
+#include <tuple>
 #include <vector>
 
 #include "qmill/kv_cache.h"
@@ -21,7 +21,8 @@ class PrefixTree {
   struct Node;
 
  private:
-  using Key = std::pair<uintptr_t, std::array<int32_t, kPageTokens>>;  ///< Parent, last page.
+  /// The parent, the last page and the partition.
+  using Key = std::tuple<uintptr_t, std::array<int32_t, kPageTokens>, uint32_t>;
 
  public:
   struct Node {
@@ -36,7 +37,8 @@ class PrefixTree {
   explicit PrefixTree(size_t pools) : pools_(pools) {}
 
   /// Takes a reference to the text of `parent`, which may be null, followed by a page of `tokens`.
-  Node* extend(Node* parent, std::span<const int32_t, kPageTokens> tokens);
+  /// A text has another node in each partition.
+  Node* extend(Node* parent, std::span<const int32_t, kPageTokens> tokens, uint32_t partition);
   /// Gives up a reference. A node without any is forgotten.
   void release(Node* node);
 

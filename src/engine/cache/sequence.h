@@ -25,6 +25,7 @@ struct Sequence {
   /// of the next token. The scheduler sets it.
   int drafted_length = 0;
 
+  uint32_t partition = 0;         ///< As `Request::cache_partition`. Its owner sets it.
   std::vector<Prefix*> prefixes;  ///< For each whole page of its tokens, computed or not.
   int published_pages = 0;
   int32_t snapshot =
