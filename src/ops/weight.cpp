@@ -1,5 +1,6 @@
 #include "qmill/weight.h"
 
+#include <algorithm>
 #include <array>
 
 #include "base/require.h"
@@ -20,6 +21,15 @@ void check_blocks(std::string_view op, std::string_view name, size_t bytes, cons
           rows, ", ", weight.cols, "] has ", needed);
 }
 
+/// Not every kernel would pass a NaN of this format on.
+void check_codes(std::string_view op, std::span<const std::byte> blocks, const Weight& weight) {
+  if (weight.format != Format::kF8_E4M3) return;
+  uint8_t largest = 0;
+  for (const std::byte code : blocks)
+    largest = std::max<uint8_t>(largest, std::to_integer<uint8_t>(code) & Float8::kNan);
+  require(largest != Float8::kNan, op, ": the codes hold a NaN");
+}
+
 }  // namespace
 
 size_t packed_bytes(const Weight& weight) {
@@ -30,6 +40,7 @@ size_t packed_bytes(const Weight& weight) {
 void pack_weight(Context& ctx, std::span<const std::byte> blocks, const Weight& weight) {
   Checks("pack_weight", ctx).weight(weight);
   check_blocks("pack_weight", "blocks", blocks.size(), weight, weight.rows);
+  check_codes("pack_weight", blocks, weight);
   StoredWeight(weight).pack(ctx, std::array{blocks.data()});
 }
 
@@ -41,6 +52,7 @@ void pack_gated_weight(Context& ctx, std::span<const std::byte> gate, std::span<
           weight.rows);
   check_blocks(kOp, "gate", gate.size(), weight, weight.rows / 2);
   check_blocks(kOp, "up", up.size(), weight, weight.rows / 2);
+  for (const std::span blocks : {gate, up}) check_codes(kOp, blocks, weight);
   StoredWeight(weight).pack(ctx, std::array{gate.data(), up.data()});
 }
 

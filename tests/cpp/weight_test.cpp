@@ -11,10 +11,13 @@
 namespace qmill::test {
 namespace {
 
-/// Replaces the bytes that ggml never writes, and that come back as others of the same value.
+/// Replaces the bytes that ggml never writes, which are refused or come back as others of the same
+/// value.
 void make_canonical(Format format, std::span<std::byte> blocks) {
   for (size_t i = 0; i < blocks.size(); ++i) {
     if (format == Format::kNVFP4 && i % 36 < 4 && blocks[i] == std::byte{0x7F}) blocks[i] = {};
+    if (format == Format::kF8_E4M3 && (blocks[i] | std::byte{0x80}) == std::byte{0xFF})
+      blocks[i] = {};
     if (format != Format::kTQ1_0 || i % 54 >= 52) continue;
     const int numbers = i % 54 < 48 ? 243 : 81;
     blocks[i] =

@@ -60,6 +60,15 @@ def test_bad_blocks_are_refused(blocks, format, device, message):
         qmill.Weight.from_gguf(blocks, format, device)
 
 
+@pytest.mark.parametrize("nan", [0x7F, 0xFF])
+def test_a_nan_in_fp8_is_refused(nan):
+    codes = np.full((2, 64), 0x7E, np.uint8)
+    assert (qmill.Weight.from_gguf(codes, "F8_E4M3", "cpu").to_numpy() == 448).all()
+    codes[1, 63] = nan
+    with pytest.raises(ValueError, match="the codes hold a NaN"):
+        qmill.Weight.from_gguf(codes, "F8_E4M3", "cpu")
+
+
 def test_an_absent_gpu_is_named():
     with pytest.raises(RuntimeError, match="cuda:99"):
         qmill.Weight.from_gguf(np.zeros((2, 18), np.uint8), "Q4_0", "cuda:99")
