@@ -34,7 +34,7 @@ struct RecurrentBatch {
 ///     a = exp(-8 * softplus(decay_param) * sigmoid(gate_a + gate_a_bias))
 ///     u = x * sigmoid(gate_x + gate_x_bias)
 ///     h = a * h + sqrt(1 - a^2) * u      but h = u for the first token of a new sequence
-///     out = h,  h * y with `y`,  or  h * gelu_tanh(y + y_bias) with `y_bias` too
+///     out = h,  h * y with `y`,  or  h * gelu_tanh(y + y_bias) with `y_bias` or `gelu` too
 ///
 /// The last h is stored in `state`; a new sequence without tokens stores 0.
 ///
@@ -61,6 +61,7 @@ struct RgLruArgs {
   TensorView y_bias{};  ///< Optional [channels].
   TensorView state{};   ///< f32 [slots, channels].
   TensorView out{};     ///< As x.
+  bool gelu = false;    ///< Applies the GELU to `y`, which a `y_bias` does too.
 };
 
 /// The size of the workspace that `rg_lru` needs. It also serves the same call with fewer tokens or

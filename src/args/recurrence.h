@@ -115,6 +115,7 @@ struct RgLru {
   int gate_block = 0;
   Rows x{}, gate_x{}, gate_a{}, y{}, out{};
   const void *decay_param{}, *gate_x_bias{}, *gate_a_bias{}, *y_bias{};
+  bool gelu = false;
   float* state = nullptr;
   int64_t slot_stride = 0;
 

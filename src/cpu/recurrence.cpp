@@ -89,7 +89,7 @@ void rg_lru(ThreadPool& pool, const recurrence::RgLru& op) {
         const float loss = -std::expm1(rate[i] * sigmoid(gate_a[i] + gate_a_bias[i]));
         const bool starts = token == 0 && !sequence.resumes;
         h[i] = starts ? u : (1 - loss) * h[i] + std::sqrt(loss * (2 - loss)) * u;
-        out[i] = h[i] * (op.y_bias   ? activate(Activation::kGeluTanh, y[i] + y_bias[i])
+        out[i] = h[i] * (op.gelu     ? activate(Activation::kGeluTanh, y[i] + y_bias[i])
                          : op.y.data ? y[i]
                                      : 1);
       }

@@ -166,6 +166,7 @@ recurrence::RgLru checked(const Context& ctx, const RgLruArgs& a, Checks::Scope 
   const Operands operands("rg_lru", ctx, scope, a.sequences, a.x);
   operands.checks().output("state", a.state, {DType::kF32}, {Checks::kAny, operands.channels()});
   require(a.y.present() || !a.y_bias.present(), "rg_lru: y_bias needs y");
+  require(a.y.present() || !a.gelu, "rg_lru: gelu needs y");
   recurrence::RgLru op{.batch = operands.batch(a.state),
                        .dtype = a.x.dtype,
                        .channels = operands.channels(),
@@ -174,6 +175,7 @@ recurrence::RgLru checked(const Context& ctx, const RgLruArgs& a, Checks::Scope 
                        .out = operands.output(a.out),
                        .decay_param = operands.parameter("decay_param", a.decay_param),
                        .y_bias = operands.bias("y_bias", a.y_bias),
+                       .gelu = a.gelu || a.y_bias.present(),
                        .state = static_cast<float*>(a.state.data),
                        .slot_stride = a.state.strides[0]};
   set_gates(op, operands, a);

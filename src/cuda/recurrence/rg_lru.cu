@@ -169,7 +169,7 @@ __global__ __launch_bounds__(kThreads,
     for (int t = 0; t < kSegmentTokens; ++t) {
       const Affine step = parameters.step(tokens[t], i, t == 0 && first == 0 && !sequence.resumes);
       if (t < count) map = t == 0 ? step : map.then(step);
-      const float branch = parameters.branch(tokens[t], i, op.y_bias != nullptr);
+      const float branch = parameters.branch(tokens[t], i, op.gelu);
       outputs[t][i] = {map.a * branch, map.b * branch};
     }
     segment_maps[segment][column + i] = map;
@@ -223,7 +223,7 @@ __global__ __launch_bounds__(kThreads, kStepBlocksPerMultiprocessor) void step(
     for (int i = 0; i < N; ++i) {
       const Parameters parameters(op, stored, i);
       state.h[i] = parameters.step(token, i, !sequence.resumes)(state.h[i]);
-      values[i] = state.h[i] * parameters.branch(token, i, op.y_bias != nullptr);
+      values[i] = state.h[i] * parameters.branch(token, i, op.gelu);
     }
     Column<C>(op.out, sequence, 0, channel).store(0, values);
   }

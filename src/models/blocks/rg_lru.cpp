@@ -25,7 +25,6 @@ RgLru::RgLru(Loader& loader, const DecoderConfig& config, const BlockNames& name
   conv_weight_ = loader.constant(taps.data(), DType::kF32, {width_, taps_});
   conv_bias_ = loader.constant(loader.floats(at + "conv_1d.bias", {width_}));
   decay_ = loader.constant(loader.floats(at + "rg_lru.recurrent_param", {width_}));
-  gelu_bias_ = loader.constant(std::vector<float>(width_));
   load_gates(loader, at + "rg_lru.");
 }
 
@@ -110,9 +109,9 @@ TensorView RgLru::mix(Runner& run, const BlockState& state, const TensorView& xy
               .gates_bias = gate_bias_,
               .gate_block = block,
               .y = batched(batch, xy.slice(1, width_, width_)),
-              .y_bias = gelu_bias_,
               .state = state.recurrent.slice(1, past_inputs, width_),
-              .out = batched(batch, x)});
+              .out = batched(batch, x),
+              .gelu = true});
   return x;
 }
 

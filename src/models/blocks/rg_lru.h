@@ -29,7 +29,6 @@ class RgLru final : public Block {
   Projection input_;
   Projection output_;
   TensorView conv_weight_, conv_bias_, decay_, gate_bias_, block_numbers_;
-  TensorView gelu_bias_;  ///< Zeros, since `rg_lru` applies its GELU only after a bias.
   ExpertWeights gate_weights_;
 };
 
