@@ -23,6 +23,8 @@ constexpr int kThreads = BlockSelect::kThreads;
 constexpr int kWarps = kThreads / 32;
 constexpr int kMaxGroups = kThreads;  // The last block gives each group a thread.
 constexpr int kLoadsInFlight = 8;
+constexpr int kGroupsInFlight = 4;
+static_assert(kMaxGroups % kGroupsInFlight == 0);
 
 /// Outranks every token, for a row that holds a NaN or plus infinity.
 constexpr Ranked kDamaged = ~Ranked{0};
@@ -116,17 +118,40 @@ class Candidates {
   int listed_tokens_ = 0;
 };
 
+/// A warp takes `Groups` neighbouring groups at a time, so that all their loads are in flight.
+template <int Groups>
 __device__ void rank_groups(const SampleParams& p, const float* logits, Ranked* group_bests) {
-  const int group = blockIdx.x * kWarps + threadIdx.x / 32;
-  const int end = min((group + 1) << p.group_shift, p.vocab);
-  Ranked best = 0;
-#pragma unroll 4
-  for (int token = (group << p.group_shift) + threadIdx.x % 32; token < end; token += 32) {
-    const float logit = logits[token];
-    best = max(best, logit < INFINITY ? ranked(logit, token) : kDamaged);
+  constexpr int kRuns = 4;  // Of 32 tokens, that it reads of each group at once.
+  const int lane = threadIdx.x % 32;
+  const int group_tokens = 1 << p.group_shift;
+#pragma unroll 1
+  for (int first = (blockIdx.x * kWarps + threadIdx.x / 32) * Groups; first < p.groups;
+       first += gridDim.x * kWarps * Groups) {
+    Ranked bests[Groups] = {};
+#pragma unroll 1
+    for (int offset = lane; offset < group_tokens; offset += 32 * kRuns) {
+      float values[Groups][kRuns];
+      const auto for_each_token = [&](auto visit) {
+#pragma unroll
+        for (int i = 0; i < Groups * kRuns; ++i) {
+          const int in_group = offset + 32 * (i % kRuns);
+          const unsigned token =
+              (static_cast<unsigned>(first + i / kRuns) << p.group_shift) + in_group;
+          if (in_group < group_tokens && token < p.vocab)
+            visit(values[i / kRuns][i % kRuns], bests[i / kRuns], token);
+        }
+      };
+      for_each_token([&](float& value, Ranked&, int token) { value = logits[token]; });
+      for_each_token([&](float logit, Ranked& best, int token) {
+        best = max(best, logit < INFINITY ? ranked(logit, token) : kDamaged);
+      });
+    }
+#pragma unroll
+    for (int i = 0; i < Groups; ++i) {
+      const Ranked best = warp_max(bests[i]);
+      if (lane == 0) group_bests[first + i] = best;
+    }
   }
-  best = warp_max(best);
-  if (threadIdx.x % 32 == 0) group_bests[group] = best;
 }
 
 /// True in the block of a row that calls it last, which then sees what the others wrote.
@@ -192,7 +217,11 @@ __global__ void __launch_bounds__(kThreads) sample_rows(const __grid_constant__ 
   memcpy(&settings, words, sizeof(settings));
   const int32_t draw_number = p.draws[row];
 
-  rank_groups(p, logits, group_bests);
+  if (gridDim.x * kWarps >= p.groups) {
+    rank_groups<1>(p, logits, group_bests);
+  } else {
+    rank_groups<kGroupsInFlight>(p, logits, group_bests);
+  }
   if (!arrive_last(p.arrivals + row)) return;
 
   const Ranked group_best = threadIdx.x < p.groups ? __ldcg(group_bests + threadIdx.x) : 0;
@@ -220,7 +249,10 @@ void sample(const DeviceContext& ctx, const SampleArgs& args, Workspace workspac
   for (int64_t first = 0; first < args.rows(); first += kRowsPerLaunch) {
     const int64_t rows = std::min(kRowsPerLaunch, args.rows() - first);
     const auto from = [&](const TensorView& view) { return view.slice(0, first, rows).data; };
-    launch(ctx, sample_rows, {.grid = dim3(ceil_div(groups, kWarps), rows), .block = kThreads},
+    // A block fills a multiprocessor, and each further wave of them would cost a trip to L2.
+    const int64_t blocks =
+        std::clamp<int64_t>(ctx.info().multiprocessors / rows, 1, ceil_div(groups, kWarps));
+    launch(ctx, sample_rows, {.grid = dim3(blocks, rows), .block = kThreads},
            {.logits = static_cast<const float*>(from(args.logits)),
             .logits_stride = args.logits.strides[0],
             .settings = static_cast<const int32_t*>(from(args.settings)),
