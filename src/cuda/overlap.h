@@ -25,6 +25,10 @@ class Overlap {
   /// them.
   bool follows_an_op(void* stream) const;
 
+  /// Whether a kernel with a block in half of each multiprocessor would have to wait for the one
+  /// before it, where a kernel of another shape could start early.
+  bool bars_halves(void* stream) const { return !last_.takes_halves && follows_an_op(stream); }
+
   bool allows(void* stream, const LaunchShape& shape) const;
   void record(void* stream, const LaunchShape& shape);
 

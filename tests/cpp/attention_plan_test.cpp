@@ -156,14 +156,16 @@ class DecodeStep {
 
   /// Of each block, its pieces that are work.
   std::vector<std::vector<attn::DecodePiece>> pieces(const attn::Plan& plan) const {
+    if (plan.small_blocks) return pieces<128, false, true>(plan);
     if (plan.turing)
       return plan.padded_dim == 128 ? pieces<128, true>(plan) : pieces<512, true>(plan);
     return plan.padded_dim == 128 ? pieces<128, false>(plan) : pieces<512, false>(plan);
   }
 
-  template <int Dim, bool Turing>
+  template <int Dim, bool Turing, bool Small = false>
   std::vector<std::vector<attn::DecodePiece>> pieces(const attn::Plan& plan) const {
-    constexpr attn::DecodeShape kNarrow{.dim = Dim, .wide = false, .turing = Turing};
+    constexpr attn::DecodeShape kNarrow{
+        .dim = Dim, .wide = false, .turing = Turing, .small = Small};
     constexpr attn::DecodeShape kWide{.dim = Dim, .wide = true, .turing = Turing};
     const attn::DecodeSplit& split = plan.decode;
     std::vector<std::vector<attn::DecodePiece>> found(split.blocks);

@@ -98,6 +98,25 @@ TEST_P(SelfAttention, LongSequencesAmongManyShortOnesMatch) {
   }
 }
 
+// On an H100 these take small blocks, and the long sequence is split.
+TEST_P(SelfAttention, LargeBatchesOfOneTokenMatch) {
+  for (const int head_dim : {64, 128, 256}) {
+    for (const KvType type : kKvTypes) {
+      SelfAttentionSpec spec{.heads = 24,
+                             .kv_heads = 8,
+                             .head_dim = head_dim,
+                             .cache_type = type,
+                             .row_type = type == KvType::kF16 ? DType::kF16 : DType::kBF16,
+                             .settled = head_dim == 128,
+                             .max_new_tokens = 1,
+                             .check_every = 3};
+      for (int s = 0; s < 36; ++s) spec.sequences.push_back({1 + s % 8 * s / 2, 1});
+      spec.sequences[3].length = 1200;
+      EXPECT_TRUE(matches(spec));
+    }
+  }
+}
+
 // With more KV heads than half an H100's multiprocessors, one block walks all keys of each.
 TEST_P(SelfAttention, LongSequencesThatStayWholeMatch) {
   for (const KvType type : {KvType::kF16, KvType::kInt8}) {

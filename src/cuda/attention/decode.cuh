@@ -18,6 +18,7 @@
 #include "cuda/attention/decode_merge.cuh"
 #include "cuda/attention/decode_walk.cuh"
 #include "cuda/launch.cuh"
+#include "cuda/overlap.h"
 
 namespace qmill::attn {
 
@@ -51,7 +52,8 @@ __device__ inline void clear_spare_rows(const DecodeParams& p) {
 }
 
 template <class Config>
-__global__ void __launch_bounds__(32 * Config::template For<ptx::kTuring>::kWarps, 2)
+__global__ void __launch_bounds__(32 * Config::template For<ptx::kTuring>::kWarps,
+                                  Config::kShape.multiprocessor_blocks())
     decode_kernel(const __grid_constant__ DecodeParams p) {
   using C = Config::template For<ptx::kTuring>;
   extern __shared__ __align__(128) uint4 memory[];
@@ -89,32 +91,45 @@ __global__ void __launch_bounds__(32 * Config::template For<ptx::kTuring>::kWarp
   if (follows_prefix_pass<C>(p)) ptx::griddep_wait();  // So that this kernel ends after that one.
 }
 
+/// The shared memory that keeps a spread launch's blocks on different multiprocessors.
+inline int claimed_bytes(const cuda::DeviceContext& ctx, const DecodeParams& params) {
+  const DeviceInfo& info = ctx.info();
+  if (!params.spread || !info.dependent_launch) return 0;
+  // Half leaves room for one block of the next kernel, and no more. But with many tokens, the
+  // products on both sides may fill the multiprocessors. Only a block that does so too can then
+  // start as soon as one of theirs has ended.
+  constexpr int kFewTokens = 8;
+  const bool whole = params.queries.tokens > kFewTokens && !params.batch.prefixes.present() &&
+                     ctx.overlap().bars_halves(ctx.stream());
+  return whole ? info.shared_bytes : info.half_shared_bytes();
+}
+
 template <class C>
 void launch_decode_for(const cuda::DeviceContext& ctx, const DecodeParams& params) {
-  using Small = C::template For<true>;
+  using OnTuring = C::template For<true>;
   static_assert(sizeof(DecodeShared<C>) <= DeviceInfo::kAmpereSharedBytes);
-  static_assert(sizeof(DecodeShared<Small>) <= DeviceInfo::kTuringSharedBytes);
-  const bool small = ctx.info().turing;
-  const int needed = small ? sizeof(DecodeShared<Small>) : sizeof(DecodeShared<C>);
-  // Half of the shared memory leaves room for one block of the next kernel, and no more.
-  const int claimed =
-      params.spread && ctx.info().dependent_launch ? ctx.info().half_shared_bytes() : 0;
+  static_assert(sizeof(DecodeShared<OnTuring>) <= DeviceInfo::kTuringSharedBytes);
+  const bool turing = ctx.info().turing;
+  const int needed = turing ? sizeof(DecodeShared<OnTuring>) : sizeof(DecodeShared<C>);
   launch(ctx, decode_kernel<C>,
          {.grid = dim3(params.split.blocks),
-          .block = dim3(32 * (small ? Small::kWarps : C::kWarps)),
-          .shared_bytes = std::max(needed, claimed)},
+          .block = dim3(32 * (turing ? OnTuring::kWarps : C::kWarps)),
+          .shared_bytes = std::max(needed, claimed_bytes(ctx, params))},
          params);
 }
 
-template <int Dim, bool Wide>
+template <int Dim, bool Wide, bool Small = false>
 void launch_decode_of(const cuda::DeviceContext& ctx, const Plan& plan,
                       const DecodeParams& params) {
+  if constexpr (!Small && DecodeShape{Dim, Wide}.may_be_small()) {
+    if (plan.small_blocks) return launch_decode_of<Dim, Wide, true>(ctx, plan, params);
+  }
   if (params.keys.quantized()) {
-    launch_decode_for<DecodeConfig<nv_bfloat16, Dim, true, Wide>>(ctx, params);
+    launch_decode_for<DecodeConfig<nv_bfloat16, Dim, true, Wide, Small>>(ctx, params);
   } else if (plan.operand_type == DType::kF16) {
-    launch_decode_for<DecodeConfig<half, Dim, false, Wide>>(ctx, params);
+    launch_decode_for<DecodeConfig<half, Dim, false, Wide, Small>>(ctx, params);
   } else {
-    launch_decode_for<DecodeConfig<nv_bfloat16, Dim, false, Wide>>(ctx, params);
+    launch_decode_for<DecodeConfig<nv_bfloat16, Dim, false, Wide, Small>>(ctx, params);
   }
 }
 

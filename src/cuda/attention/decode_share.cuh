@@ -9,15 +9,15 @@
 namespace qmill::attn {
 
 /// What a decode kernel is built for.
-template <class T, int Dim, bool Quantized, bool Wide, bool Turing = false>
+template <class T, int Dim, bool Quantized, bool Wide, bool Small, bool Turing = false>
 struct DecodeConfig {
   using Element = T;
   /// A kernel has the same name on every architecture, and finds its own shape here.
   template <bool OnTuring>
-  using For = DecodeConfig<T, Dim, Quantized, Wide, OnTuring>;
+  using For = DecodeConfig<T, Dim, Quantized, Wide, Small, OnTuring>;
 
   static constexpr DecodeShape kShape{
-      .dim = Dim, .wide = Wide, .quantized = Quantized, .turing = Turing};
+      .dim = Dim, .wide = Wide, .quantized = Quantized, .turing = Turing, .small = Small};
   static constexpr int kDim = Dim;
   static constexpr bool kQuantized = Quantized;
   static constexpr bool kWide = Wide;

@@ -43,8 +43,9 @@ DecodeSplit DecodeSplit::of(const Problem& problem, DecodeShape shape, int max_t
   const int head_units = sequences * split.max_parts.value();
   split.units = head_units * problem.keys.heads;
   split.blocks = std::max(split.units, device.multiprocessors);
-  split.head_slots = std::min(split.blocks, max_slots(device)) / problem.keys.heads;
-  split.whole_rounds = std::clamp(sequences / kSequencesPerRound, kMergeRounds, kMaxWholeRounds);
+  split.head_slots = std::min(split.blocks, max_slots(shape, device)) / problem.keys.heads;
+  split.whole_rounds = std::clamp(sequences / kSequencesPerRound, kMergeRounds, kMaxWholeRounds) *
+                       (shape.small ? 2 : 1);
   split.max_weight = std::numeric_limits<int>::max() / std::max({head_units, split.head_slots, 1});
   return split;
 }

@@ -28,9 +28,15 @@ struct DecodeShape {
   bool wide;               ///< Whether a sequence may have several queries.
   bool quantized = false;  ///< Only the kernel itself needs to know.
   bool turing = false;     ///< As in `DeviceInfo`.
+  /// Whether a block has half the warps, so that twice as many fit on a multiprocessor. Short
+  /// sequences are bound by latency, and a large batch of them then takes half as many waves.
+  bool small = false;
 
-  // With these, a block has 64 KB of 16-bit keys and values in flight, and on Turing half of that.
-  constexpr int warps() const { return (dim <= 128 ? 8 : 4) / (turing ? 2 : 1); }
+  constexpr bool may_be_small() const { return !wide && !large() && !turing; }
+  constexpr int multiprocessor_blocks() const { return small ? 4 : 2; }
+
+  // With these, a block has 64 KB of 16-bit keys and values in flight, or half of that.
+  constexpr int warps() const { return (dim <= 128 ? 8 : 4) / (turing || small ? 2 : 1); }
   /// A tile of codes has half the bytes, so the narrow kernel takes twice the keys in a step. The
   /// softmax's fixed work for each step would otherwise keep it from memory speed.
   constexpr int tile_keys() const {
@@ -119,8 +125,10 @@ struct DecodeSplit {
   static DecodeSplit of(const Problem& problem, DecodeShape shape, int max_tokens,
                         const DeviceInfo& device);
 
-  /// Two blocks fit on a multiprocessor, and all splits should run at once.
-  static constexpr int max_slots(const DeviceInfo& device) { return 2 * device.multiprocessors; }
+  /// All splits should run at once.
+  static constexpr int max_slots(DecodeShape shape, const DeviceInfo& device) {
+    return shape.multiprocessor_blocks() * device.multiprocessors;
+  }
 
   constexpr int slots() const { return head_slots * kv_heads.value(); }
 

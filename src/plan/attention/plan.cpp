@@ -155,6 +155,10 @@ Plan plan_attention(const Problem& problem, AttentionPath path, const DeviceInfo
   if (const int tokens = decode_tokens(problem, path, kernel, device); tokens > 0) {
     const DecodeShape shape{.dim = plan.padded_dim, .wide = tokens > 1, .turing = device.turing};
     plan.decode = DecodeSplit::of(problem, shape, tokens, device);
+    if (shape.may_be_small() && plan.decode.units > DecodeSplit::max_slots(shape, device)) {
+      plan.small_blocks = true;
+      plan.decode = DecodeSplit::of(problem, plan.decode_shape(), tokens, device);
+    }
     if (batch.prefixes.present()) {
       const Problem packs = prefix_pass(problem);
       const DecodeShape wide{.dim = plan.padded_dim, .wide = true, .turing = device.turing};
@@ -196,7 +200,8 @@ std::string describe(const Plan& plan) {
   if (const DecodeSplit& decode = plan.decode; decode.units > 0) {
     text += concat(", decode of up to ", decode.max_tokens, " x ",
                    int{decode.part_heads[decode.max_tokens - 1]}, " rows in ", decode.blocks,
-                   " blocks, with ", decode.slots(), " slots for splits");
+                   plan.small_blocks ? " small" : "", " blocks, with ", decode.slots(),
+                   " slots for splits");
   }
   if (plan.prefixes.units > 0)
     text += concat(", shared prefixes in ", plan.prefixes.blocks, " blocks");
@@ -211,9 +216,10 @@ WorkspaceLayout WorkspaceLayout::of(const Problem& problem, const DeviceInfo& de
                            : 0;
   if (!may_decode(problem)) return {.bytes = relay};
   const auto partials = [&](bool wide) {
-    const DecodeShape shape{.dim = dim, .wide = wide, .turing = device.turing};
-    return round_up<size_t>(shape.partial_bytes() * shape.rows() * DecodeSplit::max_slots(device),
-                            256);
+    DecodeShape shape{.dim = dim, .wide = wide, .turing = device.turing};
+    shape.small = shape.may_be_small();
+    return round_up<size_t>(
+        shape.partial_bytes() * shape.rows() * DecodeSplit::max_slots(shape, device), 256);
   };
   WorkspaceLayout layout{.queries_offset = partials(problem.batch.queries.limit > 1),
                          .prefix_partials_offset = partials(false),

@@ -62,7 +62,8 @@ struct Plan {
   int padded_dim = 0;
   DType operand_type = DType::kF16;  ///< Of the queries, and of tiles of keys and values.
 
-  bool turing = false;  ///< As in `DeviceInfo`.
+  bool turing = false;        ///< As in `DeviceInfo`.
+  bool small_blocks = false;  ///< As `DecodeShape::small`.
 
   DecodeSplit decode;    ///< Without units if the tile kernel takes every sequence.
   DecodeSplit prefixes;  ///< For `prefix_pass`. Without units if the call has none.
@@ -75,7 +76,8 @@ struct Plan {
 
   constexpr int tile_clusters() const { return tile_blocks / tile_cluster; }
   constexpr DecodeShape decode_shape() const {
-    return {.dim = padded_dim, .wide = decode.max_tokens > 1, .turing = turing};
+    return {
+        .dim = padded_dim, .wide = decode.max_tokens > 1, .turing = turing, .small = small_blocks};
   }
 };
 
