@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <utility>
+#include <vector>
 
 #include "base/require.h"
 #include "cpu/matmul/matmul.h"
@@ -133,6 +134,29 @@ bool is_one_call(const MatmulArgs& args) {
          product.reorder() == nullptr && !product.next();
 }
 
+/// The products of a chain, each with the path that is fastest among the others.
+std::vector<MatmulArgs> with_paths(const Context& ctx, std::span<const MatmulArgs> given) {
+  std::vector<MatmulArgs> products(given.begin(), given.end());
+  const auto holds = [&](auto predicate, const MatmulArgs& args) {
+    StoredProducts stored(args);
+    return is_one_call(args) && stored.next() && predicate(stored.args());
+  };
+  dispatch(
+      ctx, [](auto&) {},
+      [&](auto& gpu) {
+        const auto tiled = [&](const MatmulArgs& args) { return cuda::takes_wgmma(gpu, args); };
+        const auto follows = [&](const MatmulArgs& args) {
+          return cuda::prefers_wgmma_beside_it(gpu, args);
+        };
+        if (std::ranges::none_of(given, [&](const auto& args) { return holds(tiled, args); }))
+          return;
+        for (MatmulArgs& args : products) {
+          if (holds(follows, args)) args.path = MatmulPath::kWgmma;
+        }
+      });
+  return products;
+}
+
 }  // namespace
 
 size_t matmul_workspace_bytes(const Context& ctx, const MatmulArgs& args) {
@@ -169,10 +193,11 @@ size_t matmul_chain_workspace_bytes(const Context& ctx, std::span<const MatmulAr
 
 void matmul_chain(Context& ctx, std::span<const MatmulArgs> products, Workspace workspace) {
   for (const MatmulArgs& args : products) check_call(ctx, args, workspace);
+  const std::vector<MatmulArgs> chain = with_paths(ctx, products);
   cuda::Planes pending;
-  for (size_t i = 0; i < products.size(); ++i) {
-    MatmulArgs args = products[i];
-    const MatmulArgs* const next = i + 1 < products.size() ? &products[i + 1] : nullptr;
+  for (size_t i = 0; i < chain.size(); ++i) {
+    MatmulArgs args = chain[i];
+    const MatmulArgs* const next = i + 1 < chain.size() ? &chain[i + 1] : nullptr;
     // A hint names one weight. Of several, it would start only some of a kernel's blocks early.
     if (next != nullptr && next->weights.size() == 1 && args.prefetch == nullptr)
       args.prefetch = next->weights.data();

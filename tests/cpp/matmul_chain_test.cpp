@@ -49,6 +49,15 @@ TEST_P(MatmulChain, AResidualPassesFromOneProductToTheNext) {
   }
 }
 
+// On Hopper, the second product would stream by itself, and here follows the first one's path.
+TEST_P(MatmulChain, ASmallProductMayTakeItsNeighboursKernel) {
+  if (!device().is_cuda()) GTEST_SKIP() << "the shapes are for a GPU's splits";
+  for (const int64_t tokens : {9, 16, 64}) {
+    check({.weights = {{Format::kQ4_K, 4096}}, .tokens = tokens, .cols = 14336, .accumulate = true},
+          {.weights = {{tokens == 64 ? Format::kF32 : Format::kQ6_K, 128}}, .norm = true});
+  }
+}
+
 TEST_P(MatmulChain, RandomPairsMatch) {
   const bool gpu = device().is_cuda();
   for_random_cases(gpu ? 40 : 10, [&](Random& random, uint64_t seed) {

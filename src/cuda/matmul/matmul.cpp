@@ -234,17 +234,15 @@ bool can_leave_sums(const DeviceContext& ctx, const MatmulArgs& args, const Matm
   const TensorView &y = args.y, &x = next.x;
   if (x.data != y.data || x.dtype != y.dtype || x.shape != y.shape || x.strides != y.strides ||
       args.bias.present() || args.gate != Activation::kNone || !Output(args).paired ||
-      !can_reduce(ctx, Input(next)) || !is_tiled(ctx, next)) {
+      !can_reduce(ctx, Input(next))) {
     return false;
   }
-  const auto takes_wgmma = [&](const MatmulArgs& product) {
-    return TiledProduct::takes_wgmma(path_of(product), ctx.info());
-  };
   const auto is_16_bit = [&](const Weight& weight) {
     return choose_operands({x.shape[0], weight.cols, {&weight, 1}}, next.precision, next.path,
                            ctx.info()) == OperandType::k16Bit;
   };
-  return takes_wgmma(args) && takes_wgmma(next) && std::ranges::all_of(next.weights, is_16_bit);
+  return takes_wgmma(ctx, args) && takes_wgmma(ctx, next) &&
+         std::ranges::all_of(next.weights, is_16_bit);
 }
 
 /// Makes a launch store each block's own results, as f32 planes of the shape of y.
@@ -300,6 +298,16 @@ Planes tiled_matmul(const DeviceContext& ctx, const MatmulArgs& args, Workspace 
 
 bool takes_adapter(const DeviceContext& ctx, const MatmulArgs& args) {
   return adapted_plan(ctx, args).has_value();
+}
+
+bool takes_wgmma(const DeviceContext& ctx, const MatmulArgs& args) {
+  return TiledProduct::takes_wgmma(path_of(args), ctx.info()) && is_tiled(ctx, args);
+}
+
+bool prefers_wgmma_beside_it(const DeviceContext& ctx, const MatmulArgs& args) {
+  const int64_t tokens = args.x.shape[0];
+  return path_of(args) == MatmulPath::kAuto && tokens > StreamPlan::kMmaTokens &&
+         tokens <= WgmmaPlan::kMaxNarrowTokens && !dots_plan(ctx, args) && !split_plan(ctx, args);
 }
 
 size_t matmul_workspace_bytes(const DeviceContext& ctx, const MatmulArgs& args) {

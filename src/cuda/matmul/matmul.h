@@ -16,6 +16,14 @@ bool takes_adapter(const DeviceContext& ctx, const MatmulArgs& args);
 size_t matmul_workspace_bytes(const DeviceContext& ctx, const MatmulArgs& args);
 std::string describe_matmul(const DeviceContext& ctx, const MatmulArgs& args);
 
+/// Whether the product takes the wgmma kernel.
+bool takes_wgmma(const DeviceContext& ctx, const MatmulArgs& args);
+
+/// Whether it streams by its own choice, but should take that kernel in a chain where another
+/// product does. Such a kernel fills the multiprocessors, so nothing starts early beside it, and
+/// only between two of them can one kernel add up the sums and convert them.
+bool prefers_wgmma_beside_it(const DeviceContext& ctx, const MatmulArgs& args);
+
 /// `next` is null, or the product that the caller makes next, without an adapter and on the same
 /// workspace. This one may then leave its sums for that one to complete, and returns them to be
 /// that one's `pending`.
