@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(qmill VERSION 0.1.0 LANGUAGES CXX)
+project(qmill VERSION 0.2.0 LANGUAGES CXX)
 
 set(QMILL_CUDA_ARCHS "auto" CACHE STRING
     "GPUs to build for: auto (those found, if any), none, or a list such as 80;90a;80-ptx")
