@@ -39,8 +39,8 @@ class DeviceState {
 
   Stages& stages_;
   const Networks& networks_;
-  std::vector<models::StateSpec> specs_;  ///< These two have an entry for each block.
-  std::vector<models::BlockState> states_;
+  std::vector<models::StateSpec> specs_;    ///< One for each block.
+  std::vector<models::BlockState> states_;  ///< One for each block.
   /// For each stage, f32 [sequences + snapshots, floats]. A row holds all of the stage's layers, so
   /// a snapshot is one copy there.
   std::vector<TensorView> recurrent_;

@@ -22,11 +22,11 @@ struct Networks {
   int64_t parameters = 0;  ///< Of the model alone.
   std::vector<size_t> stage_bytes{};
   std::vector<size_t> layer_bytes{};    ///< What each layer takes of its stage.
-  std::vector<std::string> warnings{};  ///< These two are the loader's, about the model.
-  Precision activations{};
+  std::vector<std::string> warnings{};  ///< What the loader found wrong with the model.
+  Precision activations{};              ///< The coarsest that the loader allowed any product.
 
   std::unique_ptr<Drafter> drafter{};
-  int drafts = 0;  ///< These two are the `DraftSource`'s.
+  int drafts = 0;  ///< As in `DraftSource`.
   float synthetic_rate = -1;
   DraftPolicy policy{};
 

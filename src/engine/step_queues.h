@@ -27,8 +27,8 @@ class StepQueues {
              bool measuring);
 
   std::deque<Buffer> memory_;
-  std::vector<models::Arena> caches_;  ///< These two have an entry for each stage, or none.
-  std::deque<models::Offload> offloads_;
+  std::vector<models::Arena> caches_;     ///< One for each stage, or none.
+  std::deque<models::Offload> offloads_;  ///< One for each stage, or none.
   std::unique_ptr<Executor> executor_;
   std::unique_ptr<Speculator> speculator_;
 };

@@ -18,7 +18,7 @@ cmake --build "$out/targets"
   PYTHONPATH=python:tests/python "${PYTHON:-.venv/bin/python}" tests/fuzz/write_seeds.py "$out"
 
 # The words that the readers look for.
-grep -ohE '"[A-Za-z0-9_.]{3,60}"' src/io/*.cpp src/models/*.cpp | sort -u >"$out/words"
+grep -rohE '"[A-Za-z0-9_.]{3,60}"' src/io src/models | sort -u >"$out/words"
 cd "$out"
 for target in "${targets[@]}"; do
   "targets/$target" "corpus/$target" -dict=words -max_len=16384 -max_total_time="$seconds" \

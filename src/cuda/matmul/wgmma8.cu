@@ -13,9 +13,9 @@ namespace qmill::cuda::wgmma_matmul {
 namespace {
 
 constexpr int kLaunchRegisters = 168;
-constexpr int kFragmentCols = 32;
+[[maybe_unused]] constexpr int kFragmentCols = 32;
 /// As in the 16-bit kernels, a scale below this is zero. A row's largest is at least 64.
-constexpr float kLeastScale = 0x1p-24F;
+[[maybe_unused]] constexpr float kLeastScale = 0x1p-24F;
 
 /// `Sum` is float for FP8 and int32_t for int8. Each `ScaleCols` columns of a row have a scale.
 template <class Sum, int ScaleCols, int TileTokens>

@@ -14,8 +14,8 @@ class Ropes {
   }
 
  private:
-  std::vector<Rope> full_;  ///< These two have a copy for each stage.
-  std::vector<Rope> window_;
+  std::vector<Rope> full_;    ///< One copy for each stage.
+  std::vector<Rope> window_;  ///< One copy for each stage.
 };
 
 /// residual += attention(norm(residual)), in three ops. An output gate adds one, and so
