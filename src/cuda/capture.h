@@ -37,8 +37,9 @@ inline std::optional<Capture> capture_of(void* handle) {
   return capture;
 }
 
-/// Takes `object`, and calls `dispose` on it when the graph and all that is made of it have ended.
-/// That call comes from a thread of CUDA's, which may neither call CUDA nor throw.
+/// Makes `graph` own `object`. CUDA calls `dispose` on it once the graph and its executable copies
+/// are destroyed and have finished running. That call comes from a thread of CUDA's, so it may
+/// neither call CUDA nor throw.
 template <class T>
 T* give_to_graph(cudaGraph_t graph, std::unique_ptr<T>& object, cudaHostFn_t dispose) {
   cudaUserObject_t owner = nullptr;

@@ -14,9 +14,11 @@
 namespace qmill::cuda {
 namespace {
 
-constexpr size_t kSetBytes = (DeviceContext::kCounters + 1) * sizeof(uint32_t);  // And the tickets.
+// A set has `kCounters` counters and the ticket counter.
+constexpr size_t kSetBytes = (DeviceContext::kCounters + 1) * sizeof(uint32_t);
 
-/// The sets of graphs that are gone. They are zero, as every kernel leaves them.
+/// The counter sets of destroyed graphs, ready for reuse. They are zero, as every kernel leaves
+/// them.
 ///
 /// They are listed by the id of their CUDA context, because `cudaDeviceReset` frees them and gives
 /// the GPU another id. The list is never destroyed, because graphs may outlive `main`.
@@ -69,7 +71,8 @@ Counters::Set Counters::allocate() const {
   uint32_t* memory = nullptr;
   check(cudaMalloc(reinterpret_cast<void**>(&memory), kSetBytes), "allocate counters on the GPU");
   Set set(memory);
-  // The caller's stream may be in a capture, which also bars the default one.
+  // This needs a stream of its own: the caller's may be capturing, which also forbids the default
+  // one.
   const std::unique_ptr<std::remove_pointer_t<cudaStream_t>, void (*)(void*)> side(
       static_cast<cudaStream_t>(create_stream(device_)), destroy_stream);
   check(cudaMemsetAsync(memory, 0, kSetBytes, side.get()), "clear counters on the GPU");

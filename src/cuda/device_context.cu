@@ -44,7 +44,8 @@ DeviceInfo describe(int index) {
   return info;
 }
 
-/// A new thread has none, and unlike the runtime's functions, the driver's do not give it one.
+/// A new thread has no current CUDA context. The runtime API creates one on demand, but the driver
+/// API does not.
 bool thread_has_context() {
   static const auto get_current = driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
   CUcontext context = nullptr;

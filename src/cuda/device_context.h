@@ -16,7 +16,7 @@ class Overlap;
 /// 0 when there is no usable driver.
 int device_count();
 
-/// Why there is none, and which would do. Empty if there is one.
+/// Explains why there is no usable driver, and which driver would do. Empty if there is one.
 std::string driver_problem();
 
 /// Makes a GPU current, and restores the one that was current before.
@@ -52,12 +52,12 @@ class DeviceContext {
   /// Each stream has its own, and so has each graph that is captured on it, so ask at each launch.
   uint32_t* counters() const;
 
-  /// One more such word, with the rules of cuda/tile/ticket.cuh.
+  /// A further counter for drawing tickets, under the rules of cuda/tile/ticket.cuh.
   uint32_t* ticket_counter() const { return counters() + kCounters; }
 
   Overlap& overlap() const { return *overlap_; }
 
-  /// The kernels that have been given their shared memory.
+  /// The kernels whose limit of dynamic shared memory has been raised.
   std::unordered_set<const void*>& ready_kernels() const { return ready_kernels_; }
 
  private:

@@ -13,9 +13,10 @@ bool Overlap::follows_an_op(void* stream) const {
 }
 
 bool Overlap::allows(void* stream, const LaunchShape& shape) const {
-  // A kernel with one block in half of each multiprocessor starts evenly beside another such, or on
-  // an empty GPU. Behind any other it would put two blocks on the first multiprocessors to come
-  // free and none on the last, and take twice as long, as would each such kernel after it.
+  // A kernel whose blocks each take half of a multiprocessor is spread evenly if it starts on an
+  // idle GPU or beside another such kernel. Behind any other kernel, the first multiprocessors to
+  // come free would get two of its blocks and the last ones none. It would then take twice as long,
+  // and so would each such kernel after it.
   const bool starts_evenly = last_.takes_halves || !takes_halves(shape);
   return device_.dependent_launch && starts_evenly && follows_an_op(stream);
 }

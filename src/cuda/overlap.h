@@ -14,10 +14,11 @@ class Overlap {
  public:
   explicit Overlap(const DeviceInfo& device) : device_(device) {}
 
-  /// From now on the caller's kernels are overlapped too.
+  /// The caller promises that its own kernels write no weights, so that qmill's kernels may overlap
+  /// with them too.
   void promise_constant_weights() { constant_weights_ = true; }
 
-  /// The caller may have enqueued anything since the last launch.
+  /// Marks the start of an op. The caller may have enqueued other work since the last launch.
   void begin_op() { last_.in_this_op = false; }
 
   /// Whether the next kernel on `stream` is known to follow one that writes no weight. A kernel
@@ -25,8 +26,8 @@ class Overlap {
   /// them.
   bool follows_an_op(void* stream) const;
 
-  /// Whether a kernel with a block in half of each multiprocessor would have to wait for the one
-  /// before it, where a kernel of another shape could start early.
+  /// Whether a kernel for which `takes_halves` holds would have to wait for the previous kernel to
+  /// end, although a kernel of another shape could start early.
   bool bars_halves(void* stream) const { return !last_.takes_halves && follows_an_op(stream); }
 
   bool allows(void* stream, const LaunchShape& shape) const;
@@ -36,11 +37,13 @@ class Overlap {
   struct Launch {
     bool in_this_op = false;
     bool takes_halves = true;
-    /// Only a capture tells whether anything has been enqueued since.
+    /// The launch's stream capture and graph node. Only during a capture can one tell whether the
+    /// caller has enqueued anything since.
     uint64_t capture = 0;
     const void* node = nullptr;
   };
 
+  /// Whether `shape` has one block for each multiprocessor, with half of its shared memory.
   bool takes_halves(const LaunchShape& shape) const;
 
   DeviceInfo device_;

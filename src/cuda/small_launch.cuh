@@ -10,11 +10,12 @@ inline bool fits_between_products(const DeviceContext& ctx, int64_t blocks) {
   return ctx.info().dependent_launch && blocks <= ctx.info().multiprocessors;
 }
 
-/// The shape of a kernel between two products, with at least `blocks` blocks. The others must
-/// wait for the kernel before them, and may then end.
+/// The launch shape of a small kernel that runs between two matrix products and needs `blocks`
+/// blocks. It may get more. The extra blocks must call `griddep_wait`, and may then exit.
 ///
-/// A few blocks become one in half of every multiprocessor, like the products themselves, because
-/// only then can the next product start to fetch its weights meanwhile (see `launch`).
+/// A small grid is padded to one block for each multiprocessor, with half of its shared memory, as
+/// the products have. Only then can the next product start early and fetch its weights meanwhile
+/// (see `Overlap`).
 inline LaunchShape between_products(const DeviceContext& ctx, int64_t blocks, int threads,
                                     int shared_bytes = 0) {
   const DeviceInfo& info = ctx.info();

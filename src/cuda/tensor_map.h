@@ -7,8 +7,8 @@
 
 namespace qmill::cuda {
 
-/// Describes a matrix of 16-bit values to the copy engine. A copy moves `box_rows` rows of 64
-/// values under the 128-byte swizzle. Outside the matrix, it reads zeros and writes nothing.
+/// A TMA tensor map for a matrix of 16-bit values. A copy moves `box_rows` rows of 64 values under
+/// the 128-byte swizzle. Outside the matrix, it reads zeros and writes nothing.
 ///
 /// `data` and `row_stride_bytes` are multiples of 16; `box_rows` is at most 256.
 CUtensorMap swizzled_tensor_map(const void* data, int64_t rows, int64_t cols,

@@ -14,11 +14,12 @@ struct DeviceInfo {
   bool hopper = false;
   /// Whether a kernel may start before the one before it ends (programmatic dependent launch).
   bool dependent_launch = false;
-  /// Whether they were built for sm_75. A copy to shared memory then stalls the warp that makes it,
-  /// so a further block or warp hides its latency, and a further stage does not.
+  /// Whether the kernels were built for sm_75. A copy to shared memory then stalls the warp that
+  /// makes it, so more blocks or warps hide its latency, and more stages do not.
   bool turing = false;
 
-  /// The shared memory of a block that leaves room for exactly one more. Each pays 1 KB besides.
+  /// The shared memory of a block that leaves room for exactly one more block. CUDA reserves a
+  /// further 1 KB for each block.
   constexpr int half_shared_bytes() const { return (shared_bytes - 1024) / 2; }
 };
 

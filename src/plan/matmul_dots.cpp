@@ -8,7 +8,8 @@
 namespace qmill {
 namespace {
 
-/// Each item costs a block a trip to L2 for every few thousand columns, so it may have only a few.
+/// An item is one pair of rows times one group of tokens. It costs a round trip to L2 for every few
+/// thousand columns, so a block may have only a few.
 constexpr int kMaxBlockItems = 2;
 constexpr int kMaxCols = 8192;
 

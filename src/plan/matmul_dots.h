@@ -16,12 +16,12 @@ struct DotsPlan {
 
   int row_pairs;
   int token_groups;
-  int group_tokens;  ///< 1 or the most.
+  int group_tokens;  ///< Either 1 or `kMaxGroupTokens`.
 
   constexpr int items() const { return row_pairs * token_groups; }
 };
 
-/// None unless the weights are of one float type and few, as a router's are.
+/// Returns a plan only if the weights have one float type and few rows, as a router's do.
 std::optional<DotsPlan> plan_dots(const MatmulShape& shape, MatmulPath path,
                                   const DeviceInfo& device);
 

@@ -5,7 +5,7 @@
 namespace qmill {
 namespace {
 
-// A block's costs in clocks, beside a second one, for Q4_K on an H100.
+// A block's costs in clocks while it shares its multiprocessor with another, for Q4_K on an H100.
 constexpr int kUnitClocks = 9500;
 constexpr int kStoreClocks = 2000;
 constexpr int kHandOverClocks = 2500;

@@ -11,7 +11,7 @@ struct Int8Plan : TilePlan {
   static constexpr int kTileTokens = 64;
   static constexpr int kMaxBlocksPerMultiprocessor = 2;
 
-  int codebook_offset;  ///< In shared memory, after the stages.
+  int codebook_offset;  ///< The codebook follows the stages in shared memory.
   int shared_bytes;
 };
 
@@ -27,7 +27,7 @@ struct Int8Stages {
         slab_bytes(layout.tile_bytes(count)) {}
 
   int count;
-  int token_bytes;  ///< In a step.
+  int token_bytes;  ///< One token's activations for one step.
   int token_pitch;  ///< An odd multiple of 16, which keeps an `ldmatrix` free of bank conflicts.
   int activation_bytes;
   int slab_bytes;

@@ -17,32 +17,34 @@ namespace {
 static_assert(StreamPlan::kWarps == Rings::kWarps &&
               StreamPlan::kBarrierBytes == Rings::kBarrierBytes);
 
-/// A block keeps sums for at most so many slabs times tokens, and so many slabs. Larger weights get
-/// more blocks. On Turing it keeps a quarter of that, which would otherwise fill its shared memory.
+/// The limits on a block's partial sums: its slabs times its tokens, and its slabs. Larger weights
+/// get more blocks. On Turing the limits are a quarter of these, or the sums would fill shared
+/// memory.
 constexpr int kMaxBlockSums = 512;
 constexpr int kMaxBlockSlabs = 128;
-/// An adapter's first matrix takes a multiprocessor for each slab, which its product then lacks.
+/// The most slabs of an adapter's first matrix. Each takes a multiprocessor from the main product.
 constexpr int kMaxAdapterSlabs = 12;
-/// What a product prefetches of the next one's weight. It is about what memory can deliver between
-/// one kernel's last reads and the next one's first.
+/// The bytes of the next product's weight that a product prefetches. That is about what memory can
+/// deliver between one kernel's last reads and the next kernel's first.
 constexpr int kPrefetchBytes = 8 << 20;
 
 // Costs beyond those of `estimate_ns`, likewise fitted on an H100.
 
-/// A pair's exchange of sums, and its slower start. Where its rings hold all of its weights, it can
-/// start late at no loss.
+/// The cost of a pair of blocks, for its exchange of sums and its slower start. A pair whose rings
+/// hold all of its weights can start late without loss, and has the lower cost.
 constexpr double kPairNs = 550;
 constexpr double kLatePairNs = 250;
-/// A tiled kernel's conversion of the activations, its start and its hand-over of sums.
+/// A tiled kernel's fixed cost: converting the activations, starting, and exchanging split-K sums.
 constexpr double kTiledNs = 5000;
-/// With up to eight tokens, a model's other products stream, and could not overlap a tiled kernel.
+/// A tiled kernel's further cost with up to eight tokens. A model's other products then stream, and
+/// cannot overlap with it.
 constexpr double kAmongStreamsNs = 2500;
-/// What its two warpgroups take to unpack a tile, however few bytes that has.
+/// The time in which a tiled kernel's two warpgroups unpack a tile, however few bytes it has.
 constexpr double kTiledTileNs = 80;
 
 struct Candidate {
   int group_tokens;
-  int budget;  ///< Of shared memory.
+  int budget;  ///< The block's bytes of shared memory.
   bool paired = false;
   bool adapted = false;
 };
@@ -105,10 +107,10 @@ void offer(Cheapest<StreamPlan>& cheapest, const MatmulShape& shape, const Candi
                                alone ? Rings::kMinSlots : Rings::kMaxSlots, device);
   if (!rings || needed > std::numeric_limits<int>::max()) return;
 
-  // If all of a pair's weights fit its rings, they are in no hurry. Asking for them late keeps them
-  // from delaying the activations of the kernel before.
+  // If a pair's rings hold all of its weights, those reads are not urgent. Starting them late keeps
+  // them from delaying the activations of the previous kernel.
   const bool starts_late = candidate.paired && !alone && rings->hold_whole_runs();
-  // A cluster takes too long to launch for holding it back to help.
+  // A pair does not hold back the next kernel: a cluster takes too long to launch for that to help.
   const bool holds = !candidate.paired && !alone && !candidate.adapted && !shape.prefetches;
   int end = rings->bytes();
   const auto take = [&](int64_t bytes) {
@@ -169,19 +171,20 @@ void offer_sizes(Cheapest<StreamPlan>& cheapest, const MatmulShape& shape, int64
   }
 }
 
-/// What a tiled kernel would take instead.
+/// The estimated time of a tiled kernel for the same product.
 double tiled_ns(const MatmulShape& shape, const DeviceInfo& device) {
   const double tiles = static_cast<double>(shape.row_groups(tiled::kSlabRows)) *
                        static_cast<double>(ceil_div(shape.cols, tiled::kTileCols));
   const double loop =
       std::max(reading_ns(shape, device), tiles / device.multiprocessors * kTiledTileNs);
-  // Without wgmma, its tile is so wide that few tokens are better streamed twice.
+  // Without wgmma, the tiled kernel's tile is so wide that it is faster to stream the weights twice
+  // for a few tokens.
   return kTiledNs + (shape.tokens <= StreamPlan::kMmaTokens ? kAmongStreamsNs : 0) +
          loop * (device.hopper ? 1 : 2);
 }
 
-/// Whether a block has room for its rings beside up to eight tokens, however many slabs it gets.
-/// What holds for some tokens holds for fewer.
+/// Whether a block has room for its rings and for these tokens, which must be at most eight,
+/// however many slabs it gets. If this holds for some number of tokens, it holds for fewer.
 bool surely_fits(const MatmulShape& shape, const DeviceInfo& device) {
   if (shape.tokens > StreamPlan::kMmaTokens) return false;
   const bool paired = may_pair(shape, device);
@@ -250,7 +253,7 @@ std::optional<AdaptedStreamPlan> plan_adapted_stream(const MatmulShape& shape, c
         {static_cast<int>(shape.tokens), product.plan()->shared_bytes}, share);
   if (!reduction.plan()) return {};
   AdaptedStreamPlan plan{*reduction.plan(), *product.plan()};
-  // The others wait for the reduction, and it reads little.
+  // The main product's blocks wait for the reduction, which reads little, so it is not paced.
   plan.reduction.early_slots = plan.reduction.slots;
   plan.reduction.hold_tiles = 0;
   return plan;

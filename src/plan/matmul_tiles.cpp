@@ -11,8 +11,9 @@ namespace {
 
 constexpr int kMaxSplit = 16;
 
-/// The ids are not known here, so this takes the slots to be spread at random, and adds up the
-/// tiles of three experts: one with the mean count, and one a deviation to either side.
+/// The expert ids are not known on the host, so this assumes that the slots are spread at random.
+/// It adds up the clocks of three experts: one with the mean number of slots, and one a standard
+/// deviation to either side.
 template <class TileClocks>
 int64_t typical_expert_clocks(const MatmulShape& shape, int tile_tokens, TileClocks tile_clocks) {
   const double mean = static_cast<double>(shape.tokens) / shape.experts;
@@ -40,7 +41,7 @@ TilePlan plan_tiles(const MatmulShape& shape, int tile_tokens, int cluster, int 
   const int tiles = row_tiles * token_tiles;
   const int units = static_cast<int>(ceil_div(shape.cols, tiled::kTileCols));
   const int workers = blocks / cluster;
-  // Each block's share is whole atoms of the swizzle.
+  // Each block of a cluster fetches a multiple of eight tokens, which is the swizzle's period.
   const int64_t used =
       shape.experts > 0 ? tile_tokens : round_up(ceil_div(shape.tokens, columns), 8 * cluster);
   TilePlan plan{tile_tokens,

@@ -21,24 +21,24 @@ struct TilePlan {
   static constexpr int kWidthStep = 64;
 
   int tile_tokens = 0;
-  /// How many of those a tile takes. The tokens are spread evenly, because the copy engine is slow
-  /// to fill a box that reaches far past a tensor's end.
+  /// The tokens that a tile really takes, at most `tile_tokens`. They are spread evenly over the
+  /// tiles, because TMA is slow to fill a box that reaches far past a tensor's end.
   int used_tokens = 0;
   int cluster = 1;        ///< One block, or two that share their activations.
-  TileSchedule schedule;  ///< Its workers are clusters, and its units tiles of the weights.
-  int64_t clocks = 0;     ///< An estimate.
+  TileSchedule schedule;  ///< Its workers are clusters, and its units are tiles of the weights.
+  int64_t clocks = 0;     ///< The estimated time.
 
   constexpr int blocks() const { return schedule.workers() * cluster; }
   constexpr int width_step() const { return std::min(tile_tokens, int{kWidthStep}); }
 };
 
-/// What a kernel's block spends on a tile of some width, in clocks.
+/// The clocks that a block spends on the parts of an output tile of some width.
 struct TileCosts {
-  int64_t unit;         ///< On 256 columns of a tile.
-  int64_t store;        ///< On a tile's results.
-  int64_t hand_over;    ///< Until partial sums reach another block,
-  int64_t contributor;  ///< and on each block's.
-  /// On reading a unit's weights from memory, while every other block reads others.
+  int64_t unit;         ///< Multiplying 256 columns.
+  int64_t store;        ///< Storing the results.
+  int64_t hand_over;    ///< The latency of passing partial sums to another block.
+  int64_t contributor;  ///< Adding the partial sums of one block.
+  /// Reading the weights of 256 columns from memory, if no other block reads them at the same time.
   int64_t lone_read = 0;
 };
 

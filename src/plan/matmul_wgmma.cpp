@@ -14,28 +14,33 @@ namespace {
 // The kernel's costs in clocks, fitted on an H100 to Q4_K in the projections of Llama 3 8B. A unit
 // is 128 rows by 256 columns.
 constexpr int kUnitClocksPerToken = 20;  // The tensor cores' rate.
-constexpr int kUnpackClocks = 1400;      // The two overlap in part, and add as squares.
+// Unpacking partly overlaps the wgmmas, so the two costs add in quadrature.
+constexpr int kUnpackClocks = 1400;
 constexpr int kStoreClocksPerToken = 20;
 constexpr int kHandOverClocks = 4000;  // Until partial sums reach another block.
 constexpr int kHandOverClocksPerToken = 16;
-/// One multiprocessor's share of what memory delivers, and what L2 keeps of a weight until it is
-/// read again.
+/// One multiprocessor's share of the memory bandwidth, and the largest weight that stays in L2
+/// until it is read again.
 constexpr int kMemoryBytesPerClock = 10;
 constexpr int kCachedWeightBytes = 32 << 20;
-/// A launch that runs beside another starts later, and with few tokens that matters.
+/// The factor on the work of the second of two side-by-side launches. It starts later, which
+/// matters with few tokens.
 constexpr int kLateStartPercent = 150;
 
-/// Below this, the activations are too small a share of the traffic to be worth multicasting.
+/// With narrower tiles, the activations are too small a share of the traffic to be worth
+/// multicasting.
 constexpr int kMinClusterTokens = 128;
-/// Left free, so that the kernel that prepares the next activations can start beside this one.
+/// Shared memory that is left free, so that the kernel that prepares the next activations can start
+/// beside this one.
 constexpr int kSpareSharedBytes = 2048;
-/// A block gets at least this many stages of weights, if that leaves this many of activations.
+/// A block gets at least `kWantedWeightStages` stages of weights, if that leaves room for
+/// `kWantedActivationStages` stages of activations.
 constexpr int kWantedWeightStages = 3;
 constexpr int kWantedActivationStages = 4;
 /// A narrow block starts early, and more bytes of weights in flight only delay its activations.
 constexpr int kMostNarrowWeightBytes = 96 * 1024;
 
-/// Up to here, reading the weights bounds a product, and 8-bit operands gain nothing.
+/// Up to this many tokens, reading the weights bounds a product, and 8-bit operands gain nothing.
 constexpr int kMost16BitTokens = 64;
 /// Requantizing a weight costs about what int8 saves on 500 tokens.
 constexpr int kLeastRequantizedTokens = 768;
@@ -67,7 +72,8 @@ WgmmaPlan plan_for_layout(const MatmulShape& shape, tiled::Shape layout, int lea
       best = wider;
   }
   WgmmaPlan plan{best};
-  // An expert's tile may be mostly empty. Only for the widest does that repay smaller boxes.
+  // An expert's tile may be mostly empty. Fetching it in smaller TMA boxes pays only for the widest
+  // tiles.
   const bool in_turns = shape.experts > 0 && plan.tile_tokens == WgmmaPlan::kMaxTileTokens;
   plan.box_tokens = (in_turns ? WgmmaPlan::kWidthStep : plan.used_tokens) / plan.cluster;
   plan.weight_stage_bytes =

@@ -9,7 +9,8 @@ namespace qmill {
 struct WgmmaPlan : TilePlan {
   static constexpr int kMinTileTokens = 16;
   static constexpr int kMaxStages = 16;
-  /// Up to this width, a block leaves room for one of the kernel that prepares activations.
+  /// Up to this tile width, a block leaves room for a block of the kernel that prepares
+  /// activations.
   static constexpr int kMaxNarrowTokens = 64;
   /// The barriers, the queue of pieces and the worker's number.
   static constexpr int kControlBytes = kMaxStages * (7 * 8 + 32) + 8;
@@ -21,11 +22,11 @@ struct WgmmaPlan : TilePlan {
     return steps;
   }
 
-  /// How many a stage of activations holds. Its wgmmas are issued together, and narrow ones are too
-  /// short to be worth a barrier for each step.
+  /// How many steps a stage of activations holds. A stage's wgmmas are issued together, and narrow
+  /// ones are too short to be worth a barrier for each step.
   static constexpr int activation_steps(int tile_tokens) { return tile_tokens <= 64 ? 2 : 1; }
 
-  /// Whether 64 columns of a tile's 16-bit results are the size of such a stage.
+  /// Whether 64 columns of a tile's 16-bit results are exactly the size of a stage of activations.
   static constexpr bool may_stage_results(int tile_tokens) {
     return activation_steps(tile_tokens) == 1;
   }
@@ -34,8 +35,8 @@ struct WgmmaPlan : TilePlan {
   int weight_stage_bytes = 0;
   int activation_stages = 0;
   int codebook_copies = 0;
-  int codebook_bytes = 0;  ///< Of all copies.
-  int box_tokens = 0;      ///< What a block fetches at a time.
+  int codebook_bytes = 0;  ///< The size of all copies of the codebook.
+  int box_tokens = 0;      ///< The tokens of one TMA copy.
 
   constexpr int turn_tokens() const { return cluster * box_tokens; }
   constexpr int activation_step_bytes() const { return tile_tokens * tiled::kStepCols * 2; }

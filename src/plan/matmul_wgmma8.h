@@ -16,16 +16,16 @@ inline constexpr int kWgmma8MinTileTokens = 128;
 enum class OperandType : uint8_t {
   k16Bit,
   kFp8,          ///< The weights as they are stored.
-  kInt8,         ///< Likewise.
-  kRequantized,  ///< To int8, in each call.
+  kInt8,         ///< The weights as they are stored.
+  kRequantized,  ///< The weights are converted to int8 in each call.
 };
 
-/// The type that all weights of `shape` can get, if it may round as far as `allowed`.
+/// The operand type that all weights of `shape` can use, within the precision that is `allowed`.
 OperandType choose_operands(const MatmulShape& shape, Precision allowed, MatmulPath path,
                             const DeviceInfo& device);
 
-/// A layout of `ByteCodes` in pairs of columns. Two of these steps are one tile of it, with the
-/// header.
+/// A `ByteCodes` layout with each two columns counted as one. Two steps of the result make one tile
+/// of the original, including its header.
 constexpr tiled::Shape paired_shape(tiled::Shape fp8) {
   return {.header_bytes = 0, .step_bytes = fp8.tile_bytes() / 2, .short_tiles = true};
 }

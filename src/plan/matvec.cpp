@@ -17,10 +17,11 @@ using Work = MatvecPlan::Work;
 
 /// A run of up to so many tiles is short: most of its kernel's time goes into starting and ending.
 constexpr int kShortRunTiles = 6;
-/// The turns in which such a kernel prefetches the next one's weight while it waits. They add up to
-/// 17 MB, which is what an H100's memory delivers during attention over a short context.
+/// The turns in which a kernel with short runs prefetches the next kernel's weight while it waits.
+/// They add up to 17 MB, which an H100's memory delivers during attention over a short context.
 constexpr int kPrefetchTurns = 4;
-/// The bytes that a block asks for in 100 clocks of those turns: three quarters of its share.
+/// The bytes that a block requests in 100 clocks while its warps take turns. That is three quarters
+/// of its share of the memory bandwidth.
 constexpr int kTurnBytesPer100Clocks = 900;
 
 /// How the product is cut into groups of blocks, whatever their number and size.
@@ -44,7 +45,7 @@ struct Groups {
   int64_t count;
   int64_t slabs;
   int64_t slab_tiles;
-  int64_t outputs;  ///< Of each.
+  int64_t outputs;  ///< The slabs of results of each group.
 };
 
 /// Offers the plan in which a group has `blocks` blocks of `budget` bytes, if that fits.
@@ -72,7 +73,8 @@ bool offer(Cheapest<MatvecPlan>& cheapest, const MatmulShape& shape, const Exper
   const bool dense = groups.work == Work::kWeights;
   const bool leaves_room = budget < device.shared_bytes;
   const bool is_short = rings->run_tiles <= kShortRunTiles;
-  // Experts are known late, and the reads of a very short run delay little.
+  // All slots are filled at once if the experts are known late, or if the run is so short that its
+  // reads hardly delay the activations.
   const int early_slots =
       !dense || rings->run_tiles <= kShortRunTiles / 2 ? rings->slots : ceil_div(rings->slots, 2);
   int end = rings->bytes();

@@ -11,8 +11,9 @@
 
 namespace qmill {
 
-/// For blocks that each multiply one token. A *strip* is one slab of one weight or expert. A block
-/// lays its strips end to end, and gives each warp a *run* of `run_tiles` of their tiles.
+/// The plan of a kernel whose blocks each multiply one token. A *strip* is one slab of one weight
+/// or expert. A block lays its strips end to end, and gives each warp a *run* of `run_tiles`
+/// consecutive tiles.
 struct MatvecPlan {
   static constexpr int kWarps = 16;
   /// Each lane of a warp keeps the address of one tile of its run.
@@ -25,11 +26,11 @@ struct MatvecPlan {
   enum class Work {
     kWeights,  ///< The token times the weights.
     kSlots,    ///< The token times each of its experts.
-    kSum,      ///< A vector for each of its experts, and the weighted sum of those products.
+    kSum,      ///< Each expert times its own input, and the weighted sum of those products.
   } work;
 
-  /// A *group* of blocks takes one token. If that has several inputs for its experts, or too many
-  /// experts, a group takes one slot instead.
+  /// The number of *groups* of blocks. A group takes one token. If a token has a separate input for
+  /// each expert, or too many experts, a group takes one use of one expert instead.
   int groups;
   Divisor token_groups;
   Divisor group_blocks;
@@ -37,24 +38,28 @@ struct MatvecPlan {
   /// for each: a multiprocessor left empty would take two blocks of the next kernel.
   int grid;
 
-  int uses;         ///< The experts of a group, or 1.
-  Divisor inputs;   ///< The vectors that a token has for its experts.
-  Divisor summed;   ///< The strips that add up to 16 results: `uses` in a sum, and else 1.
-  Divisor slabs;    ///< Of all weights, or of one expert.
-  int outputs;      ///< How many times 16 results a block computes.
-  int full_blocks;  ///< The later blocks of a group compute 16 fewer.
+  int uses;        ///< The number of experts of a group. It is 1 without experts.
+  Divisor inputs;  ///< The number of input vectors of a token.
+  /// The strips that add up to one slab of results: `uses` for `kSum`, and otherwise 1.
+  Divisor summed;
+  Divisor slabs;  ///< The slabs of all weights together, or of one expert.
+  int outputs;    ///< The slabs of 16 results that a block computes.
+  /// The blocks of a group that compute `outputs` slabs. The others compute one fewer.
+  int full_blocks;
   Divisor slab_tiles;
   Divisor run_tiles;
 
-  int warps;  ///< Those that have a run.
-  int slots;  ///< The tiles that each warp has room for.
+  int warps;  ///< The number of warps that have a run.
+  int slots;  ///< The tiles that each warp's ring buffer holds.
   int slot_bytes;
-  int table_copies;  ///< Of each format's table, for those that have one.
+  int table_copies;  ///< The copies of each lookup table in shared memory.
 
-  // A kernel's activations wait behind whatever it, or the kernel after it, has asked of memory.
-  int early_slots;  ///< Those that are filled before the activations are read.
-  /// Unless this is 0, the warps take so many turns each while the previous kernel runs. In a turn,
-  /// a warp fills an early slot, or prefetches some of the next product's weight.
+  // The loads of activations queue behind all weights that this kernel or the next has requested.
+  // The next four members pace those requests.
+  int early_slots;  ///< The ring slots that are filled before the activations are read.
+  /// The turns that each warp takes while the previous kernel runs, or 0 for none. In a turn, a
+  /// warp fills an early slot or prefetches a chunk of the next product's weight. Turns are
+  /// `turn_clocks` apart.
   int turns;
   int turn_clocks;
   int hold_tiles;  ///< The next kernel starts once each warp has multiplied so many tiles.
@@ -72,18 +77,21 @@ struct MatvecPlan {
     int barriers;
     int tile_scales;
   } shared;
-  int shared_bytes;  ///< Half a multiprocessor's or all, for the same reason as `grid`.
+  /// Half of a multiprocessor's shared memory or all of it, so that blocks spread evenly (see
+  /// `grid`).
+  int shared_bytes;
 };
 
-/// What a product with experts must add to its shape.
+/// What the plan of a product with experts depends on, besides its `MatmulShape`.
 struct ExpertUses {
-  int used = 1;         ///< By each token.
-  int inputs = 1;       ///< The vectors that each token has for them.
-  bool summed = false;  ///< Whether the product makes their weighted sum.
+  int used = 1;         ///< The experts that each token uses.
+  int inputs = 1;       ///< The input vectors that each token has for its experts.
+  bool summed = false;  ///< Whether the product computes the experts' weighted sum.
 };
 
-/// None if the product should take another kernel. Throws `InvalidArgument` if one with experts
-/// must stream and cannot. If it takes one with experts, it also does with fewer tokens.
+/// Returns no plan if the product should take another kernel. Throws `InvalidArgument` if a product
+/// with experts must stream and cannot. If a product with experts gets a plan, it also gets one
+/// with fewer tokens.
 std::optional<MatvecPlan> plan_matvec(const MatmulShape& shape, const ExpertUses& uses,
                                       MatmulPath path, const DeviceInfo& device);
 

@@ -14,19 +14,20 @@ namespace {
 // The costs are fitted on an H100 to the experts of Qwen3 30B-A3B, Qwen3.5 35B-A3B, Gemma 4 26B-A4B
 // and gpt-oss 20B.
 
-/// What each way takes besides its reads of weights: two matrix-vector kernels, this kernel, and
-/// two tiled products with the kernels that route, sort, convert and sum.
+/// The fixed cost of each method, apart from reading the weights. The methods are two matrix-vector
+/// kernels, the mixture kernel, and two tiled products with the kernels that route, sort, convert
+/// and sum.
 constexpr double kMatvecNs = 6000;
 constexpr double kMixtureNs = 14000;
 constexpr double kSortedNs = 25000;
-/// The tiled kernel takes so much longer over an expert than reading it does, and up to so many
-/// slots share that time.
+/// For each `kSortedTileSlots` slots of an expert, the tiled kernel takes `kSortedSlowdown` times
+/// as long as reading that expert's weights.
 constexpr double kSortedSlowdown = 1.25;
 constexpr int kSortedTileSlots = 32;
 
 /// The expected number of groups of up to `size` slots. Trained routers favour some experts, so an
-/// expert's count is taken to be geometrically distributed: it exceeds n with a chance of r^(n +
-/// 1).
+/// expert's number of slots is modelled as geometrically distributed: it exceeds n with a
+/// probability of `r^(n + 1)`.
 double expected_groups(const MixtureShape& shape, int size) {
   const double r =
       static_cast<double>(shape.slots()) / static_cast<double>(shape.slots() + shape.experts);

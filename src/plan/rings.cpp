@@ -12,27 +12,29 @@ namespace {
 
 // The costs are fitted to what is fastest on an H100, over the projections of several models.
 
-/// One multiprocessor's share of what memory delivers, and of what L2 does.
+/// One multiprocessor's share of the bandwidth of memory, and of L2.
 constexpr double kMemoryBytesPerNs = 22;
 constexpr double kL2BytesPerNs = 30;
-/// What each further reader of the weights adds. It finds most of them in L2.
+/// The cost of each further read of the weights, relative to the first. It mostly hits in L2.
 constexpr double kRereadCost = 0.75;
 /// With fewer bytes in flight, the latency of memory bounds a block.
 constexpr int kInFlightBytes = 56 * 1024;
-/// What all 16 warps take for a tile each. Down to eight, fewer warps multiply as many tiles.
+/// The time of a *round*, in which all 16 warps multiply one tile each. As few as eight warps reach
+/// the same throughput.
 constexpr double kRoundNs = 700;
-/// What a round takes besides for each further eight tokens, and for each halving of a codebook's
-/// copies below one for each reader, which doubles its bank conflicts.
+/// What a round takes in addition for each further eight tokens (`kOctetNs`), and each time that a
+/// codebook's copies are halved from one for each reader, which doubles its bank conflicts
+/// (`kConflictNs`).
 constexpr double kOctetNs = 400;
 constexpr double kConflictNs = 250;
 /// A block's start and end, as far as no other block hides them.
 constexpr double kBlockNs = 1500;
 
-/// A run is long if it goes so many times round its ring.
+/// A run is long if it has at least this many times as many tiles as its ring has slots.
 constexpr int kLongRunRings = 3;
-/// The share of a long run after which the next kernel may start. If it were larger, the first
-/// blocks would end before that, and their multiprocessors would each take two of the next
-/// kernel's.
+/// The share of a long run after which a warp lets the next kernel start. If it were larger, the
+/// fastest blocks would end first, and their multiprocessors would each get two blocks of the next
+/// kernel.
 constexpr int kHoldPercent = 62;
 
 /// Whether a tile takes longer to read than to unpack.
@@ -56,7 +58,8 @@ int Rings::ahead_tiles() const {
 
 int Rings::hold_tiles() const {
   if (run_tiles < kLongRunRings * kMinSlots) return 0;
-  // Where memory does not even out the blocks' speeds, those with one slab fewer end much earlier.
+  // If memory does not bound the kernel, the blocks with one slab fewer end much earlier, so the
+  // share is halved.
   return run_tiles * kHoldPercent / (is_memory_bound(*this) ? 100 : 200);
 }
 

@@ -7,7 +7,7 @@
 namespace qmill {
 namespace {
 
-/// Writing this much takes about as long as the copies save on one tile.
+/// Writing this many bytes of copies takes about as long as the copies save on one tile.
 constexpr int64_t kRepaidTileBytes = 4096;
 
 int copies_of(int bytes, int readers, int64_t room, int64_t tiles) {

@@ -6,7 +6,8 @@
 
 namespace qmill {
 
-/// Deals the output tiles of a product to a fixed set of workers (stream-k).
+/// Assigns the output tiles of a product to a fixed set of workers (stream-k). A worker is a block
+/// or a cluster, and a *unit* is the smallest part of a tile along K.
 ///
 /// Workers take whole tiles in turn. The tiles that would leave the last wave part empty may
 /// instead be cut along the summed axis into equal runs of units, one run for each worker. The
@@ -24,21 +25,21 @@ class TileSchedule {
     int contributors;
   };
 
-  /// A worker always ends with the piece that needs the sums of others, so nobody waits long for
-  /// those, and only ever for workers before it. This is what it starts with.
+  /// A worker always ends with the piece that needs other workers' partial sums. So it never waits
+  /// long, and only for workers before it. `Order` says which piece it starts with.
   enum class Order {
-    /// The piece whose sums it passes on. As those differ in length, the workers then finish their
-    /// whole tiles at different times, and do not all store at once.
+    /// It starts with the piece whose sums it passes on. Those pieces differ in length, so the
+    /// workers finish their whole tiles at different times, and do not all store at once.
     kStaggered,
-    /// Its whole tiles. Workers that share rows then read them at the same time, and so only once
-    /// from memory.
+    /// It starts with its whole tiles. Workers that share weight rows then read them at the same
+    /// time, and so only once from memory.
     kInStep,
   };
 
   TileSchedule() = default;
 
-  /// The first `split_workers` share the last `split_tiles`: at least one of them for each such
-  /// tile, and at most one for each of its `units`.
+  /// The first `split_workers` workers share the last `split_tiles` tiles. There must be at least
+  /// one such worker for each split tile, and at most one for each of its `units`.
   constexpr TileSchedule(int row_tiles, int token_tiles, int units, int workers,
                          int split_tiles = 0, int split_workers = 0)
       : row_tiles_(row_tiles),
@@ -63,7 +64,7 @@ class TileSchedule {
                                                                      : 0;
   }
 
-  /// For a schedule that splits no tile.
+  /// Only valid for a schedule that splits no tile.
   constexpr void set_token_tiles(int token_tiles) { token_tiles_ = token_tiles; }
 
   constexpr int pieces(int worker) const {

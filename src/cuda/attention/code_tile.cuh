@@ -1,5 +1,5 @@
-// Keys or values of a quantized cache in shared memory, as they are stored, and their way from
-// there into fp16 operands. A code becomes its own value: the heads' scales are left to the caller.
+// A tile of a quantized KV cache in shared memory, in its stored layout, and its conversion to fp16
+// mma operands. The conversion does not apply the heads' scales, which are left to the caller.
 #pragma once
 
 #include "cuda/ptx/bits.cuh"
@@ -41,7 +41,7 @@ constexpr int value_channel(KvType type, int row, int group, int half) {
 /// What an operand must be multiplied by, besides its head's scale.
 constexpr float operand_unit(KvType type) { return type == KvType::kNvfp4 ? 0x1p14F : 1; }
 
-/// Used by one warp.
+/// `Keys` quantized keys or values in shared memory. One warp fills the tile.
 template <int Keys, int Dim>
 class alignas(16) CodeTile {
  public:
@@ -142,7 +142,8 @@ class alignas(16) CodeTile {
   template <KvType Type>
   __device__ static uint32_t from_bytes(uint32_t word, int high) {
     if constexpr (Type == KvType::kFp8) return ptx::cvt_f16x2_e4m3x2(word >> 16 * high);
-    // From 1024 on, the low byte of an fp16 counts in ones.
+    // Between 1024 and 2048, the lowest bit of an fp16 is worth 1, so a byte put there is added to
+    // 1024.
     const uint32_t biased =
         __byte_perm(word ^ 0x80808080, cuda::half2_bits(1024, 1024), high != 0 ? 0x5352 : 0x5150);
     return cuda::as_word(

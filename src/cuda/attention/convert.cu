@@ -18,7 +18,7 @@ constexpr int kThreads = 256;
 template <class T>
 constexpr int kTokens = sizeof(T) == 4 ? 2 : 4;
 
-/// What a plain copy moves, whatever its type.
+/// The element type of a plain copy, whatever the tensor's own type is.
 using Bits = uint16_t;
 
 /// Adds or multiplies by an operand, which may be absent.

@@ -8,9 +8,9 @@
 // both in a fixed order. No block waits for another.
 //
 // A lone warp issues one instruction in about five cycles, so latency depends mostly on how many
-// instructions follow the wait for the kernel that makes the queries. With a settled batch, the
-// work split, addresses, RoPE's angles, masks and the first tiles' copies all come before that
-// wait.
+// instructions follow the wait for the kernel that computes the queries. If the batch is `settled`,
+// no running kernel writes its lengths or its cache. The work split, addresses, RoPE's angles,
+// masks and the first tiles' copies then all come before that wait.
 #pragma once
 
 #include <utility>
@@ -22,7 +22,7 @@
 
 namespace qmill::attn {
 
-/// A warp, for `DecodeSplit::pieces`.
+/// The warp operations with which `DecodeSplit::pieces` scans the batch on the device.
 struct WarpLanes {
   static constexpr int kCount = 32;
 
@@ -39,8 +39,8 @@ struct WarpLanes {
   }
 };
 
-/// Gives zeros to the rows that no sequence brings. The last blocks take them, being the most
-/// likely to have nothing else to do.
+/// Writes zeros to the output rows that belong to no sequence. The last blocks take them, because
+/// they are the most likely to have no other work.
 __device__ inline void clear_spare_rows(const DecodeParams& p) {
   const int* starts = p.batch.queries.starts;
 #pragma unroll 1
@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(32 * Config::template For<ptx::kTuring>::kWarp
   if (threadIdx.x == 0) shared.next = next;
 
 #pragma unroll 1
-  for (int pass = 0; pass < 2; ++pass) {  // In an open loop, ptxas assumes that warps diverge.
+  for (int pass = 0; pass < 2; ++pass) {  // Without a bound, ptxas assumes that warps diverge.
     const DecodeShare<C> share(p, piece);
     if (C::kWide && threadIdx.x == 0) shared.share = share;
     const DecodeShare<C>& kept = C::kWide ? shared.share : share;
@@ -88,16 +88,19 @@ __global__ void __launch_bounds__(32 * Config::template For<ptx::kTuring>::kWarp
     if (!piece.exists()) break;
     __syncthreads();  // The results have been read.
   }
-  if (follows_prefix_pass<C>(p)) ptx::griddep_wait();  // So that this kernel ends after that one.
+  // The next kernel waits only for this one, so this one must not end before the prefix pass.
+  if (follows_prefix_pass<C>(p)) ptx::griddep_wait();
 }
 
-/// The shared memory that keeps a spread launch's blocks on different multiprocessors.
+/// The shared memory that a block requests so that no two blocks share a multiprocessor. It is 0
+/// unless the launch is `spread` and the GPU has dependent launch.
 inline int claimed_bytes(const cuda::DeviceContext& ctx, const DecodeParams& params) {
   const DeviceInfo& info = ctx.info();
   if (!params.spread || !info.dependent_launch) return 0;
-  // Half leaves room for one block of the next kernel, and no more. But with many tokens, the
-  // products on both sides may fill the multiprocessors. Only a block that does so too can then
-  // start as soon as one of theirs has ended.
+  // Half of the shared memory leaves room for exactly one block of the next kernel. But with many
+  // tokens the previous product may fill the multiprocessors, and behind it `Overlap` does not let
+  // blocks of half the size start early. A block that takes all of the shared memory can start as
+  // soon as one of that product's blocks has ended.
   constexpr int kFewTokens = 8;
   const bool whole = params.queries.tokens > kFewTokens && !params.batch.prefixes.present() &&
                      ctx.overlap().bars_halves(ctx.stream());

@@ -1,4 +1,5 @@
-// The end of a decode block: its warps' results, then those of a unit's splits, become the output.
+// The epilogue of a decode block. It merges its warps' results, then those of a unit's splits, and
+// writes the output.
 #pragma once
 
 #include "cuda/attention/decode_share.cuh"
@@ -16,9 +17,9 @@ struct Slice {
   float sum = 0;
 };
 
-/// Merges the slices at `channel` of `count` partial results in their order, `Batch` at a time.
-/// They lie `Stride` bytes apart from `parts` on. Each `Batch` neighbouring lanes have the same
-/// row, and work out one weight each.
+/// Merges the slices at `channel` of `count` partial results in order, `Batch` at a time. The
+/// results lie `Stride` bytes apart from `parts` on. Each group of `Batch` neighbouring lanes works
+/// on the same row, and each of its lanes computes the softmax weight of one result.
 template <int Quads, int Batch, size_t Stride, int Dim, class Load>
 __device__ Slice<Quads> merge(const Partial<Dim>* parts, int count, int channel, Load load) {
   const auto part = [&](int index) {

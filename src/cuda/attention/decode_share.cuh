@@ -12,7 +12,8 @@ namespace qmill::attn {
 template <class T, int Dim, bool Quantized, bool Wide, bool Small, bool Turing = false>
 struct DecodeConfig {
   using Element = T;
-  /// A kernel has the same name on every architecture, and finds its own shape here.
+  /// The configuration for Turing or for later GPUs. A kernel must have the same template arguments
+  /// on every architecture, so it selects its own configuration through this alias.
   template <bool OnTuring>
   using For = DecodeConfig<T, Dim, Quantized, Wide, Small, OnTuring>;
 
@@ -33,8 +34,8 @@ struct DecodeConfig {
   /// The buffers of a stage: one for keys and one for values, or a single one that they take in
   /// turn.
   static constexpr int kBuffers = kShape.large() && !Quantized ? 1 : 2;
-  /// A warp looks up the pages of this many steps at once, one in each lane, and that is a run. For
-  /// any size of team, a run ends with the last stage.
+  /// A warp looks up the pages of this many steps at once, one in each lane. Those steps are a
+  /// *run*. For any size of team, a run ends with the last pipeline stage.
   static constexpr int kRunSteps = 24;
 
   /// The rows of queries. With a 16-bit cache, the new tokens' keys and values follow them.
@@ -52,7 +53,8 @@ struct DecodeConfig {
   static_assert(kBuffers == 2 || (kStages == 1 && !kTeams));
 };
 
-/// With shared prefixes, the wide kernel is the prefix pass and the narrow one follows it.
+/// With shared prefixes, the wide kernel first attends to the prefixes (the *prefix pass*), and the
+/// narrow kernel follows it with the remaining keys.
 template <class C>
 __device__ bool is_prefix_pass(const Problem& p) {
   return C::kTeams && p.batch.prefixes.present();
@@ -77,8 +79,8 @@ __device__ inline int ceil_log2(int count) { return 32 - __clz(count - 1); }
 template <class C>
 struct DecodeShare : DecodePiece {
   DecodeSequence<C::kShape> sequence;
-  int first_query;  ///< Among the KV head's query heads.
-  int heads;        ///< 0 for a piece that is no work.
+  int first_query;  ///< The first query head, among those of the KV head.
+  int heads;        ///< The number of query heads, or 0 if the piece has no work.
 
   __device__ DecodeShare(const DecodeParams& p, const DecodePiece& piece)
       : DecodePiece(piece), sequence(p, piece.sequence_index) {
@@ -86,7 +88,7 @@ struct DecodeShare : DecodePiece {
     const int part_heads = p.split.part_heads[exists ? tokens() - 1 : 0];
     first_query = part * part_heads;
     heads = exists ? min(part_heads, p.group - first_query) : 0;
-    // A pack finds its pages in its first member's row of the page table.
+    // A pack of sequences with a shared prefix uses its first member's row of the page table.
     if (is_prefix_pass<C>(p)) sequence.index = p.batch.prefixes.member(sequence.queries.outer);
   }
 
@@ -99,7 +101,7 @@ struct DecodeShare : DecodePiece {
   }
 
   __device__ Query query(const Problem& p, int row) const {
-    // The half keeps the approximate quotient away from whole numbers.
+    // Adding 0.5 keeps the approximate quotient away from whole numbers.
     const int token = C::kWide ? __float2int_rz(__fdividef(row + 0.5F, heads)) : 0;
     const int head = kv_head * p.group + first_query + row - token * heads;
     if constexpr (C::kWide) return sequence.query(head, token);
@@ -134,7 +136,7 @@ class Team {
     first_row = C::kTeams ? (warp << shift_) / C::kWarps * C::kWarpRows : 0;
   }
 
-  int first_row;  ///< Of this warp.
+  int first_row;  ///< The first query row of this warp.
 
   __device__ unsigned round(unsigned step) const { return step >> shift_; }
 
@@ -194,8 +196,8 @@ struct DecodeShared {
 
   Warp warps[C::kWarps];
   NewRows<C> rows;
-  // These lie in shared memory because the accumulators leave no registers for them.
-  TileSource sources[C::kWarps][C::kRunSteps + C::kStages];  ///< By the rounds of a run.
+  // The next members are in shared memory because the accumulators leave no registers for them.
+  TileSource sources[C::kWarps][C::kRunSteps + C::kStages];  ///< One for each round of a run.
   DecodeShare<C> share;
   DecodePiece next;
   ptx::Mbarrier refilled[C::kWarps][C::kStages][C::kBuffers];  ///< For bulk copies of tiles.

@@ -1,4 +1,5 @@
-// A decode block's new tokens on their way from the input to shared memory and the cache.
+// How a decode block normalizes and rotates its new tokens, and stores them in shared memory and in
+// the KV cache.
 #pragma once
 
 #include "cuda/attention/decode_share.cuh"
@@ -21,19 +22,22 @@ __device__ inline void copy_head(const HeadRows& cache, const std::byte* from, i
 template <class C>
 class NewHeads {
  public:
-  /// After Hopper, three of the largest heads would spill registers.
+  /// On GPUs after Hopper, three of the largest heads would spill registers.
   static constexpr bool kCrowded = C::kShape.large() && ptx::kSm90 && !ptx::kHopper;
-  /// Few enough to stay in registers. The narrow kernel takes all its heads in one go.
+  /// The heads that a warp prepares at once, which must fit its registers. The narrow kernel
+  /// prepares all of its heads in one pass.
   static constexpr int kCount = C::kWide ? (C::kQuantized || kCrowded ? 2 : 3)
                                          : ceil_div(C::kRows + kFirstQueryMember, C::kWarps);
 
-  /// The first split has the newest tiles. Each part of a KV head needs the new keys and values,
-  /// and the first part stores them.
+  /// The heads that the block prepares for each token. Only the first split, which has the newest
+  /// tiles, needs the new keys and values. Each part of a KV head prepares them, and the first part
+  /// stores them in the cache.
   __device__ static int per_token(const Problem& p, const DecodeShare<C>& share) {
     return share.heads + (p.appends && share.split == 0 ? kFirstQueryMember : 0);
   }
 
-  /// The heads from `first` on, `step` apart. Reads nothing that the kernel before may write.
+  /// Takes every `step`-th head from `first` on. It reads nothing that the previous kernel may
+  /// write.
   __device__ NewHeads(const DecodeParams& p, const DecodeShare<C>& share, int token, int first,
                       int step)
       : p_(p), preparer_(p, p.preparation), token_(token) {
@@ -94,11 +98,11 @@ class NewHeads {
   using Values = Preparer::Head;
 
   struct Head {
-    int member = -1;  ///< Negative for none.
-    int row;          ///< Of a query.
+    int member = -1;  ///< Key, value or query (see `kKeyMember`). Negative if there is no head.
+    int row;          ///< A query's row in the tile of queries.
     const std::byte* source;
     void* slot;      ///< Its place in the cache, or null. If that is quantized, its `kv::Group`.
-    Values weights;  ///< Of its norm.
+    Values weights;  ///< The weights of its RMS norm.
   };
 
   /// All loads are in flight before the first is used.

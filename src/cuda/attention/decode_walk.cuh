@@ -12,7 +12,8 @@ namespace qmill::attn {
 template <bool EvictFirst, int Rows, int Cols>
 __device__ void copy_async(cuda::SwizzledTile<Rows, Cols>& tile, const std::byte* source,
                            int64_t stride_bytes, int rows, int cols) {
-  constexpr int kChunks = std::min(Cols / 8, 32);  // Those of a row that the warp takes at once.
+  // The 16-byte chunks of a row that the warp copies at once.
+  constexpr int kChunks = std::min(Cols / 8, 32);
   constexpr int kStep = 32 / kChunks;
   const unsigned first = threadIdx.x % 32 / kChunks;
   const unsigned index = threadIdx.x % kChunks;
@@ -48,7 +49,7 @@ class TileWalk {
  public:
   using Share = DecodeShare<C>;
 
-  /// Starts fetching.
+  /// Starts fetching the warp's first tiles.
   __device__ TileWalk(const DecodeParams& p, const Share& share, DecodeShared<C>& shared)
       : p_(p), shared_(shared), warp_(cuda::warp_index()), team_(share, warp_) {
     look_up(share, 0);
@@ -64,7 +65,8 @@ class TileWalk {
     }
     if constexpr (kBulk) for_barriers([](ptx::Mbarrier* done) { ptx::mbarrier_init(done, 1); });
     if constexpr (kOneBuffer) prefetch(source(0));
-    // This hides the latency of a short walk. A long one is bound by memory, and only loses by it.
+    // This prefetch hides latency if there are few tiles. With many, memory bounds the loop, and it
+    // only costs time.
     if (C::kWide || source(C::kStages + 1).keys == nullptr) prefetch(source(C::kStages));
   }
 
@@ -124,7 +126,8 @@ class TileWalk {
   static constexpr int kMasked = 1;
 
   __device__ void look_up(Share share, int run) {
-    // This runs rarely. `forget` makes it compute its terms again, and not keep them in registers.
+    // This runs rarely. `forget` makes the compiler recompute its terms, rather than keep them in
+    // registers.
     unsigned lane = threadIdx.x;
     ptx::forget(lane);
     ptx::forget(share.sequence.index);
@@ -190,7 +193,8 @@ class TileWalk {
     team_.sync();
   }
 
-  /// Asks L2 for a tile. That takes one instruction only if it is contiguous, as in a cache.
+  /// Prefetches a tile into L2, if it lies in a cache. It is then contiguous, so its keys and its
+  /// values take one instruction each.
   __device__ void prefetch(const TileSource& tile) const {
     if (!p_.batch.paged || tile.keys == nullptr || !ptx::elect_one()) return;
     ptx::cp_async_bulk_prefetch_l2(tile.keys, C::kTileKeys * p_.keys.token_stride);
@@ -250,7 +254,8 @@ class TileWalk {
   template <bool Keys, bool Values>
   __device__ void insert_tokens(const Share share) {
     const int own = C::kWide ? share.start(0, warp_) : start();
-    const int first_row = share.past(p_) - own;  // That of token 0, which may lie outside.
+    // The row of the first new token, which may lie outside the tile.
+    const int first_row = share.past(p_) - own;
     if (own < 0 || first_row >= C::kTileKeys) return;
     ptx::cp_async_wait<C::kBuffers*(C::kStages - 1)>();
     __syncwarp();

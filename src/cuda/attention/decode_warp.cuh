@@ -39,7 +39,8 @@ class WarpAttention {
     });
   }
 
-  /// `query(half)` is that of the lane's row, and `visible` has a bit for each key from `start` on.
+  /// Turns the scores into softmax weights. `query(half)` is the query of the lane's row, and
+  /// `visible` has a bit for each key from `start` on.
   template <class QueryOf>
   __device__ void weigh(const Scoring& scoring, QueryOf query, int start,
                         const uint32_t (&visible)[kHalves], bool first) {
@@ -180,8 +181,8 @@ class WarpAttention {
   OnlineSoftmax softmax_[kHalves];
 };
 
-/// The same over a quantized cache. The tensor cores take its bare codes, so the keys' scales go
-/// into the scores and the values' into the weights.
+/// `WarpAttention` over a quantized cache. The tensor cores take the unscaled codes, so the keys'
+/// scales are applied to the scores, and the values' scales to the softmax weights.
 template <class Queries, int Rows, int Keys, int Dim>
 class QuantizedWarpAttention : WarpAttention<half, Queries, Rows, Keys, Dim> {
   using Base = WarpAttention<half, Queries, Rows, Keys, Dim>;
@@ -258,7 +259,8 @@ class QuantizedWarpAttention : WarpAttention<half, Queries, Rows, Keys, Dim> {
       if (weight != 0) weight *= scale;
       largest = fmaxf(largest, weight);
     });
-    // The largest weight so far stays between 2^10 and 2^15 units, or else is next to nothing.
+    // The unit keeps the largest weight so far between 2^10 and 2^15, unless all weights are
+    // negligible.
     const float wanted = fmaxf(max_over_row(largest) * 0x1p-10F, 0x1p-120F);
     float& unit = units_[half];
     const float previous = unit;
@@ -270,7 +272,7 @@ class QuantizedWarpAttention : WarpAttention<half, Queries, Rows, Keys, Dim> {
 
   KvType key_type_;
   KvType value_type_;
-  // For the lane's rows of scores.
+  // The next two members have an entry for each of the lane's rows of scores.
   float query_scales_[kHalves];
   float units_[kHalves] = {};  ///< What the accumulated output must still be multiplied by.
 };

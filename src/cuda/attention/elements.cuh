@@ -18,8 +18,8 @@ using cuda::narrow_pair;
 template <class T>
 inline constexpr DType kTypeOf = std::is_same_v<T, half> ? DType::kF16 : DType::kBF16;
 
-/// For `Problem::finish`. An exact division may make a call, after which ptxas no longer knows that
-/// a warp's lanes move together.
+/// The division for `Problem::finish`. An IEEE division may call a subroutine, after which ptxas no
+/// longer knows that the warp is converged.
 struct FastDivide {
   __device__ float operator()(float dividend, float divisor) const {
     return __fdividef(dividend, divisor);

@@ -6,9 +6,9 @@
 
 namespace qmill::attn {
 
-/// `Lanes` neighbouring lanes prepare a head. Each holds a run of whole pairs, whichever channels
-/// they join, so rotating needs no exchange. Channels from the head's size up to `Dim` come out as
-/// zeros.
+/// `Lanes` neighbouring lanes prepare a head. Each lane holds consecutive RoPE pairs, with both
+/// channels of each, so the rotation needs no shuffle. Channels from the head's size up to `Dim`
+/// come out as zeros.
 template <int Dim, int Lanes = 32>
 class HeadPreparer {
  public:
@@ -18,7 +18,8 @@ class HeadPreparer {
   struct Bits {
     uint32_t pairs[kPairs][2];
   };
-  /// The same as two runs of neighbouring 16-bit channels, each of which moves with one access.
+  /// A lane's 16-bit elements can also be held as two runs of neighbouring channels. One access
+  /// loads or stores a run.
   struct alignas(2 * kPairs < 4 ? 4 : 2 * kPairs) Run {
     uint32_t words[ceil_div(kPairs, 2)];
   };
@@ -29,7 +30,7 @@ class HeadPreparer {
     float pairs[kPairs][2];
   };
 
-  /// Reads only the model's constants.
+  /// Reads only the model's constants, so it may precede `griddep_wait`.
   __device__ HeadPreparer(const Problem& problem, const Preparation& preparation)
       : p_(problem), steps_(preparation) {
 #pragma unroll
@@ -47,7 +48,7 @@ class HeadPreparer {
     }
   }
 
-  /// The same for `prepare_qkv`, which may bring its own frequencies or a table of angles.
+  /// Sets the position for `prepare_qkv`, which may bring its own frequencies or a table of angles.
   __device__ void set_position(const RowPass& pass, const TokenPlace& place, int row) {
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
@@ -123,7 +124,7 @@ class HeadPreparer {
     }
   }
 
-  // A head is normalized, rotated and mixed, in this order, and a value is only normalized. The
+  // A query or key is normalized, rotated and mixed, in this order. A value is only normalized. The
   // whole warp must make each call.
 
   __device__ void normalize(Head& head, const Head& weights) const {
@@ -191,7 +192,7 @@ class HeadPreparer {
     }
   }
 
-  /// The same with `write(first_channel, run)`, if `in_runs`.
+  /// Like `round`, but calls `write(first_channel, run)`. It requires `in_runs`.
   template <class T, class Write>
   __device__ void round_runs(const Head& head, Write write) const {
     constexpr int kWords = sizeof(Run) / 4;
@@ -233,13 +234,13 @@ class HeadPreparer {
         cache(member).row(page, position & (kPageTokens - 1), kv_head));
   }
 
-  /// The same for the `kv::Group` of a quantized one.
+  /// The `kv::Group` that holds `position` in a quantized cache, or null if the cache lacks `page`.
   __device__ std::byte* cache_group(int member, int page, int position, int kv_head) const {
     return reinterpret_cast<std::byte*>(
         cache_row(member, page, position & -kv::Group::kTokens, kv_head));
   }
 
-  /// A value for each channel, or zeros for null.
+  /// Reads the lane's channels of `values`, or returns zeros if that is null.
   __device__ Head read_floats(const float* values) const {
     Head head{};
     if (values != nullptr)
@@ -257,7 +258,8 @@ class HeadPreparer {
   }
 
   __device__ bool halves() const { return steps_.pairing == RopePairing::kHalves; }
-  /// Whether a lane's channels are two runs. They are unless the rotated ones end within a lane's.
+  /// Whether a lane's channels form two runs. They do, unless the rotated channels end in the
+  /// middle of a lane's share.
   __device__ bool has_runs() const { return !halves() || steps_.rotated_pairs % kPairs == 0; }
   /// Whether one run has the pairs' first channels and the other their second, as in NeoX's RoPE.
   __device__ bool apart() const { return halves() && rotates(0); }
@@ -287,7 +289,7 @@ class HeadPreparer {
     return bits;
   }
 
-  /// The same in each of the head's lanes.
+  /// The head's mean square, which each of its lanes gets.
   __device__ float mean_square(const Head& head) const {
     float squares = 0;
 #pragma unroll

@@ -11,7 +11,7 @@ class OutputRows {
  public:
   OutputRows() = default;
 
-  /// For the warp's 16 rows from `first_row` on, whose softmax is complete.
+  /// Prepares the warp's 16 rows from `first_row` on, whose softmax must be complete.
   __device__ OutputRows(const TileParams& p, const QueryTile& tile, int first_row,
                         const OnlineSoftmax (&softmax)[2])
       : channels_(p.out.dim - tile.first_channel) {

@@ -17,10 +17,10 @@ struct DecodeParams : Problem {
   Preparation preparation;
   DecodeSplit split;
   bool spread = false;  ///< Whether each multiprocessor has one block.
-  /// Whether no other block reads a block's keys. They are then marked to be evicted first.
-  /// Otherwise a long cache would push the other kernels' code and small tensors out of L2.
+  /// Whether each key is read by only one block. Keys are then loaded with an evict-first policy,
+  /// because a long cache would push the other kernels' code and small tensors out of L2.
   bool reads_once = false;
-  /// Whether this kernel writes the zeros in the rows that no sequence brings.
+  /// Whether this kernel writes zeros to the output rows that belong to no sequence.
   bool clears_spare_rows = false;
   void* partials = nullptr;        ///< [slots, rows] results of splits.
   void* prefix_results = nullptr;  ///< [sequences, heads] results of the prefix pass.

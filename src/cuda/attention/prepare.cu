@@ -1,6 +1,6 @@
-// Bias, norm and RoPE, then keys and values into the cache, and queries or all heads into a tensor.
-// Bound by memory. A block takes a token, whose heads share their sines and cosines. A lane holds
-// sixteen channels, so a warp takes several heads of one kind at a time.
+// Applies bias, norm and RoPE, appends the keys and values to the cache, and writes the queries or
+// all heads to a tensor. Bound by memory. A block takes a token, whose heads share their sines and
+// cosines. A lane holds sixteen channels, so a warp takes several heads of one kind at a time.
 
 #include "cuda/attention/attention.h"
 #include "cuda/attention/head_preparer.cuh"
@@ -93,7 +93,7 @@ struct RowTask {
     return p.appends ? p.keys.heads : 0;
   }
 
-  /// The warp's heads of one kind from `first` on. Lanes beyond the last repeat it.
+  /// Prepares the warp's heads of one kind from `first` on. Lanes beyond the last head repeat it.
   __device__ void prepare(int member, int first) const {
     const int own = first + threadIdx.x % 32 / kHeadLanes<Dim>;
     const bool exists = own < heads(member);
@@ -111,8 +111,8 @@ struct RowTask {
     if (const float* weights = p.preparation.norm_weights(member))
       preparer.normalize(head, preparer.load(weights));
 
-    // The cache gets the head before or after RoPE. A loop needs only one copy of the code for
-    // that.
+    // The cache gets the head either before or after RoPE. With this loop, `append` is inlined only
+    // once.
     const bool appends = member != kFirstQueryMember && p.keys.has(page);
 #pragma unroll 1
     for (bool turned = !p.caches_unrotated;; turned = true) {
@@ -164,7 +164,7 @@ __global__ void __launch_bounds__(32 * kMaxWarps, kBlocksPerMultiprocessor)
   ptx::griddep_wait();
 
   const int row = blockIdx.x;
-  prefetch_row(p, row);  // It is on its way while its place is looked up.
+  prefetch_row(p, row);  // The row loads while its position is looked up.
   const TokenPlace place = place_of_row(p.batch, row);
   if (place.position < 0) return clear_row(p.out, row);
   if (place.sequence.queries.tokens < p.min_tokens) return;

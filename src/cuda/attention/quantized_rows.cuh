@@ -98,14 +98,14 @@ class QuantizedBlock {
     return reinterpret_cast<const uint32_t&>(product);
   }
 
-  /// Two codes, each extended by its sign to 16 bits.
+  /// Converts two codes, each sign-extended to 16 bits, to a pair of bf16.
   template <KvType Type>
   __device__ static uint32_t from_extended(uint32_t codes) {
     if constexpr (Type == KvType::kFp8) {
       return multiply(codes << 4 & 0x87F087F0,
                       narrow_pair<nv_bfloat16>({kE4M3Rebias, kE4M3Rebias}));
     } else {
-      // 128 plus the low seven bits, less 128, or less 256 if the top bit is set.
+      // The value is 128 plus the low seven bits, minus 128, or minus 256 if the top bit is set.
       const uint32_t sum = ptx::lop3_and_or(codes, 0x007F007F, 0x43004300);
       const uint32_t bias = ptx::lop3_and_or(codes, 0x00800080, 0x43004300);
       const auto value = __hsub2(reinterpret_cast<const nv_bfloat162&>(sum),

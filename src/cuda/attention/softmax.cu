@@ -17,7 +17,7 @@ constexpr int kMaxWarps = 8;
 constexpr int kKeptOctets = 4;
 constexpr int kSharedBlockThreads = 128;
 
-/// The weights 2^(exponent - `max`) add up to `sum`.
+/// The softmax state of some keys: their weights 2^(exponent - `max`) add up to `sum`.
 struct Mass {
   float max = -FLT_MAX;
   float sum = 0;
@@ -55,7 +55,7 @@ __device__ void adjust(const Scoring& scoring, const Query& query, int first, Oc
   }
 }
 
-/// The mass of the whole row, the same in each of its threads.
+/// Merges the `Mass` of a row's threads. Each of them gets the result.
 __device__ Mass across_row(Mass mass) {
   __shared__ float2 warps[kMaxWarps];
   const auto reduce = [](float& value, auto combine) {

@@ -32,7 +32,7 @@ __device__ inline void for_row(float (&fragment)[N], int half, Body body) {
   }
 }
 
-/// Over the four lanes that share a row.
+/// The maximum over the four lanes that share a row.
 __device__ inline float max_over_row(float value) {
   value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, 1));
   return fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2));
@@ -126,10 +126,11 @@ __device__ inline void adjust(const Scoring& scoring, const Query& query, int fi
 
 /// The softmax of one row, whose scores come a tile at a time.
 struct OnlineSoftmax {
-  /// `max` follows the exponents only when they pass it by this much. Weights then stay below 2^8,
-  /// and most tiles leave the output's scale as it is.
+  /// `max` is raised only if an exponent exceeds it by more than this. Weights then stay below 2^8,
+  /// and most tiles need no rescaling of the output.
   static constexpr float kSlack = 8;
-  /// Exponents of this size lie 8 or more apart, so only their order matters to the softmax.
+  /// From this magnitude on, floats lie 8 or more apart. Such exponents are *coarse*: only their
+  /// order matters to the softmax.
   static constexpr float kCoarse = 0x1p26F;
 
   float max = -FLT_MAX;  ///< Finite, so a hidden tile yields no NaN.
@@ -147,8 +148,8 @@ struct OnlineSoftmax {
     const float largest = __fmul_ru(top_score, factor);
     const float previous = max;
     if (largest - max > kSlack) max = largest;
-    // The rounding of a coarse `max` would take even its own weight to 0. The power of two below
-    // `factor` multiplies exactly.
+    // If `max` is coarse, its rounding error could take even the largest weight to 0. So `factor`
+    // is rounded down to a power of two, which multiplies exactly.
     const bool coarse = largest >= max && fabsf(largest) >= kCoarse;
     if (coarse) factor = __uint_as_float(__float_as_uint(factor) & 0x7F800000);
     const float offset = coarse ? top_score * factor : max;

@@ -25,7 +25,7 @@ struct Shared {
 
   SwizzledTile<kRows, Dim> queries;
   SwizzledTile<kKeys, Dim> keys, values;
-  // Here because the accumulators leave no registers for them.
+  // These are in shared memory because the accumulators leave no registers for them.
   QueryTile tile;
   KeyWalk<kKeys> walk;
 };

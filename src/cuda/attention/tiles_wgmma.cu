@@ -8,8 +8,8 @@
 // to even out the last wave (relay.cuh).
 //
 // Long problems run in clusters of two blocks. Each block takes half of a tile's tokens, fetches
-// half of the keys and values, and multicasts them to both. That halves the reads from L2, whose
-// power a GPU under sustained load pays for in clock speed.
+// half of the keys and values, and multicasts them to both. That halves the reads from L2. Those
+// cost power, which lowers the clock of a GPU under sustained load.
 
 #include "cuda/attention/wgmma_consumer.cuh"
 #include "cuda/attention/wgmma_producer.cuh"
@@ -45,7 +45,8 @@ __global__ void __launch_bounds__(Config<Dim>::kThreads, 1)
     }
     p.cluster > 1 ? ptx::cluster_sync() : __syncthreads();
     ptx::griddep_launch_dependents();
-    // Uniform tiles follow from the shapes alone, so then only the copies wait.
+    // Uniform tiles follow from the shapes alone. With them, only the TMA copies wait for the
+    // previous kernel.
     if (!p.tiling.uniform) ptx::griddep_wait();
 
     const int warp = __shfl_sync(kAllLanes, threadIdx.x / 32, 0);

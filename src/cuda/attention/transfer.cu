@@ -60,7 +60,7 @@ __device__ void mix(const Preparation& steps, float* head) {
   }
 }
 
-/// `turns` are the cosines and sines.
+/// Applies RoPE to a head in shared memory. `turns` holds each pair's cosine and sine.
 __device__ void rotate(const Transfer& p, const float2* turns, float* head) {
   const Preparation& steps = p.preparation;
   if (p.turns_again()) mix(steps, head);

@@ -6,7 +6,7 @@
 
 namespace qmill::cuda {
 
-/// The rows of `problem.queries` are those of the dot products.
+/// `problem.queries` holds the dot products of queries and keys, with a row for each query.
 void softmax(const DeviceContext& ctx, const attn::Problem& problem);
 void convert(const DeviceContext& ctx, const attn::Conversion& conversion);
 

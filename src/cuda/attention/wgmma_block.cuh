@@ -15,7 +15,7 @@ using cuda::SwizzledTile;
 constexpr int kGroupThreads = 128;
 constexpr int kPanelRowBytes = 128;
 
-/// What fits in registers and in 227 KB of shared memory.
+/// The tile sizes and pipeline depths that fit in registers and in 227 KB of shared memory.
 template <int Dim>
 struct Config {
   static constexpr int kRows = wgmma_rows(Dim);
@@ -32,8 +32,8 @@ struct Config {
   static constexpr int kQueryStages = Dim == 64 ? 3 : Dim == 128 ? 2 : 1;
   static constexpr int kKeyStages = Dim == 64 ? 4 : Dim <= 256 ? 3 : 2;
   static constexpr int kValueStages = Dim == 64 ? 4 : 2;
-  /// With heads of 64 the softmax bounds the kernel, so it skips a step's first columns if they
-  /// hold no key. That matters in cross-attention to a short text.
+  /// With heads of 64 the softmax bounds the kernel, so it skips this many of a step's first
+  /// columns if they hold no key. That matters in cross-attention to a short text.
   static constexpr int kSkipped = Dim == 64 ? 48 : 0;
 };
 
@@ -42,7 +42,7 @@ struct WgmmaParams : TileParams {
   uint32_t* counter;
   Relay relay;
   bool quick;      ///< Whether steps without a mask may take `run_plain_steps`.
-  bool only_caps;  ///< Whether a soft cap is all that is not plain about the scores.
+  bool only_caps;  ///< Whether a soft cap is the only adjustment of the scores.
   CUtensorMap query_map, key_map, value_map;
 
   __device__ unsigned rank() const { return blockIdx.x & (cluster - 1); }
@@ -57,20 +57,20 @@ struct Piece : QueryTile {
   int end_chunk = kMaxCount;
   bool resumes = false;
   bool passes_on = false;
-  QueryTile own{};  ///< This block's tokens of it, which in a cluster may be none.
+  QueryTile own{};  ///< This block's tokens of the tile. In a cluster, there may be none.
 };
 
 /// The chunks of keys that one turn scores.
 ///
-/// A chunk that the sequence does not fill is moved down in its place until it ends with the last
-/// key. The copy engine puts earlier keys or zeros before it, and never reads the slots after it,
-/// where a NaN would spoil the product even under a weight of 0.
+/// If the sequence ends inside a chunk, the chunk's TMA box is shifted back so that it ends with
+/// the last key. Its first columns then hold earlier keys or zeros. The cache slots after the last
+/// key are never read, since a NaN there would spoil the product even under a weight of 0.
 template <int Dim>
 struct Step {
   int starts[Config<Dim>::kChunks];
   bool masked;  ///< Whether any row does not see any of those keys.
   bool cut;     ///< Whether any chunk is not full.
-  bool last;    ///< Of its tile.
+  bool last;    ///< Whether this is the tile's last step.
 
   /// The key in the first column of a chunk.
   __device__ int origin(int chunk, const QueryTile& tile) const {
@@ -130,15 +130,16 @@ struct Shared {
   SwizzledTile<C::kRows, Dim> queries[C::kQueryStages];
   SwizzledTile<C::kStepKeys, Dim> keys[C::kKeyStages];
   SwizzledTile<C::kStepKeys, C::kValueDim> values[C::kValueStages];
-  Piece tiles[C::kQueryStages];  ///< Without tokens at the end of the work.
+  Piece tiles[C::kQueryStages];  ///< A tile without tokens marks the end of the work.
   Step<Dim> steps[C::kKeyStages];
   Ring<C::kQueryStages> query_ring;
   Ring<C::kKeyStages> key_ring;
   Ring<C::kValueStages> value_ring;
   ptx::Mbarrier tile_known[C::kQueryStages];  ///< Lets keys be fetched before queries arrive.
   ptx::Mbarrier keys_requested;  ///< Completes when all of a tile's keys are on their way.
-  Ring<1> draw_ring;  ///< Takes the slots that a cluster's first block draws to its second.
-  double drawn_slot;  ///< In a type that `st_async` moves.
+  /// Passes the tile numbers that a cluster's first block draws to its second block.
+  Ring<1> draw_ring;
+  double drawn_slot;  ///< The number is held as a double, which `st_async` can store.
   int ticket;         ///< In a cluster's first block: the cluster's number in a relay.
   int baton;          ///< The number of the baton that this block passes on.
 };

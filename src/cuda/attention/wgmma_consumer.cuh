@@ -90,7 +90,8 @@ class Consumer {
   /// the other warpgroups' turns. This loop therefore has no options to test, and does not search
   /// for the scores' maximum unless their weights turn out too large.
   __device__ void run_plain_steps() {
-    // Awaiting the next keys under the products takes a register, which three warpgroups lack.
+    // Waiting for the next keys while the wgmmas run takes a register, which three warpgroups
+    // cannot spare.
     constexpr bool kLooksEarly = C::kGroups == 2;
     for (bool plain = next_step_is_plain(); plain;) {
       last_step_ = shared_.steps[key_cursor_.stage].last;
@@ -123,8 +124,9 @@ class Consumer {
   /// and leaves the scores and the softmax as they were, if any row of the warp needs a new
   /// maximum.
   __device__ bool weigh_by_known_max() {
-    // A step that adds more has a weight that `OnlineSoftmax` would not allow, so the maximum then
-    // moves. Below it, each weight is within the range of fp16.
+    // If a step adds more than this to a lane's sum, one of its weights exceeds what
+    // `OnlineSoftmax` allows, and the maximum must be raised. Otherwise each weight is within the
+    // range of fp16.
     constexpr float kLargestSum = C::kStepKeys / 4 * (1 << static_cast<int>(OnlineSoftmax::kSlack));
     float sums[2] = {softmax_[0].lane_sum, softmax_[1].lane_sum};
 #pragma unroll
@@ -166,7 +168,7 @@ class Consumer {
     ptx::bar_arrive(group() == C::kGroups - 1 ? 1 : 2 + group(), 2 * kGroupThreads);
   }
 
-  /// Gives back the tile before, if any, and tells whether there is another.
+  /// Releases the previous tile, if any, waits for the next, and returns whether there is one.
   __device__ bool begin_tile() {
     __syncwarp();
     if (query_stage_ >= 0) shared_.query_ring.release(query_stage_);
@@ -212,7 +214,8 @@ class Consumer {
     return stage;
   }
 
-  /// Awaits the scores, after which `Pending` products were started, and takes their softmax.
+  /// Waits for the scores' wgmmas, which `Pending` later groups may follow, and takes their
+  /// softmax.
   template <int Pending>
   __device__ void weigh(int stage) {
     const Step<Dim> step = shared_.steps[stage];
@@ -230,8 +233,8 @@ class Consumer {
       shrink_[half] = softmax_[half].update(scores, half, exponent_factor(p_.scoring));
     };
     if (Dim == 128 && Pending > 0 && p_.only_caps && !step.masked && !step.cut) {
-      // Without a branch between them, the search for the maximum runs under the tanh. Smaller
-      // heads have a third warpgroup to hide it, and larger ones longer products.
+      // With no branch between them, the search for the maximum overlaps the tanh. Smaller heads
+      // hide it behind a third warpgroup, and larger heads behind their longer wgmmas.
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         cap(p_.scoring, scores_, half);

@@ -6,8 +6,9 @@
 
 namespace qmill::attn::hopper {
 
-/// The next slot that no cluster has taken. Each slot leads to one draw, so the last draw returns
-/// the counter to 0. `cursor` is that of `draw_ring`.
+/// Draws the next slot of the tiling, which is a tile's number, that no cluster has taken. Each
+/// slot leads to one draw, so the last draw wraps the counter to 0. `cursor` belongs to
+/// `draw_ring`.
 template <int Dim>
 __device__ uint32_t draw_slot(const WgmmaParams& p, Shared<Dim>& shared, Ring<1>::Cursor& cursor) {
   Ring<1>& ring = shared.draw_ring;

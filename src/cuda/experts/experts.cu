@@ -1,4 +1,5 @@
-// Routing, which latency bounds, and the activation and the weighted sum, which memory bounds.
+// The separate kernels around the experts' products. Routing is bound by latency, and the
+// activation and the weighted sum by memory.
 #include "cuda/experts/experts.h"
 
 #include "base/rows.h"
@@ -53,7 +54,7 @@ __global__ void __launch_bounds__(kThreads) gate_outputs(const __grid_constant__
   *reinterpret_cast<Floats<Width>*>(p.out + first) = results;
 }
 
-/// Threads take the outputs likewise.
+/// A thread computes `Width` neighbouring outputs of the weighted sum.
 template <int Width, bool Biased>
 __global__ void __launch_bounds__(kThreads) sum_tokens(const __grid_constant__ ExpertSumArgs p) {
   const int64_t first = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * Width;

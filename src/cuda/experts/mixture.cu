@@ -1,10 +1,11 @@
 // The whole feed-forward of a mixture of experts as one persistent kernel, for batches that give an
 // expert a few tokens. Bound by reading the weights.
 //
-// The first blocks to start route the tokens, append each slot to its expert's list, and end. Every
-// eighth slot of a list opens a group. The other blocks draw items from a counter: first each
-// group's panels of `gate_up`, and then those of `down`. So weights stream without a pause between
-// the two products. At the end, each block computes a share of the weighted sum.
+// plan/mixture.h defines slots, groups, panels and items. The first blocks to start route the
+// tokens, append each slot to its expert's list, and exit. Every eighth slot of a list opens a
+// group. The other blocks, the workers, draw items from an atomic counter: first each group's
+// panels of `gate_up`, and then those of `down`. So weights stream without a pause between the two
+// products. At the end, each worker computes a share of the weighted sum of the experts' outputs.
 //
 // The order within a list depends on timing. The results do not, because the tensor cores compute
 // each of their columns in the same way, and the sum takes a token's experts in order.
@@ -29,7 +30,7 @@ __device__ void add_to_list(const Block& block, int expert, int slot) {
   lists.gated_panels[group] = 0;
 }
 
-/// A warp takes a token, and a lane one of its slots.
+/// Routes one token with one warp. Each lane handles one of the token's slots.
 __device__ void route_token(const Block& block, int token, int lane) {
   const MixtureParams& p = block.p;
   const int used = p.used.value();
@@ -43,7 +44,8 @@ __device__ void route_token(const Block& block, int token, int lane) {
   __syncwarp();
   if (lane == 0) count_up(&block.counters().routed_tokens);
 
-  // Only the sum needs the rest.
+  // The products can start now. Only the final sum needs the routing weights, and the zeros that
+  // stand for the outputs of slots without an expert.
   if (chooses) weigh_experts(p.route, token, lane, ids, row_of<float>(p.route.weights, token));
   const int64_t rows = p.sum.y.shape[1];
 #pragma unroll 1
@@ -69,7 +71,8 @@ __device__ void initialize_barriers(Control& control, int index) {
   ptx::fence_mbarrier_init();
 }
 
-/// For one warp of a block that no longer needs the counters. The last such block clears them.
+/// One warp of each worker calls this once its block no longer needs the counters. The last worker
+/// to do so resets them to zero.
 __device__ void leave_counters(const Block& block, int lane) {
   Counters& counters = block.counters();
   const auto last = static_cast<uint32_t>(block.plan.workers - 1);
@@ -82,7 +85,7 @@ __device__ void leave_counters(const Block& block, int lane) {
     counters.slots_of_expert[expert] = 0;
 }
 
-/// For the warps before the reporter.
+/// Computes this block's share of the weighted sum. All warps but the reporter call this.
 template <int Width>
 __device__ void sum_share(const Block& block) {
   const ExpertSumArgs& sum = block.p.sum;

@@ -15,9 +15,10 @@ struct alignas(8) SlotGroup {
   int first_rank;
 };
 
-/// The slots, sorted by expert. The arrays are in the workspace, and may hold garbage.
+/// The slots, sorted by expert. A slot is one use of an expert by one token. The arrays lie in the
+/// workspace, and may hold garbage before the kernel fills them.
 struct SlotLists {
-  uint16_t* slots;  ///< [experts, `stride`]: each expert's, in any order.
+  uint16_t* slots;  ///< [experts, `stride`]: the slots of each expert, in any order.
   int stride;
   SlotGroup* groups;
   uint32_t* gated_panels;  ///< For each group: how many panels of `gate_up` are done.
@@ -37,7 +38,7 @@ struct MixtureParams {
   TensorView biases[2];  ///< Optional f32 [experts, rows].
   Activation gate;
   std::optional<Swiglu> swiglu;
-  /// Without logits, the choice has been made, and this has only its ids.
+  /// If this has no logits, the experts are already chosen, and the kernel reads their ids.
   RouteArgs route;
   Divisor used;
   ExpertSumArgs sum;
@@ -47,7 +48,8 @@ struct MixtureParams {
   uint32_t* ticket_counter;
 };
 
-/// What `launch_mixture` needs for these tokens or fewer. There is at least one slot.
+/// The workspace that `launch_mixture` needs for the tokens of `args` or fewer. `args` must have at
+/// least one slot.
 size_t mixture_workspace_bytes(const DeviceContext& ctx, const ExpertFeedForwardArgs& args);
 
 /// Enqueues all of `expert_feed_forward` as one kernel, if that is fastest, and returns whether it
@@ -56,7 +58,7 @@ bool launch_mixture(const DeviceContext& ctx, const RouteArgs& choice,
                     const ExpertFeedForwardArgs& args, const ExpertResults& results,
                     Workspace workspace);
 
-/// For `launch_mixture`.
+/// Launches the kernel. Only `launch_mixture` calls this.
 void launch_mixture_kernel(const DeviceContext& ctx, const MixtureParams& params);
 
 }  // namespace qmill::cuda

@@ -1,4 +1,5 @@
-// What the blocks of the mixture kernel share in global memory, and its warps in shared memory.
+// The state of the mixture kernel: the counters that its blocks share in global memory, and the
+// layout of a block's shared memory.
 #pragma once
 
 #include "cuda/experts/mixture.h"
@@ -15,7 +16,7 @@ using tiled::kTileCols;
 
 constexpr int kGroupSlots = MixturePlan::kGroupSlots;
 
-// The warps of a block that multiplies, in order.
+// The roles of a worker block's warps, in warp order. mixture_items.cuh describes them.
 constexpr int kConsumerWarps = MixturePlan::kPanelSlabs;
 constexpr int kStagerWarps = kGroupSlots;
 constexpr int kProducerWarp = kConsumerWarps + kStagerWarps;
@@ -24,19 +25,22 @@ constexpr int kThreads = (kReporterWarp + 1) * kLanes;
 
 constexpr int kGateUp = 0, kDown = 1, kNoProduct = 2;
 
-/// The context's counters, as this kernel uses them. Each that is polled has a line of its own.
+/// The context's counters, as this kernel uses them. Each counter that blocks poll has a cache line
+/// of its own.
 struct Counters {
   alignas(128) uint32_t routed_tokens;
   alignas(128) uint32_t groups;
   alignas(128) uint32_t drawn_items;
-  /// What the sum waits for: one for each token's weights, and one for each item of `down`.
+  /// Counts the finished inputs of the weighted sum: one for each token's routing weights, and one
+  /// for each item of `down`.
   alignas(128) uint32_t terms;
   alignas(128) uint32_t leaving_workers;
   uint32_t slots_of_expert[kMaxExperts];
 };
 static_assert(sizeof(Counters) <= DeviceContext::kCounters * sizeof(uint32_t));
 
-/// Adds one, after the writes of this thread and of those that it has met at a barrier.
+/// Increments `counter` with release semantics. That publishes the earlier writes of this thread,
+/// and of the threads that it has synchronized with at a barrier.
 __device__ inline void count_up(uint32_t* counter) { ptx::atom_inc_acq_rel(counter, ~0U); }
 
 __device__ inline void wait_for_count(const uint32_t* counter, uint32_t count) {
@@ -51,18 +55,19 @@ struct Item {
   SlotGroup slots;
 };
 
-/// The activations of an item, apart from their values and the scales of their tiles.
+/// Describes the eight columns of an item's mma, each of which holds one slot's activations.
 struct alignas(8) Columns {
-  int slots[kGroupSlots];      ///< Negative where the group has none.
-  float factors[kGroupSlots];  ///< The norm's.
+  int slots[kGroupSlots];      ///< The slot in each column, or -1 for an unused column.
+  float factors[kGroupSlots];  ///< The RMS norm's factor for each column.
 };
 
 struct Control {
   static constexpr int kItems = 4;
 
-  ptx::Mbarrier full[MixturePlan::kStages];  ///< Of the ring of weights.
+  /// `full` and `empty` guard the stages of the ring of weights.
+  ptx::Mbarrier full[MixturePlan::kStages];
   ptx::Mbarrier empty[MixturePlan::kStages];
-  /// The steps of each item in the queue, in order.
+  /// Each item in the queue passes these four barriers in order.
   ptx::Mbarrier described[kItems];
   ptx::Mbarrier staged[kItems];
   ptx::Mbarrier multiplied[kItems];
@@ -70,7 +75,7 @@ struct Control {
   Item queue[kItems];
   Columns columns[2];  ///< Items take the two buffers of activations in turn.
   int ticket;
-  int share;  ///< Which part of the sum is this block's.
+  int share;  ///< The index of this block's share of the weighted sum.
 };
 static_assert(sizeof(Control) <= MixturePlan::kControlBytes);
 
@@ -90,7 +95,7 @@ struct Block {
     return reinterpret_cast<half*>(shared + plan.shared.activations +
                                    (buffer * kGroupSlots + column) * plan.row_pitch);
   }
-  /// One for each slot.
+  /// The scales of one tile of activations, one for each column.
   __device__ float* tile_scales(int buffer, int tile) const {
     return reinterpret_cast<float*>(shared + plan.shared.tile_scales) +
            (2 * tile + buffer) * kGroupSlots;

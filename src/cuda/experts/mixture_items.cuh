@@ -1,6 +1,6 @@
-// The four kinds of warps that an item of the mixture kernel passes: the producer draws it and
-// fetches its weights, stagers convert its activations, consumers multiply, and the reporter tells
-// the other blocks.
+// The four warp roles of the mixture kernel. The producer draws an item and fetches its weights,
+// the stagers convert its activations, the consumers multiply, and the reporter tells the other
+// blocks that the item is done.
 #pragma once
 
 #include "cuda/experts/mixture_block.cuh"
@@ -11,8 +11,8 @@
 
 namespace qmill::cuda::mixture {
 
-/// One thread. The items of `gate_up` have the lower numbers, so an item of `down` waits only for
-/// items that running blocks have drawn.
+/// A single thread that draws items and fetches their weights. The items of `gate_up` have the
+/// lower numbers, so an item of `down` waits only for items that running blocks have drawn.
 class Producer {
  public:
   __device__ explicit Producer(const Block& block) : block_(block), p_(block.p) {}
@@ -98,7 +98,7 @@ class Stager {
     if (slot >= 0 && product == kDown) {
       wait_for_count(&p_.lists.gated_panels[item.group], p_.plan.products[kGateUp].panels.value());
     }
-    // The item before the last one had this buffer.
+    // Wait until the consumers have finished the item two before this one, which used this buffer.
     const int earlier = place.stage ^ 2;
     ptx::mbarrier_wait(&control.multiplied[earlier], place.parity ^ (earlier > place.stage));
     __syncwarp();
@@ -126,7 +126,7 @@ class Stager {
  private:
   static_assert(Control::kItems == 4);
 
-  /// Negative if the group has too few.
+  /// The slot in this warp's column, or -1 if the group has too few slots.
   __device__ int find_slot(SlotGroup group) const {
     const int rank = group.first_rank + column_;
     const int slot = __ldcg(&p_.lists.slots[group.expert * p_.lists.stride + rank]);
@@ -169,7 +169,8 @@ class Stager {
   int lane_;
 };
 
-/// A warp that multiplies one slab of each item. A lane ends with two rows for two slots.
+/// A warp that multiplies one slab of each item. Each lane gets the results of two rows for two
+/// slots.
 class Consumer {
  public:
   __device__ Consumer(const Block& block, int warp, int lane)
@@ -219,7 +220,8 @@ class Consumer {
   }
 
  private:
-  /// The mma's columns are the group's slots. Those without one hold anything, and are dropped.
+  /// The mma's columns are the group's slots. A column without a slot holds garbage, and its
+  /// results are dropped.
   template <class Encoding>
   __device__ __forceinline__ void multiply(int steps, int buffer, SharedTable table,
                                            float (&sums)[4]) {
@@ -248,7 +250,8 @@ class Consumer {
   RingPosition ring_;
 };
 
-/// One thread. Publishing stores takes a trip to L2, which the consumers are spared.
+/// A single thread that publishes each finished item to the other blocks. The release takes a round
+/// trip to L2, which the consumers thus need not wait for.
 struct Reporter {
   __device__ void run(const Item& item, RingPosition place) const {
     ptx::mbarrier_wait(&block.control.multiplied[place.stage], place.parity);

@@ -9,14 +9,15 @@
 
 namespace qmill::cuda {
 
-inline constexpr int kMostHeldExperts = 16;  // By each lane: enough for 512.
+// The most experts whose ranks a lane keeps in registers. A warp thus holds 512.
+inline constexpr int kMostHeldExperts = 16;
 
 __device__ inline float route_logit(const RouteArgs& p, int64_t token, int expert) {
   return load_float(p.logits, token, expert) + route_bias(p, expert);
 }
 
-/// Adds to `sums` a lane's share of a row with a value for each expert: that of every 32nd routed
-/// expert. No value is used until all the loads are in flight.
+/// Adds to `sums` this lane's elements of `row`, which has one value for each expert. A lane has
+/// every 32nd routed expert. All loads are issued before the first value is used.
 template <int Count, class T>
 __device__ void add_own_columns(float (&sums)[Count], const T* row, const RouteArgs& p, int lane) {
   const T* const own = row + lane;
@@ -29,7 +30,7 @@ __device__ void add_own_columns(float (&sums)[Count], const T* row, const RouteA
   for (int i = 0; i < Count; ++i) sums[i] += static_cast<float>(values[i]);
 }
 
-/// Puts the largest first, with a bitonic network. `Count` is a power of two.
+/// Sorts `ranks` in descending order with a bitonic network. `Count` is a power of two.
 template <int Count>
 __device__ void sort_ranks(uint64_t (&ranks)[Count]) {
 #pragma unroll
@@ -48,9 +49,9 @@ __device__ void sort_ranks(uint64_t (&ranks)[Count]) {
   }
 }
 
-/// A token's experts, best first. A lane keeps the ranks of `Held` experts sorted in registers, and
-/// drops its first when that is chosen. With `kMostHeldExperts` there may be more experts, which it
-/// reads again for each choice.
+/// Yields a token's experts, best first. Each lane keeps the `route_rank`s of `Held` experts sorted
+/// in registers, and drops its best one when the warp chooses it. If `Held` is `kMostHeldExperts`,
+/// there may be further experts, whose logits are read again for each choice.
 template <int Held>
 class Ranking {
  public:
@@ -93,7 +94,8 @@ class Ranking {
   uint64_t limit_ = ~uint64_t{0};
 };
 
-/// Calls `visit` with a constant: the least `Held` that serves `p`.
+/// Calls `visit` with the smallest `Held` that suits the experts of `p`, as a compile-time
+/// constant.
 template <class Visit>
 constexpr auto visit_held(const RouteArgs& p, Visit visit) {
   if (routed_experts(p) <= 32 * 4) return visit(std::integral_constant<int, 4>{});
@@ -101,8 +103,8 @@ constexpr auto visit_held(const RouteArgs& p, Visit visit) {
   return visit(std::integral_constant<int, kMostHeldExperts>{});
 }
 
-/// Calls `take(use, id)` in every lane for the first `count` of what `route` gives as a token's
-/// ids.
+/// Calls `take(use, id)` in every lane for each of the token's first `count` expert ids, in the
+/// order in which `route` returns them.
 template <int Held, class Take>
 __device__ void choose_experts(const RouteArgs& p, int64_t token, int lane, int count, Take take) {
   Ranking<Held> ranking(p, token, lane);
@@ -122,7 +124,7 @@ __device__ inline int choose_for_lanes(const RouteArgs& p, int64_t token, int la
   return own;
 }
 
-/// Gives a token's weights for the `ids` that were chosen.
+/// Writes the routing weights of a token's chosen `ids`. The whole warp calls this.
 __device__ inline void weigh_experts(const RouteArgs& p, int64_t token, int lane,
                                      const int32_t* ids, float* weights) {
   const int used = routed_choices(p);
@@ -132,7 +134,8 @@ __device__ inline void weigh_experts(const RouteArgs& p, int64_t token, int lane
     const float logit = route_logit(p, token, expert);
     return softmax && expert < routed_experts(p) ? logit : log_sigmoid(logit);
   };
-  // Scores are taken relative to the best one wherever a sum divides them, so none vanishes.
+  // If the scores are normalized, they are computed relative to the best one, so that their sum
+  // cannot underflow.
   const bool divides = softmax || p.renormalize;
   float shift = 0, total = 0;
 #pragma unroll 1

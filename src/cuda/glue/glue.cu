@@ -17,7 +17,8 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kBlocksPerMultiprocessor = 32;
 
-/// A thread for each element of `out`, as far as that fills the GPU several times.
+/// Enough blocks for a thread for each element of `out`, but no more than fill the GPU several
+/// times.
 int64_t blocks_for(const DeviceContext& ctx, const TensorView& out) {
   const int64_t most = int64_t{ctx.info().multiprocessors} * kBlocksPerMultiprocessor;
   return std::min(ceil_div(out.elements(), kThreads), most);
@@ -102,8 +103,9 @@ void scale_queries(const DeviceContext& ctx, const ScaleQueriesArgs& args) {
 }
 
 void rescale(const DeviceContext& ctx, const RescaleArgs& args) {
-  // This comes before a step's first product, and would end while that one's blocks are being
-  // placed, which leaves them uneven. With a plain shape, the product waits for an empty GPU.
+  // This kernel precedes a step's first product. With `between_products` it would end while that
+  // product's blocks are being placed, which would spread them unevenly. With a plain shape, the
+  // product waits for an idle GPU.
   launch(ctx, rescale_kernel, {dim3(blocks_for(ctx, args.x)), dim3(kThreads)}, args);
 }
 

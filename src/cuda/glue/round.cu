@@ -20,7 +20,7 @@ __global__ void __launch_bounds__(kMatchThreads)
   for (int position = thread, end = p.latest(row); position < end; position += kMatchThreads)
     own = max(own, p.rank(row, position));
   atomicMax(&best, own);
-  __syncthreads();  // It is final.
+  __syncthreads();  // `best` is final.
   if (thread > 0 && thread < p.places) p.draft(row, thread, best);
 }
 

@@ -53,18 +53,19 @@ class TileReader<ByteCodes<T, ScaleCols>> {
     if constexpr (std::is_same_v<T, Float8>) {
       return ptx::cvt_f16x2_e4m3x2(word >> 16 * high);
     } else {
-      // From 1024 on, an fp16's low bits count in ones.
+      // Between 1024 and 2048, the lowest bit of an fp16 is worth 1.
       constexpr uint32_t kBias = half2_bits(1024 + 128, 1024 + 128);
       const uint32_t raised = __byte_perm(word ^ 0x80808080, 0x64, high != 0 ? 0x4342 : 0x4140);
       return as_word(__hsub2(as_half2(raised), as_half2(kBias)));
     }
   }
 
-  uint32_t scales_[kGroups == 0 ? 1 : kGroups] = {};  ///< Each has both rows', as fp16.
+  /// Each word has one group's scales for both rows, as fp16.
+  uint32_t scales_[kGroups == 0 ? 1 : kGroups] = {};
   int lane_;
 };
 
-/// A fragment is one group, and one word of each lane.
+/// Each mma fragment holds one scale group, whose codes are one word in each lane.
 template <>
 class TileReader<format::NVFP4::Encoding> {
   using E = format::NVFP4::Encoding;
@@ -92,7 +93,7 @@ class TileReader<format::NVFP4::Encoding> {
   __device__ void unpack_levels(const std::byte* data, int /*step*/, StepLevels<E>& levels) const {
     constexpr float kLevel = Layout::Codes::kUnit / 2;  // A level is twice its code's value.
     constexpr uint32_t kToLevels = half2_bits(1 / kLevel, 1 / kLevel);
-    // From 1024 on, an fp16's low bits count in ones.
+    // Between 1024 and 2048, the lowest bit of an fp16 is worth 1.
     constexpr uint32_t kBias = half2_bits(1024 + 128, 1024 + 128);
     StepFragments codes;
     read_codes(data, codes);
@@ -122,7 +123,7 @@ class TileReader<format::NVFP4::Encoding> {
     }
   }
 
-  /// Both rows', times `kScaleUnit`.
+  /// The scales of a group for both of the lane's rows, times `kScaleUnit`.
   __device__ half2 group_scales(const std::byte* data, int group) const {
     constexpr float kGain = Layout::Scales::kScaleUnit / Float8::kInHalf;
     constexpr uint32_t kGains = half2_bits(kGain, kGain);

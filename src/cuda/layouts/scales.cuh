@@ -8,14 +8,15 @@
 
 namespace qmill::cuda {
 
-/// A weight is its isolated code times `scale`, plus `offset`. The halves are the pair's two rows.
+/// A weight is its code, as masked out of its word, times `scale` plus `offset`. The two halves of
+/// each member belong to the two rows of a pair.
 struct Affine {
   half2 scale;
   half2 offset;
 };
 
-/// Made from a tile's header. `group(scales, step, group)` takes one step's scales, that step's
-/// number and a group within it.
+/// A lane constructs this from a tile's header. `group(scales, step, group)` returns the `Affine`
+/// of a group, given the scales of one step, that step's number, and the group's index within it.
 template <class Encoding>
 class ScaleReader;
 
@@ -32,15 +33,15 @@ class ScaleReaderBase {
     return Words<Fields::kStepWords>::load(scales, pair_);
   }
 
-  /// For codes whose middle stands for zero.
+  /// The `Affine` for codes whose middle value stands for zero.
   __device__ static Affine centred(half2 scale) {
     constexpr float kMid = 1 << (Isolated::kBits - 1);
     constexpr uint32_t kZero = half2_bits(-kMid * Isolated::unit(0), -kMid * Isolated::unit(1));
     return {scale, __hmul2(scale, as_half2(kZero))};
   }
 
-  /// Times this, a number that is read as a subnormal becomes minus so many codes, in the scales'
-  /// unit.
+  /// The factor that turns an integer n, read as an fp16 subnormal, into the value of -n codes, in
+  /// the unit of the scales.
   static constexpr uint32_t kMinusCodes =
       half2_bits(-Fields::kScaleUnit * 0x1p24F * Isolated::unit(0),
                  -Fields::kScaleUnit * 0x1p24F * Isolated::unit(1));
@@ -154,7 +155,7 @@ class ScaleReader<E> : ScaleReaderBase<E> {
       : ScaleReaderBase<E>(pair), d_(as_half2(Words<1>::load(header, pair)[0])) {}
 
   __device__ Affine group(const std::byte* scales, int /*step*/, int group) const {
-    // Under the high byte of 8.0, the byte scale + 128 reads as 9 + scale / 128.
+    // With the high byte of the fp16 8.0 above it, the byte scale + 128 reads as 9 + scale / 128.
     const uint32_t biased = __byte_perm(this->step_words(scales)[group / 2], half2_bits(8, 8),
                                         group % 2 == 0 ? 0x5250 : 0x5351);
     return this->centred(__hmul2(d_, __hsub2(as_half2(biased), as_half2(half2_bits(9, 9)))));

@@ -9,8 +9,9 @@ namespace qmill::cuda {
 template <class Book>
 static __device__ constexpr tiled::HalfCodebook<Book> kCodebook;
 
-/// A table with each entry `copies` times in a row: a power of two. The entries that one load
-/// fetches lie in random banks, but lanes that read different copies cannot meet in one.
+/// A lookup table in shared memory that stores each entry `copies` times in a row. `copies` is a
+/// power of two. The entries that one load fetches lie in random banks, but lanes that read
+/// different copies never conflict.
 struct SharedTable {
   std::byte* entries = nullptr;
   int copies = 1;
@@ -27,7 +28,8 @@ struct SharedTable {
 #pragma unroll
     for (int i = 0; i < kRounds; ++i) own[i] = entry_at(i * Threads + threadIdx.x);
     const unsigned first = threadIdx.x * copies;
-    const unsigned skew = first * sizeof(Entry) / tiled::kBankRowBytes;  // Off the others' banks.
+    // Threads start at different copies, so that their stores fall into different banks.
+    const unsigned skew = first * sizeof(Entry) / tiled::kBankRowBytes;
 #pragma unroll 1
     for (int copy = 0; copy < copies; ++copy) {
       Entry* const target =
@@ -52,8 +54,9 @@ __device__ inline void stage_codebook(SharedTable table) {
 template <class E>
 inline constexpr bool kHasLevelPairs = tiled::Layout<E>::kShape.level_pair_bytes > 0;
 
-/// Whether `table` is for the level pairs of a mapped encoding. Unless each lane has a copy, they
-/// are found faster in registers.
+/// Whether `table` holds the *level pairs* of an encoding that maps codes to levels: the two levels
+/// for each pair of codes. That pays only if each lane has a copy. Otherwise a lookup in registers
+/// is faster.
 template <class E>
 __device__ inline bool takes_level_pairs(SharedTable table) {
   return kHasLevelPairs<E> && table.copies == tiled::kLanes;

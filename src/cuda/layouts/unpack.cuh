@@ -115,15 +115,15 @@ class TileReader<E> {
       const uint32_t last = ptx::prmt(kLast.low, kLast.high, (codes ^ 0x88888888) >> shift);
       const uint32_t bytes =
           0x80808080 + (kFirst.negative ? -first : first) + (kLast.negative ? -last : last);
-      // Bit operations bound this loop, and a multiply-add takes another pipe.
+      // Bit operations bound this loop, so it uses a multiply-add, which runs in another pipeline.
       const uint32_t odd = isolate_bytes(bytes, 1);
       fragment_register(fragments, column_pair, 0) = bytes - 256 * odd;
       fragment_register(fragments, column_pair, 1) = odd;
     }
   }
 
-  /// The same from a table. A row's two codes lie in neighbouring bytes, whose dot product with two
-  /// pitches is their entry's place.
+  /// Like `permute_levels`, but reads a table of level pairs. A row's two codes lie in neighbouring
+  /// bytes, and their dot product with two pitches is the offset of their entry.
   __device__ void load_levels(const std::byte* data, StepFragments& fragments) const {
     constexpr uint32_t kPitches = tiled::kBankRowBytes | 16 * tiled::kBankRowBytes << 16;
     const uint32_t own_copy = ptx::shared_address(table_.entries) + 4 * lane_;

@@ -65,7 +65,7 @@ class TileReader<E> {
     read(data, step, codes, [&](int group, half2 scale) {
       levels.scales[group][0] = __low2float(scale) * kLevelUnit;
       levels.scales[group][1] = __high2float(scale) * kLevelUnit;
-      // The low byte of a subnormal counts in ones.
+      // The lowest bit of an fp16 subnormal is worth 2^-24, so the level ends up in the low byte.
       constexpr float kGain = 0x1p-24F / kLevelUnit;
       return Affine{as_half2(half2_bits(kGain, kGain)), as_half2(in_both_halves(128))};
     });
@@ -84,7 +84,8 @@ class TileReader<E> {
     constexpr int kPairsPerGroup = E::kGroupValues / 8;
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      // As the top of a fraction, with a one after it, a scale reads as (2 * scale + 1) / 32.
+      // As the top bits of an fp16's fraction, with a 1 bit after it, a scale reads as
+      // `(2 * scale + 1) / 32`.
       const uint32_t bits = Layout::kScalesInSigns ? move_bits(flips.scales, 4 * group, 6)
                                                    : scales_.at(step * kGroups + group, 6);
       const Affine affine = affine_of(group, times_fraction(d_, bits, 0x03C0, 0x0020));
@@ -109,7 +110,8 @@ class TileReader<E> {
 
   struct Flips {
     uint32_t signs;
-    uint32_t scales;  ///< If the signs hold them: each row's two, in the low byte of its half.
+    /// The scales, if the sign bits encode them. Each row has two, in the low byte of its half.
+    uint32_t scales;
   };
 
   __device__ int owner() const { return lane_ / (tiled::kLanes / Owners::kOwners); }
@@ -129,8 +131,9 @@ class TileReader<E> {
     return {own ^ (parities & (lane_ % 4 == 3 ? 0xFFFF0000 : 0)), __byte_perm(parities, 0, 0x4342)};
   }
 
-  /// Of the index whose low and high bits are that byte of `low` and `high`. Bit operations bound
-  /// this reader, and dot products take another pipe.
+  /// The address of the codebook entry whose index has its low and high bits in byte `byte` of
+  /// `low` and `high`. Bit operations bound this reader, so it uses dot products, which run in
+  /// another pipeline.
   __device__ const std::byte* find_entry(uint32_t low, uint32_t high, int byte) const {
     if constexpr (Layout::kHighBits == 0)
       return ptx::shared_pointer(__dp4a(low, entry_pitch_ << 8 * byte, codebook_));

@@ -12,8 +12,9 @@
 
 namespace qmill::cuda {
 
-/// Most files are made of these, so they are tried first. A small product feels each comparison,
-/// but searching by halves is slower still: each jump that is taken waits for its code.
+/// Most models use these formats, so they are tested first. Each comparison shows in the time of a
+/// small product, but a binary search is slower still, since each taken branch waits for an
+/// instruction fetch.
 inline constexpr std::array kCommonFormats{
     Format::kQ4_K,        Format::kQ4_0, format::ZeroPoint<4, 128>::kFormat,
     Format::kQ6_K,        Format::kF16,  Format::kIQ4_XS,
@@ -28,7 +29,7 @@ consteval auto search_order(std::index_sequence<Place...> /*places*/) {
   return std::array{places[Place].second...};
 }
 
-/// Places in `format::All`.
+/// Indices into `format::All`, in the order in which the formats are tested.
 inline constexpr auto kSearchOrder =
     search_order(std::make_index_sequence<std::tuple_size_v<format::All>>{});
 

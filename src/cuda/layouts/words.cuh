@@ -13,9 +13,9 @@ namespace qmill::cuda {
 /// A warp's tensor-core A operands for one step: 16 rows by 64 columns of fp16.
 using StepFragments = uint32_t[tiled::kStepFragments][4];
 
-/// Made by each lane of a warp from a tile's header and from the encoding's `SharedTable`, which
-/// most encodings do not have. `unpack(data, step, fragments)` takes the bytes of one step and its
-/// number, which must be known once loops are unrolled.
+/// Unpacks one tile of weights. Each lane of a warp constructs one from the tile's header and the
+/// encoding's `SharedTable`, which is empty for most encodings. `unpack(data, step, fragments)`
+/// takes the bytes of one step and its number, which must be a constant once loops are unrolled.
 template <class Encoding>
 class TileReader;
 
@@ -34,8 +34,8 @@ struct StepLevels {
       ScaledBy<E, Scaling::kBlockOffset, Scaling::kBlockZero, Scaling::kLongBlock,
                Scaling::kScaleMin16, Scaling::kScaleMin32>;
 
-  /// From `fragments` that have each level plus `zero` in the low byte of its half, or for the odd
-  /// row `odd_shift` bits higher.
+  /// Packs `fragments` into `bytes`. Each 16-bit half must hold a level plus `zero` in its low
+  /// byte, or for the odd row `odd_shift` bits higher.
   __device__ void pack(const StepFragments& fragments, int zero, int odd_shift = 0) {
 #pragma unroll
     for (int i = 0; i < 2 * tiled::kStepFragments; ++i) {
@@ -105,7 +105,8 @@ class PairFields {
   Words<Fields::kWords == 0 ? 1 : Fields::kWords> words_{};
 };
 
-/// d times the fraction that `mask` and `set` leave in fp16's ten fraction bits: (1 + f) d - d.
+/// Returns d * f, where f is the fraction whose ten fp16 bits are `(bits & mask) | set`. It is
+/// computed as `(1 + f) * d - d`.
 __device__ inline half2 times_fraction(half2 d, uint32_t bits, uint32_t mask, uint32_t set = 0) {
   const uint32_t sum =
       ptx::lop3_and_or(bits, in_both_halves(mask), half2_bits(1, 1) | in_both_halves(set));

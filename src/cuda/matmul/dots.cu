@@ -18,7 +18,7 @@ constexpr int kThreads = 512;
 constexpr int kWarps = kThreads / 32;
 
 struct Sums {
-  float2 products;  ///< With the two rows.
+  float2 products;  ///< The dot products with the two rows.
   double squares;
 };
 
@@ -40,7 +40,7 @@ class RowPair {
     slab_row_ = own % tiled::kSlabRows;
   }
 
-  /// `col` is even.
+  /// The address of columns `col` and `col + 1` of both rows. `col` is even.
   __device__ const Quad* at(int col) const {
     using Layout = tiled::Layout<Dense<Stored>>;
     constexpr int kStepBytes = Layout::kShape.step_bytes;
@@ -48,8 +48,8 @@ class RowPair {
     return reinterpret_cast<const Quad*>(step + Layout::index(slab_row_, col % tiled::kStepCols));
   }
 
-  int row;   ///< In the whole product.
-  int rows;  ///< What its weight has from there on.
+  int row;   ///< The first row, counted over the whole product.
+  int rows;  ///< The rows of its weight from `row` on.
 
  private:
   const std::byte* slab_;
@@ -138,7 +138,7 @@ __global__ void __launch_bounds__(kThreads, 2) dot_products(const __grid_constan
       apply_bias_and_gate(p.out, rows.row, rows.rows, token, tokens, results);
       store_row_pair(p.out, rows.rows, tokens, results);
     }
-    __syncthreads();  // They have been read.
+    __syncthreads();  // The warps' sums have been read.
   }
   ptx::griddep_wait();
 }

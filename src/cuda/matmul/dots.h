@@ -8,7 +8,7 @@ namespace qmill::cuda {
 
 struct DotsParams {
   Input in;
-  WeightList weights;  ///< In pairs of rows.
+  WeightList weights;  ///< The weights, in groups of two rows.
   Output out;
   DotsPlan plan;
 };

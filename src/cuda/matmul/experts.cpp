@@ -1,5 +1,6 @@
-// Few slots stream their experts one by one. Many are sorted by expert on the device, and a tiled
-// kernel walks the tiles of that order.
+// Products with experts. With few slots, the matrix-vector kernel reads each slot's expert. With
+// many, the slots are sorted by expert on the device, and a tiled kernel multiplies each expert's
+// slots together.
 #include "cuda/matmul/experts.h"
 
 #include "base/require.h"

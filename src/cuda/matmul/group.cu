@@ -1,6 +1,6 @@
-// Sorts a product's slots by expert, and cuts each expert's into tiles. One block does it: a count,
-// a prefix sum, and the list. The widest tiles come first, so that workers who take them in turn
-// get equal work.
+// Sorts a product's slots by expert, and cuts each expert's slots into tiles. One block counts the
+// slots, takes a prefix sum and writes the list of tiles. The widest tiles come first, so that
+// workers that take them round-robin get equal work.
 //
 // The order within an expert, and among narrower tiles, depends on timing. The results do not,
 // because the tensor cores compute each of their columns in the same way.
@@ -56,7 +56,7 @@ __device__ void list_tiles(const GroupParams& p, const int* counts, NarrowCounts
   __shared__ Scan::TempStorage storage;
   const int first_expert = threadIdx.x * kThreadExperts;
   uint64_t before[kThreadExperts];  // Wide tiles in the high half, and rows in the low one.
-  int ranks[kThreadExperts];        // Among the narrow tiles of as many steps.
+  int ranks[kThreadExperts];        // Each narrow tile's index among those of its width.
 #pragma unroll
   for (int i = 0; i < kThreadExperts; ++i) {
     const int count = counts[first_expert + i];

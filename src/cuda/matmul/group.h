@@ -15,18 +15,20 @@ struct TokenTile {
 
 /// The slots of a product with experts, sorted by expert. All of it is in the workspace.
 struct Groups {
-  int* ranks = nullptr;   ///< Of each slot, among those of its expert.
-  int* starts = nullptr;  ///< Each expert's first row. They are even.
+  int* ranks = nullptr;   ///< Each slot's index among the slots of its expert.
+  int* starts = nullptr;  ///< Each expert's first row, which is even.
   TokenTile* tiles = nullptr;
   int* tile_count = nullptr;
-  int64_t* output_offsets = nullptr;  ///< For each row, in bytes. Written with the activations.
+  /// The byte offset of each row's results in y. The kernel that prepares the activations writes
+  /// it.
+  int64_t* output_offsets = nullptr;
 };
 
 struct GroupParams {
   Routing routing;
   int slots;
-  Divisor step_tokens;  ///< A tile's width is a multiple of this,
-  Divisor tile_steps;   ///< and at most so many times it.
+  Divisor step_tokens;  ///< A tile's width is a multiple of this many tokens.
+  Divisor tile_steps;   ///< The widest tile has this many such steps.
   Groups groups;
 };
 

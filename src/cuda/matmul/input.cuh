@@ -1,6 +1,7 @@
-// Brings activations of any float type into fp16 without overflow: a run of values is multiplied
-// by the power of two that puts its largest near the top of fp16's range, and the sums that it
-// goes into by the inverse. An RMS norm's division is deferred to the sums in the same way.
+// Converts activations of any float type to fp16 without overflow. A group of values is multiplied
+// by the power of two that puts its largest magnitude near the top of fp16's range, and their dot
+// products are later multiplied by the inverse. The division of an RMS norm is deferred in the same
+// way.
 #pragma once
 
 #include <type_traits>
@@ -41,7 +42,7 @@ struct Run {
     for (int i = 0; i < kCols; ++i) value[i] *= other.value[i];
   }
 
-  /// What comes out must be multiplied by `peak.scale()`.
+  /// The result must be multiplied by `peak.scale()` to get the original values.
   __device__ uint4 to_fp16(Peak peak) const {
     const auto pair = [&](int i) {
       return as_word(__floats2half2_rn(value[2 * i] * peak.gain(), value[2 * i + 1] * peak.gain()));
@@ -67,9 +68,9 @@ __device__ inline float norm_factor(const Input& in, double squares) {
   return variance == 0 ? 0 : static_cast<float>(rsqrt(variance));
 }
 
-/// The square of a float can leave float's range on either side, so the values are scaled by their
-/// peak and the result is a double. Scaled, the sum fits an integer to 17 bits or better, and one
-/// instruction adds those over a warp.
+/// The sum of squares over a warp. The square of a float can overflow or underflow, so the values
+/// are scaled by their largest magnitude and the result is a double. The scaled sums are rounded to
+/// integers, which keeps at least 17 bits and lets one `redux` instruction add them.
 __device__ inline double warp_sum_of_squares(const Run& run) {
   constexpr float kUnit = 128;
   Peak peak;
@@ -85,11 +86,11 @@ __device__ inline double warp_sum_of_squares(const Run& run) {
   return units * kUnit * peak.scale() * peak.scale();
 }
 
-/// A lane's share of 256 columns in fp16, and what the warp has found of them.
+/// A lane's eight fp16 values of a tile of 256 columns, with the tile's scale and sum of squares.
 struct ConvertedTile {
   uint4 values;
   float scale;
-  double squares;  ///< For the norm, and 0 without one.
+  double squares;  ///< 0 if there is no norm.
 };
 
 __device__ inline ConvertedTile convert_tile(Run values, bool norm, const Packed<float>& weights) {

@@ -26,8 +26,8 @@ constexpr int kTokens = Int8Plan::kTileTokens;
 constexpr int kThreads = TilePlan::kPanelSlabs * kLanes;
 using Sums = float[TileSums<kTokens>::kCount];
 
-/// A piece's steps on their way through shared memory. A warp copies its own slab, and a share of
-/// the activations.
+/// The pipeline that brings a piece's steps through shared memory. A warp copies its own slab, and
+/// a share of the activations.
 template <class Encoding>
 class Stages {
  public:
@@ -93,7 +93,7 @@ class Stages {
     next_weights_ += bytes;
   }
 
-  /// What a row lacks becomes zeros.
+  /// Bytes beyond a row's end are filled with zeros.
   __device__ __forceinline__ void fetch_activations(int step) {
 #pragma unroll
     for (int i = 0; i < kSizes.token_bytes; i += 4 * 16) {
@@ -115,8 +115,8 @@ class Stages {
   int row_left_;
 };
 
-/// An integer accumulator that starts at these bits holds those of the float kBias + its sum, which
-/// spares a slow conversion.
+/// An integer accumulator that starts at `kBiasBits` holds the bits of the float `kBias` plus its
+/// sum. That avoids a slow integer-to-float conversion.
 constexpr int kBiasBits = 0x4B400000;
 constexpr float kBias = 0x1.8p23F;
 
@@ -198,7 +198,8 @@ __device__ __forceinline__ void multiply(Stages<Encoding> stages, SharedTable co
       stages.fetch(step);
     }
     ptx::cp_async_wait<std::max(kAhead - 1, 0)>();
-    __syncthreads();  // It has landed for every warp, and each is done with the step before.
+    // The step has arrived for all warps, and all are done with the previous one.
+    __syncthreads();
   };
 
 #pragma unroll
@@ -235,15 +236,17 @@ __global__ void __launch_bounds__(kThreads, 2) int8_matmul(const __grid_constant
       piece.end = 0;
       if (i < pieces.size()) piece = pieces[i];
     }
-    __syncthreads();  // Also, each warp is done with the previous piece's stages.
+    // The piece is known, and each warp is done with the previous piece's stages.
+    __syncthreads();
     if (uniform(piece.end) == 0) return;
-    // Only now, or each encoding's offsets would be held in registers throughout.
+    // If this were computed earlier, each encoding's offsets would be held in registers throughout.
     const int warp = warp_index();
     Sums sums = {};
     visit_encoding(format, [&]<class Encoding>(Encoding) {
       multiply(Stages<Encoding>(p, shared, piece, warp), codebook, sums);
     });
-    TileSums<kTokens> tile(p, p.plan, piece, warp);  // Only now: it holds registers of its own.
+    // This is constructed after the main loop, because it holds registers of its own.
+    TileSums<kTokens> tile(p, p.plan, piece, warp);
 #pragma unroll
     for (int j = 0; j < tile.kCount; ++j) tile.values[j] = sums[j];
     tile.finish();

@@ -7,10 +7,11 @@
 namespace qmill::cuda {
 
 struct Int8Params : TileParams {
-  /// Rows of `tiled::Int8Record`s, or for dense weights of fp16 values in whole runs of eight.
+  /// Rows of `tiled::Int8Record`s. For dense weights, they are rows of fp16 values in whole groups
+  /// of eight.
   const std::byte* activations;
   int64_t stride;     ///< In bytes.
-  int64_t row_bytes;  ///< What may be read of a row.
+  int64_t row_bytes;  ///< The bytes of a row that may be read.
   Int8Plan plan;
 };
 

@@ -30,7 +30,7 @@ std::optional<DotsPlan> dots_plan(const DeviceContext& ctx, const MatmulArgs& ar
   return plan_dots(shape_of(args), path_of(args), ctx.info());
 }
 
-/// The kernels that convert their own activations.
+/// A plan for one of the two kernels that convert their own activations.
 using FewTokensPlan = std::variant<MatvecPlan, StreamPlan>;
 
 std::optional<FewTokensPlan> few_tokens_plan(const DeviceContext& ctx, const MatmulShape& shape,
@@ -53,10 +53,11 @@ std::optional<AdaptedStreamPlan> adapted_plan(const DeviceContext& ctx, const Ma
   return plan_adapted_stream(shape_of(args), *args.lora, args.path, ctx.info());
 }
 
-/// A product that ends in a few rows of floats, as the gates of a delta rule do beside quantized
-/// projections. Their large tiles would leave a streaming block few slots, so they go apart.
+/// A product whose last weights are a few rows of floats, such as a delta rule's gates after its
+/// quantized projections. Tiles of floats are large and would leave a streaming block few ring
+/// slots, so those weights go to the dot-product kernel.
 struct SplitPlan {
-  size_t streamed;  ///< The weights before them.
+  size_t streamed;  ///< The number of weights before the float ones.
   FewTokensPlan stream;
   DotsPlan dots;
 };
@@ -127,7 +128,8 @@ void adapted_matmul(const DeviceContext& ctx, const MatmulArgs& args, const Adap
   launch_stream_matmul(ctx, product, &reduction);
 }
 
-/// The weights that a tiled kernel reads, and the workspace, which also serves fewer tokens.
+/// The weights that a tiled kernel reads, and the layout of its workspace. The workspace's size
+/// also suffices for fewer tokens.
 struct TiledOperands : Scratch {
   TiledOperands(const DeviceContext& ctx, const MatmulArgs& args, Workspace workspace = {})
       : Scratch(workspace),
@@ -138,7 +140,8 @@ struct TiledOperands : Scratch {
         ctx.info().multiprocessors * (wgmma ? 1 : Int8Plan::kMaxBlocksPerMultiprocessor);
     block_sums = int64_t{TilePlan::kPanelRows} *
                  (wgmma ? widest_wgmma_tile(args.x.shape[0]) : Int8Plan::kTileTokens);
-    // These come first, so that they lie apart from the rows of the next product in a chain.
+    // The partial sums come first, so that they do not overlap the prepared activations of the next
+    // product in a chain.
     partial_sums = take<float>(blocks * block_sums);
     prepared = take_rows(is_quantized(args) ? 0 : args.x.shape[0], args.weights[0].cols);
     for (size_t i = 0; requantizes() && i < given_.size(); ++i) {
@@ -155,7 +158,9 @@ struct TiledOperands : Scratch {
     return requantizes() ? std::span(requantized_).first(given_.size()) : given_;
   }
 
-  OperandType type;  ///< That all of the weights get. If it is 16-bit, some may get their own.
+  /// The operand type that all of the weights can use. If it is 16-bit, a single weight may still
+  /// use an 8-bit type.
+  OperandType type;
   Rows prepared{};
   int64_t block_sums;
   float* partial_sums;
@@ -165,9 +170,9 @@ struct TiledOperands : Scratch {
   std::array<Weight, MatmulArgs::kMaxWeights> requantized_{};
 };
 
-/// A tiled kernel unpacks one format, so each run of weights that share theirs gets a launch. Those
-/// of the wgmma kernel run side by side, on multiprocessors of their own, if they read the same
-/// rows.
+/// A tiled kernel unpacks one format, so each run of consecutive weights of one format gets its own
+/// launch. Launches of the wgmma kernel run side by side on separate multiprocessors, if they read
+/// the same prepared activations.
 struct Launch {
   TiledProduct product;
   std::span<const Weight> weights;
@@ -207,7 +212,7 @@ void for_each_launch(const DeviceContext& ctx, const MatmulArgs& args,
   }
 }
 
-/// x, if the tensor cores can take it as it is.
+/// Returns x itself if the tensor cores can read it without conversion.
 std::optional<Rows> given_rows(const DeviceContext& ctx, const MatmulArgs& args, const Input& in) {
   const auto as = [&](Rows::Form form) {
     const auto stride = static_cast<int64_t>(in.stride * size_of(in.dtype));
@@ -228,8 +233,8 @@ bool is_tiled(const DeviceContext& ctx, const MatmulArgs& args) {
   return !dots_plan(ctx, args) && !split_plan(ctx, args) && !stream_plan(ctx, args);
 }
 
-/// Whether the kernel that prepares the activations of `next` can also add up the partial results
-/// of `args`. That saves their hand-over between blocks, which takes some 3 us.
+/// Whether the kernel that prepares the activations of `next` can also add up the split-K partial
+/// results of `args`. That saves passing them between blocks, which takes some 3 us.
 bool can_leave_sums(const DeviceContext& ctx, const MatmulArgs& args, const MatmulArgs& next) {
   const TensorView &y = args.y, &x = next.x;
   if (x.data != y.data || x.dtype != y.dtype || x.shape != y.shape || x.strides != y.strides ||
@@ -255,7 +260,8 @@ Planes leave_sums(const MatmulArgs& args, int count, TileParams& params) {
   return {params.partial_sums, count, args.accumulate};
 }
 
-/// `pending` is what the product before has left of x. Returns what this one leaves of y.
+/// `pending` holds the partial results that the previous product left to be added to x. Returns
+/// those that this product leaves to be added to y.
 Planes tiled_matmul(const DeviceContext& ctx, const MatmulArgs& args, Workspace workspace,
                     const Planes& pending, const MatmulArgs* next) {
   const TiledOperands operands(ctx, args, workspace);

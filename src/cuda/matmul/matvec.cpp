@@ -32,7 +32,7 @@ NextWeight::NextWeight(const Weight* weight) {
 
 void launch_matvec(const DeviceContext& ctx, MatvecParams params) {
   params.store = store_of(params);
-  // A kernel that cannot start early has no time to take turns in.
+  // Prefetching in turns helps only a kernel that starts while the previous one still runs.
   if (!ctx.overlap().follows_an_op(ctx.stream())) params.plan.turns = 0;
   launch_matvec_kernel(ctx, params);
 }

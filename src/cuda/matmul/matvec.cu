@@ -2,9 +2,10 @@
 // weighted sum of those. Bound by latency if the weights are small, and else by reading them.
 //
 // As in the streaming kernel, a block computes whole rows, and each warp reads an equal run of
-// tiles through a ring of its own. The next kernel waits for whatever follows this one's wait, and
-// a lone warp takes some eight clocks an instruction. So addresses, the first piece and the
-// epilogue are worked out before the wait, and little but the arithmetic is left after it.
+// tiles through a ring buffer of its own. plan/matvec.h defines the terms. With programmatic
+// dependent launch (PDL), only the code after `griddep_wait` is on the critical path, and a lone
+// warp takes some eight clocks for an instruction. So addresses, the first piece and the epilogue
+// are prepared before that wait, and little but the arithmetic follows it.
 //
 // With experts, each block routes for itself from the logits, which is faster than a kernel that
 // routes first. In the second product a block computes the same rows for all of a token's experts,
@@ -34,8 +35,8 @@ __global__ void __maxnreg__(kRegisters) kernel(const __grid_constant__ MatvecPar
   if (!block.is_slots() && (plan.hold_tiles == 0 || run.tiles() < plan.hold_tiles))
     ptx::griddep_launch_dependents();
 
-  // Weights do not depend on the previous kernel. If the warps take turns to read them meanwhile,
-  // the first one watches for that kernel's end.
+  // Weights do not depend on the previous kernel, so they are fetched while it runs. If the warps
+  // take turns at that, warp 0 waits for the previous kernel and signals its end to the others.
   const bool takes_turns = ptx::kSm90 && plan.turns > 0;
   if (!block.has_experts() && (warp == 0 || !takes_turns)) run.fill(plan.early_slots);
   if (takes_turns && threadIdx.x == 0) ptx::mbarrier_init(block.input_ready(), 1);
@@ -44,7 +45,8 @@ __global__ void __maxnreg__(kRegisters) kernel(const __grid_constant__ MatvecPar
   clear_pieces(block);
   block.tables().stage<kThreads>(p.weights);
   if (block.has_experts() && warp == kLastWarp) {
-    // A sum's logits are complete before it starts. The fence empties L1, as a wait would have.
+    // A `kSum` kernel starts only after the logits are complete, so it need not wait. The fence
+    // invalidates L1, as `griddep_wait` would have.
     block.is_sum() ? __threadfence() : ptx::griddep_wait();
     choose_experts(block, lane);
   }
@@ -66,7 +68,8 @@ __global__ void __maxnreg__(kRegisters) kernel(const __grid_constant__ MatvecPar
     if (takes_turns && threadIdx.x == 0) ptx::mbarrier_arrive(block.input_ready());
   });
   if (block.is_slots()) {
-    ptx::griddep_launch_dependents();  // Only now, because a sum reads the logits at once.
+    // Not earlier, because the `kSum` kernel that follows reads the logits without waiting.
+    ptx::griddep_launch_dependents();
   } else {
     run.fill(plan.slots);
   }

@@ -9,8 +9,8 @@
 
 namespace qmill::cuda {
 
-/// The weight that the next kernel reads, for this one to prefetch in chunks: the first of every
-/// slab, then the second, and so on.
+/// The weight that the next kernel reads, which this kernel prefetches into L2. It takes the first
+/// chunk of every slab, then the second chunk, and so on.
 struct NextWeight {
   static constexpr int kChunkBytes = 2048;
 
@@ -25,30 +25,30 @@ struct NextWeight {
 };
 
 struct MatvecParams {
-  /// How a pair of rows' results are stored, if nothing but a gate comes before that.
+  /// Selects a branch-free store for the results of a pair of rows. `kAny` is the general epilogue.
   enum class Store { kAny, kAddFloats, kEightBytes, kFourBytes, kTwoBytes };
 
   Input in;
-  WeightList weights;  ///< In slabs.
+  WeightList weights;  ///< The weights, in groups of one slab.
   Output out;
   MatvecPlan plan;
   NextWeight next{};
   Store store = Store::kAny;  ///< `launch_matvec` sets it.
 
-  // With experts.
+  // The remaining members are for products with experts.
   Routing routing{};
   std::optional<Swiglu> swiglu{};
-  /// Without logits, the choice has been made: this has only its ids, and for a sum its weights. A
-  /// sum stores the choice that it makes from logits.
+  /// If this has no logits, the experts are already chosen: the kernel reads their ids, and a
+  /// `kSum` kernel also their weights. With logits, a `kSum` kernel writes both.
   RouteArgs route{};
   TensorView bias{};  ///< Optional f32 [experts, rows].
 };
 
-/// A product of `Work::kSum` follows one of `Work::kSlots` at once, and takes that one's f32
-/// results as a row for each slot.
+/// A `Work::kSum` product must directly follow a `Work::kSlots` product. Its input is that
+/// product's f32 results, with a row for each slot.
 void launch_matvec(const DeviceContext& ctx, MatvecParams params);
 
-/// For `launch_matvec`.
+/// Launches the kernel. Only `launch_matvec` calls this.
 void launch_matvec_kernel(const DeviceContext& ctx, const MatvecParams& params);
 
 }  // namespace qmill::cuda

@@ -16,19 +16,19 @@ using tiled::kTileSteps;
 
 constexpr int kWarps = MatvecPlan::kWarps;
 constexpr int kThreads = kWarps * kLanes;
-/// It has the shortest run, and so takes the jobs that one warp does for the block.
+/// The last warp has the shortest run, so it takes the jobs that one warp does for the block.
 constexpr int kLastWarp = kWarps - 1;
 
 using Work = MatvecPlan::Work;
 
-/// Which slab of which weight one of a block's strips is.
+/// Identifies a strip: its weight (`part`), its slab within that weight, and its expert.
 struct Strip {
   int part;
   int slab;
-  int use;  ///< Among the block's experts.
+  int use;  ///< The index into the block's experts.
 };
 
-/// The part of a warp's run that lies in one strip.
+/// A *piece* is the part of a warp's run of tiles that lies in one strip.
 struct Piece {
   constexpr int strip() const { return bits & 0xFF; }
   constexpr int use() const { return bits >> 8 & 0x1F; }
@@ -44,21 +44,21 @@ struct Piece {
   uint32_t bits;
 };
 
-/// What the end of the kernel needs to know of 16 results, worked out while the block waits.
+/// What the epilogue needs to store 16 results. It is computed before `griddep_wait`.
 struct alignas(16) SlabOutput {
   std::byte* y;
-  int row;  ///< The first, in the whole product.
+  int row;  ///< The first row, counted over the whole product.
   uint8_t rows;
   uint8_t use;
-  uint8_t first_piece;  ///< The pieces that add up to them.
+  uint8_t first_piece;  ///< The results are the sum of pieces [`first_piece`, `end_piece`).
   uint8_t end_piece;
 };
 static_assert(sizeof(SlabOutput) == MatvecPlan::kOutputBytes);
 
 struct Choices {
   int32_t ids[MatvecPlan::kMaxUses];  ///< A negative one names no expert.
-  /// What each expert's products are multiplied by: its weight in a sum, and else the norm's
-  /// factor.
+  /// The factor for each expert's products: its routing weight in a `kSum` kernel, and otherwise
+  /// the RMS norm's factor.
   float factors[MatvecPlan::kMaxUses];
 };
 static_assert(sizeof(Choices) == MatvecPlan::kChoicesBytes);
@@ -83,7 +83,8 @@ struct Block {
   __device__ int strips() const { return outputs * plan.summed.value(); }
   __device__ int slab_tiles() const { return plan.slab_tiles.value(); }
 
-  /// The blocks of a group take turns at its slabs, so that all get the same mix of formats.
+  /// The slabs of a group are dealt to its blocks round-robin, so that all blocks get the same mix
+  /// of formats.
   __device__ Strip strip(int index) const {
     const int output = index / plan.summed;
     const int place = rank + output * plan.group_blocks.value();
@@ -94,7 +95,8 @@ struct Block {
             use + index - output * plan.summed.value()};
   }
 
-  /// A sum has a row of activations for each expert. Each tile of a row has its own scale.
+  /// A `kSum` kernel has a row of activations for each expert. Each tile of a row has its own
+  /// scale.
   __device__ int input_tiles() const { return plan.summed.value() * slab_tiles(); }
   __device__ half* activations(int tile) const {
     return at<half>(plan.shared.activations) + tile * kTileCols;
@@ -102,7 +104,8 @@ struct Block {
   __device__ float* tile_scales() const { return at<float>(plan.shared.tile_scales); }
   __device__ double* tile_squares() const { return at<double>(plan.shared.tile_squares); }
 
-  /// A piece's number is its strip's plus its warp's. Numbers that no piece has keep sums of zero.
+  /// A piece's number is its strip's index plus its warp's index. The partial sums of unused
+  /// numbers stay zero.
   __device__ int piece_numbers() const { return strips() + kWarps; }
   __device__ float2* partial_sums(int piece) const {
     return at<float2>(plan.shared.partial_sums) + piece * tiled::kRowPairs;
@@ -132,11 +135,12 @@ struct Block {
   const MatvecParams& p;
   const MatvecPlan& plan;
   std::byte* shared;
-  int rank;  ///< Within its group.
+  int rank;  ///< The block's index within its group.
   int token;
   int first_use;
   int outputs;
-  /// A block that only pads the grid repeats another's work, and so stays as long as the others.
+  /// Whether the block only pads the grid. It then repeats another block's work without storing it,
+  /// so that it stays resident as long as the others.
   bool is_spare;
 
  private:

@@ -1,4 +1,4 @@
-// How a matrix-vector block takes its activations and its experts.
+// How a matrix-vector block loads its activations and chooses its experts.
 #pragma once
 
 #include "cuda/experts/route.cuh"
@@ -19,7 +19,8 @@ class Stager {
     ptx::forget(first_.column);
   }
 
-  /// Calls `wait`, which waits for that kernel, as late as it can.
+  /// Stages this warp's tiles. It calls `wait`, which waits for the previous kernel, as late as it
+  /// can.
   template <class Wait>
   __device__ __forceinline__ void run(Wait wait) const {
     if (warp_ >= block_.input_tiles()) return wait();
@@ -31,7 +32,7 @@ class Stager {
   }
 
  private:
-  /// A lane's run of one tile.
+  /// The address and column of a lane's eight values of one tile.
   struct Source {
     const std::byte* values;
     int column;
@@ -88,7 +89,7 @@ class Stager {
   Source first_{};
 };
 
-/// For one warp, once the activations are staged.
+/// Computes the RMS norm's factor. One warp calls this, once the activations are staged.
 __device__ inline void find_norm_factor(const Block& block, int lane) {
   float factor = 1;
   if (block.p.in.norm_weight != nullptr) {
@@ -101,7 +102,7 @@ __device__ inline void find_norm_factor(const Block& block, int lane) {
   block.choices().factors[lane] = block.is_slots() && block.choices().ids[lane] < 0 ? 0 : factor;
 }
 
-/// For one warp.
+/// Writes the ids of the block's experts to shared memory. One warp calls this.
 __device__ inline void choose_experts(const Block& block, int lane) {
   const RouteArgs& route = block.p.route;
   int32_t own = -1;
@@ -113,7 +114,8 @@ __device__ inline void choose_experts(const Block& block, int lane) {
   block.choices().ids[lane] = own;
 }
 
-/// For the same warp, in a sum.
+/// Writes the experts' routing weights to shared memory. In a `kSum` kernel, the warp that chose
+/// the experts calls this.
 __device__ inline void weigh_experts(const Block& block, int lane) {
   const RouteArgs& route = block.p.route;
   auto& [ids, weights] = block.choices();
@@ -121,7 +123,8 @@ __device__ inline void weigh_experts(const Block& block, int lane) {
   weights[lane] = ids[lane] >= 0 ? row_of<float>(route.weights, block.token)[lane] : 0;
 }
 
-/// For the same warp, once the previous kernel has ended. A token's first block does it.
+/// Writes the chosen ids and weights to the route's tensors, in a token's first block. The warp
+/// that chose the experts calls this, once the previous kernel has ended.
 __device__ inline void store_choices(const Block& block, int lane) {
   const RouteArgs& route = block.p.route;
   if (route.logits.rank == 0 || block.rank > 0 || block.is_spare || lane >= block.plan.uses) return;

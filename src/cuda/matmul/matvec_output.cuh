@@ -1,5 +1,5 @@
-// How a matrix-vector block adds up its pieces and stores the results. The next kernel waits for
-// this, so all that does not depend on the sums is worked out before they are complete.
+// The epilogue of a matrix-vector block, which adds up the pieces' sums and stores the results. It
+// is on the critical path, so all that does not depend on the sums is computed beforehand.
 #pragma once
 
 #include "args/experts.h"
@@ -70,7 +70,7 @@ class Finisher {
         share_(lane % kShares),
         output_(block.output(min(warp, block.outputs - 1))) {}
 
-  /// Once the pieces' sums are complete.
+  /// Stores the results. The pieces' sums must be complete.
   __device__ void run() {
 #pragma unroll 1
     for (; index_ < block_.outputs; output_ = block_.output(index_)) {
@@ -116,7 +116,8 @@ class Finisher {
     return over_shares(sums);
   }
 
-  /// The usual epilogues, without a branch: each would cost as much as several instructions.
+  /// The common epilogues, with predicated stores. A branch would cost as much as several
+  /// instructions.
   __device__ void store_at_once(std::byte* y, float2 sums) const {
     const Output& out = p_.out;
     const float gated = Gate(out.gate)(sums.x, sums.y);

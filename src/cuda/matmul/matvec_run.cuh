@@ -43,22 +43,23 @@ class WarpRun {
 
   __device__ int tiles() const { return __popc(unused_); }
 
-  /// Once the block's experts are known. A slot without one has no tiles.
+  /// Points each tile at its expert, once the block's experts are known. The tiles of a missing
+  /// expert are dropped.
   __device__ void find_experts() {
     const int id = block_.choices().ids[own_piece_.use()];
     source_ += id * block_.p.routing.expert_bytes;
     unfetched_ = unused_ &= __ballot_sync(kAllLanes, id >= 0);
   }
 
-  /// Starts the copies into the slots up to this one.
+  /// Starts the copies into the unfilled ring slots below `end`.
   __device__ void fill(int end) {
 #pragma unroll 1
     for (; filled_ < end && unfetched_ != 0; ++filled_) fetch(filled_);
   }
 
-  /// While the previous kernel runs, fills the early slots and then asks L2 for the next product's
-  /// weights. The warps take turns, at the pace at which memory delivers. In a burst, their reads
-  /// would queue up in front of that kernel's.
+  /// While the previous kernel runs, fills the early slots and then prefetches the next product's
+  /// weights into L2. The warps take turns, at the pace at which memory delivers. In a burst, their
+  /// reads would queue up in front of the previous kernel's.
   __device__ void read_ahead_in_turns(uint32_t start) {
     uint32_t due = start + warp_ * plan_.turn_clocks;
 #pragma unroll 1
@@ -71,7 +72,7 @@ class WarpRun {
     }
   }
 
-  /// Works out what `multiply` starts with, which may be done before the activations are there.
+  /// Makes the next piece the current one for `multiply`. This needs no activations.
   __device__ void open_piece() {
     count_ = 0;
     if (unused_ == 0) return;
@@ -115,7 +116,8 @@ class WarpRun {
                    __shfl_sync(kAllLanes, bytes_, owner), &barriers_[slot], lane_);
   }
 
-  /// Once a warp's own run is on its way, it keeps memory busy with the next kernel's weights.
+  /// Prefetches one chunk of the next kernel's weight into L2. That keeps memory busy once the warp
+  /// has requested all of its own tiles.
   __device__ void prefetch_next() {
     const NextWeight& next = block_.p.next;
     if (next_chunk_ >= next.chunks) return;
@@ -129,7 +131,7 @@ class WarpRun {
     next_chunk_ += kWarps * plan_.group_blocks.value();
   }
 
-  /// Every column of the mma has the same token.
+  /// Multiplies the current piece. All eight columns of the mma hold the same token.
   template <class Encoding>
   __device__ __forceinline__ void multiply(SharedTable table, float2& sums) {
     const half* const x[] = {block_.activations(0) + 8 * (lane_ / 8)};
@@ -165,16 +167,16 @@ class WarpRun {
   // This lane's tile.
   const std::byte* source_;
   int bytes_;
-  Piece own_piece_;  // As if one began with it.
+  Piece own_piece_;  // The piece that would begin with this tile.
 
-  // The open piece.
+  // The current piece.
   Piece piece_{};
   int count_ = 0;
   int input_ = 0;  // Its first tile of activations.
   int format_ = 0;
 
-  uint32_t unfetched_;
-  uint32_t unused_;  // Those of no piece that has been opened.
+  uint32_t unfetched_;  // The tiles whose copies have not started.
+  uint32_t unused_;     // The tiles of the pieces that have not been opened.
 };
 
 }  // namespace qmill::cuda::matvec

@@ -38,7 +38,8 @@ struct Input {
   }
 };
 
-/// The weights, with their rows numbered through in groups: slabs or panels.
+/// The weights of a product. Their rows are cut into groups, such as slabs or panels, which are
+/// numbered consecutively across all weights.
 struct WeightList {
   /// `first_row` is the place of the first weight's first row in the whole product.
   WeightList(std::span<const Weight> weights, int group_rows, int first_row = 0);
@@ -52,7 +53,7 @@ struct WeightList {
     int rows;
     int first_row;
     int first_group;
-    int table;  ///< Its offset in one copy of the tables.
+    int table;  ///< The offset of its lookup table within one copy of all tables.
   };
 
   constexpr int part_index(int group) const {
@@ -62,22 +63,22 @@ struct WeightList {
 
   std::array<Part, 3> parts{};
   int groups = 0;
-  int steps = 0;  ///< In a slab.
+  int steps = 0;  ///< The steps in one slab.
   int tiles = 0;
   int table_bytes;
 };
 
-/// Where the sums go, and what happens to them on the way.
+/// The output tensor and the epilogue: bias, gate and accumulation.
 struct Output {
   explicit Output(const MatmulArgs& args);
   explicit Output(const ExpertMatmulArgs& args);
 
-  /// Where, among a token's results, that of `row` lies.
+  /// The byte offset of the result of weight row `row` within a token's results.
   constexpr int64_t column_offset(int row) const { return int64_t{row} * row_bytes; }
 
   std::byte* y;
   int64_t stride;  ///< In bytes.
-  int row_bytes;   ///< With a gate, half an element.
+  int row_bytes;   ///< The output bytes for each weight row. With a gate, that is half an element.
   const float* bias;
   int64_t bias_stride;  ///< 0 if all tokens share one.
   DType dtype;
@@ -86,15 +87,15 @@ struct Output {
   bool paired;  ///< Whether each row pair's two results can be stored as one aligned vector.
 };
 
-/// The experts of a product that has them. A slot is one use of an expert by one token, and `Input`
-/// and `Output` describe each token's first.
+/// The expert ids of an expert product. A slot is one use of an expert by one token. `Input` and
+/// `Output` describe each token's first slot, and the strides here lead to its others.
 struct Routing {
   Routing() = default;
   explicit Routing(const ExpertMatmulArgs& args);
 
   constexpr bool present() const { return ids != nullptr; }
 
-  /// Negative if the id names none.
+  /// The expert of a slot, or a negative number if its id is out of range.
   constexpr int expert(int64_t token, int use) const {
     const int id = ids[token * ids_stride + use];
     return id < experts ? id : -1;
@@ -106,8 +107,8 @@ struct Routing {
   int used = 0;
   int inputs = 0;
   int64_t expert_bytes = 0;
-  int64_t input_stride = 0;  ///< Between the inputs of a token.
-  int64_t use_stride = 0;    ///< Between its outputs, in bytes.
+  int64_t input_stride = 0;  ///< The elements between the inputs of a token.
+  int64_t use_stride = 0;    ///< The bytes between the outputs of a token.
 };
 
 }  // namespace qmill::cuda

@@ -10,7 +10,7 @@
 
 namespace qmill::cuda {
 
-/// What to store for one value, or for two neighbours, of type T.
+/// The bits to store for one value, or for two neighbouring values, as type T.
 template <class T>
 __device__ inline auto stored(float value) {
   if constexpr (std::is_same_v<T, float>) {
@@ -36,11 +36,13 @@ struct PairResult {
   std::byte* place;
 };
 
-/// As in an accumulator, a thread's results are for two neighbouring tokens of each eight.
+/// The token of a thread's i-th result, relative to its first. As in an mma accumulator, a thread
+/// has two neighbouring tokens of each eight.
 constexpr int token_of_result(int i) { return i / 2 * 8 + i % 2; }
 
-/// In these, the pair starts at `row` of the product, from where its weight has `rows` more, and
-/// `tokens` exist from `first_token` on. Every choice is made outside the loops over the results.
+/// In this function and the next, the pair of rows starts at `row` of the product. Its weight has
+/// `rows` rows from there on, and `tokens` tokens exist from `first_token` on. All branches lie
+/// outside the loops over the results.
 template <int N>
 __device__ __forceinline__ void apply_bias_and_gate(const Output& out, int row, int rows,
                                                     int first_token, int tokens,
@@ -78,8 +80,8 @@ __device__ __forceinline__ void store_row_pair(const Output& out, int rows, int 
           [](bool exists, PairResult& r) { ptx::st_if(exists, r.place, stored<T>(r.sums)); });
     }
     if (std::is_same_v<T, float> && out.paired) {
-      // A residual is added to where it lies. Each element gets one addend, so timing cannot
-      // matter.
+      // The residual is updated in place with an atomic add. Each element gets one addend, so the
+      // result is deterministic.
       return for_each([](bool exists, PairResult& r) {
         ptx::red_add_if(exists, reinterpret_cast<float*>(r.place), r.sums);
       });

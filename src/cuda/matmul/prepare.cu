@@ -18,12 +18,13 @@ namespace {
 constexpr int kMaxThreads = 512;
 /// A block of this size fits beside a narrow wgmma block.
 constexpr int kGuestThreads = 256;
-constexpr int kMaxHeldRuns = 4;  // By each thread.
+constexpr int kMaxHeldRuns = 4;  // The runs of eight values that a thread keeps in registers.
 constexpr int kRunCols = Run::kCols;
 
 using Form = Rows::Form;
 
-/// From each thread's peak and each warp's sum of squares, leaves the block's in every thread.
+/// Reduces each thread's `peak` and each warp's `squares` over the block. Every thread gets the
+/// results.
 __device__ void reduce_over_block(Peak& peak, double& squares) {
   __shared__ uint32_t warp_peaks[kMaxThreads / 32];
   __shared__ double warp_squares[kMaxThreads / 32];
@@ -112,16 +113,17 @@ class ByteCoder {
       gain_ = raised.gain() / 64;
       scale_ = raised.scale() * 64;
     } else {
-      constexpr float kLeast = 0x1p-100F;  // It keeps the gain finite.
+      constexpr float kLeast = 0x1p-100F;  // This floor keeps the gain finite.
       scale_ = (largest < kLeast ? kLeast : largest) / 127;
       gain_ = 1 / scale_;
     }
-    scale_ = fmaf(largest, 0, scale_);  // A NaN or an infinity makes it NaN.
+    // A NaN or an infinity among the values makes the scale NaN.
+    scale_ = fmaf(largest, 0, scale_);
   }
 
   __device__ float scale() const { return scale_; }
 
-  /// Called by whole warps.
+  /// Every lane of the warp must call this.
   __device__ uint2 codes(const Run& values) const {
     const auto word = [&](const float* four) {
       return F == Form::kFp8 ? to_e4m3(four, gain_) : to_int8(four, gain_);
@@ -137,7 +139,7 @@ class ByteCoder {
 /// whole warps: four lanes hold a run.
 __device__ void store_codes(std::byte* row, int column, int cols, const Run& values, float factor) {
   using tiled::Int8Record;
-  Peak peak;  // Its gain keeps the reciprocal in range.
+  Peak peak;  // Scaling by the peak's gain keeps the reciprocal in range.
   add_bits(peak, values);
   peak.reduce_over<4>();
   const uint32_t largest = peak.bits;
@@ -229,22 +231,24 @@ __device__ void prepare_token(const PrepareParams& p, int64_t token, int input) 
       }
     };
     for_each_held([&](int run) {
-      ptx::pin(held[run].words);  // Widened ahead of time, the runs would not fit the registers.
+      // If the compiler widened the runs ahead of time, they would not fit the registers.
+      ptx::pin(held[run].words);
       store(held[run], run);
     });
     for_each_other([&](int run) { store(load(run), run); });
   });
 }
 
-/// Whether a thread fits the 64 registers that two of the largest blocks leave it.
+/// Whether the kernel needs at most 64 registers, so that two of its largest blocks fit on a
+/// multiprocessor.
 template <class T, Form F>
 constexpr bool kIsLight = F == Form::kFp16 || (F != Form::kInt8 && sizeof(T) == 2);
 
 template <class T, bool Aligned, Form F>
 __global__ void __launch_bounds__(kMaxThreads, (kIsLight<T, F> ? 2 : 1))
     prepare_activations(const __grid_constant__ PrepareParams p) {
-  // The product reads the list of tiles without waiting, so it may start only once that is
-  // complete.
+  // With experts, the next kernel reads the list of tiles without `griddep_wait`. So it may start
+  // only once the previous kernel has completed that list.
   if (p.routing.present()) ptx::griddep_wait();
   ptx::griddep_launch_dependents();
   prefetch_norm_weights(p.in);
@@ -253,9 +257,10 @@ __global__ void __launch_bounds__(kMaxThreads, (kIsLight<T, F> ? 2 : 1))
   prepare_token<T, Aligned, F>(p, blockIdx.x / inputs, blockIdx.x % inputs);
 }
 
-/// What `prepare_activations` does to aligned bf16 without a norm or experts, for rows that fit the
-/// registers of a guest block. That is the input of a feed-forward's second product. With few
-/// tokens the time goes into fetching code, of which this has a fraction.
+/// `prepare_plain_bf16` is `prepare_activations` for aligned bf16 without a norm or experts, whose
+/// rows fit the registers of `kGuestThreads` threads. The input of a feed-forward's second product
+/// is such. With few tokens, instruction fetches dominate the time, and this kernel has far less
+/// code.
 constexpr int kPlainRuns = 10;
 
 __global__ void __launch_bounds__(kGuestThreads, 4)

@@ -10,7 +10,7 @@ struct Rows {
   enum class Form {
     kFp16,
     kInt8,  ///< `tiled::Int8Record`s, without a scale.
-    kBf16,  ///< The caller's own, for BF16 weights in the wgmma kernel.
+    kBf16,  ///< The caller's own tensor, for BF16 weights in the wgmma kernel.
     /// These three are for the 8-bit wgmma kernel, in the order of `Int8Record::codes`.
     kFp8,
     kPlainInt8,
@@ -28,7 +28,8 @@ struct PrepareParams {
   Input in;
   Rows rows;
 
-  // With experts. No tile holds a slot without one, so this kernel writes its zeros.
+  // The remaining members are for products with experts. A slot without an expert is in no tile, so
+  // this kernel writes zeros as its results.
   Routing routing{};
   Groups groups{};
   std::byte* y = nullptr;

@@ -2,8 +2,9 @@
 // split-K partial results to the residual, and writes that as the normalized fp16 rows of the
 // second. Bound by latency.
 //
-// A cluster takes a token, and a thread eight columns. So each thread makes one trip to L2 after
-// the wait, and a block is small enough to wait beside a narrow wgmma block.
+// A cluster takes a token, and a thread eight columns. So each thread makes one round trip to L2
+// after `griddep_wait`, and a block is small enough to be resident beside a wgmma block with narrow
+// tiles.
 #include <algorithm>
 #include <bit>
 
@@ -18,9 +19,9 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / 32;
 constexpr int kBlockCols = kThreads * Run::kCols;
-/// A lane then gathers what one warp of the cluster has found.
+/// With at most 32 warps in a cluster, each lane can read one warp's `Findings`.
 constexpr int kMaxCluster = 32 / kWarps;
-/// With more, bandwidth bounds the kernel, and `launch_prepare_activations` is as fast.
+/// With more blocks, bandwidth bounds the kernel, and `launch_prepare_activations` is as fast.
 constexpr int kMaxBlocksPerMultiprocessor = 4;
 
 struct ReduceParams {
@@ -31,14 +32,14 @@ struct ReduceParams {
   int block_cols;
 };
 
-/// What a warp has found in its columns.
+/// The sum of squares of a warp's columns, and their largest magnitude after the norm's weights.
 struct alignas(16) Findings {
   double squares;
   Peak peak;
   uint32_t unused;
 };
 
-/// Zeros if the run does not exist.
+/// Loads eight floats past L1, or returns zeros unless `exists`.
 __device__ Run load_from_l2(const float* values, bool exists) {
   Run run{};
 #pragma unroll
@@ -49,7 +50,7 @@ __device__ Run load_from_l2(const float* values, bool exists) {
   return run;
 }
 
-/// In their order, so that the result does not depend on timing.
+/// Adds the partial results in a fixed order, so that the sum does not depend on timing.
 __device__ void add_planes(Run& values, const float* plane, int64_t plane_floats, int count) {
   constexpr int kInFlight = 4;
 #pragma unroll 1
@@ -114,7 +115,7 @@ __global__ void __launch_bounds__(kThreads, 4) reduce(const __grid_constant__ Re
   }
 }
 
-/// `st.async` needs a launch with clusters.
+/// A cluster has at least two blocks, because `st.async` needs a cluster launch.
 int cluster_for(const Input& in) { return std::max(ceil_div(in.cols, kBlockCols), 2); }
 
 }  // namespace

@@ -1,12 +1,12 @@
 // Rounds weights of any format to int8 with one scale for each row, for the 8-bit wgmma kernel.
 // Bound by memory and by unpacking about equally.
 //
-// Integer sums allow only one scale for a token, too, and its outliers would leave the other
-// activations few bits. So each 64 columns of both operands go through a Hadamard transform, which
-// spreads an outlier over them and leaves their dot product as it is. prepare.cu does the other
-// half.
+// Integer accumulation also allows only one scale for each token, and a token's outliers would
+// leave its other activations few bits. So each 64 columns of both operands go through a Hadamard
+// transform, which spreads an outlier over them and preserves their dot product. prepare.cu
+// transforms the activations.
 //
-// A block takes a slab, and reads it twice: first for each row's largest value.
+// A block takes a slab and reads it twice: to find each row's largest value, and to round it.
 #include "cuda/launch.cuh"
 #include "cuda/layouts/unpack.cuh"
 #include "cuda/layouts/visit_encoding.cuh"
@@ -144,9 +144,10 @@ __device__ __forceinline__ void requantize_slab(const RequantizeParams& p, Share
 
 __global__ void __launch_bounds__(kThreads, 2)
     requantize(const __grid_constant__ RequantizeParams p) {
-  if (!ptx::kHopper) return;  // Only its wgmma reads the results.
+  if (!ptx::kHopper) return;  // Only Hopper's wgmma kernel reads the results.
   extern __shared__ __align__(128) std::byte codebook[];
-  __shared__ uint32_t row_peaks[kSlabRows];  // Among the bits of magnitudes, a NaN is the largest.
+  // The bits of each row's largest magnitude. Compared as integers, a NaN is the largest.
+  __shared__ uint32_t row_peaks[kSlabRows];
   ptx::griddep_launch_dependents();
   if (threadIdx.x < kSlabRows) row_peaks[threadIdx.x] = 0;
   visit_encoding(p.from.part_of(blockIdx.x).format, [&]<class Encoding>(Encoding) {

@@ -8,7 +8,7 @@ namespace qmill::cuda {
 /// Both lists are in slabs, and have the same rows.
 struct RequantizeParams {
   WeightList from;
-  /// Is written: weights of `kI8`, with zeros in any further columns.
+  /// The `kI8` weights that the kernel writes. Columns beyond those of `from` get zeros.
   WeightList to;
 };
 

@@ -1,11 +1,11 @@
 // Y = X W^T for up to 16 tokens in each block, bound by reading W.
 //
-// A block computes whole rows, or two blocks of a cluster half of each. Each warp streams an equal
-// run of the block's tiles through a ring of its own, with no producer and no block barrier, and
-// starts to fill that ring before the previous kernel has ended: memory stays busy across the gap
-// between two kernels. Whatever else can be done before that kernel ends, is. A block with more
-// than eight tokens leaves no room for the next one, so its many activations wait behind fewer
-// reads.
+// A block computes whole rows, or two blocks of a cluster take half of the columns each. Each warp
+// streams an equal run of the block's tiles through a ring buffer of its own, with no producer warp
+// and no block barrier. It starts to fill that ring before the previous kernel has ended (PDL), so
+// memory stays busy between the two kernels. All other setup that needs no activations also comes
+// before `griddep_wait`. A block with more than eight tokens leaves no room for a block of the next
+// kernel, so its many activations queue behind fewer reads of weights.
 #pragma once
 
 #include "cuda/launch.cuh"
@@ -20,11 +20,11 @@ namespace qmill::cuda {
 namespace stream {
 namespace {
 
-/// A late start waits about as long as the kernel before needs to ask for its activations. Tuned on
-/// an H100, for 8 tokens and 4096 x 4096 weights.
+/// The delay of `StreamPlan::starts_late`, which is about the time that the previous kernel needs
+/// to request its activations. Tuned on an H100, for 8 tokens and 4096 x 4096 weights.
 constexpr int kLateClocks = 1200;
 
-/// As `StreamPlan::alone`.
+/// Whether a block has a multiprocessor to itself. See `StreamPlan::alone`.
 template <int Width>
 constexpr bool kAlone = Width > StreamPlan::kMmaTokens;
 
@@ -33,7 +33,7 @@ struct StreamParams {
   StreamProduct reduction;
 };
 
-/// What a block needs only once it has its activations.
+/// The setup whose results a block needs only after it has its activations.
 template <bool Reduction>
 __device__ __forceinline__ void set_up(const Block& block) {
   describe_slabs(block);
@@ -63,7 +63,8 @@ __device__ __forceinline__ void run_block(const StreamProduct& p, int index, int
   if (adapted) prefetch_adapter(block, warp, lane);
   if (Reduction) ring.look_ahead(WeightRing::kWholePiece);
   Stager<half>(block, warp, lane).start();
-  if (kAlone<Width>) set_up<Reduction>(block);  // It starts too late to do this while it waits.
+  // A block that is alone starts too late to hide its setup, so it requests activations first.
+  if (kAlone<Width>) set_up<Reduction>(block);
   const bool fills_at_once = holds && Stager<half>::copies(p.in);
   if (fills_at_once) ring.fill_up();
   visit_float(p.in.dtype,
@@ -80,9 +81,9 @@ __device__ __forceinline__ void run_block(const StreamProduct& p, int index, int
   finisher.run();
 }
 
-/// Given more on Hopper, ptxas moves the ring's state out of the uniform registers, which is
-/// slower. Without dependent launch a block has its multiprocessor to itself, and `cp.async` needs
-/// more.
+/// The registers of a thread. With more on Hopper, ptxas moves the ring's state out of the uniform
+/// registers, which is slower. On GPUs without dependent launch a block has its multiprocessor to
+/// itself, and `cp.async` needs more registers.
 template <int Width>
 constexpr int kRegisters = !ptx::kSm90     ? 128
                            : kAlone<Width> ? 64 + Width

@@ -6,7 +6,7 @@
 
 namespace qmill::cuda {
 
-/// The start of each slab of the weight that the next kernel reads.
+/// What to prefetch of the next kernel's weight: the first `bytes` of each of `count` slabs.
 struct Prefetch {
   const std::byte* slabs = nullptr;
   int64_t slab_bytes = 0;
@@ -27,15 +27,15 @@ struct AdapterTerm {
 
 struct StreamProduct {
   Input in;
-  WeightList weights;  ///< In slabs.
+  WeightList weights;  ///< The weights, in groups of one slab.
   Output out;
   StreamPlan plan;
   Prefetch next{};
   AdapterTerm adapter{};
 };
 
-/// `Width` is the plan's, and each is instantiated in a file of its own. `reduction` gives the
-/// adapter's `reduced`, if there is an adapter.
+/// `Width` is the most tokens that a block takes. Each width is instantiated in a file of its own.
+/// If there is an adapter, `reduction` is the product that computes its `reduced`.
 template <int Width>
 void launch_stream_kernel(const DeviceContext& ctx, const StreamProduct& product,
                           const StreamProduct* reduction);

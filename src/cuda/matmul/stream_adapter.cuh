@@ -1,9 +1,11 @@
-// A low-rank adapter within the streaming kernel. The blocks that draw the first tickets multiply
-// by its first matrix, and wait for nobody. The others take their results through the second
-// matrix, once they have streamed their own weights.
+// A low-rank adapter (LoRA) within the streaming kernel. The blocks that draw the first tickets,
+// the *producers*, multiply the input by the adapter's first matrix, and wait for no other block.
+// The others, the *readers*, stream their own weights and then multiply the producers' results by
+// the second matrix.
 //
-// Every block counts itself when it is done with those results. No reader does so before the last
-// producer, so the count tells when they are complete, and the last block returns it to zero.
+// Each block increments one counter: a producer after writing its results, and a reader after
+// reading them. No reader does so before the last producer, so the count shows when the results are
+// complete. The last block wraps it to zero.
 #pragma once
 
 #include "cuda/layouts/words.cuh"
@@ -15,13 +17,14 @@
 
 namespace qmill::cuda::stream {
 
-// A slab of F16 weights is its operands, one after another.
+// A slab of F16 weights is stored as consecutive A operands of an mma.
 constexpr int kOperandCols = 16;
 constexpr int kOperandBytes = kSlabRows * kOperandCols * sizeof(half);
 static_assert(tiled::Layout<Dense<Half>>::kShape.tile_bytes(1) ==
               tiled::kStepFragments * kOperandBytes);
 
-/// The block's place in the launch. Every thread calls this before it uses shared memory.
+/// The block's index in the launch, which is a ticket if there is an adapter. Every thread calls
+/// this before it uses shared memory.
 __device__ inline int claim_place(const AdapterTerm& adapter) {
   extern __shared__ __align__(128) std::byte shared[];
   if (adapter.producers == 0) return blockIdx.x;

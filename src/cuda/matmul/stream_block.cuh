@@ -20,10 +20,11 @@ using tiled::kTileSteps;
 
 constexpr int kWarps = StreamPlan::kWarps;
 constexpr int kThreads = kWarps * kLanes;
-/// It has the shortest run, and so takes the jobs that one warp does for the block.
+/// The last warp has the shortest run, so it takes the jobs that one warp does for the block.
 constexpr int kLastWarp = kWarps - 1;
 
-/// What a block receives from the other of its pair. The sums of the slabs that it finishes follow.
+/// What a block receives from the other block of its pair. In shared memory, this is followed by
+/// that block's partial sums for the slabs that this block stores.
 struct Inbox {
   ptx::Mbarrier squares_here;
   ptx::Mbarrier sums_here;
@@ -31,19 +32,19 @@ struct Inbox {
 };
 static_assert(sizeof(Inbox) == StreamPlan::kInboxBytes);
 
-/// What the end of the kernel needs to know of a slab, worked out while the block waits.
+/// What the epilogue needs to know of a slab. It is computed while the block waits for its input.
 struct alignas(16) SlabOutput {
   /// The warps whose runs end inside the slab.
   int first_warp;
   int end_warp;
-  int row;   ///< Its first, in the whole product.
-  int rows;  ///< What its weight has from there on.
+  int row;   ///< The slab's first row, counted over the whole product.
+  int rows;  ///< The rows of its weight from `row` on.
 };
 static_assert(sizeof(SlabOutput) == StreamPlan::kSlabOutputBytes);
 static_assert(sizeof(ptx::Mbarrier) == StreamPlan::kBarrierBytes);
 
 struct Block {
-  /// `kernel_width` is a constant of a kernel.
+  /// `kernel_width` is the kernel's `Width` template argument.
   __device__ Block(const StreamProduct& product, int index, std::byte* shared_memory,
                    int kernel_width)
       : p(product),
@@ -68,7 +69,7 @@ struct Block {
     int index;  ///< Within the part.
   };
 
-  /// Where one of the block's slabs lies among all.
+  /// The index of the block's i-th slab among the slabs of all weights.
   __device__ int group(int i) const { return first_slab + i * p.plan.blocks; }
 
   __device__ Slab slab(int i) const {
@@ -82,7 +83,7 @@ struct Block {
   }
   __device__ int pitch() const { return tiles() * kTileCols + StreamPlan::kRowPadding; }
 
-  /// These have an entry for each token.
+  /// The next three arrays have an entry for each token.
   __device__ float* tile_scales(int tile) const {
     return at<float>(p.plan.shared.tile_scales) + tile * width;
   }
@@ -95,20 +96,21 @@ struct Block {
     return shared + warp * p.plan.slots * p.plan.slot_bytes;
   }
 
-  /// Partial sums, as accumulators: [two tokens, row pair]. The piece of a run that reaches a
-  /// slab's end leaves them with the slab. A piece that does not is its warp's last, and leaves
-  /// them in the warp's slots.
+  /// Partial sums, laid out as mma accumulators: [pair of tokens, pair of rows]. A *piece* is the
+  /// part of a warp's run that lies in one slab. A piece that reaches the slab's end writes to
+  /// `slab_sums`. Any other piece is its warp's last, and writes to `warp_sums`, which reuses the
+  /// warp's ring.
   __device__ float4* slab_sums(int slab) const { return sums(p.plan.shared.slab_sums, slab); }
   __device__ float4* warp_sums(int warp) const { return reinterpret_cast<float4*>(slots(warp)); }
   __device__ float4* adapter_sums(int slab) const { return sums(p.plan.shared.adapter_sums, slab); }
 
-  /// Of a pair's slabs, a block finishes every other one.
+  /// The other block's partial sums for a slab. Each block of a pair stores every other slab.
   __device__ float4* received_sums(int slab) const {
     return sums(p.plan.shared.inbox + sizeof(Inbox), slab / 2);
   }
   __device__ Inbox& inbox() const { return *at<Inbox>(p.plan.shared.inbox); }
 
-  /// Stores a warp's accumulators for eight tokens as such sums.
+  /// Stores a warp's accumulators for eight tokens in the layout of the partial sums.
   __device__ void put(float4* target, const float (&values)[4], int lane, int octet = 0) const {
     if (const int duo = 4 * octet + lane % 4; 2 * duo < tokens)
       target[duo * tiled::kRowPairs + lane / 4] = {values[0], values[1], values[2], values[3]};
@@ -133,12 +135,13 @@ struct Block {
   const StreamProduct& p;
   int width;  ///< The most tokens that the kernel takes.
   std::byte* shared;
-  int rank;  ///< Within a pair.
+  int rank;  ///< The block's index within its pair.
   int first_slab;
   int slabs;
   int tokens;
   int first_token = 0;
-  /// A block that only pads the grid repeats another's work, and so stays as long as the others.
+  /// Whether the block only pads the grid. It then repeats another block's work without storing it,
+  /// so that it stays resident as long as the others.
   bool is_spare = false;
 
  private:
@@ -180,7 +183,7 @@ struct TileRun {
   int count;
 };
 
-/// One warp's run, on its way from global memory.
+/// The ring buffer through which one warp reads its run of tiles from global memory.
 class WeightRing {
  public:
   static constexpr int kWholePiece = INT_MAX;
@@ -198,19 +201,19 @@ class WeightRing {
     __syncwarp();
   }
 
-  /// Starts the first copies.
+  /// Starts the copies into the first `early_slots` slots.
   __device__ void start(const TileRun& run) {
     unfetched_ = run;
     fill(0, block_.p.plan.early_slots);
   }
 
-  /// And the others.
+  /// Starts the copies into the remaining slots, and prefetches the tiles after them into L2.
   __device__ void fill_up() {
     fill(block_.p.plan.early_slots, block_.p.plan.slots);
     look_ahead(block_.p.plan.ahead_bytes);
   }
 
-  /// Asks L2 for what follows the ring's tiles, as far as it lies in one piece with them.
+  /// Prefetches into L2 up to `bytes` that follow the ring's tiles, within the current piece.
   __device__ void look_ahead(int bytes) const {
     if (min(bytes, left_) > 0 && ptx::elect_one())
       ptx::cp_async_bulk_prefetch_l2(source_, min(bytes, left_));
@@ -222,7 +225,7 @@ class WeightRing {
     return slots_ + position_.stage * block_.p.plan.slot_bytes;
   }
 
-  /// Reuses its slot. `Holds` is whether the plan may have `hold_tiles`.
+  /// Refills the slot of the front tile. `Holds` is whether the plan may have `hold_tiles`.
   template <bool Holds>
   __device__ void pop() {
     __syncwarp();
@@ -237,7 +240,8 @@ class WeightRing {
     for (int slot = first; slot < end; ++slot) fetch(slot);
   }
 
-  /// Once a warp's own run is on its way, it keeps memory busy with the next kernel's weights.
+  /// Prefetches the next kernel's weights into L2. That keeps memory busy once the warp has
+  /// requested all of its own tiles.
   __device__ void prefetch_next() {
     const Prefetch& next = block_.p.next;
 #pragma unroll 1
@@ -276,8 +280,8 @@ class WeightRing {
   int lane_;
   int next_slab_;
   RingPosition position_;
-  TileRun unfetched_;                  // After the open piece,
-  const std::byte* source_ = nullptr;  // of which these bytes are left.
+  TileRun unfetched_;                  // The tiles after the piece that is being fetched.
+  const std::byte* source_ = nullptr;  // The next byte to fetch of that piece.
   int left_ = 0;
   int popped_ = 0;
   int tile_bytes_ = 0;

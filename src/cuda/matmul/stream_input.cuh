@@ -1,4 +1,4 @@
-// How a streaming block takes its activations.
+// How a streaming block loads and converts its activations.
 #pragma once
 
 #include "cuda/matmul/input.cuh"
@@ -40,7 +40,8 @@ class Stager {
       const T* from = source;
       half* to = target;
       int token = first_.token;
-      ptx::griddep_wait();  // Ahead of the loop, ptxas would put it before all that arithmetic.
+      // If this stood before the loop, ptxas would move it ahead of the address arithmetic.
+      ptx::griddep_wait();
 #pragma unroll 1
       do {
         ptx::cp_async(to, from, col < in_.cols);
@@ -107,7 +108,8 @@ class Stager {
                              exists(piece) ? in_.cols : 0);
   }
 
-  /// What `convert` would do in place and without a norm, for four tokens at a time.
+  /// Converts bf16 activations without a norm in place, as `convert` would, but four tokens at a
+  /// time.
   template <bool Alone>
   __device__ void convert_bf16() const {
     using Pairs = Packed<nv_bfloat16>;
@@ -178,7 +180,7 @@ class Stager {
   const T* x_;
 };
 
-/// Run by one warp, whose lanes share out the tokens.
+/// Computes each token's RMS norm factor. One warp calls this, and its lanes divide the tokens.
 __device__ inline void find_norm_factors(const Block& block, int lane) {
   const int token_lanes = kLanes / block.width;
   const int token = lane / token_lanes;

@@ -1,5 +1,5 @@
-// How a streaming block adds up its partial sums and stores the results. The next kernel waits for
-// this, so all that does not depend on the sums is worked out before they are complete.
+// The epilogue of a streaming block, which adds up its partial sums and stores the results. It is
+// on the critical path, so all that does not depend on the sums is computed beforehand.
 #pragma once
 
 #include "cuda/matmul/output.cuh"
@@ -52,7 +52,7 @@ class Finisher {
     take_next();
   }
 
-  /// Once the partial sums are complete.
+  /// Stores the results. The partial sums must be complete.
   __device__ void run() {
 #pragma unroll 1
     for (; slab_ < block_.slabs; take_next()) {

@@ -31,8 +31,9 @@ struct WeightTables {
     }
   }
 
-  /// Calls `loop(Encoding{}, table)` for a part of this format. A mapped encoding gets a loop for
-  /// each way to its levels.
+  /// Calls `loop(Encoding{}, table)` for a weight of this format. An encoding that maps codes to
+  /// levels gets two instances of the loop: one looks the levels up in shared memory, and the other
+  /// in registers.
   template <class Loop>
   __device__ __forceinline__ void visit(Format format, const WeightList::Part& part,
                                         Loop loop) const {
@@ -48,9 +49,10 @@ struct WeightTables {
   int copies;
 };
 
-/// Adds to `products` those of a tile with each eight tokens. `x` has this lane's `ldmatrix`
-/// address for the first column of each eight, and the tile begins `offset` columns later. `steps`
-/// is how many its slab has left.
+/// Multiplies a tile of weights by `Octets` groups of eight tokens, and adds the results to
+/// `products`. `x` holds this lane's `ldmatrix` address for column 0 of each group, and the tile
+/// begins at column `offset`. `steps` is the number of steps from the tile's start to the slab's
+/// end.
 template <class Encoding, int Octets>
 __device__ __forceinline__ void multiply_tile(const std::byte* tile, int steps, SharedTable table,
                                               int lane, const half* const (&x)[Octets], int offset,

@@ -1,4 +1,5 @@
-// A piece of a tiled product, and what becomes of one warp's sums for it.
+// A block's pieces of a tiled product, and the epilogue for one warp's sums of a piece. A piece is
+// an output tile, or a range of K of one (see `TileSchedule`).
 #pragma once
 
 #include <type_traits>
@@ -13,16 +14,18 @@ namespace qmill::cuda {
 
 /// A piece of the schedule, as one block sees it.
 struct Piece {
-  int begin;  ///< In tiles of the weights.
+  int begin;  ///< `begin` and `end` count tiles of the weights along K.
   int end;
   int16_t contributors;
-  int16_t block;  ///< This block's place in the schedule, which names its slots for partial sums.
+  /// The block's index in the schedule, which selects its buffer for partial sums.
+  int16_t block;
   int part;
   int first_row;  ///< Within the part.
   TokenTile tokens;
 };
 
-/// Which worker of the schedule a cluster is. One of its threads calls this, once.
+/// Returns the index of this cluster among the schedule's workers. One of its threads calls this,
+/// once.
 __device__ inline int claim_worker(const TileParams& p, const TilePlan& plan) {
   if (p.ticket_counter == nullptr) return blockIdx.x >> (plan.cluster - 1);
   return draw_ticket(p.ticket_counter, plan.schedule.workers());
@@ -65,19 +68,19 @@ class Pieces {
   int worker_;
 };
 
-/// In place of `StagedResults`, where each thread stores its own.
+/// Stands in for `StagedResults` if each thread stores its results straight to global memory.
 struct DirectResults {
   static constexpr bool present() { return false; }
 };
 
-/// One slab's sums for a tile of tokens, as accumulators: of each eight tokens a lane has two
-/// neighbours, and for those the even row's sums come first.
+/// One slab's sums for a tile of tokens, laid out as mma accumulators. A lane has two neighbouring
+/// tokens of each eight, for two rows, and the even row's sums come first.
 template <int TileTokens>
 class TileSums {
  public:
   static constexpr int kCount = TileTokens / 2;
 
-  /// Starts on the reads that `finish` needs and that no kernel writes.
+  /// Starts loading the row scales. No kernel writes them, so this may precede `griddep_wait`.
   __device__ TileSums(const TileParams& p, const TilePlan& plan, const Piece& piece, int warp,
                       bool scaled_rows = true)
       : p_(p), plan_(plan), piece_(piece), warp_(warp), lane_(threadIdx.x % tiled::kLanes) {
@@ -89,14 +92,16 @@ class TileSums {
     }
   }
 
-  /// Starts on the others.
+  /// Prefetches the tokens' scales and output offsets, which earlier kernels write.
   __device__ void prefetch_token_data() const {
     const int token = piece_.tokens.first + min(warp_ * tiled::kLanes + lane_, TileTokens - 1);
     if (p_.token_scales != nullptr) ptx::prefetch_l1(p_.token_scales + token);
     if (p_.groups.tiles != nullptr) ptx::prefetch_l1(p_.groups.output_offsets + token);
   }
 
-  /// Passes the sums on, or if the piece ends its tile, adds the others' and stores the results.
+  /// Publishes the partial sums for another block. If the piece is the last of its tile, this
+  /// instead adds the other blocks' sums and stores the results. With `plane_bytes`, every piece
+  /// stores its own.
   template <class Staged = DirectResults>
   __device__ __forceinline__ void finish(const Staged& staged = {}) {
     const bool hands_over = !kMayLeaveSums || p_.plane_bytes == 0;
@@ -117,7 +122,7 @@ class TileSums {
 
   __device__ const WeightList::Part& part() const { return p_.weights.parts[piece_.part]; }
 
-  /// Of this lane's pair, within the part.
+  /// The first of this lane's two rows, counted within its weight.
   __device__ int first_row() const {
     return piece_.first_row + warp_ * tiled::kSlabRows + 2 * (lane_ / 4);
   }
@@ -171,8 +176,8 @@ class TileSums {
     }
   }
 
-  /// A loop over chunks keeps the code small. Registers have no run-time index, so after each chunk
-  /// the others move up.
+  /// Looping over chunks of tokens keeps the code small. Registers cannot be indexed at run time,
+  /// so after each chunk the remaining values are shifted down.
   template <int MostTokens, class Staged>
   __device__ __forceinline__ void store(const Staged& staged) {
     constexpr bool kDirect = std::is_same_v<Staged, DirectResults>;

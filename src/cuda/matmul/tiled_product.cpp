@@ -18,15 +18,16 @@ void launch_for_width(const DeviceContext& ctx, const WgmmaParams& params) {
   launch_wgmma_matmul<TileTokens>(ctx, params);
 }
 
-/// The copy engine can store 16-bit results in aligned rows, if no tile overhangs the next
-/// weight's.
+/// Sets `p` up to store its results by TMA, if that is possible and faster. It needs 16-bit results
+/// in aligned rows, and no tile may overhang the next weight's rows.
 void stage_results_if_faster(WgmmaParams& p) {
   const Output& out = p.out;
   if (!WgmmaPlan::may_stage_results(p.plan.tile_tokens) || p.groups.tiles != nullptr ||
       out.dtype == DType::kF32 || out.accumulate) {
     return;
   }
-  // With no next tile to hide behind, it pays only for a gate's results, which are half as wide.
+  // If no block has a further tile to overlap the store with, TMA pays only for gated results,
+  // which are half as wide.
   if (p.plan.schedule.tiles() <= p.plan.schedule.workers() && out.gate == Activation::kNone) return;
   int rows = 0;
   for (const WeightList::Part& part : p.weights.parts) {

@@ -13,15 +13,15 @@ struct TileParams {
 
   const float* token_scales;  ///< Optional, and readable a whole tile past the last row.
   int tokens;
-  WeightList weights;  ///< In panels, all of one format.
+  WeightList weights;  ///< The weights, all of one format, in groups of one panel.
   Output out;
-  float* partial_sums = nullptr;       ///< A tile for each block.
-  uint32_t* flags = nullptr;           ///< One for each slab of those tiles: whether it is ready.
-  uint32_t* ticket_counter = nullptr;  ///< If the schedule splits tiles.
-  Groups groups{};                     ///< With experts. They replace the schedule's token tiles.
+  float* partial_sums = nullptr;       ///< Room for one output tile for each block.
+  uint32_t* flags = nullptr;           ///< Whether each slab of `partial_sums` is ready.
+  uint32_t* ticket_counter = nullptr;  ///< Null unless the schedule splits tiles.
+  Groups groups{};  ///< With experts, its tiles replace the schedule's token tiles.
   int64_t expert_bytes = 0;
-  /// If this is not 0, blocks that share a tile hand nothing over. The n-th stores its own results
-  /// n times so many bytes after `out.y`.
+  /// If this is not 0, the blocks that split a tile do not exchange sums. The n-th of them stores
+  /// its partial results at `out.y + n * plane_bytes`, for the next kernel to add up.
   int64_t plane_bytes = 0;
 };
 

@@ -16,8 +16,11 @@
 namespace qmill::cuda {
 namespace wgmma_matmul {
 
-/// Narrow tiles leave a quarter of the registers free, for the kernel that prepares the next
-/// activations. Otherwise all of its blocks would wait for the first multiprocessor to finish.
+/// Whether a step of this encoding is at least as large as its unpacked fragments.
+///
+/// Kernels with narrow tiles leave a quarter of the registers free (`kLaunchRegisters`), for the
+/// kernel that prepares the next activations. Otherwise all of that kernel's blocks would wait for
+/// the first multiprocessor to finish.
 template <class Encoding>
 constexpr bool kWideValues = tiled::Layout<Encoding>::kShape.step_bytes >=
                              sizeof(StepFragments) * kLanes;
@@ -72,8 +75,9 @@ class Consumer : public ConsumerWarp<Consumer<Encoding, TileTokens, Operand>, Ti
         if (stage > 0 || in_flight >= 0) this->release_activations(in_flight);
         in_flight = this->pass_activations();
       }
-      // ptxas reserves fragments that are in flight here for the whole kernel, and beside the
-      // widest sums it has room for one loop's.
+      // ptxas reserves the registers of fragments that are in flight here for the whole kernel.
+      // Beside the widest accumulators, there is room for the fragments of only one instance of
+      // this loop.
       if constexpr (TileTokens == WgmmaPlan::kMaxTileTokens && Sums < TileTokens / 2)
         ptx::wgmma_wait<0>();
     } while (--tiles > 0);
@@ -120,7 +124,8 @@ __global__ void __maxnreg__((kLaunchRegisters<Encoding, TileTokens>))
       produce<TileTokens>(block, warp);
     } else {
       ptx::setmaxnreg_inc<consumer_registers(kLaunchRegisters<Encoding, TileTokens>)>();
-      if constexpr (VectorEncoding<Encoding>) {  // While the first weights are on their way.
+      // The codebook is staged while the first weights are in flight.
+      if constexpr (VectorEncoding<Encoding>) {
         stage_codebook<Encoding, kConsumerThreads>(block.codebook);
         ptx::bar_sync(1, kConsumerThreads);
       }

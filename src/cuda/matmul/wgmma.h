@@ -11,10 +11,12 @@ namespace qmill::cuda {
 struct WgmmaParams : TileParams {
   CUtensorMap activations;  ///< In boxes of the plan's `box_tokens`.
   WgmmaPlan plan;
-  bool bf16;  ///< Whether activations and weights both are. Otherwise the activations are fp16.
+  /// Whether both activations and weights are bf16. Otherwise the activations are fp16.
+  bool bf16;
   /// Whether the previous kernel is another part of the same product, beside which this one runs.
   bool joins_previous;
-  /// How many boxes of `results` a tile fills. With none, the threads store what they compute.
+  /// The TMA boxes of `results` that a tile fills. If it is 0, the threads store their results
+  /// directly.
   int result_stages = 0;
   CUtensorMap results{};  ///< The columns of y that this launch writes.
 };

@@ -77,9 +77,10 @@ class Consumer : public ConsumerWarp<Consumer<Sum, ScaleCols, TileTokens>, TileT
     for (int i = 0; i < 16; ++i) a[i / 4][i % 4] = words[i];
   }
 
-  /// A second set of sums would not fit the registers. So the sums are kept in units of the latest
-  /// step's scales, and are converted between steps, while the other warpgroup multiplies. Returns
-  /// the factors for that. A step without a scale, or past the row's end, gets weights of zero.
+  /// A second set of accumulators would not fit the registers. So the sums are kept in units of the
+  /// latest step's scales, and are rescaled between steps, while the other warpgroup multiplies.
+  /// This returns the factors for that rescaling. A step whose scale is zero, or that lies past the
+  /// row's end, gets weights of zero.
   __device__ __forceinline__ float2 take_scales(const std::byte* header, int group, bool exists,
                                                 float2& unit, StepFragments& a) const {
     const auto scales = Words<2>::load(header, this->lane_ / 4 * 2 + group);

@@ -29,9 +29,10 @@ struct Control {
   Barriers activations;
   Barriers weights;
   Barriers pieces;
-  ptx::Mbarrier results[WgmmaPlan::kMaxStages];  ///< For each piece: its consumers are done.
-  Piece queue[WgmmaPlan::kMaxStages];            ///< An empty one ends the list.
-  int worker;                                    ///< In the first block of a cluster.
+  /// Completes when the consumers have finished the piece in the same place of `queue`.
+  ptx::Mbarrier results[WgmmaPlan::kMaxStages];
+  Piece queue[WgmmaPlan::kMaxStages];  ///< An empty piece ends the list.
+  int worker;  ///< The cluster's index in the schedule. Only its first block has it.
 };
 static_assert(sizeof(Control) <= WgmmaPlan::kControlBytes);
 
@@ -45,7 +46,8 @@ struct Block {
                  p.plan.codebook_copies},
         control(*reinterpret_cast<Control*>(codebook.entries + p.plan.codebook_bytes)) {}
 
-  /// Run by each whole consumer warp, and by the single threads that copy for them.
+  /// Calls `body` for each piece in the queue. Each consumer warp calls this as a whole, and so do
+  /// the single threads that copy for the consumers.
   template <bool WholeWarp = false, class Body>
   __device__ __forceinline__ void for_each_piece(Body body) const {
 #pragma unroll 1
@@ -58,15 +60,16 @@ struct Block {
     }
   }
 
-  /// Waits until the activations are complete, and then lets the next kernel start. If that is
-  /// another part of the product, it therefore need not wait. Every warp calls this before it
-  /// blocks or works for long.
+  /// Waits until the activations are complete, and then lets the next kernel start. If that kernel
+  /// is another launch of the same product, it thus need not wait itself. Every warp calls this
+  /// before it blocks or works for long.
   __device__ void wait_for_input() const {
     if (!p.joins_previous) ptx::griddep_wait();
     ptx::griddep_launch_dependents();
   }
 
-  /// How many stages of activations follow `piece` and take its results: see wgmma_results.cuh.
+  /// The number of stages of the activations' ring that hold the results of `piece`: see
+  /// wgmma_results.cuh.
   __device__ int lent_stages(const Piece& piece) const {
     return piece.end == p.weights.tiles ? p.result_stages : 0;
   }
@@ -90,7 +93,8 @@ struct Block {
       }
       // No thread lets the next kernel start before the work is claimed.
       if (warp == kConsumerWarps && rank == 0) control.worker = claim_worker(p, p.plan);
-      // These read what an earlier kernel wrote without a wait, which would have emptied L1.
+      // Such launches read what an earlier kernel wrote without a `griddep_wait`, which would have
+      // invalidated L1. The fence does so instead.
       if (warp == kConsumerWarps + 1 && (p.joins_previous || p.groups.tiles != nullptr))
         __threadfence();
     }
@@ -109,9 +113,10 @@ struct Block {
   Control& control;
 };
 
-/// Works the schedule out ahead of the others, which its divisions would hold up.
+/// Computes the block's pieces ahead of the other warps, which the schedule's divisions would
+/// delay.
 __device__ inline void produce_pieces(const Block& block) {
-  // The first block outlives this read, since it waits for this block's consumers.
+  // The cluster's first block is still running here, since it waits for this block's consumers.
   const int worker =
       block.rank == 0 ? block.control.worker : ptx::ld_cluster(&block.control.worker, 0);
   const Pieces pieces(block.p, block.p.plan, worker, TileSchedule::Order::kInStep);
@@ -130,13 +135,14 @@ __device__ inline void produce_pieces(const Block& block) {
 
 /// Slabs beyond the weight's end are not fetched; their sums are not stored.
 ///
-/// Consumers take whole tiles, since a branch among wgmmas would serialize them. The steps that a
-/// short tile lacks meet activations of zero, so any finite weights do: they repeat the slab's
-/// first.
+/// Consumers always multiply whole tiles, since a branch between wgmmas would serialize them. The
+/// steps that a short tile lacks meet activations of zero, so any finite weights will do. They
+/// repeat the slab's first step.
 __device__ inline void produce_weights(const Block& block) {
   const WgmmaPlan& plan = block.p.plan;
   Barriers& barriers = block.control.weights;
-  // Blocks that share rows read them together, except for an expert's, whose tiles lie anywhere.
+  // Blocks that share weight rows read them at the same time, so L2 may evict them first. That does
+  // not hold for experts, whose tiles may lie anywhere in the schedule.
   const ptx::CachePolicy policy = block.p.groups.tiles == nullptr
                                       ? ptx::createpolicy_evict_first()
                                       : ptx::createpolicy_evict_normal();
@@ -173,8 +179,8 @@ __device__ inline void produce_weights(const Block& block) {
   });
 }
 
-/// The blocks of a cluster take turns to fetch a box of tokens for all of them, as far as the piece
-/// is wide. The rest of a stage holds anything: its sums are not stored.
+/// The blocks of a cluster take turns to fetch a TMA box of tokens and multicast it, up to the
+/// piece's width. The rest of a stage holds garbage, whose sums are not stored.
 template <int TileTokens>
 __device__ inline void produce_activations(const Block& block) {
   constexpr int kSteps = WgmmaPlan::activation_steps(TileTokens);
@@ -219,13 +225,15 @@ __device__ inline void produce_activations(const Block& block) {
       ptx::mbarrier_arrive(&barriers.full[ring.stage]);
     }
   });
-  // The block must outlive the last arrivals of its neighbour's warps at these barriers,
+  // The block must not exit while the other block of its cluster may still arrive at these
+  // barriers.
 #pragma unroll 1
   for (int i = 0; plan.cluster > 1 && i < plan.activation_stages; ++i) {
     ptx::mbarrier_wait(&barriers.empty[ring.stage], ring.parity ^ 1);
     ring.advance(plan.activation_stages);
   }
-  ptx::griddep_wait();  // and the previous kernel, for which the next one does not wait itself.
+  // The next kernel waits only for this one, so this one must not end before the previous one.
+  ptx::griddep_wait();
 }
 
 }  // namespace qmill::cuda::wgmma_matmul

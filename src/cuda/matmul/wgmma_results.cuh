@@ -1,9 +1,9 @@
 // How a wgmma block's results leave through shared memory, while its consumers go on multiplying.
 //
-// A warp has 32 bytes of each token's results, and storing such scraps would hold up the tensor
-// cores. But 64 columns of a tile's 16-bit results are just the size of a stage of activations. So
-// after a tile's last step the ring lends out its next stages: the consumers fill them, and one
-// thread has the copy engine store them, and then frees them.
+// A warp has only 32 bytes of each token's results, and such small stores would stall the tensor
+// cores. But 64 columns of a tile's 16-bit results are exactly the size of a stage of activations.
+// So after a tile's last step, the activations' ring *lends* its next stages to the results: the
+// consumers fill them, and one thread stores them by TMA and then frees them.
 #pragma once
 
 #include "cuda/matmul/wgmma_block.cuh"
@@ -29,7 +29,8 @@ class StagedResults {
 
   __device__ bool present() const { return p_.result_stages > 0; }
 
-  /// Takes a lane's results for the tokens from `first` on, which is a multiple of 8.
+  /// Writes a lane's results for the tokens from `first` on, which is a multiple of 8, to the
+  /// stage.
   template <int N>
   __device__ __forceinline__ void put(int first, const PairResult (&results)[N]) const {
     const unsigned lane = threadIdx.x % kLanes;
@@ -92,7 +93,7 @@ __device__ inline void store_results(const Block& block) {
           &p.results, column + i * tiled::kStepCols, piece.tokens.first,
           block.activations + ring.stage * p.plan.activation_stage_bytes());
       ptx::cp_async_bulk_wait_read();
-      // In place of the consumers, as each of them would.
+      // Free the stage by arriving once for each consumer warp, in each block of the cluster.
 #pragma unroll 1
       for (int arrival = 0; arrival < kConsumerWarps * p.plan.cluster; ++arrival) {
         ptx::mbarrier_arrive_cluster(&block.control.activations.empty[ring.stage],

@@ -20,7 +20,7 @@ constexpr int consumer_registers(int launch_registers) {
   return (3 * launch_registers - kProducerRegisters) / 16 * 8;
 }
 
-/// For the warps after the consumers.
+/// Runs the role of one of the four producer warps, which follow the consumer warps.
 template <int TileTokens>
 __device__ __forceinline__ void produce(const Block& block, int warp) {
   ptx::setmaxnreg_dec<kProducerRegisters>();
@@ -72,8 +72,8 @@ class ConsumerWarp {
     return block_.weights + (stage * kConsumerWarps + warp_) * slab_pitch;
   }
 
-  /// Not before the wgmmas that take them have started: only those wait for the loads of the
-  /// weights, and an arrival does not.
+  /// Frees the oldest stage of weights. Call this only after the wgmmas that use those weights have
+  /// been issued: they wait for the loads from shared memory, and an mbarrier arrival does not.
   __device__ void release_weights() {
     if (lane_ == 0) ptx::mbarrier_arrive(&block_.control.weights.empty[held_weights_]);
     if (++held_weights_ == p_.plan.weight_stages) held_weights_ = 0;

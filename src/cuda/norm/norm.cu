@@ -1,4 +1,5 @@
-// RMS norms. A block takes a row, and sums squares in double, where none overflows or vanishes.
+// RMS norms. A block takes a row, and sums its squares in double, where none overflows or
+// underflows.
 #include "cuda/norm/norm.h"
 
 #include "base/rows.h"
@@ -61,7 +62,7 @@ __device__ void normalize(int64_t cols, Load load, Measure measure, FactorsOf fa
   for_each_other([&](int64_t col) { store(factors, measure(sums, load(col)), col); });
 }
 
-/// The first block asks L2 for a norm's weights while the kernel before still runs.
+/// The first block prefetches a norm's weights into L2 while the previous kernel still runs.
 __device__ void prefetch_weight(const TensorView& weight) {
   if (blockIdx.x == 0) prefetch_floats(row_of<float>(weight), weight.shape[0]);
 }

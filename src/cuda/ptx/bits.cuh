@@ -19,8 +19,8 @@ __device__ inline uint32_t lop3_select(uint32_t a, uint32_t mask, uint32_t b) {
   return result;
 }
 
-/// Makes `value` be computed although nothing needs it: all but one value of it do nothing, and
-/// that one next to nothing.
+/// Forces the compiler to compute `value`, although nothing uses it. The instruction does nothing,
+/// except for one arbitrary value, for which it sleeps for 0 ns.
 __device__ inline void keep(uint32_t value) {
   asm volatile(
       "{\n.reg .pred p;\nsetp.eq.u32 p, %0, 0x7FEDCBA9;\n@p nanosleep.u32 0;\n}" ::"r"(value));

@@ -10,7 +10,8 @@ __device__ inline void cluster_sync() {
   if constexpr (kSm90) asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
 }
 
-/// The halves of such a barrier. It orders nothing but what a `fence_mbarrier_init` before it does.
+/// The two halves of a cluster barrier. The relaxed arrival orders only what a preceding
+/// `fence_mbarrier_init` covers.
 __device__ inline void cluster_arrive_relaxed() {
   if constexpr (kSm90) asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 }
@@ -19,7 +20,7 @@ __device__ inline void cluster_wait() {
   if constexpr (kSm90) asm volatile("barrier.cluster.wait;" ::: "memory");
 }
 
-/// Where block `rank` has `place`, which lies in this block's shared memory.
+/// Maps `place`, in this block's shared memory, to the same address in block `rank`.
 __device__ inline uint32_t mapa(const void* place, uint32_t rank) {
   uint32_t address = 0;
   if constexpr (kSm90)
@@ -29,7 +30,7 @@ __device__ inline uint32_t mapa(const void* place, uint32_t rank) {
   return address;
 }
 
-/// What block `rank` has at the same place.
+/// Loads the value that block `rank` has at `place` in its shared memory.
 __device__ inline int ld_cluster(const int* place, uint32_t rank) {
   int value = 0;
   if constexpr (kSm90)

@@ -125,7 +125,7 @@ __device__ inline void cp_async_bulk_tensor(void* destination, const CUtensorMap
   }
 }
 
-/// Lets the copy engine see this thread's writes to shared memory, after the next barrier.
+/// Makes this thread's writes to shared memory visible to TMA and wgmma, after the next barrier.
 __device__ inline void fence_proxy_async() {
   if constexpr (kSm90) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -152,7 +152,7 @@ __device__ inline void prefetch_tensormap(const CUtensorMap* map) {
   if constexpr (kSm90) asm volatile("prefetch.tensormap [%0];" ::"l"(map));
 }
 
-/// These ask a cache for the line that holds `address`.
+/// These two prefetch the cache line that holds `address`.
 __device__ inline void prefetch_l1(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
@@ -161,7 +161,7 @@ __device__ inline void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-/// Asks L2 for `bytes`. Address and size are multiples of 16.
+/// Prefetches `bytes` into L2. Address and size are multiples of 16.
 __device__ inline void cp_async_bulk_prefetch_l2(const void* source, uint32_t bytes) {
   if constexpr (kSm90) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));

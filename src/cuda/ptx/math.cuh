@@ -13,7 +13,7 @@ __device__ inline float ex2_approx(float x) {
   return y;
 }
 
-/// To a relative error of 2^-11.
+/// tanh(x) to a relative error of 2^-11.
 __device__ inline float tanh_approx(float x) {
   float y;
   asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));

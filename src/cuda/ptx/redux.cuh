@@ -5,7 +5,7 @@
 
 namespace qmill::ptx {
 
-/// Turing's way to the same results.
+/// The fallback for Turing, which has no `redux` instruction.
 template <class T, class Combine>
 __device__ inline T reduce_by_shuffles(T value, Combine combine) {
 #pragma unroll

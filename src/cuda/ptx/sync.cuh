@@ -34,7 +34,7 @@ __device__ inline void st_release(uint32_t* word, uint32_t value) {
   asm volatile("st.release.gpu.global.u32 [%0], %1;" ::"l"(word), "r"(value) : "memory");
 }
 
-/// Counts `word` up, from `last` back to 0, and returns what it was.
+/// Increments `word`, wrapping from `last` to 0, and returns its old value.
 __device__ inline uint32_t atom_inc_acq_rel(uint32_t* word, uint32_t last) {
   uint32_t before;
   asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
@@ -68,7 +68,7 @@ __device__ inline void mbarrier_init(Mbarrier* barrier, uint32_t arrivals) {
                : "memory");
 }
 
-/// Makes new barriers visible to the copy engine and the cluster. A block barrier must follow.
+/// Makes new barriers visible to TMA and to the cluster. A block barrier must follow.
 __device__ inline void fence_mbarrier_init() {
   if constexpr (kSm90) asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }

@@ -4,8 +4,8 @@
 
 namespace qmill::ptx {
 
-/// Sleeps until the barrier's phase is complete, or for about `nanoseconds`, and returns whether it
-/// is. Before sm_90 it says so at once.
+/// Sleeps until the barrier's phase is complete, or for about `nanoseconds`, and returns whether
+/// the phase is complete. Before sm_90 it returns true at once.
 __device__ inline bool mbarrier_try_wait(Mbarrier* barrier, uint32_t parity, uint32_t nanoseconds) {
   uint32_t complete = 1;
   if constexpr (kSm90) {

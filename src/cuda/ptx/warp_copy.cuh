@@ -1,5 +1,5 @@
-// A warp's copy of contiguous bytes into shared memory, by the best means of each architecture: the
-// copy engine, `cp.async`, or on Turing its own loads. Each copy completes a phase of a barrier.
+// A warp's copy of contiguous bytes into shared memory, by the best means of each architecture: a
+// TMA bulk copy, `cp.async`, or on Turing ordinary loads. Each copy completes a phase of a barrier.
 #pragma once
 
 #include "cuda/ptx/copy.cuh"
@@ -21,7 +21,7 @@ __device__ inline void warp_copy(std::byte* destination, const std::byte* source
       cp_async_bulk(destination, source, bytes, barrier, createpolicy_evict_first());
     }
   } else if constexpr (kTuring) {
-    // A lane has so many loads in flight before it stores the first. They hold a tile of 4 bits.
+    // The loads that a lane has in flight before it stores the first. They cover a 4-bit tile.
     constexpr int kLoads = 5;
 #pragma unroll 1
     for (int first = 16 * lane; first < bytes; first += kLoads * kWarpBytes) {

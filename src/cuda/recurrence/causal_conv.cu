@@ -23,12 +23,12 @@ static_assert(kLongRun >= CausalConvArgs::kMaxWidth - 1);
 struct Params {
   CausalConv op;
   int strips;
-  unsigned blocks;  ///< Those that have work.
+  unsigned blocks;  ///< The number of blocks that have work.
   bool prefetch;
 };
 
-/// Serves any width up to `kTaps`. Tap j weighs the token j before the output's. A decoding
-/// step has runs of one token, and so much less code to fetch.
+/// Serves any width up to `kTaps`. Tap j multiplies the input j tokens before the output. For a
+/// decoding step `kRunTokens` is 1, which leaves much less code to fetch.
 template <class C, int kTaps, int kRunTokens>
 __global__ __launch_bounds__(kThreads) void convolve(const __grid_constant__ Params p) {
   constexpr int N = C::kCount;
@@ -48,7 +48,7 @@ __global__ __launch_bounds__(kThreads) void convolve(const __grid_constant__ Par
   const int first = chunk.number * kRunTokens;
 
   const Column<C> x(op.x, sequence, first, channel);
-  // For tokens -1 back to 1 - width.
+  // The address of the state for `token`, which ranges from 1 - width to -1.
   const auto state = [&](int token) {
     return op.state + sequence.slot * op.slot_stride +
            (token + op.width - 1) * op.state_token_stride + channel;

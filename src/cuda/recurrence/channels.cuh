@@ -139,7 +139,7 @@ __device__ inline int likely_slot(const recurrence::Batch& batch, int index) {
   return slot < batch.slot_count ? slot : -1;
 }
 
-/// Asks L2 for a channel's taps, and for its state in sequence `index`.
+/// Prefetches a channel's taps into L2, and its state in sequence `index`.
 template <class T>
 __device__ void prefetch_channel(const recurrence::CausalConv& op, int index, int channel) {
   ptx::prefetch_l2(static_cast<const T*>(op.weight) + channel * op.weight_stride);

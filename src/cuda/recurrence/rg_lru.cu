@@ -1,12 +1,13 @@
 // The RG-LRU, parallel in time. Bound by memory: each input is read once.
 //
-// A block takes a chunk of 64 tokens in a strip of channels, and a thread 8 of those tokens. Not
-// knowing the state that they start from, it computes each output as a map of that state. The block
-// joins its threads' maps, publishes the chunk's map, and applies those of the chunks before it.
+// A block takes a chunk of 64 tokens in a strip of channels, and a thread 8 of those tokens. A
+// thread does not know the state before its tokens, so it computes each output as an affine map of
+// that state. The block composes its threads' maps, publishes the chunk's map, and applies those of
+// the chunks before it (decoupled look-back).
 //
-// Every eighth chunk is an anchor: it publishes the state after it instead, as a constant map. So a
-// block looks back at most eight chunks, and always the same ones, which makes the bits repeat. It
-// takes its chunk and strip from a ticket, and waits only for lower ones.
+// Every eighth chunk is an *anchor*: it publishes the state after it instead, as a constant map. So
+// a block looks back at most eight chunks, and always the same ones, which makes the results
+// deterministic. It takes its chunk and strip from a ticket, and waits only for lower tickets.
 #include "cuda/launch.cuh"
 #include "cuda/ptx/sync.cuh"
 #include "cuda/recurrence/recurrence.h"
@@ -27,11 +28,12 @@ constexpr int kChunkTokens = kSegments * kSegmentTokens;
 constexpr int kThreads = kLanes * kSegments;
 constexpr int kAnchorSpacing = 8;
 constexpr unsigned kMaxGridHeight = 65535;
-// Measured on an H100 with 2560 channels of bf16. The second holds a step of 256 sequences at once.
+// Measured on an H100 with 2560 channels of bf16. With `kStepBlocksPerMultiprocessor`, a decoding
+// step of 256 sequences takes one wave.
 constexpr int kBlocksPerMultiprocessor = 4;
 constexpr int kStepBlocksPerMultiprocessor = ptx::resident_blocks(kThreads, 10);
 
-/// A published `Affine`, which one access moves, so that it is its own flag.
+/// A published `Affine`. It is stored and loaded atomically, so it needs no separate flag.
 using Record = unsigned long long;
 /// Arithmetic never gives a NaN with these bits.
 constexpr Record kUnpublished = ~Record{0};
@@ -135,7 +137,7 @@ __global__ __launch_bounds__(kThreads,
   const Chunk chunk = op.batch.chunk(place, kChunkTokens);
   const Sequence& sequence = chunk.sequence;
   if (!chunk.exists(kChunkTokens)) {
-    // With ends out of order, a later block might wait for this one.
+    // If the sequences' ends are out of order, a later block might wait for this one.
     if (has_chain) Chain(p, place, chain_channel).publish({});
     return;
   }

@@ -56,7 +56,7 @@ struct StoredParameters {
   }
 };
 
-/// Those of one channel, ready for use.
+/// The learned parameters of one channel, converted for use.
 class alignas(16) Parameters {
  public:
   Parameters() = default;
@@ -68,7 +68,8 @@ class alignas(16) Parameters {
         gate_a_bias_(-kLog2E * stored.gate_a_bias[i]),
         y_bias_(op.y.data ? stored.y_bias[i] : 1) {}  // An absent y loads as 0.
 
-  /// What `token` does to the state of channel `i`. One that `starts` its sequence finds it 0.
+  /// The map that `token` applies to the state of channel `i`. If the token `starts` its sequence,
+  /// the state before it is 0.
   template <class C>
   __device__ Affine step(const Token<C>& token, int i, bool starts) const {
     const float u = token.x[i] * logistic(fmaf(token.gate_x[i], -kLog2E, gate_x_bias_));
@@ -91,7 +92,7 @@ class alignas(16) Parameters {
  private:
   static constexpr float kLog2E = std::numbers::log2e;
 
-  /// By the series of ln(1 + e) = 2 atanh(e / (2 + e)), which keeps its precision for small e.
+  /// Uses the series of ln(1 + e) = 2 atanh(e / (2 + e)), which keeps its precision for small e.
   __device__ static float softplus(float z) {
     const float e = ptx::ex2_approx(-kLog2E * fabsf(z));
     const float s = e * ptx::rcp_approx(2 + e);
@@ -113,7 +114,7 @@ class alignas(16) Parameters {
     return z < 0.25F ? series : direct;
   }
 
-  // The first three are scaled for powers of 2.
+  // The first three are multiplied by log2(e), for `ex2`.
   float rate_, gate_x_bias_, gate_a_bias_, y_bias_;
 };
 

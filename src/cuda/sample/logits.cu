@@ -28,8 +28,8 @@ __global__ void edit_logits_kernel(const __grid_constant__ EditLogitsArgs p) {
   logit = edit.apply(logit);
 }
 
-/// Masks along x. A warp fetches 32 words with one load, since they may come from the host, and
-/// then writes the 32 logits of each word side by side.
+/// `blockIdx.x` selects the mask. A warp fetches 32 words with one load, since they may lie in host
+/// memory, and then writes the 32 logits of each word with one coalesced store.
 __global__ void mask_logits_kernel(const __grid_constant__ MaskLogitsArgs p) {
   ptx::griddep_launch_dependents();
   ptx::griddep_wait();

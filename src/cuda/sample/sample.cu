@@ -1,9 +1,10 @@
 // Draws a token from each row of logits, in one launch. Bound by latency.
 //
-// A row is cut into at most 1024 groups. A warp finds the best token of each, and the block that
-// ends last finishes the row alone. A greedy draw needs only those bests. Otherwise they tell which
-// groups can hold a token that the filters keep, and the block searches just these: with top-k, k
-// groups. Only a draw with neither top-k nor min-p reads the whole row again.
+// A row is cut into at most 1024 groups of tokens. A warp finds the best token of each group, and
+// the row's last block to finish does the rest alone. A greedy draw needs only the groups' best
+// tokens. For other draws, those show which groups can hold a token that passes the filters, and
+// the block searches only these groups: with top-k, k of them. Only a draw with neither top-k nor
+// min-p reads the whole row again.
 #include "cuda/sample/sample.h"
 
 #include <algorithm>
@@ -49,7 +50,8 @@ struct Shared {
   int live_in_warp[kWarps];
 };
 
-/// The tokens of a row whose keys reach a floor, shared among the threads of a block.
+/// The tokens of a row whose keys are at least a threshold, the floor. A key is a logit's bits in
+/// sortable order (`key_of`). The threads of a block divide these tokens among them.
 class Candidates {
  public:
   __device__ Candidates(const SampleParams& p, const float* logits, uint32_t group_key,
@@ -75,7 +77,7 @@ class Candidates {
     __syncthreads();  // The list is there.
   }
 
-  /// Calls `visit(logit, token)` for each of this thread's share.
+  /// Calls `visit(logit, token)` for each candidate that belongs to this thread.
   template <class Visit>
   __device__ void for_each(Visit visit) const {
     const float least = value_of(floor_);
@@ -94,7 +96,7 @@ class Candidates {
     }
   }
 
-  /// Raises the floor to where the candidates above it weigh `target`.
+  /// Raises the floor to the highest key from which the candidates' weights add up to `target`.
   template <class WeightOf>
   __device__ void keep_weight(uint32_t best_key, uint32_t target, WeightOf weight_of) {
     const auto each_key = [&](auto visit) {
@@ -112,16 +114,18 @@ class Candidates {
 
   const SampleParams& p_;
   const float* logits_;
-  uint32_t group_key_;  // Of the best token in this thread's group; 0 if it has none.
+  // The key of the best token in this thread's group, or 0 if the thread has no group.
+  uint32_t group_key_;
   Shared& shared_;
   uint32_t floor_ = key_of(-INFINITY);
   int listed_tokens_ = 0;
 };
 
-/// A warp takes `Groups` neighbouring groups at a time, so that all their loads are in flight.
+/// Writes the best token of each group to `group_bests`. A warp takes `Groups` neighbouring groups
+/// at a time, so that all their loads are in flight together.
 template <int Groups>
 __device__ void rank_groups(const SampleParams& p, const float* logits, Ranked* group_bests) {
-  constexpr int kRuns = 4;  // Of 32 tokens, that it reads of each group at once.
+  constexpr int kRuns = 4;  // The loads that a lane has in flight for each group.
   const int lane = threadIdx.x % 32;
   const int group_tokens = 1 << p.group_shift;
 #pragma unroll 1
@@ -154,7 +158,7 @@ __device__ void rank_groups(const SampleParams& p, const float* logits, Ranked* 
   }
 }
 
-/// True in the block of a row that calls it last, which then sees what the others wrote.
+/// Returns true in the last of a row's blocks to call it, which then sees the others' writes.
 __device__ bool arrive_last(uint32_t* arrivals) {
   __syncthreads();  // This block's results are written.
   bool last = false;

@@ -20,7 +20,7 @@ class Gate {
   static constexpr float kGeluSlope = 1.5957691216057308F;  // 2 sqrt(2 / pi).
   static constexpr float kLog2E = 1.4426950408889634F;
 
-  float a_;  // As the sigmoid's power of two takes them.
+  float a_;  // The coefficients a and b, times -log2(e) for `ex2`.
   float b_;
 };
 

@@ -24,7 +24,8 @@ __device__ __forceinline__ void hadamard(float (&values)[N]) {
 
 /// Four values times `gain`, which must leave them within [-127, 127].
 __device__ __forceinline__ uint32_t to_int8(const float* values, float gain) {
-  // Floats of this size count in ones, so the sum's low byte is the rounded product.
+  // The lowest bit of a float of this size is worth 1, so the sum's low byte is the rounded
+  // product.
   const auto code = [&](int i) { return __float_as_uint(fmaf(values[i], gain, 0x1.8p23F)); };
   return __byte_perm(__byte_perm(code(0), code(1), 0x40), __byte_perm(code(2), code(3), 0x40),
                      0x5410);

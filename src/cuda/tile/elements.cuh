@@ -1,4 +1,4 @@
-// Single elements of a matrix of f32, f16 or bf16, for kernels that latency bounds.
+// Loads and stores single elements of an f32, f16 or bf16 matrix, for latency-bound kernels.
 #pragma once
 
 #include <cstdint>

@@ -6,8 +6,8 @@
 
 namespace qmill::cuda {
 
-/// A launch's parameters start in no cache, and a warp stalls at each line of them in turn. Here
-/// each warp asks for a different line, so that those waits overlap.
+/// Prefetches the kernel's parameters. They start in no cache, so a warp would stall at each of
+/// their cache lines in turn. Here each warp reads a different line, so that those stalls overlap.
 template <class Params>
 __device__ inline void prefetch_params(const Params& params, int warp) {
   constexpr int kLineWords = 16;

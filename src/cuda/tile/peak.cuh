@@ -20,7 +20,7 @@ struct Peak {
 
   __device__ void reduce_over_warp() { bits = ptx::redux_max(bits); }
 
-  /// Over each `Lanes` neighbours.
+  /// Takes the maximum over each group of `Lanes` neighbouring lanes.
   template <int Lanes>
   __device__ void reduce_over() {
 #pragma unroll
@@ -28,14 +28,14 @@ struct Peak {
       bits = max(bits, __shfl_xor_sync(kAllLanes, bits, distance));
   }
 
-  /// Takes the peak into [2^14, 2^15).
+  /// The power of two that takes the peak into [2^14, 2^15).
   __device__ float gain() const { return __uint_as_float((2 * 127 + 14 - exponent()) << 23); }
 
-  /// The inverse of that.
+  /// The inverse of `gain`.
   __device__ float scale() const { return __uint_as_float((exponent() - 14) << 23); }
 
  private:
-  /// Biased, and no smaller than keeps both factors normal.
+  /// The peak's biased exponent, with a floor that keeps `gain` and `scale` normal numbers.
   __device__ uint32_t exponent() const { return max(bits >> 23, 15U); }
 };
 

@@ -6,7 +6,7 @@
 
 namespace qmill::cuda {
 
-/// A block's threads ask L2 for an array.
+/// Prefetches an array into L2, with all threads of a block.
 __device__ inline void prefetch_floats(const float* values, int count) {
   constexpr int kLineFloats = 32;
 #pragma unroll 1

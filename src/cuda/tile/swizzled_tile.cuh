@@ -10,9 +10,9 @@ namespace qmill::cuda {
 /// The order in which a warp loads the four 8 x 8 quarters of a 16 x 16 block.
 enum class Quarters { kDownFirst, kAcrossFirst };
 
-/// A matrix of 16-bit values in shared memory, in the layout that the copy engine writes and wgmma
+/// A matrix of 16-bit values in shared memory, in the 128-byte swizzle that TMA writes and wgmma
 /// reads: panels of 64 columns, in which the 16-byte chunks of row r are permuted by xor with
-/// r % 8. Neither a row nor one chunk of eight rows then has a bank conflict.
+/// `r % 8`. Neither a row nor one chunk of eight rows then has a bank conflict.
 template <int Rows, int Cols>
 struct SwizzledTile {
   static_assert(Rows % 8 == 0 && Cols % 64 == 0);

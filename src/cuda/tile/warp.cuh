@@ -9,12 +9,13 @@ namespace qmill::cuda {
 
 inline constexpr unsigned kAllLanes = 0xFFFFFFFF;
 
-/// A value that is the same in every lane, in a form that the compiler knows to be.
+/// Returns `value`, which must be the same in every lane, so that the compiler knows it to be
+/// warp-uniform.
 __device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
 __device__ inline int warp_index() { return uniform(threadIdx.x / 32); }
 
-/// Over each `Lanes` neighbours.
+/// The sum over each group of `Lanes` neighbouring lanes.
 template <int Lanes = 32, class T>
 __device__ inline T warp_sum(T value) {
 #pragma unroll

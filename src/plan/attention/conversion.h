@@ -66,8 +66,8 @@ struct Conversion {
             static_cast<int64_t>(index % heads)};
   }
 
-  /// The addresses of a line's head in token 0 of its sequence. On a side that `rows` index, they
-  /// are in row 0.
+  /// The addresses of a line's head in token 0 of its sequence. In the tensor that `rows` indexes,
+  /// the address is that in row 0.
   constexpr Ends origin(const Line& line, int64_t channel) const {
     const bool packs = rows != nullptr;
     return {x.at({packs && pads ? 0 : line.sequence, 0, line.head}, channel),

@@ -26,7 +26,7 @@ inline constexpr int kMaxDecodeTokens = 16;
 struct DecodeShape {
   int dim;                 ///< The padded head size.
   bool wide;               ///< Whether a sequence may have several queries.
-  bool quantized = false;  ///< Only the kernel itself needs to know.
+  bool quantized = false;  ///< Whether the KV cache is quantized. Only the kernel sets this.
   bool turing = false;     ///< As in `DeviceInfo`.
   /// Whether a block has half the warps, so that twice as many fit on a multiprocessor. Short
   /// sequences are bound by latency, and a large batch of them then takes half as many waves.
@@ -35,7 +35,8 @@ struct DecodeShape {
   constexpr bool may_be_small() const { return !wide && !large() && !turing; }
   constexpr int multiprocessor_blocks() const { return small ? 4 : 2; }
 
-  // With these, a block has 64 KB of 16-bit keys and values in flight, or half of that.
+  // With these warps and tile sizes, a block has 64 KB of 16-bit keys and values in flight. A small
+  // block, or one on Turing, has half of that.
   constexpr int warps() const { return (dim <= 128 ? 8 : 4) / (turing || small ? 2 : 1); }
   /// A tile of codes has half the bytes, so the narrow kernel takes twice the keys in a step. The
   /// softmax's fixed work for each step would otherwise keep it from memory speed.
@@ -74,7 +75,7 @@ struct DecodePiece {
 template <DecodeShape Shape>
 struct DecodeSequence : Sequence {
   int tokens;                          ///< The query tokens that get output, padding included.
-  KeyChunks<Shape.tile_keys()> tiles;  ///< Without those that the prefix pass takes.
+  KeyChunks<Shape.tile_keys()> tiles;  ///< The tiles of keys, without those of a shared prefix.
 
   constexpr DecodeSequence(const Problem& problem, int number)
       : Sequence(problem.batch.sequence(number)),
@@ -107,7 +108,7 @@ struct DecodeSplit {
   /// At least one for each multiprocessor. Under dependent launch, one that had none would take two
   /// blocks of the next kernel, and so double its time.
   int blocks = 0;
-  int head_slots = 0;    ///< The slots of one KV head.
+  int head_slots = 0;    ///< The workspace slots for the splits of one KV head.
   int whole_rounds = 0;  ///< A unit of up to this many rounds is never split.
   int max_weight = 0;    ///< Caps `Load::weight`, so that its sums and products fit in 32 bits.
   Divisor kv_heads{1};
@@ -125,20 +126,21 @@ struct DecodeSplit {
   static DecodeSplit of(const Problem& problem, DecodeShape shape, int max_tokens,
                         const DeviceInfo& device);
 
-  /// All splits should run at once.
+  /// The most splits of a launch. It is the number of resident blocks, so that all run at once.
   static constexpr int max_slots(DecodeShape shape, const DeviceInfo& device) {
     return shape.multiprocessor_blocks() * device.multiprocessors;
   }
 
   constexpr int slots() const { return head_slots * kv_heads.value(); }
 
-  /// The parts of a KV head for a sequence of `tokens`. 0 if the kernel leaves that alone.
+  /// The parts of a KV head for a sequence of `tokens` queries, or 0 if this kernel skips that
+  /// sequence.
   constexpr int parts_for(DecodeShape shape, int tokens) const {
     return tokens > 0 && tokens <= max_tokens ? parts[shape.wide ? tokens - 1 : 0] : 0;
   }
 
-  /// The work of `block`. All of `Lanes` make this call, and get the same result. `whole` may name
-  /// a part that its sequence does not have, and the block then skips it.
+  /// The work of `block`. All lanes of `Lanes` make this call, and get the same result. `whole` may
+  /// name a part that its sequence does not have, and the block then skips it.
   template <DecodeShape Shape, class Lanes = OneLane>
   constexpr Pieces pieces(const Problem& problem, int block) const {
     DecodePiece whole;
@@ -256,8 +258,9 @@ struct DecodeSplit {
     return {count, count > 0 && rounds > whole_rounds ? std::min(rounds, max_weight) : 0};
   }
 
-  /// The unit's share of the slots. Splits of a few rounds are bound by latency, so the slots that
-  /// would not shorten the longest of them are left out. Longer ones are bound by memory.
+  /// The number of splits of a unit, which is its share of the slots. Splits of a few rounds are
+  /// bound by latency, so slots that would not shorten the longest split stay unused. Longer splits
+  /// are bound by memory, and use the whole share.
   constexpr int splits(const Load& unit, unsigned total, unsigned offset) const {
     constexpr unsigned kFewRounds = 4;
     const unsigned rounds = unit.weight;

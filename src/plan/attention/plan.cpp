@@ -39,7 +39,7 @@ TileKernel choose_tile_kernel(const Problem& problem, AttentionPath path,
             "attention: the wgmma path needs 16-bit heads in whole, aligned 16-byte pieces");
   }
   const bool wgmma = path != AttentionPath::kMma && device.hopper && fits && is_direct(problem);
-  // The copy engine cannot describe a tensor without elements.
+  // A TMA tensor map cannot describe a tensor without elements.
   return wgmma && problem.keys.tokens > 0 ? TileKernel::kWgmma : TileKernel::kMma;
 }
 
@@ -54,8 +54,9 @@ bool may_decode(const Problem& problem) {
   return batch.queries.limit <= int64_t{kMaxDecodeTokens} * (batch.ragged ? batch.sequences : 1);
 }
 
-/// Whether the wgmma kernel is the faster one for a batch of a few queries a sequence. It is where
-/// it has a tile for each multiprocessor, and the decode kernel would read the keys more than once.
+/// Whether the wgmma kernel is faster for a batch with a few queries in each sequence. That is so
+/// if it has a tile for each multiprocessor and the decode kernel would read the keys more than
+/// once.
 bool fills_tiles(const Problem& problem, TileKernel kernel, const DeviceInfo& device) {
   const Batch& batch = problem.batch;
   const int tokens = batch.queries.limit / (batch.ragged ? batch.sequences : 1);
@@ -72,7 +73,8 @@ int decode_tokens(const Problem& problem, AttentionPath path, TileKernel kernel,
   const bool several = path == AttentionPath::kAuto && !fills_tiles(problem, kernel, device);
   const DecodeShape shape{.dim = padded_dim(problem), .wide = several, .turing = device.turing};
   const int most = std::min(batch.max_queries, shape.tokens());
-  // Only the device knows whether a ragged batch has such sequences, unless it has just one.
+  // Only the device knows whether a ragged batch has sequences with so few queries, unless it has
+  // just one sequence.
   if (batch.max_queries > most && (!batch.ragged || batch.sequences == 1)) return 0;
   if (problem.prepares) return most;
   const bool readable =
@@ -114,14 +116,15 @@ RelayPlan plan_relay(const Problem& problem, const Plan& plan) {
       (blocks - last_wave) * steps < kRelayCostSteps * blocks) {
     return {};
   }
-  // The last two waves are cut, so each block has over a tile's worth, and no tile is cut twice.
+  // The tiles of the last two waves are split. So each block gets more than a tile's work, and no
+  // tile is cut twice.
   return {TileSchedule(tiles, 1, steps, blocks, blocks + last_wave, blocks), steps};
 }
 
-/// What clusters of two gain under sustained load on an H200, with heads of 128, as a share of the
-/// time.
+/// The share of the time that clusters of two blocks save, measured under sustained load on an H200
+/// with heads of 128.
 constexpr double kClusterGain = 0.03;
-/// Problems with fewer keys are bound by latency, and not by power.
+/// Clusters save power. Problems with fewer keys than this are bound by latency instead.
 constexpr int kMinClusterKeys = 1024;
 
 /// Whether `paired`, whose tiles clusters of two blocks take, is faster than `single`. Its larger
@@ -132,7 +135,8 @@ bool clusters_pay(const Problem& problem, const QueryTiling& single, const Query
   const Visibility& visibility = problem.visibility;
   if (single.slots() < device.multiprocessors || visibility.blocks.present) return false;
   const Batch& batch = problem.batch;
-  // A cache's capacity says little about its sequences, which are at least as long as their chunk.
+  // A cache's capacity says little about its sequences' lengths, so the number of queries serves as
+  // a lower bound.
   const Extents& extents = batch.paged ? batch.queries : batch.keys;
   const double keys = 1.0 * extents.limit / (extents.starts != nullptr ? batch.sequences : 1);
   const double seen = std::min<double>(keys / 2, visibility.behind / 2.0);

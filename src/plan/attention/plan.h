@@ -16,7 +16,8 @@ namespace qmill::attn {
 
 /// The most channels of the values that one tile computes. Wider heads take several.
 inline constexpr int kMaxSliceChannels = 256;
-/// The tile kernels for smaller heads run more warps, and have no registers left for score tables.
+/// The least head size for which kernels support score tables. The tile kernels for smaller heads
+/// run more warps, and have no registers left for them.
 inline constexpr int kMinTableDim = 128;
 inline constexpr int kScalarRows = 4;
 
@@ -44,7 +45,8 @@ struct RelayPlan {
   TileSchedule schedule;  ///< Counts in steps of keys, as if each sequence filled its tensor.
   int steps = 0;          ///< 0 without a relay.
 
-  /// Whether the lengths, which only the device knows, are as planned.
+  /// Whether the key lengths, which only the device knows, suit the relay: they must be equal, and
+  /// fill more than half of the tensor.
   constexpr bool applies(const Batch& batch) const {
     if (steps == 0 || batch.keys.lengths == nullptr) return steps > 0;
     const int length = batch.keys.lengths[0];
@@ -60,18 +62,19 @@ constexpr size_t relay_row_bytes(int channels) { return (channels + 8) * sizeof(
 struct Plan {
   /// The head size that the kernels are built for. The mma kernel takes larger heads in slices.
   int padded_dim = 0;
-  DType operand_type = DType::kF16;  ///< Of the queries, and of tiles of keys and values.
+  /// The type of the queries and of the tiles of keys and values.
+  DType operand_type = DType::kF16;
 
   bool turing = false;        ///< As in `DeviceInfo`.
   bool small_blocks = false;  ///< As `DecodeShape::small`.
 
-  DecodeSplit decode;    ///< Without units if the tile kernel takes every sequence.
-  DecodeSplit prefixes;  ///< For `prefix_pass`. Without units if the call has none.
+  DecodeSplit decode;    ///< It has no units if the tile kernel takes every sequence.
+  DecodeSplit prefixes;  ///< The split of the prefix pass. It has no units without one.
 
   TileKernel tile_kernel = TileKernel::kNone;
   QueryTiling tiling{};
   int tile_blocks = 0;
-  int tile_cluster = 1;  ///< The blocks that share a tile, and the reading of its keys.
+  int tile_cluster = 1;  ///< The blocks that share a tile and the loads of its keys.
   RelayPlan relay;
 
   constexpr int tile_clusters() const { return tile_blocks / tile_cluster; }
@@ -86,9 +89,9 @@ Plan plan_attention(const Problem& problem, AttentionPath path, const DeviceInfo
 
 std::string describe(const Plan& plan);
 
-/// The workspace holds the decode blocks' partial results, then a cache's prepared queries. With
-/// shared prefixes, the prefix pass's partial results and its output take the queries' place. A
-/// relay, which comes with none of these, has all of it.
+/// The workspace holds the decode blocks' partial results, and then the prepared queries of
+/// `self_attention`. With shared prefixes, the prefix pass's partial results and its output take
+/// the queries' place. A relay needs none of these, and uses the whole workspace.
 struct WorkspaceLayout {
   size_t queries_offset = 0;
   size_t prefix_partials_offset = 0;

@@ -14,8 +14,9 @@ namespace {
 
 static_assert(PrefixTable::kMaxMembers <= kMaxDecodeTokens);
 
-/// What a member's second preparation of its queries and its partial result are taken to cost, in
-/// keys read. It keeps sequences that share only a few pages out of packs.
+/// The assumed cost of adding a sequence to a pack, counted in keys read: its queries are prepared
+/// twice, and it has a partial result to merge. This keeps sequences that share only a few pages
+/// out of packs.
 constexpr int kMemberCostKeys = 256;
 
 using Pages = std::span<const int32_t>;
@@ -24,17 +25,19 @@ int common_keys(Pages first, Pages second) {
   return static_cast<int>(std::ranges::mismatch(first, second).in1 - first.begin()) * kPageTokens;
 }
 
-/// The last pack in the best grouping of the first sequences of a list. One member is no pack.
+/// The last pack in the best grouping of a list's first sequences. A single member means that the
+/// last sequence is in no pack.
 struct LastPack {
   int members = 1;
   int keys = 0;
-  int64_t gain = 0;  ///< Of the whole grouping, in keys.
+  int64_t gain = 0;  ///< The keys that the whole grouping saves, less its costs.
 
   int64_t spared_keys() const { return int64_t{members - 1} * keys; }
 };
 
-/// Entry i is for the first i sequences of `order`. That is sorted by pages, so the sequences that
-/// share a prefix are neighbours, and a run of them shares the least that any two neighbours do.
+/// Finds the best groupings by dynamic programming. Entry i is for the first i sequences of
+/// `order`, which is sorted by page ids. So sequences that share a prefix are neighbours, and the
+/// common prefix of a range is the shortest that two neighbours in it share.
 std::vector<LastPack> best_groupings(std::span<const Pages> pages, std::span<const int> order) {
   std::vector<int> with_previous(order.size());
   std::vector<LastPack> best(order.size() + 1);
@@ -90,7 +93,8 @@ int64_t pack_prefixes(std::span<const Pages> pages, int32_t* table, int64_t stri
 
   for (const auto which : {PrefixTable::kPackKeys, PrefixTable::kMembers, PrefixTable::kSharedKeys})
     std::ranges::fill(row(which), 0);
-  std::vector<size_t> ends;  // In `order`, of the packs that spare the most.
+  // Where each pack ends in `order`. Those that save the most reads are kept.
+  std::vector<size_t> ends;
   for (size_t end = order.size(); end > 0; end -= best[end].members) {
     if (best[end].members > 1) ends.push_back(end);
   }

@@ -13,16 +13,17 @@
 
 namespace qmill::attn {
 
-/// Whether the members of a pack would all see and score a prefix alike, and the decode kernel's
-/// tiles have room for several of them.
+/// Whether the prefix pass can serve this problem. The mask and the scoring must treat a prefix
+/// alike for all members of a pack, and the decode kernel's tiles must have room for several
+/// members.
 bool may_share_prefixes(const Problem& problem);
 
 /// The prefix pass of a problem that has a `PrefixTable`.
 Problem prefix_pass(Problem problem);
 
-/// Chooses the packs that spare the most reading, given each sequence's whole pages before its
-/// newest token. Writes a `PrefixTable` whose rows lie `stride` apart, and returns how many keys
-/// fewer are read.
+/// Chooses the packs that save the most reads, given each sequence's whole pages before its newest
+/// token. Writes a `PrefixTable` whose rows lie `stride` apart, and returns the number of key reads
+/// that it saves.
 int64_t pack_prefixes(std::span<const std::span<const int32_t>> pages, int32_t* table,
                       int64_t stride);
 

@@ -19,7 +19,7 @@ struct PrefixTable {
   /// Each row has an entry for each sequence.
   enum Row : uint8_t {
     kPackStarts,  ///< Pack i has the members from entry i up to entry i + 1.
-    kPackKeys,    ///< The length of each pack's prefix, in whole pages' tokens.
+    kPackKeys,    ///< The tokens of each pack's prefix, which fill whole pages.
     kMembers,     ///< The sequences of one pack after another.
     kSharedKeys,  ///< By sequence: the length of its pack's prefix, or 0 if it is in no pack.
     kRows,
@@ -27,11 +27,12 @@ struct PrefixTable {
 
   const int* data;
   int64_t stride;
-  const int* lengths;  ///< Of the sequences.
+  const int* lengths;  ///< The length of each sequence.
   int sequences;       ///< 0 without a table.
 
-  /// The grid has blocks for this many packs. The blocks of empty packs make the other packs' units
-  /// larger and slower, so there is room for only twice the packs that a batch on one prefix needs.
+  /// The number of packs for which the grid has blocks. Reserving blocks for empty packs makes the
+  /// other packs' units larger and slower. So there is room for only twice the packs that a batch
+  /// with a single shared prefix needs.
   static constexpr int most_packs(int sequences) {
     return std::min(sequences / 2, std::max(4, 2 * ceil_div(sequences, int{kMaxMembers})));
   }

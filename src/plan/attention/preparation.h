@@ -33,27 +33,28 @@ inline constexpr int kKeyMember = 0;
 inline constexpr int kValueMember = 1;
 inline constexpr int kFirstQueryMember = 2;
 
-/// Where a row of `qkv` belongs.
+/// The sequence and position of a row of `qkv`.
 struct TokenPlace {
   Sequence sequence;
   int position;  ///< Negative for a row of padding.
 };
 
-/// What `self_attention` does to new tokens before it attends. If all zeros, it does nothing.
+/// What `self_attention` does to new tokens before it attends. A zero-initialized one does nothing.
 struct Preparation {
   const RopeFrequency* frequencies;
   int rotated_pairs;
   float amplitude;
   RopePairing pairing;
-  int section_ends[2];   ///< The first pairs that take the second and the third position.
+  /// In multimodal RoPE, the first pairs that use a token's second and third position.
+  int section_ends[2];
   const int* positions;  ///< Null if RoPE takes each token's place in its sequence.
   int64_t positions_stride;
   const float* query_factors;
   int last_query_factor;
   float norm_eps;
   const float* norms[kFirstQueryMember + 1];  ///< The weights of each member, or null for no norm.
-  float fixed_scales[2];                      ///< Of keys and of values.
-  int mixed_pairs;  ///< The pairs that one Hadamard transform mixes, or 0 without it.
+  float fixed_scales[2];  ///< The fixed quantization scales of keys and of values.
+  int mixed_pairs;        ///< The pairs that one Hadamard transform mixes, or 0 without it.
 
   static Preparation of(const SelfAttentionArgs& args);
   /// `positions` is absent, or has one or three for each token.
@@ -71,7 +72,7 @@ struct Preparation {
                      (pair >= section_ends[1])];
   }
 
-  /// The angle by which that pair turns, between -pi and pi.
+  /// RoPE's angle for `pair` of that token, between -pi and pi.
   constexpr float radians(RopeFrequency frequency, int pair, int row, int position) const {
     position = rope_position(pair, row, position);
     const uint32_t phase =
@@ -79,8 +80,9 @@ struct Preparation {
     return static_cast<float>(static_cast<int32_t>(phase)) * (std::numbers::pi_v<float> * 0x1p-31F);
   }
 
-  /// A pair's part in one stage of the Hadamard transform. The stage of `distance` 0 mixes within
-  /// pairs, and that of each power of two below `mixed_pairs` between pairs so far apart.
+  /// Does one pair's share of a stage of the Hadamard transform. The stage with `distance` 0 mixes
+  /// the two channels of each pair. The later stages, one for each power of two below
+  /// `mixed_pairs`, mix pairs that lie `distance` apart.
   constexpr void mix(float* head, int pair, int distance) const {
     const auto own = pair_channels(pairing, rotated_pairs, pair);
     if (distance == 0) return butterfly(head[own.first], head[own.second]);

@@ -7,7 +7,7 @@
 namespace qmill::attn {
 namespace {
 
-/// 0 for an axis of one entry, which is thereby broadcast.
+/// The stride of an axis in bytes. It is 0 for an axis of size 1, which is thereby broadcast.
 int64_t stride_bytes(const TensorView& view, int axis) {
   return view.shape[axis] == 1 ? 0 : view.strides[axis] * static_cast<int64_t>(size_of(view.dtype));
 }
@@ -98,7 +98,7 @@ void use_new_tokens(Problem& problem, const SequenceBatch& batch) {
 HeadRows HeadRows::of(const TensorView& view) {
   const int token_axis = view.rank - 3;
   const auto stride = [&](int axis) {
-    // An axis of one entry gets a stride that the copy engine accepts.
+    // An axis of size 1 gets a stride that TMA accepts.
     return view.shape[axis] == 1 ? 16 : stride_bytes(view, axis);
   };
   HeadRows rows{.data = static_cast<std::byte*>(view.data),

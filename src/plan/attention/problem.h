@@ -19,7 +19,7 @@ struct Problem {
   HeadRows out;
   Batch batch;
   bool prepares;     ///< Whether the queries are those of `qkv`, before their norm and RoPE.
-  bool appends;      ///< Whether they come with keys and values for the cache.
+  bool appends;      ///< Whether `qkv` also has keys and values to append to the cache.
   int group;         ///< The query heads of one KV head.
   int value_offset;  ///< How many heads after its key a value lies in a row of `qkv`.
   Visibility visibility;
@@ -29,7 +29,7 @@ struct Problem {
   static Problem of(const AttentionArgs& args);
   /// Its queries are those of `qkv`, which are not yet normed or rotated.
   static Problem of(const SelfAttentionArgs& args);
-  /// Likewise. Without a cache, `keys` has only its number of heads.
+  /// Its queries are those of `qkv` too. Without a cache, `keys` holds only the number of heads.
   static Problem of(const PrepareQkvArgs& args);
   /// Its queries are the rows of dot products, and it has no keys or values.
   static Problem of(const SoftmaxArgs& args);

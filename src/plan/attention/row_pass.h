@@ -12,9 +12,10 @@ namespace qmill::attn {
 
 struct RowPass : Problem {
   Preparation preparation;
-  HeadRows prepared;  ///< Where the queries go, and the keys and values if it has their heads.
+  /// The output for the queries. If it has enough heads, it also gets the keys and values.
+  HeadRows prepared;
   Element prepared_type;
-  int min_tokens = 0;  ///< Sequences that bring fewer are left to the decode kernel.
+  int min_tokens = 0;  ///< Sequences with fewer queries are left to the decode kernel.
 
   // The rest is as in `PrepareQkvArgs`. Strides count floats.
   const float* bias = nullptr;

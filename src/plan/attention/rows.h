@@ -18,8 +18,8 @@ const T* data_of(const TensorView& view) {
 }
 
 /// Heads as an [outer, tokens, heads, dim] array. The outer axis counts the sequences of a padded
-/// batch, or the pages of a cache. Where sequences lie end to end, it is the token that one starts
-/// at.
+/// batch, or the pages of a cache. If sequences lie end to end, a sequence's outer index is its
+/// first token.
 struct HeadRows {
   std::byte* data;
   int64_t outer_stride;  ///< In bytes, like the other two.
@@ -62,8 +62,9 @@ struct Span {
 /// Where each sequence has its queries, or its keys.
 struct Extents {
   const int* starts;   ///< Null unless the sequences lie end to end.
-  const int* lengths;  ///< Null if each has `limit` tokens, or with `starts`.
-  int limit;           ///< The most tokens of one sequence, or with `starts` of all together.
+  const int* lengths;  ///< Null if there are `starts`, or if all have `limit` tokens.
+  /// The most tokens of one sequence. With `starts`, it is the total of all sequences.
+  int limit;
 
   /// The span is empty if the bounds are out of range.
   constexpr Span span(int sequence) const {
@@ -83,7 +84,7 @@ struct Query {
   int head;
   int token;  ///< Counted within the sequence.
   int position;
-  int keys;  ///< Of the sequence, or 0 for a token of padding.
+  int keys;  ///< The keys of the sequence, or 0 for a token of padding.
 };
 
 struct Sequence {
@@ -101,7 +102,7 @@ struct Batch {
   int sequences;
   Extents queries;
   Extents keys;
-  int max_queries;  ///< No sequence has more.
+  int max_queries;  ///< The most queries of any sequence.
   bool ragged;      ///< Whether the queries have `starts`.
   bool paged;       ///< Whether the keys and values lie in a cache.
   bool settled;     ///< As in `SequenceBatch`.

@@ -70,8 +70,8 @@ struct BlockPattern {
 
 /// `AttentionMask` and causality, apart from the mask's tensor.
 struct Visibility {
-  int behind;  ///< How many positions a query looks back,
-  int ahead;   ///< and forward.
+  int behind;  ///< How many positions a query looks back.
+  int ahead;   ///< How many positions a query looks ahead.
   int sink_tokens;
   BlockPattern blocks;
 
@@ -137,8 +137,8 @@ struct Scoring {
   static constexpr int kMaxTables = 3;
 
   float cap_scale;   ///< If positive, a dot product x first becomes tanh(cap_scale * x).
-  float log2_scale;  ///< Then this turns it into an exponent.
-  bool plain;        ///< Whether that product is all there is to a score.
+  float log2_scale;  ///< The factor that then turns it into an exponent.
+  bool plain;        ///< Whether there is no soft cap, ALiBi or table.
   int table_count;
   const float* alibi_slopes;
   const float* sink_logits;

@@ -5,7 +5,7 @@
 namespace qmill::attn {
 namespace {
 
-/// The keys and values of a section: half of an H100's L2.
+/// The most bytes of keys and values in a section (see `QueryTiling`): half of an H100's L2.
 constexpr int64_t kSectionBytes = 24 << 20;
 constexpr int kMaxTileHeads = 16;
 
@@ -44,7 +44,8 @@ QueryTiling QueryTiling::of(const Problem& problem, int rows, int slice_channels
   tiling.ranks = static_cast<int>(ranks);
   tiling.columns = static_cast<int>(columns);
 
-  // A cache's capacity says little about its sequences, which are at least as long as their chunk.
+  // A cache's capacity says little about its sequences' lengths, so the number of queries serves as
+  // a lower bound.
   const int64_t keys = batch.paged ? batch.queries.limit : batch.keys.limit;
   const int64_t head_bytes =
       std::max<int64_t>(1, 2 * keys * (problem.keys.dim + problem.values.dim));

@@ -10,8 +10,9 @@
 
 namespace qmill::attn {
 
-/// A sequence's keys in chunks of `Keys`, numbered from the newest. Only the chunks that hold a key
-/// which some query between two positions can see are counted: those in the window, then the sinks.
+/// A sequence's keys in chunks of `Keys`, numbered from the newest. Only chunks with a key that
+/// some query from `first_position` to `last_position` can see are counted: first those in the
+/// sliding window, then those of the sink tokens.
 template <unsigned Keys>
 class KeyChunks {
  public:
@@ -48,10 +49,10 @@ class KeyChunks {
 struct QueryTile {
   Sequence sequence;
   int first_token;
-  int tokens;  ///< Counting padding, which gets zeros. 0 for an empty slot.
+  int tokens;  ///< Includes padding, whose output is zero. It is 0 for an empty slot.
   int first_head;
   int kv_head;
-  int first_channel;  ///< Of the values.
+  int first_channel;  ///< The first channel of the tile's slice of the values.
 
   constexpr int first_position() const { return sequence.position(first_token); }
   constexpr int last_position() const { return first_position() + tokens - 1; }
@@ -126,9 +127,9 @@ struct QueryTiling {
   int ranks;
   int columns;
   Divisor slices{1};
-  Divisor section{1};  ///< In columns.
+  Divisor section{1};  ///< The columns of one section.
   Divisor section_slots{1};
-  Divisor sequence_ranks{1};  ///< Unless the batch is ragged.
+  Divisor sequence_ranks{1};  ///< The ranks of one sequence, unless the batch is ragged.
   Divisor group{1};
   bool uniform;    ///< Whether all tiles take equally long.
   int min_tokens;  ///< A sequence with fewer queries gets no tile.
@@ -139,8 +140,8 @@ struct QueryTiling {
 
   constexpr int slots() const { return ranks * columns; }
 
-  /// In a ragged batch, each sequence starts at a rank that follows from its first row alone, and
-  /// has a spare one for its last, partly filled tile.
+  /// The first rank of a sequence in a ragged batch. It follows from the sequence's index and first
+  /// row alone, because each sequence gets one spare rank for its last, partly filled tile.
   constexpr int ranks_before(int sequence, int row) const { return row / tile_tokens + sequence; }
 
   constexpr QueryTile tile(const Problem& problem, int slot) const {

@@ -1,4 +1,4 @@
-// Copies of heads among tensors and caches, with a rotation on the way.
+// Copies of heads between tensors and caches, which may apply RoPE to the keys on the way.
 #pragma once
 
 #include <cstring>
@@ -33,13 +33,13 @@ struct Transfer {
   int members;  ///< 2, or 1 without values.
   int tokens;
   int heads;
-  Preparation preparation;  ///< Its RoPE turns the keys.
+  Preparation preparation;  ///< Its RoPE rotates the keys.
 
   constexpr bool rotates(int member) const {
     return member == kKeyMember && preparation.rotated_pairs > 0;
   }
 
-  /// Whether the keys have been turned before, so that their Hadamard transform is undone first.
+  /// Whether the keys were rotated before, so that their Hadamard transform must be undone first.
   constexpr bool turns_again() const { return from.paged; }
 
   /// Whether quantized heads stay as they are.

@@ -15,7 +15,7 @@ using recurrence::Rows;
 
 constexpr int kPieceElements = 8;  // The chunked kernels move 16 bytes at a time.
 
-/// 0 if the shapes rule out chunks.
+/// The number of `ChunkRecord`s, or 0 if the shapes or the type rule out the chunked kernels.
 int64_t record_count(const GatedDeltaRule& op) {
   const bool chunks = op.dtype != DType::kF32 && op.batch.rows > delta::kMostSteppedTokens &&
                       op.key_dim % kPieceElements == 0 && op.value_dim % kPieceElements == 0;
@@ -44,7 +44,8 @@ bool feeds(const recurrence::CausalConv& conv, const GatedDeltaRule& op) {
 
 bool convolve_and_step(const DeviceContext& ctx, const recurrence::CausalConv& conv,
                        const GatedDeltaRule& op) {
-  // More blocks are bound by moving their states, and the convolution would hold that up.
+  // With more blocks than multiprocessors, moving the states bounds the kernel, and a fused
+  // convolution would delay that.
   const int64_t blocks = int64_t{op.batch.size} * op.value_heads;
   if (blocks == 0 || blocks > ctx.info().multiprocessors ||
       op.batch.rows > delta::kMostSteppedTokens || conv.width > delta::kMostFusedTaps ||

@@ -37,7 +37,7 @@ __device__ inline void prefetch_entry(const recurrence::Parameter& from, int ind
                    index * (from.dtype == DType::kF32 ? 4 : 2));
 }
 
-/// 0 past the head's size, or without a norm.
+/// The norm's weight for a channel. It is 0 past the head's size, or without a norm.
 __device__ inline Entry norm_weight_of(const GatedDeltaRule& op, int channel) {
   return op.z.data != nullptr && channel < op.value_dim ? Entry(op.norm_weight, channel) : Entry();
 }

@@ -39,7 +39,8 @@ inline constexpr int kTriangleBlocks = block_number(kBlockRows, 0);
 
 /// The factors of a chunk's tokens. They include the l2 norms, so q and k need no rounding.
 struct alignas(16) ChunkScales {
-  /// For fp16, the power of two that gives k a norm near 1. Below, k is the product with it.
+  /// For fp16, the power of two that gives k a norm near 1. In the formulas of the next members, k
+  /// includes this factor.
   float key_gain[kChunkTokens];
   float key_read[kChunkTokens];    ///< G / |k|.
   float query_read[kChunkTokens];  ///< G / (|q| sqrt(key_dim)).
@@ -47,8 +48,8 @@ struct alignas(16) ChunkScales {
   float decay;                     ///< G[63].
 };
 
-/// One chunk of one value head. A block, of the inputs' type, is stored as [register of an mma's
-/// A][lane].
+/// What `prepare_chunks` computes for one chunk of one value head. Each 16 x 16 block has the
+/// inputs' type, and is stored as an mma's A operand: [register][lane].
 struct alignas(128) ChunkRecord {
   using Triangle = uint32_t[kTriangleBlocks][4][32];
 
@@ -83,7 +84,7 @@ struct Params {
 
 void prepare_chunks(const DeviceContext& ctx, const Params& p);
 void scan_chunks(const DeviceContext& ctx, const Params& p);
-/// With `conv`, it first computes q, k and v.
+/// With `conv`, the kernel first computes q, k and v by that convolution.
 void step_tokens(const DeviceContext& ctx, const Params& p,
                  const recurrence::CausalConv* conv = nullptr);
 

@@ -59,7 +59,7 @@ struct BlockSums {
 
 /// The gates of one value head's tokens. Past the last token, they leave the state as it is.
 struct alignas(8) ChunkGates {
-  float log2_decay[kChunkTokens];  ///< From the chunk's start.
+  float log2_decay[kChunkTokens];  ///< The cumulative decay from the chunk's start.
   float beta[kChunkTokens];
 };
 
@@ -75,7 +75,7 @@ __device__ float2 pair_at(const float* values, int index) {
   return *reinterpret_cast<const float2*>(values + index);
 }
 
-/// For one warp.
+/// Lists the long sequences for `scan_chunks`. One warp calls this.
 __device__ void fill_queue(const Params& p) {
   const int lane = threadIdx.x % 32;
   int count = 0;
@@ -229,7 +229,7 @@ __device__ void write_matrices(const Shared& shared, const ChunkGates& gates, Ch
     record.inverse[block_number(row, col)][pair][threadIdx.x % 32] =
         narrow_pair<T>({values.x * beta.x, values.y * beta.y});
   };
-  Block transposed[kTriangleBlocks];  // Of X.
+  Block transposed[kTriangleBlocks];  // The transposed blocks of X.
 #pragma unroll
   for (int i = 0; i < kBlockRows; ++i) {
     __syncwarp();  // Keeps later rows from being loaded early, which would spill registers.

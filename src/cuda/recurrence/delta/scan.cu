@@ -24,8 +24,9 @@ constexpr int kThreads = 32 * kWarps;
 
 using TriangleTile = SwizzledTile<kChunkTokens, kChunkTokens>;
 
-/// Hopper has two of these. Other GPUs have one, which must fit the smallest of them. There the
-/// triangles stay as their record has them, and each warp's output replaces its channels of v.
+/// The shared memory of one chunk. Hopper has two stages. Other GPUs have one, which must fit in
+/// Turing's shared memory. On those, the triangular matrices keep the layout of their
+/// `ChunkRecord`, and each warp's output overwrites its channels of v.
 template <bool Hopper>
 struct alignas(1024) StageOn {
   static constexpr int kCount = Hopper ? 2 : 1;
@@ -34,7 +35,7 @@ struct alignas(1024) StageOn {
   HeadTile v_and_out[Hopper ? 2 : 1];
   std::conditional_t<Hopper, TriangleTile, ChunkRecord::Triangle> inverse, scores;
   ChunkScales scales;
-  float out_unit[kWarps];  ///< Of each warp's channels in `out`.
+  float out_unit[kWarps];  ///< The scale of each warp's channels in `out`.
   int next_item;           ///< Only the first stage's is used.
 
   __device__ HeadTile& v() { return v_and_out[0]; }
@@ -273,7 +274,7 @@ class Epilogue {
   }
 
  private:
-  static constexpr int kLanes = HeadTile::kRowChunks;  // That share a token.
+  static constexpr int kLanes = HeadTile::kRowChunks;  // The lanes that share a token.
   static constexpr int kRounds = kChunkTokens * kLanes / kThreads;
 
   struct alignas(16) Piece {

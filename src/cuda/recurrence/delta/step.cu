@@ -34,8 +34,8 @@ struct alignas(16) Columns {
   float at[kCols];
 };
 
-/// What the warps tell each other of a token. Each has a part of the sums over the rows, in which q
-/// and k are not yet normalized.
+/// The partial sums that the warps exchange for one token. Each warp sums over its own rows, with q
+/// and k not yet normalized.
 struct Exchange {
   Columns state_key[kWarps][32];
   Columns state_query[kWarps][32];
@@ -48,12 +48,13 @@ struct Shared {
   Columns norm_weight[32];
 };
 
-/// What follows that in shared memory, in a block that convolves. Each entry is one thread's.
+/// In a block that convolves, this follows `Shared` in shared memory. Each entry belongs to one
+/// thread.
 template <class T>
 struct Convolved {
   T key_or_query[kMostSteppedTokens][kThreads];
   T v[kMostSteppedTokens][kHeadDim];
-  Window next_state[kThreads];  ///< Of the key or query.
+  Window next_state[kThreads];  ///< The convolution's new state for the key or query channel.
 };
 
 __device__ int first_row() { return threadIdx.x / 32 * kRows; }
@@ -167,7 +168,7 @@ struct State {
   }
 };
 
-/// Asks L2 for the block's parameters and state while the kernel before this one still runs.
+/// Prefetches the block's parameters and state into L2 while the previous kernel still runs.
 __device__ void prefetch_state(const GatedDeltaRule& op, int index, int head) {
   constexpr int kLineFloats = 32, kRowLines = kHeadDim / kLineFloats;
   prefetch_entry(op.a_log, head);
@@ -182,7 +183,7 @@ __device__ void prefetch_state(const GatedDeltaRule& op, int index, int head) {
   }
 }
 
-/// For one warp, which holds all of a head's output.
+/// Applies the gated norm and writes a head's output. One warp calls this, and holds all of it.
 template <class T>
 __device__ void write_output(const GatedDeltaRule& op, Columns out, Columns z, Columns norm_weight,
                              T* to) {
@@ -302,8 +303,9 @@ __global__ __launch_bounds__(
   State state;
   if (resumes)
     state.transfer(p, sequence.slot, head, [](auto& own, auto* from) { own = __ldcs(from); });
-  // The blocks of a key head all read the convolution's state of q and k. The last to have done so
-  // replaces it, and nothing waits to learn which that is until the end.
+  // All blocks of a key head read the convolution's state of q and k, and the last reader
+  // overwrites it. A block needs to know whether it is the last only at its end, so it does not
+  // wait for the atomic here.
   unsigned readers_before = 0;
   const auto count_reader = [&] {
     if (stores && threadIdx.x == kThreads - 1)

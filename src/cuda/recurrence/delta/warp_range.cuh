@@ -14,8 +14,9 @@ namespace qmill::cuda::delta {
 template <class T>
 inline constexpr bool kScalesOperands = std::is_same_v<T, half>;
 
-/// The rule is linear in a value channel's v and state together. So a warp may hold its channels of
-/// the state, the updates and the output in a unit of its own, which is a power of two.
+/// The delta rule is linear in a value channel's v and state together. So a warp may hold its
+/// channels of the state, the updates and the output divided by a scale of its own, the *unit*,
+/// which is a power of two.
 template <class T>
 class WarpRange {
  public:
