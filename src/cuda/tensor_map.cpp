@@ -30,7 +30,7 @@ CUtensorMap encode_map(const void* data, const std::array<int64_t, Rank>& extent
              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, promotion,
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   require<DeviceError>(status == CUDA_SUCCESS, "could not describe a [", extents[1], ", ",
-                       extents[0], "] matrix to the copy engine: driver error ", status);
+                       extents[0], "] matrix to TMA: driver error ", status);
   return map;
 }
 

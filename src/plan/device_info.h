@@ -7,6 +7,9 @@ struct DeviceInfo {
   /// The most shared memory that a block has on Turing, and the least on any later GPU.
   static constexpr int kTuringSharedBytes = 64 * 1024;
   static constexpr int kAmpereSharedBytes = 99 * 1024;
+  /// What a block that fills a multiprocessor leaves free, so that the kernel that prepares the
+  /// next activations can start beside it.
+  static constexpr int kSpareSharedBytes = 2048;
 
   int multiprocessors = 0;
   int shared_bytes = 0;  ///< The most shared memory that one block may have.

@@ -30,9 +30,6 @@ constexpr int kLateStartPercent = 150;
 /// With narrower tiles, the activations are too small a share of the traffic to be worth
 /// multicasting.
 constexpr int kMinClusterTokens = 128;
-/// Shared memory that is left free, so that the kernel that prepares the next activations can start
-/// beside this one.
-constexpr int kSpareSharedBytes = 2048;
 /// A block gets at least `kWantedWeightStages` stages of weights, if that leaves room for
 /// `kWantedActivationStages` stages of activations.
 constexpr int kWantedWeightStages = 3;
@@ -78,7 +75,8 @@ WgmmaPlan plan_for_layout(const MatmulShape& shape, tiled::Shape layout, int lea
   plan.box_tokens = (in_turns ? WgmmaPlan::kWidthStep : plan.used_tokens) / plan.cluster;
   plan.weight_stage_bytes =
       layout.tile_bytes(WgmmaPlan::weight_steps(layout)) * WgmmaPlan::kPanelSlabs;
-  const int spare = plan.tile_tokens <= WgmmaPlan::kMaxNarrowTokens ? kSpareSharedBytes : 0;
+  const int spare =
+      plan.tile_tokens <= WgmmaPlan::kMaxNarrowTokens ? DeviceInfo::kSpareSharedBytes : 0;
   int room = device.shared_bytes - WgmmaPlan::kControlBytes - spare;
   const int wanted = kWantedWeightStages * plan.weight_stage_bytes +
                      kWantedActivationStages * plan.activation_stage_bytes();

@@ -3,6 +3,8 @@
 #include <numeric>
 
 #include "base/integer.h"
+#include "plan/matmul_stream.h"
+#include "support/gpus.h"
 #include "support/matmul_fixture.h"
 #include "support/random_cases.h"
 
@@ -51,10 +53,19 @@ TEST_P(MatmulChain, AResidualPassesFromOneProductToTheNext) {
 
 // On Hopper, the second product would stream by itself, and here follows the first one's path.
 TEST_P(MatmulChain, ASmallProductMayTakeItsNeighboursKernel) {
-  if (!device().is_cuda()) GTEST_SKIP() << "the shapes are for a GPU's splits";
   for (const int64_t tokens : {9, 16, 64}) {
-    check({.weights = {{Format::kQ4_K, 4096}}, .tokens = tokens, .cols = 14336, .accumulate = true},
-          {.weights = {{tokens == 64 ? Format::kF32 : Format::kQ6_K, 128}}, .norm = true});
+    const Weight large{Format::kQ4_K, 4096, 14336, device()};
+    const Weight small{tokens == 64 ? Format::kF32 : Format::kQ6_K, 128, large.rows, device()};
+    const auto streams = [&](const Weight& weight) {
+      return plan_stream({tokens, weight.cols, {&weight, 1}}, MatmulPath::kAuto, kH100).has_value();
+    };
+    ASSERT_TRUE(!streams(large) && streams(small)) << tokens;
+    if (!device().is_cuda()) continue;  // The shapes are too large for the CPU's tests.
+    check({.weights = {{large.format, large.rows}},
+           .tokens = tokens,
+           .cols = large.cols,
+           .accumulate = true},
+          {.weights = {{small.format, small.rows}}, .norm = true});
   }
 }
 

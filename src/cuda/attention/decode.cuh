@@ -99,12 +99,12 @@ inline int claimed_bytes(const cuda::DeviceContext& ctx, const DecodeParams& par
   if (!params.spread || !info.dependent_launch) return 0;
   // Half of the shared memory leaves room for exactly one block of the next kernel. But with many
   // tokens the previous product may fill the multiprocessors, and behind it `Overlap` does not let
-  // blocks of half the size start early. A block that takes all of the shared memory can start as
-  // soon as one of that product's blocks has ended.
+  // blocks of half the size start early. A block that takes nearly all of the shared memory can
+  // start as soon as one of that product's blocks has ended.
   constexpr int kFewTokens = 8;
   const bool whole = params.queries.tokens > kFewTokens && !params.batch.prefixes.present() &&
                      ctx.overlap().bars_halves(ctx.stream());
-  return whole ? info.shared_bytes : info.half_shared_bytes();
+  return whole ? info.shared_bytes - DeviceInfo::kSpareSharedBytes : info.half_shared_bytes();
 }
 
 template <class C>

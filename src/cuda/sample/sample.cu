@@ -129,7 +129,7 @@ __device__ void rank_groups(const SampleParams& p, const float* logits, Ranked* 
   const int lane = threadIdx.x % 32;
   const int group_tokens = 1 << p.group_shift;
 #pragma unroll 1
-  for (int first = (blockIdx.x * kWarps + threadIdx.x / 32) * Groups; first < p.groups;
+  for (int first = (threadIdx.x / 32 * gridDim.x + blockIdx.x) * Groups; first < p.groups;
        first += gridDim.x * kWarps * Groups) {
     Ranked bests[Groups] = {};
 #pragma unroll 1
