@@ -55,7 +55,7 @@ TEST_P(MatmulChain, AResidualPassesFromOneProductToTheNext) {
 TEST_P(MatmulChain, ASmallProductMayTakeItsNeighboursKernel) {
   for (const int64_t tokens : {9, 16, 64}) {
     const Weight large{Format::kQ4_K, 4096, 14336, device()};
-    const Weight small{tokens == 64 ? Format::kF32 : Format::kQ6_K, 128, large.rows, device()};
+    const Weight small{Format::kQ6_K, 128, large.rows, device()};
     const auto streams = [&](const Weight& weight) {
       return plan_stream({tokens, weight.cols, {&weight, 1}}, MatmulPath::kAuto, kH100).has_value();
     };
