@@ -112,6 +112,9 @@ struct ExpertFeedForwardArgs {
   TensorView down_bias{};     ///< Optional f32 [count, down's rows].
   Swiglu swiglu{};            ///< For `Activation::kSilu` alone.
   Precision precision = Precision::k16Bit;
+  /// Allows h and each expert's product with it to be rounded to bf16. A GPU does so for many
+  /// tokens, where those would otherwise be most of what it writes and reads.
+  bool bf16_intermediates = false;
 };
 
 /// As `expert_matmul_workspace_bytes`.

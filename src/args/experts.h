@@ -85,13 +85,15 @@ struct ExpertGateArgs {
 
 /// The last step of `expert_feed_forward`.
 struct ExpertSumArgs {
-  const float* outputs;  ///< [tokens, used, cols], contiguous.
-  TensorView weights;    ///< f32 [tokens, used].
-  TensorView ids;        ///< i32 [tokens, used].
+  const void* outputs;  ///< [tokens, used, cols], contiguous.
+  TensorView weights;   ///< f32 [tokens, used].
+  TensorView ids;       ///< i32 [tokens, used].
   int experts;
   TensorView y;  ///< [tokens, cols].
   bool accumulate;
   TensorView bias;  ///< Optional f32 [experts, cols].
+  /// f32. On a GPU it may be bf16, if `cols` is a multiple of 8.
+  DType outputs_type = DType::kF32;
 
   constexpr int32_t id_of(int64_t token, int64_t slot) const {
     return row_of<int32_t>(ids, token)[slot];

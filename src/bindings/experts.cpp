@@ -67,6 +67,7 @@ void list_fields(Fields& field, ExpertFeedForwardArgs& args) {
   field("swiglu_beta", args.swiglu.beta);
   field("swiglu_limit", args.swiglu.limit);
   field("precision", args.precision);
+  field("bf16_intermediates", args.bf16_intermediates);
   field("out", args.y);
 }
 

@@ -147,7 +147,8 @@ void sum_experts(ThreadPool& pool, const ExpertSumArgs& args) {
       std::array<float, kPiece> sums{};
       for (int64_t u = 0; u < used; ++u) {
         const float weight = args.weight(token, u);
-        const float* output = args.outputs + (token * used + u) * cols + first;
+        const float* output =
+            static_cast<const float*>(args.outputs) + (token * used + u) * cols + first;
         const int32_t id = args.id_of(token, u);
         for (int64_t i = 0; i < count; ++i) {
           sums[i] += weight * (output[i] + expert_bias(args.bias, id, first + i));

@@ -121,8 +121,8 @@ size_t fused_workspace_bytes(const Context& ctx, const ExpertFeedForwardArgs& ar
 }
 
 /// A feed-forward's two products. Its workspace holds the input of the second, then the output of
-/// the second, both in fp32, and then what the products need themselves. If the activation is a
-/// step of its own, the first product borrows the place of that output.
+/// the second, both with room for fp32, and then what the products need themselves. If the
+/// activation is a step of its own, the first product borrows the place of that output.
 struct Products {
   /// Checks `args`.
   Products(const Context& ctx, const ExpertFeedForwardArgs& args) {
@@ -196,6 +196,12 @@ struct Products {
     return {memory + results_bytes(), workspace.bytes - results_bytes()};
   }
 
+  /// Keeps the results in bf16, as far as the kernels that read them take that type.
+  void narrow() {
+    if (!gates_apart()) up.y.dtype = down.x.dtype = DType::kBF16;
+    if (down.y.shape[2] % 8 == 0) down.y.dtype = DType::kBF16;
+  }
+
   ExpertMatmulArgs up;
   ExpertMatmulArgs down;
   size_t bytes;  ///< Of the whole workspace.
@@ -221,8 +227,9 @@ bool launch_fused(Context& ctx, const RouteArgs* route, const ExpertFeedForwardA
       });
 }
 
-void launch_steps(Context& ctx, const ExpertFeedForwardArgs& args, const Products& products,
+void launch_steps(Context& ctx, const ExpertFeedForwardArgs& args, Products products,
                   Workspace workspace) {
+  if (args.bf16_intermediates && ctx.device().is_cuda()) products.narrow();
   launch(ctx, products.up, workspace);
   if (products.gates_apart() && args.ids.elements() > 0) {
     const ExpertGateArgs gate{static_cast<const float*>(products.up.y.data),
@@ -237,13 +244,14 @@ void launch_steps(Context& ctx, const ExpertFeedForwardArgs& args, const Product
         [&](auto& gpu) { cuda::gate_experts(gpu, gate); });
   }
   launch(ctx, products.down, workspace, products.up);
-  const ExpertSumArgs sum{static_cast<const float*>(products.down.y.data),
+  const ExpertSumArgs sum{products.down.y.data,
                           args.weights,
                           args.ids,
                           static_cast<int>(args.down.count),
                           args.y,
                           args.accumulate,
-                          args.down_bias};
+                          args.down_bias,
+                          products.down.y.dtype};
   dispatch(
       ctx, [&](auto& pool) { cpu::sum_experts(pool, sum); },
       [&](auto& gpu) { cuda::sum_experts(gpu, sum); });

@@ -163,7 +163,9 @@ class ExpertFeedForward : public DeviceTest {
       // Gate, up and down: three products, with inputs that a GPU rounds to fp16. So it does a
       // quantized weight's scale, its offset and their result.
       const int roundings = gate_up_format_ == Format::kF16 && down_format_ == Format::kF16 ? 1 : 4;
-      const double allowed = device().is_cuda() ? 3 * roundings * 0x1p-11 : 0x1p-18;
+      // h and the experts' outputs are one more rounding each.
+      const double narrowed = args_.bf16_intermediates ? 2 * 0x1p-8 : 0;
+      const double allowed = device().is_cuda() ? 3 * roundings * 0x1p-11 + narrowed : 0x1p-18;
       ASSERT_LE(std::sqrt(errors), allowed * std::sqrt(values)) << tokens << " x " << hidden;
     }
   }
@@ -201,6 +203,21 @@ TEST_P(ExpertFeedForward, RandomBiasesAndClampsMatchReference) {
   });
 }
 
+TEST_P(ExpertFeedForward, RandomBf16IntermediatesMatchReference) {
+  experts_ = 3;
+  for_random_cases(12, [&](Random& random, uint64_t) {
+    random_ = Random(random.bits());
+    row_gap_ = random.pick({0, 1});
+    // 700 tokens have more slots than the mixture kernel takes.
+    prepare(random.pick({1, 700, 700}), random.pick({64, 72, 301}), random.pick({96, 97}));
+    args_.bf16_intermediates = true;
+    args_.accumulate = random.coin();
+    if (random.coin()) args_.gate_up_bias = random_bias("gate_up_bias", args_.gate_up);
+    if (random.coin()) args_.down_bias = random_bias("down_bias", args_.down);
+    check_in_a_graph();
+  });
+}
+
 TEST_P(ExpertFeedForward, RoutesAsRouteDoes) {
   for_random_cases(40, [&](Random& random, uint64_t) {
     random_ = Random(random.bits());
@@ -231,6 +248,20 @@ class ExpertMixture : public ExpertFeedForward {
   }
 };
 QMILL_TEST_ON_EVERY_DEVICE(ExpertMixture);
+
+TEST_P(ExpertMixture, MoreTokensThanItTakesMayHaveBf16Intermediates) {
+  gate_up_format_ = Format::kQ4_K;
+  down_format_ = Format::kQ8_0;
+  row_gap_ = 0;
+  for (const DType type : {DType::kF32, DType::kF16, DType::kBF16}) {
+    prepare(700, 256, 64);
+    ASSERT_FALSE(takes_one_kernel());
+    const std::vector<double> x = tensors_.extract("x").mapped().download();
+    args_.x = args_.y = upload("x", type, {700, 256}, x);
+    args_.bf16_intermediates = true;
+    check_in_a_graph();
+  }
+}
 
 TEST_P(ExpertMixture, EveryFormatMatchesReference) {
   for (const FormatInfo& format : formats()) {

@@ -174,6 +174,7 @@ def calls(device):
             ids(x),
             down_bias=vector[:ROWS].expand(EXPERTS, -1),
             swiglu_limit=1.0,
+            bf16_intermediates=True,
         ),
         "expert_matmul": lambda x: qmill.expert_matmul(x[:, None], down, ids(x)),
         "expert_feed_forward": lambda x: qmill.expert_feed_forward(

@@ -135,13 +135,15 @@ def expert_feed_forward(
     swiglu_beta: float = 0.0,
     swiglu_limit: float = math.inf,
     precision: str = "16-bit",
+    bf16_intermediates: bool = False,
 ) -> Tensor:
     """The gated feed-forward of each token's experts, summed with `weights`: [T, K] -> [T, N].
 
     Row 2i of an expert in `gate_up` is row i of its gate matrix, and row 2i + 1 is row i of its up
     matrix. `weights` and `ids` are as `route` gives them. `activation` is "silu" or "gelu_tanh".
     The biases are float32, with an entry for each row of each expert.
-    `precision` is as for `matmul`.
+    `precision` is as for `matmul`. With `bf16_intermediates`, a GPU may round the gated product
+    and each expert's output to bfloat16, which is faster for many tokens.
 
     With "silu" and `g = min(gate, limit)`, the gated product is
     `g * sigmoid(alpha * g) * (clamp(up, -limit, limit) + beta)`.
@@ -158,6 +160,7 @@ def expert_feed_forward(
         "swiglu_beta": real(f"{op}: swiglu_beta", swiglu_beta),
         "swiglu_limit": real(f"{op}: swiglu_limit", swiglu_limit),
         "precision": choice(f"{op}: precision", precision, PRECISIONS),
+        "bf16_intermediates": bool(bf16_intermediates),
         **export_named(op, gate_up_bias=gate_up_bias, down_bias=down_bias),
     }
     framework = framework_of(f"{op}: x", x)
@@ -187,6 +190,7 @@ def routed_feed_forward(
     swiglu_beta: float = 0.0,
     swiglu_limit: float = math.inf,
     precision: str = "16-bit",
+    bf16_intermediates: bool = False,
 ) -> Tensor:
     """`expert_feed_forward` with the choice that `route` makes, and with the options of both.
 
@@ -216,6 +220,7 @@ def routed_feed_forward(
             swiglu_beta=swiglu_beta,
             swiglu_limit=swiglu_limit,
             precision=precision,
+            bf16_intermediates=bf16_intermediates,
         )
     kernels().routed_feed_forward(*launches[0], *launches[1])
     return y

@@ -55,14 +55,14 @@ __global__ void __launch_bounds__(kThreads) gate_outputs(const __grid_constant__
 }
 
 /// A thread computes `Width` neighbouring outputs of the weighted sum.
-template <int Width, bool Biased>
+template <int Width, bool Biased, class Stored = float>
 __global__ void __launch_bounds__(kThreads) sum_tokens(const __grid_constant__ ExpertSumArgs p) {
   const int64_t first = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * Width;
   const int64_t token = first / p.y.shape[1];
   const int64_t col = first % p.y.shape[1];
   ptx::griddep_launch_dependents();
   ptx::griddep_wait();
-  if (token < p.y.shape[0]) sum_outputs<Width, Biased>(p, token, col);
+  if (token < p.y.shape[0]) sum_outputs<Width, Biased, Stored>(p, token, col);
 }
 
 }  // namespace
@@ -81,11 +81,16 @@ void gate_experts(const DeviceContext& ctx, const ExpertGateArgs& args) {
 }
 
 void sum_experts(const DeviceContext& ctx, const ExpertSumArgs& args) {
-  const int width = args.y.shape[1] % 4 == 0 ? 4 : 1;
-  const auto plain = width == 4 ? sum_tokens<4, false> : sum_tokens<1, false>;
-  const auto biased = width == 4 ? sum_tokens<4, true> : sum_tokens<1, true>;
-  launch(ctx, args.bias.present() ? biased : plain,
-         between_products(ctx, ceil_div(args.y.elements(), kThreads * width), kThreads), args);
+  const auto start = [&](auto plain, auto biased, int width) {
+    launch(ctx, args.bias.present() ? biased : plain,
+           between_products(ctx, ceil_div(args.y.elements(), kThreads * width), kThreads), args);
+  };
+  if (args.outputs_type == DType::kBF16) {
+    return start(sum_tokens<kOctet, false, nv_bfloat16>, sum_tokens<kOctet, true, nv_bfloat16>,
+                 kOctet);
+  }
+  if (args.y.shape[1] % 4 == 0) return start(sum_tokens<4, false>, sum_tokens<4, true>, 4);
+  start(sum_tokens<1, false>, sum_tokens<1, true>, 1);
 }
 
 }  // namespace qmill::cuda

@@ -146,7 +146,8 @@ void Experts::compute(Runner& run, const TensorView& residual, const TensorView&
                                    .gate_up_bias = gate_up_bias_,
                                    .down_bias = down_bias_,
                                    .swiglu = config_.swiglu,
-                                   .precision = precision_});
+                                   .precision = precision_,
+                                   .bf16_intermediates = run.gated_type() == DType::kBF16});
   if (separate_) separate_->down.add_to(run, shared, y);
 }
 
