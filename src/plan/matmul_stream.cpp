@@ -136,7 +136,7 @@ void offer(Cheapest<StreamPlan>& cheapest, const MatmulShape& shape, const Candi
       .early_slots = starts_late ? rings->slots : ceil_div(rings->slots, 2),
       .ahead_bytes = rings->ahead_tiles() * rings->slot_bytes,
       .starts_late = starts_late,
-      .hold_tiles = holds ? rings->hold_tiles() : 0,
+      .hold_tiles = holds ? rings->hold_tiles(slabs, blocks) : 0,
       .table_copies = rings->table_copies,
       .shared = {take(rings->table_bytes), take(parts.activations), take(parts.scales),
                  take(parts.squares), take(parts.sums), take(parts.adapter_sums), take(parts.inbox),

@@ -105,7 +105,7 @@ bool offer(Cheapest<MatvecPlan>& cheapest, const MatmulShape& shape, const Exper
                    ? early_slots + (is_short && shape.prefetches ? kPrefetchTurns : 0)
                    : 0,
       .turn_clocks = rings->slot_bytes * 100 / kTurnBytesPer100Clocks,
-      .hold_tiles = dense && !shape.prefetches ? rings->hold_tiles() : 0,
+      .hold_tiles = dense && !shape.prefetches ? rings->hold_tiles(groups.outputs, blocks) : 0,
       .shared = {take(rings->table_bytes), take(activations), take(partial_sums), take(row_scales),
                  take(descriptions), take(MatvecPlan::kChoicesBytes), take(input_tiles * 8),
                  take(Rings::kBarrierBytes),

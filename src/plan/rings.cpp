@@ -36,6 +36,9 @@ constexpr int kLongRunRings = 3;
 /// fastest blocks would end first, and their multiprocessors would each get two blocks of the next
 /// kernel.
 constexpr int kHoldPercent = 62;
+/// For the same reason, a block with one slab fewer may have done at most this share of its work by
+/// then. If unpacking bounds the kernel, such a block ends that much sooner.
+constexpr int kMostHeldPercent = 70;
 
 /// Whether a tile takes longer to read than to unpack.
 bool is_memory_bound(const Rings& rings) { return rings.slot_bytes >= 2048; }
@@ -56,11 +59,10 @@ int Rings::ahead_tiles() const {
   return gains ? ceil_div(kInFlightBytes / 2, warps * slot_bytes) : 0;
 }
 
-int Rings::hold_tiles() const {
+int Rings::hold_tiles(int64_t slabs, int64_t blocks) const {
   if (run_tiles < kLongRunRings * kMinSlots) return 0;
-  // If memory does not bound the kernel, the blocks with one slab fewer end much earlier, so the
-  // share is halved.
-  return run_tiles * kHoldPercent / (is_memory_bound(*this) ? 100 : 200);
+  const auto most = static_cast<int>(kMostHeldPercent * (slabs / blocks) / ceil_div(slabs, blocks));
+  return run_tiles * std::min(most, kHoldPercent) / 100;
 }
 
 int largest_tile_bytes(std::span<const Weight> weights) {

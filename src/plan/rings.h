@@ -38,8 +38,9 @@ struct Rings {
 
   /// The number of tiles that a warp multiplies before it lets the next kernel start (PDL), or 0 to
   /// let it start at once. The next kernel's first reads then keep memory busy while this one ends.
-  /// It applies if this kernel does not prefetch for the next.
-  int hold_tiles() const;
+  /// It applies if this kernel does not prefetch for the next. Its `blocks` blocks share `slabs`
+  /// slabs.
+  int hold_tiles(int64_t slabs, int64_t blocks) const;
 };
 
 /// The largest tile of any of the weights.
