@@ -1,6 +1,8 @@
 // The kernel for one token: its plans on the host, and products long enough to go round its rings.
 #include "plan/matvec.h"
 
+#include <cmath>
+
 #include "formats/list.h"
 #include "formats/tiled/shape.h"
 #include "support/gpus.h"
@@ -53,6 +55,20 @@ TEST(MatvecPlan, CoversTheProductAndFitsTheGpu) {
   }
 }
 
+// A block with half of the work could end before the next kernel may start. Its multiprocessor
+// would then get two blocks of that kernel and of each one after it.
+TEST(MatvecPlan, TheNextKernelStartsBeforeTheSmallestBlockEnds) {
+  const auto held_share = [](int64_t rows) {
+    const Weight weight{Format::kIQ4_XS, rows, 14336, Device::cuda()};
+    const MatvecPlan plan =
+        plan_matvec({1, weight.cols, {&weight, 1}}, {}, MatmulPath::kAuto, kH100).value();
+    return 1.0 * plan.hold_tiles / plan.run_tiles.value();
+  };
+  const int64_t wave = int64_t{kH100.multiprocessors} * tiled::kSlabRows;
+  EXPECT_LT(held_share(2 * wave - tiled::kSlabRows), 0.4);
+  EXPECT_GT(held_share(2 * wave), 0.5);
+}
+
 // Such a product needs no workspace, and a workspace must also serve fewer tokens.
 TEST(MatvecPlan, ExpertsThatFitDoSoWithAnyNumberOfTokens) {
   constexpr int kExperts = 128, kUsed = 8;
@@ -79,6 +95,20 @@ INSTANTIATE_TEST_SUITE_P(, Matvec,
                          testing::Combine(testing::Values(kCudaStream),
                                           testing::Values(Format::kQ4_K)),
                          MatmulFixture::name);
+
+// The kernel adds up the codes' products and the offsets' apart, and here those nearly cancel.
+TEST_P(Matvec, ActivationsOfOneSignMatchInEveryFormat) {
+  const auto positive = [](int64_t /*token*/, std::span<double> x) {
+    for (double& value : x) value = std::exp(2 * value);
+  };
+  const auto level = [](int64_t /*token*/, std::span<double> x) {
+    for (double& value : x) value += 100;
+  };
+  for (const FormatInfo& info : formats()) {
+    check({.weights = {{info.format, 48}}, .cols = 8192, .edit_x = positive});
+    check({.weights = {{info.format, 48}}, .cols = 8192, .edit_x = level});
+  }
+}
 
 TEST_P(Matvec, RandomCasesMatch) {
   for_random_cases(100, [&](Random& random, uint64_t seed) {

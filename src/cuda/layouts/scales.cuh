@@ -17,6 +17,7 @@ struct Affine {
 
 /// A lane constructs this from a tile's header. `group(scales, step, group)` returns the `Affine`
 /// of a group, given the scales of one step, that step's number, and the group's index within it.
+/// The step may differ from lane to lane.
 template <class Encoding>
 class ScaleReader;
 
@@ -31,6 +32,23 @@ class ScaleReaderBase {
 
   __device__ auto step_words(const std::byte* scales) const {
     return Words<Fields::kStepWords>::load(scales, pair_);
+  }
+
+  /// Returns `word_of(step)`, and calls `word_of` with constants alone, so that it may index
+  /// registers.
+  template <class WordOf>
+  __device__ static uint32_t for_step(int step, WordOf word_of) {
+    uint32_t word = word_of(0);
+#pragma unroll
+    for (int other = 1; other < tiled::kTileSteps; ++other)
+      word = step == other ? word_of(other) : word;
+    return word;
+  }
+
+  /// The field of `fields`, which lie in a tile's header, for the group that holds a step.
+  template <class F>
+  __device__ static uint32_t header_field(const PairFields<F>& fields, int step) {
+    return for_step(step, [&](int s) { return fields.at(s * tiled::kStepCols / E::kGroupValues); });
   }
 
   /// The `Affine` for codes whose middle value stands for zero.
@@ -88,9 +106,11 @@ class ScaleReader<E> : ScaleReaderBase<E> {
 
   __device__ Affine group(const std::byte* scales, int step, int group) const {
     const Groups groups = Fields::kInHeader ? in_header_ : load(scales);
-    const int index = Fields::kInHeader ? step * tiled::kStepCols / E::kGroupValues : group;
-    const half2 d = as_half2(groups.d.at(index));
-    const half2 zero = as_half2(groups.zeros.at(index) & in_both_halves(Fields::Zeros::kMask));
+    const auto field = [&](const auto& fields) {
+      return Fields::kInHeader ? this->header_field(fields, step) : fields.at(group);
+    };
+    const half2 d = as_half2(field(groups.d));
+    const half2 zero = as_half2(field(groups.zeros) & in_both_halves(Fields::Zeros::kMask));
     return {d, __hmul2(d, __hmul2(zero, as_half2(this->kMinusCodes)))};
   }
 
@@ -123,9 +143,8 @@ class ScaleReader<E> : ScaleReaderBase<E> {
     constexpr float kLowest = E::level(0) * Fields::kScaleUnit;
     constexpr uint32_t kLowests = half2_bits(kLowest, kLowest);
     constexpr uint32_t kUnit = half2_bits(Isolated::unit(0), Isolated::unit(1));
-    const half2 d =
-        as_half2(Fields::kInHeader ? in_header_.at(step * tiled::kStepCols / E::kGroupValues)
-                                   : D(scales, this->pair_).at(0));
+    const half2 d = as_half2(Fields::kInHeader ? this->header_field(in_header_, step)
+                                               : D(scales, this->pair_).at(0));
     return {d, __hmul2(__hmul2(d, as_half2(kLowests)), as_half2(kUnit))};
   }
 
@@ -194,7 +213,7 @@ class ScaleReader<E> : ScaleReaderBase<E> {
         min_factor_(this->min_factor(words_[1])) {}
 
   __device__ Affine group(const std::byte* /*scales*/, int step, int group) const {
-    const uint32_t word = group_word(2 * step + group);
+    const uint32_t word = this->for_step(step, [&](int s) { return group_word(2 * s + group); });
     return {times_fraction(as_half2(words_[0]), word, 0x03F0),
             __hmul2(as_half2(word >> 10 & in_both_halves(0x003F)), min_factor_)};
   }

@@ -1,5 +1,5 @@
 // Unpacks tiles in shared memory into fp16 tensor-core operands. This is all that differs between
-// formats: the kernels' main loops are written once, over `TileReader`.
+// formats: the kernels' main loops are written over `TileReader`.
 #pragma once
 
 #include <type_traits>
@@ -35,13 +35,12 @@ class TileReader<E> {
     constexpr int kPairsPerGroup = tiled::kStepCols / kGroups / 8;
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      const Affine affine = scales_.group(data + Codes::kBytes, step, group);
+      const auto [scale, offset] = affine(data, step, group);
 #pragma unroll
       for (int i = 0; i < 2 * kPairsPerGroup; ++i) {
         const int odd = i % 2;
         uint32_t& pair = fragment_register(fragments, group * kPairsPerGroup + i / 2, odd);
-        pair = as_word(
-            __hfma2(as_half2(pair), broadcast(affine.scale, odd), broadcast(affine.offset, odd)));
+        pair = as_word(__hfma2(as_half2(pair), broadcast(scale, odd), broadcast(offset, odd)));
       }
     }
   }
@@ -55,15 +54,14 @@ class TileReader<E> {
 #pragma unroll
     for (int i = 0; i < 2 * levels.kGroups; ++i) {
       const int odd = i % 2;
-      const Affine affine =
-          scales_.group(data + Codes::kBytes, step, i / 2 * levels.kGroupCols / E::kGroupValues);
-      const float scale = __low2float(broadcast(affine.scale, odd)) * Isolated::unit(odd);
+      const Affine group = affine(data, step, i / 2 * levels.kGroupCols / E::kGroupValues);
+      const float scale = __low2float(broadcast(group.scale, odd)) * Isolated::unit(odd);
       levels.scales[i / 2][odd] = scale;
-      levels.offsets[i / 2][odd] = fmaf(kMid, scale, __low2float(broadcast(affine.offset, odd)));
+      levels.offsets[i / 2][odd] = fmaf(kMid, scale, __low2float(broadcast(group.offset, odd)));
     }
   }
 
- private:
+  /// The first half of `unpack`: the codes as fp16 subnormals, to which `affine` applies.
   __device__ void read_codes(const std::byte* data, StepFragments& fragments) const {
     if constexpr (MappedEncoding<E>) {
       takes_level_pairs<E>(table_) ? load_levels(data, fragments) : permute_levels(data, fragments);
@@ -73,6 +71,12 @@ class TileReader<E> {
     }
   }
 
+  /// The scale and offset of a group of the step that lies at `data`.
+  __device__ Affine affine(const std::byte* data, int step, int group) const {
+    return scales_.group(data + Codes::kBytes, step, group);
+  }
+
+ private:
   /// The even (0) or odd (1) bytes of `word`, each alone in its half.
   __device__ static uint32_t isolate_bytes(uint32_t word, int odd) {
     return __byte_perm(word, 0, odd == 0 ? 0x4240 : 0x4341);

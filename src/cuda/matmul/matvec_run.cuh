@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/matmul/matvec_block.cuh"
+#include "cuda/matmul/matvec_tile.cuh"
 #include "cuda/ptx/timed_wait.cuh"
 #include "cuda/ptx/warp_copy.cuh"
 #include "cuda/tile/ring.cuh"
@@ -131,26 +132,36 @@ class WarpRun {
     next_chunk_ += kWarps * plan_.group_blocks.value();
   }
 
-  /// Multiplies the current piece. All eight columns of the mma hold the same token.
+  /// Multiplies the current piece. Without `AffineCodes`, all eight columns of the mma hold
+  /// the same values.
   template <class Encoding>
   __device__ __forceinline__ void multiply(SharedTable table, float2& sums) {
-    const half* const x[] = {block_.activations(0) + 8 * (lane_ / 8)};
+    constexpr bool kAffine = AffineCodes<Encoding>;
+    const half* const x[] = {block_.activations(0) +
+                             (kAffine ? half_step_offset(lane_) : 8 * (lane_ / 8))};
     int steps = block_.p.weights.steps - piece_.first_tile() * kTileSteps;
 #pragma unroll 1
     do {
       const float scale = block_.tile_scales()[input_];
       const std::byte* const data = slots_ + position_.stage * plan_.slot_bytes;
       ptx::warp_copy_wait(&barriers_[position_.stage], position_.parity);
-      float products[1][4] = {};
-      multiply_tile<Encoding>(data, steps, table, lane_, x, input_ * kTileCols, products);
+      float2 products;
+      if constexpr (kAffine) {
+        products = multiply_codes<Encoding>(data, steps, table, lane_, x[0] + input_ * kTileCols);
+      } else {
+        float columns[1][4] = {};
+        multiply_tile<Encoding>(data, steps, table, lane_, x, input_ * kTileCols, columns);
+        products = {columns[0][0], columns[0][2]};
+      }
       __syncwarp();
       unfetched_ != 0 ? fetch(position_.stage) : prefetch_next();
       if (++multiplied_ == plan_.hold_tiles) ptx::griddep_launch_dependents();
       position_.advance(plan_.slots);
-      sums = {fmaf(products[0][0], scale, sums.x), fmaf(products[0][2], scale, sums.y)};
+      sums = {fmaf(products.x, scale, sums.x), fmaf(products.y, scale, sums.y)};
       ++input_;
       steps -= kTileSteps;
     } while (--count_ > 0);
+    if constexpr (kAffine) sums = {warp_sum<4>(sums.x), warp_sum<4>(sums.y)};
   }
 
   const Block& block_;
