@@ -146,6 +146,22 @@ TEST_P(Sample, FiltersKeepExactlyTheirTokensInALargeVocabulary) {
   }
 }
 
+// A GPU treats up to 256 remaining tokens in another way than more.
+TEST_P(Sample, TopKKeepsAnyNumberOfTies) {
+  constexpr int kVocab = 40000, kStride = 131;
+  const Sampling settings{.top_k = 5, .top_p = 0.9F, .temperature = 1e30F};
+  for (const int ties : {5, 255, 256, 257, 300}) {
+    std::vector<double> logits = rounded(DType::kF32, random_.normals(kVocab));
+    std::set<double> kept;
+    for (int token = 7; token < ties * kStride; token += kStride) {
+      logits[token] = 9;
+      kept.insert(token);
+    }
+    const std::vector<double> drawn = draw(logits, kVocab, std::vector(16 * ties, settings));
+    EXPECT_EQ(std::set(drawn.begin(), drawn.end()), kept) << ties;
+  }
+}
+
 TEST_P(Sample, TheSeedSelectsTheDraws) {
   const std::vector<double> logits = random_.normals(3000);
   const auto draws = [&](uint64_t seed) {

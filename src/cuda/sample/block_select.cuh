@@ -21,6 +21,18 @@ class BlockSelect {
     return warp_sum(__uint_as_float(exchange(__float_as_uint(warp_sum(value)))));
   }
 
+  /// The sum of `value` over the threads before this one.
+  __device__ uint32_t sum_before(uint32_t value) {
+    const unsigned lane = threadIdx.x % 32;
+    uint32_t through = value;
+    for (unsigned step = 1; step < 32; step *= 2) {
+      const uint32_t earlier = __shfl_up_sync(kAllLanes, through, step);
+      if (lane >= step) through += earlier;
+    }
+    const auto of_warp = static_cast<uint32_t>(exchange(__shfl_sync(kAllLanes, through, 31)));
+    return ptx::redux_add(lane < threadIdx.x / 32 ? of_warp : 0) + through - value;
+  }
+
   /// The largest key in [low, high] such that the items from it up weigh at least `target`, or
   /// `low` if there is none. `for_each(visit)` calls `visit(key)` for each of this thread's items,
   /// none of them above `high`. `target` is positive, and the weights sum to less than 2^32.
@@ -56,18 +68,6 @@ class BlockSelect {
     if (threadIdx.x % 32 == 0) of_warps_[threadIdx.x / 32] = of_warp;
     __syncthreads();
     return of_warps_[threadIdx.x % 32];
-  }
-
-  /// The sum of `value` over the threads before this one.
-  __device__ uint32_t sum_before(uint32_t value) {
-    const unsigned lane = threadIdx.x % 32;
-    uint32_t through = value;
-    for (unsigned step = 1; step < 32; step *= 2) {
-      const uint32_t earlier = __shfl_up_sync(kAllLanes, through, step);
-      if (lane >= step) through += earlier;
-    }
-    const auto of_warp = static_cast<uint32_t>(exchange(__shfl_sync(kAllLanes, through, 31)));
-    return ptx::redux_add(lane < threadIdx.x / 32 ? of_warp : 0) + through - value;
   }
 
   uint64_t of_warps_[kThreads / 32];

@@ -3,8 +3,9 @@
 // A row is cut into at most 1024 groups of tokens. A warp finds the best token of each group, and
 // the row's last block to finish does the rest alone. A greedy draw needs only the groups' best
 // tokens. For other draws, those show which groups can hold a token that passes the filters, and
-// the block searches only these groups: with top-k, k of them. Only a draw with neither top-k nor
-// min-p reads the whole row again.
+// the block searches only these groups: with top-k, k of them. If few tokens remain, they are
+// then collected in shared memory. Only a draw with neither top-k nor min-p reads the whole row
+// again.
 #include "cuda/sample/sample.h"
 
 #include <algorithm>
@@ -25,6 +26,9 @@ constexpr int kWarps = kThreads / 32;
 constexpr int kMaxGroups = kThreads;  // The last block gives each group a thread.
 constexpr int kLoadsInFlight = 8;
 constexpr int kGroupsInFlight = 4;
+/// The most candidates that are collected. Each is compared with all of the others, so this limits
+/// the time. A top-k of 40 usually leaves about 50.
+constexpr int kFewTokens = 256;
 static_assert(kMaxGroups % kGroupsInFlight == 0);
 
 /// Outranks every token, for a row that holds a NaN or plus infinity.
@@ -44,10 +48,18 @@ struct SampleParams {
   uint32_t* arrivals;   // [rows].
 };
 
+struct Candidate {
+  float logit;
+  int token;
+  uint32_t weight;
+};
+
 struct Shared {
   BlockSelect block;
   int live_groups[kMaxGroups];
   int live_in_warp[kWarps];
+  Candidate few[kFewTokens];
+  int found;
 };
 
 /// The tokens of a row whose keys are at least a threshold, the floor. A key is a logit's bits in
@@ -63,6 +75,7 @@ class Candidates {
   /// Raises the floor to `key`, and lists in order the groups that reach it.
   __device__ void raise_floor(uint32_t key) {
     floor_ = max(floor_, key);
+    if (few_ > 0) return;
     const unsigned lane = threadIdx.x % 32;
     const unsigned warp = threadIdx.x / 32;
     const bool live = group_key_ >= floor_;
@@ -77,10 +90,26 @@ class Candidates {
     __syncthreads();  // The list is there.
   }
 
+  /// If the candidates are few, gives each a thread, so that the groups need not be read again.
+  __device__ void collect() {
+    int count = 0;
+    for_each([&](float, int) { ++count; });
+    auto place = static_cast<int>(shared_.block.sum_before(count));
+    if (threadIdx.x == kThreads - 1) shared_.found = place + count;
+    if (count > 0 && place + count <= kFewTokens)
+      for_each([&](float logit, int token) { shared_.few[place++] = {logit, token}; });
+    __syncthreads();  // The candidates and their number are there.
+    if (shared_.found <= kFewTokens) few_ = shared_.found;
+  }
+
   /// Calls `visit(logit, token)` for each candidate that belongs to this thread.
   template <class Visit>
   __device__ void for_each(Visit visit) const {
     const float least = value_of(floor_);
+    if (few_ > 0) {
+      if (threadIdx.x < few_ && own().logit >= least) visit(own().logit, own().token);
+      return;
+    }
     for (int first = threadIdx.x; first < listed_tokens_; first += kLoadsInFlight * kThreads) {
       int tokens[kLoadsInFlight];
       float logits[kLoadsInFlight];
@@ -99,6 +128,7 @@ class Candidates {
   /// Raises the floor to the highest key from which the candidates' weights add up to `target`.
   template <class WeightOf>
   __device__ void keep_weight(uint32_t best_key, uint32_t target, WeightOf weight_of) {
+    if (few_ > 0) return keep_weight_of_few(target, weight_of);
     const auto each_key = [&](auto visit) {
       for_each([&](float logit, int) { visit(key_of(logit)); });
     };
@@ -106,6 +136,23 @@ class Candidates {
   }
 
  private:
+  __device__ Candidate& own() const { return shared_.few[threadIdx.x]; }
+
+  template <class WeightOf>
+  __device__ void keep_weight_of_few(uint32_t target, WeightOf weight_of) {
+    for_each([&](float logit, int) { own().weight = weight_of(key_of(logit)); });
+    __syncthreads();  // The weights are there.
+    uint32_t reached = floor_;
+    for_each([&](float logit, int) {
+      uint32_t weight = 0;
+#pragma unroll 4
+      for (int i = 0; i < few_; ++i)
+        weight += shared_.few[i].logit >= logit ? shared_.few[i].weight : 0;
+      if (weight >= target) reached = max(reached, key_of(logit));
+    });
+    floor_ = static_cast<uint32_t>(shared_.block.max(reached));
+  }
+
   __device__ int listed_token(int index) const {
     if (index >= listed_tokens_) return p_.vocab;
     const int group = shared_.live_groups[index >> p_.group_shift];
@@ -119,6 +166,7 @@ class Candidates {
   Shared& shared_;
   uint32_t floor_ = key_of(-INFINITY);
   int listed_tokens_ = 0;
+  int few_ = 0;  // The number of collected candidates, or 0 if they are not collected.
 };
 
 /// Writes the best token of each group to `group_bests`. A warp takes `Groups` neighbouring groups
@@ -181,6 +229,7 @@ __device__ int draw(const SampleParams& p, const float* logits, const Sampling& 
     const auto own_group = [&](auto visit) { visit(group_key); };
     candidates.raise_floor(
         shared.block.threshold(candidates.floor(), best_key, settings.top_k, own_group, one_each));
+    if (settings.top_k <= kFewTokens) candidates.collect();
     candidates.keep_weight(best_key, settings.top_k, one_each);
   }
 
