@@ -195,9 +195,17 @@ def test_the_first_mistral_alone_has_a_window(settings_of, base, window):
         ),
     ],
 )
+@pytest.mark.filterwarnings("error:.*yarn_attn_factor")
 def test_yarns_attention_factor_is_applied(tmp_path, settings, amplitude):
     model = family_model("qwen3", rope_parameters=YARN | {"attention_factor": amplitude})
     assert_both_doors_match(model, edited(model, tmp_path, settings))
+
+
+def test_an_attention_factor_with_two_readings_is_reported(tmp_path):
+    model = family_model("qwen3", rope_parameters=YARN | {"attention_factor": 1.5 * YARN_AMPLITUDE})
+    path = edited(model, tmp_path, {"rope.scaling.yarn_attn_factor": 1.5})
+    with pytest.warns(UserWarning, match="yarn_attn_factor is 1.5, and is taken to multiply"):
+        assert_both_doors_match(model, path)
 
 
 @pytest.mark.parametrize(

@@ -81,6 +81,7 @@ DecoderConfig read_gguf_config(Loader& loader, Settings& settings, const GgufDef
   settings.ignore("attention.layer_norm_epsilon");  // These families have RMS norms alone.
   settings.ignore("tensor_data_layout");
   keep_text_settings(settings);
+  for (const std::string& doubt : settings.doubts()) loader.warn(doubt);
   return config;
 }
 

@@ -87,7 +87,7 @@ void Loader::finish() {
     });
   }
   if (scales_cache) {
-    warnings_.emplace_back(
+    warn(
         "the checkpoint's scales for a quantized KV cache are not used: the cache has the type "
         "that kv_type names, and a quantized one finds a scale for each token");
   }

@@ -125,7 +125,8 @@ class Loader : public TensorSet {
 
   /// Throws if a tensor that could affect the output was neither loaded nor skipped.
   void finish();
-  /// After `finish`: what the checkpoint states and the model does not follow.
+  void warn(std::string text) { warnings_.push_back(std::move(text)); }
+  /// After `finish`: what the checkpoint states and the model may not follow.
   const std::vector<std::string>& warnings() const { return warnings_; }
 
  private:

@@ -30,9 +30,18 @@ void read_gguf_yarn(Settings& settings, RopeConfig& rope, double factor, int ori
       settings.spelling({"rope.scaling.yarn_ext_factor", "rope.scaling.extrapolation_factor"}),
       1.0);
   // llama.cpp's converter writes this key for `attn_factor`, which multiplies the amplitude, and
-  // for `attention_factor`, which replaces it. A value that repeats the amplitude is the second.
-  const double stated = settings.positive("rope.scaling.yarn_attn_factor", 1);
-  if (std::abs(stated / rope_amplitude(rope) - 1) > 1e-3) multiply_amplitude(rope, stated);
+  // for `attention_factor`, which replaces it. A value that repeats the amplitude is the second,
+  // and one that cancels it is the first.
+  const char* const key = "rope.scaling.yarn_attn_factor";
+  const double stated = settings.positive(key, 1), implied = rope_amplitude(rope);
+  const auto is_about = [&](double value) { return std::abs(stated / value - 1) <= 1e-3; };
+  if (is_about(implied)) return;
+  if (!is_about(1) && !is_about(1 / implied) && implied != 1) {
+    settings.doubt(key, stated,
+                   "is taken to multiply YaRN's amplitude. If the model's config.json calls it "
+                   "attention_factor, which replaces the amplitude, load that folder instead");
+  }
+  multiply_amplitude(rope, stated);
 }
 
 void read_hf_yarn(Settings& settings, RopeConfig& rope, int context, int original_context) {

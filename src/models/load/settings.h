@@ -74,6 +74,12 @@ class Settings {
   std::optional<std::string> unread() const;
   void refuse_unread() const;
 
+  /// For a setting whose value can be read in two ways. `reading` says which was taken.
+  void doubt(std::string_view name, double value, std::string_view reading) {
+    doubts_.push_back(concat(prefix_, name, " is ", value, ", and ", reading));
+  }
+  const std::vector<std::string>& doubts() const { return doubts_; }
+
   template <class T>
   void expect(bool condition, std::string_view name, const T& value,
               std::string_view rule = "qmill does not implement that") const {
@@ -92,6 +98,7 @@ class Settings {
   std::string prefix_;
   std::set<std::string> asked_;
   std::set<std::string> nullable_;
+  std::vector<std::string> doubts_;
 };
 
 }  // namespace qmill::models
