@@ -24,8 +24,9 @@ constexpr int kHandOverClocksPerToken = 16;
 constexpr int kMemoryBytesPerClock = 10;
 constexpr int kCachedWeightBytes = 32 << 20;
 /// The factor on the work of the second of two side-by-side launches. It starts later, which
-/// matters with few tokens.
+/// matters most with few tokens. The second factor is for more than 128.
 constexpr int kLateStartPercent = 150;
+constexpr int kWideLateStartPercent = 120;
 
 /// With narrower tiles, the activations are too small a share of the traffic to be worth
 /// multicasting.
@@ -118,8 +119,9 @@ int first_launch_share(const MatmulShape& first, const MatmulShape& rest,
     }
     return sum;
   };
-  const int64_t later = few_tokens ? work(rest) * kLateStartPercent / 100 : work(rest);
-  const int64_t fair = device.multiprocessors * work(first) / (work(first) + later);
+  const int64_t later = work(rest) * (few_tokens ? kLateStartPercent : kWideLateStartPercent);
+  const int64_t earlier = work(first) * 100;
+  const int64_t fair = device.multiprocessors * earlier / (earlier + later);
   return static_cast<int>(
       std::clamp<int64_t>(fair, 1, device.multiprocessors - std::ssize(rest.weights)));
 }

@@ -5,7 +5,7 @@
 
 #include "cuda/experts/mixture_block.cuh"
 #include "cuda/matmul/input.cuh"
-#include "cuda/ptx/copy.cuh"
+#include "cuda/matmul/panel_copy.cuh"
 #include "cuda/ptx/forget.cuh"
 #include "cuda/tile/activation.cuh"
 
@@ -69,11 +69,8 @@ class Producer {
       ptx::Mbarrier* const full = &block_.control.full[ring_.stage];
       ptx::mbarrier_wait(&block_.control.empty[ring_.stage], ring_.parity ^ 1);
       ptx::mbarrier_arrive_expect_tx(full, slabs * bytes);
-      std::byte* to = block_.tile(ring_.stage, 0);
-      const std::byte* from = first + offset;
-#pragma unroll 4
-      for (int slab = 0; slab < slabs; ++slab, to += p_.plan.tile_pitch, from += slab_bytes)
-        ptx::cp_async_bulk(to, from, bytes, full, policy);
+      copy_panel<kConsumerWarps>(block_.tile(ring_.stage, 0), p_.plan.tile_pitch, first + offset,
+                                 slab_bytes, bytes, slabs, full, policy);
       ring_.advance(MixturePlan::kStages);
     }
   }

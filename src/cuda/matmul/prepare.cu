@@ -1,7 +1,8 @@
 // Converts activations to the rows that the kernels for many tokens read, with their norm applied:
 // fp16, FP8 or int8 with one scale for each token, or int8 with one for each 32 values. A block
 // takes a token and reads it once, if it fits the registers. With experts it takes one input of a
-// token, and writes a row for each slot that uses it.
+// token, and writes a row for each slot that uses it. If there are many inputs and each needs only
+// one warp, several share a block.
 
 #include "cuda/launch.cuh"
 #include "cuda/matmul/input.cuh"
@@ -18,6 +19,8 @@ namespace {
 constexpr int kMaxThreads = 512;
 /// A block of this size fits beside a narrow wgmma block.
 constexpr int kGuestThreads = 256;
+/// The warps that share a block. A block of one takes longer to start than to convert its input.
+constexpr int kSharingWarps = 4;
 constexpr int kMaxHeldRuns = 4;  // The runs of eight values that a thread keeps in registers.
 constexpr int kRunCols = Run::kCols;
 
@@ -30,6 +33,7 @@ __device__ void reduce_over_block(Peak& peak, double& squares) {
   __shared__ double warp_squares[kMaxThreads / 32];
   const unsigned lane = threadIdx.x % 32;
   peak.reduce_over_warp();
+  if (blockDim.x == 32) return;  // The block's other warps have other inputs, or have ended.
   if (lane == 0) {
     warp_peaks[threadIdx.x / 32] = peak.bits;
     warp_squares[threadIdx.x / 32] = squares;
@@ -254,7 +258,8 @@ __global__ void __launch_bounds__(kMaxThreads, (kIsLight<T, F> ? 2 : 1))
   prefetch_norm_weights(p.in);
   ptx::griddep_wait();
   const unsigned inputs = max(p.routing.inputs, 1);
-  prepare_token<T, Aligned, F>(p, blockIdx.x / inputs, blockIdx.x % inputs);
+  const unsigned index = blockIdx.x * blockDim.y + uniform(threadIdx.y);
+  if (index / inputs < p.in.tokens) prepare_token<T, Aligned, F>(p, index / inputs, index % inputs);
 }
 
 /// `prepare_plain_bf16` is `prepare_activations` for aligned bf16 without a norm or experts, whose
@@ -323,14 +328,16 @@ auto kernel_for(Form form, const Input& in) {
 }  // namespace
 
 void launch_prepare_activations(const DeviceContext& ctx, const PrepareParams& params) {
-  const auto blocks = static_cast<unsigned>(params.in.tokens * std::max(params.routing.inputs, 1));
+  const auto inputs = static_cast<unsigned>(params.in.tokens * std::max(params.routing.inputs, 1));
   // Few tokens are bound by latency, and many by how much each thread has in flight.
-  const bool few = static_cast<int>(blocks) <= ctx.info().multiprocessors;
-  if (static_cast<int>(blocks) <= 2 * ctx.info().multiprocessors && is_plain_bf16(params))
-    return launch(ctx, prepare_plain_bf16, {dim3(blocks), dim3(kGuestThreads)}, params);
+  const bool few = static_cast<int>(inputs) <= ctx.info().multiprocessors;
+  if (static_cast<int>(inputs) <= 2 * ctx.info().multiprocessors && is_plain_bf16(params))
+    return launch(ctx, prepare_plain_bf16, {dim3(inputs), dim3(kGuestThreads)}, params);
   const int wanted = round_up(ceil_div(params.in.cols, (few ? 1 : kMaxHeldRuns) * kRunCols), 32);
   const int threads = std::min(wanted, few ? kGuestThreads : kMaxThreads);
-  launch(ctx, kernel_for(params.rows.form, params.in), {dim3(blocks), dim3(threads)}, params);
+  const unsigned together = !few && threads == 32 ? kSharingWarps : 1;
+  launch(ctx, kernel_for(params.rows.form, params.in),
+         {dim3(ceil_div(inputs, together)), dim3(threads, together)}, params);
 }
 
 }  // namespace qmill::cuda

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/layouts/tables.cuh"
+#include "cuda/matmul/panel_copy.cuh"
 #include "cuda/matmul/tile_sums.cuh"
 #include "cuda/matmul/wgmma.h"
 #include "cuda/ptx/cluster.cuh"
@@ -156,23 +157,23 @@ __device__ inline void produce_weights(const Block& block) {
     const std::byte* const first_slab = part.slabs + piece.tokens.expert * block.p.expert_bytes +
                                         piece.first_row / kSlabRows * part.slab_bytes;
     const int tile_bytes = part.shape.tile_bytes();
+    const int end = piece.end * tile_bytes;
 #pragma unroll 1
-    for (int offset = piece.begin * tile_bytes; offset < piece.end * tile_bytes;
-         offset += slab_pitch) {
+    for (int offset = piece.begin * tile_bytes; offset < end; offset += slab_pitch) {
       ptx::Mbarrier* const full = &barriers.full[ring.stage];
+      std::byte* const stage = block.weights + ring.stage * plan.weight_stage_bytes;
       if (ring.stage == 0 && ring.parity == 1) block.wait_for_input();
       ptx::mbarrier_wait(&barriers.empty[ring.stage], ring.parity ^ 1);
       ptx::mbarrier_arrive_expect_tx(full, slabs * slab_pitch);
+      int filled = max(min(slab_bytes - offset, slab_pitch), 0);
+      if (filled > 0) {
+        copy_panel<kConsumerWarps>(stage, slab_pitch, first_slab + offset, slab_bytes, filled,
+                                   slabs, full, policy);
+      }
 #pragma unroll 1
-      for (int filled = 0, bytes = 0; filled < slab_pitch; filled += bytes) {
-        const int left = slab_bytes - offset - filled;
-        bytes = left > 0 ? min(left, slab_pitch) : part.shape.step_bytes;
-        std::byte* to = block.weights + ring.stage * plan.weight_stage_bytes + filled;
-        const std::byte* from = first_slab + (left > 0 ? offset : part.shape.header_bytes);
-#pragma unroll 1
-        for (int slab = 0; slab < slabs; ++slab, to += slab_pitch, from += slab_bytes) {
-          ptx::cp_async_bulk(to, from, bytes, full, policy);
-        }
+      for (; filled < slab_pitch; filled += part.shape.step_bytes) {
+        copy_slabs(stage + filled, slab_pitch, first_slab + part.shape.header_bytes, slab_bytes,
+                   part.shape.step_bytes, slabs, full, policy);
       }
       ring.advance(plan.weight_stages);
     }
