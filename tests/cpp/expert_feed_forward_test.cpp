@@ -212,6 +212,8 @@ TEST_P(ExpertFeedForward, RandomBf16IntermediatesMatchReference) {
     prepare(random.pick({1, 700, 700}), random.pick({64, 72, 301}), random.pick({96, 97}));
     args_.bf16_intermediates = true;
     args_.accumulate = random.coin();
+    // Among so many tokens, weights of either sign would cancel two uses of one expert.
+    tensors_.at("weights").upload(random_.normals(args_.weights.elements(), 0.1, 1));
     if (random.coin()) args_.gate_up_bias = random_bias("gate_up_bias", args_.gate_up);
     if (random.coin()) args_.down_bias = random_bias("down_bias", args_.down);
     check_in_a_graph();
