@@ -33,7 +33,7 @@ struct Control {
   /// Completes when the consumers have finished the piece in the same place of `queue`.
   ptx::Mbarrier results[WgmmaPlan::kMaxStages];
   Piece queue[WgmmaPlan::kMaxStages];  ///< An empty piece ends the list.
-  int worker;  ///< The cluster's index in the schedule. Only its first block has it.
+  int worker;                          ///< The cluster's index in the schedule, if `Block::claims`.
 };
 static_assert(sizeof(Control) <= WgmmaPlan::kControlBytes);
 
@@ -75,6 +75,10 @@ struct Block {
     return piece.end == p.weights.tiles ? p.result_stages : 0;
   }
 
+  /// Whether this block finds the cluster's index in the schedule itself. If that takes a ticket,
+  /// only the cluster's first block draws one.
+  __device__ bool claims() const { return rank == 0 || p.ticket_counter == nullptr; }
+
   __device__ void initialize(int warp) const {
     // A warp initializes one barrier at a time, each in some 25 ns, so the warps share them out.
     if (ptx::elect_one()) {
@@ -93,7 +97,7 @@ struct Block {
         ptx::fence_mbarrier_init();
       }
       // No thread lets the next kernel start before the work is claimed.
-      if (warp == kConsumerWarps && rank == 0) control.worker = claim_worker(p, p.plan);
+      if (warp == kConsumerWarps && claims()) control.worker = claim_worker(p, p.plan);
       // Such launches read what an earlier kernel wrote without a `griddep_wait`, which would have
       // invalidated L1. The fence does so instead.
       if (warp == kConsumerWarps + 1 && (p.joins_previous || p.groups.tiles != nullptr))
@@ -117,9 +121,10 @@ struct Block {
 /// Computes the block's pieces ahead of the other warps, which the schedule's divisions would
 /// delay.
 __device__ inline void produce_pieces(const Block& block) {
-  // The cluster's first block is still running here, since it waits for this block's consumers.
+  // With tickets every cluster has a piece, so its first block is still running here: it waits for
+  // this block's consumers.
   const int worker =
-      block.rank == 0 ? block.control.worker : ptx::ld_cluster(&block.control.worker, 0);
+      block.claims() ? block.control.worker : ptx::ld_cluster(&block.control.worker, 0);
   const Pieces pieces(block.p, block.p.plan, worker, TileSchedule::Order::kInStep);
   const int count = pieces.size();
   RingPosition ring;
