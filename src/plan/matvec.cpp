@@ -137,6 +137,8 @@ std::optional<MatvecPlan> cheapest_plan(const MatmulShape& shape, const ExpertUs
           shape.experts == 0)
         break;
     }
+    // So are those that would leave the next kernel no room, where a pair of its blocks may.
+    if (shape.experts == 0 && !cheapest.plan()) break;
   }
   return cheapest.plan();
 }

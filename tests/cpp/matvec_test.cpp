@@ -5,6 +5,7 @@
 
 #include "formats/list.h"
 #include "formats/tiled/shape.h"
+#include "plan/matmul_stream.h"
 #include "support/gpus.h"
 #include "support/matmul_fixture.h"
 #include "support/random_cases.h"
@@ -67,6 +68,14 @@ TEST(MatvecPlan, TheNextKernelStartsBeforeTheSmallestBlockEnds) {
   const int64_t wave = int64_t{kH100.multiprocessors} * tiled::kSlabRows;
   EXPECT_LT(held_share(2 * wave - tiled::kSlabRows), 0.4);
   EXPECT_GT(held_share(2 * wave), 0.5);
+}
+
+TEST(MatvecPlan, LeavesToTheStreamingKernelWhatNeedsAWholeMultiprocessor) {
+  const Weight down{Format::kQ4_K, 8192, 28672, Device::cuda()};  // Llama 3 70B's.
+  const MatmulShape shape{1, down.cols, {&down, 1}};
+  EXPECT_FALSE(plan_matvec(shape, {}, MatmulPath::kAuto, kH100));
+  EXPECT_EQ(plan_stream(shape, MatmulPath::kAuto, kH100).value().shared_bytes,
+            kH100.half_shared_bytes());
 }
 
 // Such a product needs no workspace, and a workspace must also serve fewer tokens.
