@@ -4,13 +4,13 @@ The stages lie on one GPU, or on the CPU, whose ops refuse a tensor of another s
 GPU's would.
 """
 
-import numpy as np
 import pytest
 
 import qmill
 from qmill._engine import Engine, LoadOptions, Request
 from support.adapters import adapt
-from support.families import FAMILIES, LENGTH, assert_matches, family_model
+from support.blocks import row_error
+from support.families import FAMILIES, LENGTH, TOLERANCE, assert_matches, family_model
 from support.mtp import MtpLayer
 from support.requests import GREEDY, run
 
@@ -26,11 +26,15 @@ def stages(device, shares):
 def test_each_family_gives_the_logits_of_one_device(tmp_path, device, family):
     model = family_model(family)
     model.save_pretrained(tmp_path)
-    whole = Engine(tmp_path, LoadOptions(device, chunk=50)).logits(range(LENGTH))
-    for shares in SHARES.values():
-        split = Engine(tmp_path, LoadOptions(stages(device, shares), chunk=50, tensor_split=shares))
-        assert "its layers are split" in split.placement
-        np.testing.assert_array_equal(split.logits(range(LENGTH)), whole)
+    # With 9 to 64 tokens, a product's kernel depends on its neighbours on the same GPU, and so does
+    # its rounding. Chunks of 72 and 8 tokens must give the same bits.
+    for chunk, tolerance in [(72, 0), (50, TOLERANCE / 2)]:
+        whole = Engine(tmp_path, LoadOptions(device, chunk=chunk)).logits(range(LENGTH))
+        for shares in SHARES.values():
+            options = LoadOptions(stages(device, shares), chunk=chunk, tensor_split=shares)
+            split = Engine(tmp_path, options)
+            assert "its layers are split" in split.placement
+            assert row_error(split.logits(range(LENGTH)), whole) <= tolerance
     assert_matches(model, tmp_path, stages(device, (1, 1)), tensor_split=(1, 1))
 
 
