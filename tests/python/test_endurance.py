@@ -64,7 +64,7 @@ def test_loading_and_freeing_leaks_nothing(device, endless):
             with pytest.raises(qmill.OutOfMemoryError):
                 Engine(endless, LoadOptions(device, cache_tokens=2**31 - 1, sequences=1024))
 
-    use(3)
+    use(20)  # The allocators' and the driver's pools grow over the first of these.
     before = in_use(device)
     use(20)
     assert_no_growth(before, in_use(device))

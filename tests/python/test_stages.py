@@ -4,12 +4,12 @@ The stages lie on one GPU, or on the CPU, whose ops refuse a tensor of another s
 GPU's would.
 """
 
+import numpy as np
 import pytest
 
 import qmill
 from qmill._engine import Engine, LoadOptions, Request
 from support.adapters import adapt
-from support.blocks import row_error
 from support.families import FAMILIES, LENGTH, TOLERANCE, assert_matches, family_model
 from support.mtp import MtpLayer
 from support.requests import GREEDY, run
@@ -34,7 +34,8 @@ def test_each_family_gives_the_logits_of_one_device(tmp_path, device, family):
             options = LoadOptions(stages(device, shares), chunk=chunk, tensor_split=shares)
             split = Engine(tmp_path, options)
             assert "its layers are split" in split.placement
-            assert row_error(split.logits(range(LENGTH)), whole) <= tolerance
+            errors = np.linalg.norm(split.logits(range(LENGTH)) - whole, axis=1)
+            assert np.all(errors <= tolerance * np.linalg.norm(whole, axis=1))
     assert_matches(model, tmp_path, stages(device, (1, 1)), tensor_split=(1, 1))
 
 
