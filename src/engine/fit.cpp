@@ -254,9 +254,10 @@ void require_fit(const std::string& name, const MemoryPlan& plan, size_t host_fr
 
 }  // namespace
 
-Machine Machine::around(Device device) {
-  Machine machine{[](Device own) {
-    const Context usable(own, 1);
+Machine Machine::around(Device device, int threads) {
+  Machine machine{[threads](Device own) {
+    // Under a limit on address space, the model's threads take a good part of the room.
+    const Context usable(own, own.is_cuda() ? 1 : threads);
     return free_memory(own);
   }};
   for (int index = 0; device.is_cuda() && index < cuda_device_count(); ++index)

@@ -17,8 +17,8 @@ struct Machine {
   std::function<size_t(Device)> free_bytes;
   std::vector<Device> visible{};  ///< Those that a model may take without being told to.
 
-  /// This machine, for a model that starts on `device`.
-  static Machine around(Device device);
+  /// This machine, for a model that starts on `device`. `threads` is as in `ModelOptions`.
+  static Machine around(Device device, int threads);
 };
 
 /// Checks the options and the whole checkpoint, and sizes the model without loading it. Throws

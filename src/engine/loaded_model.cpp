@@ -76,7 +76,8 @@ std::vector<StageInfo> LoadedModel::describe_stages() const {
 DraftSource LoadedModel::plan(const io::Checkpoint& checkpoint, const ModelOptions& options,
                               Driver driver) {
   const auto plan_with = [&](const DraftSource& draft) {
-    return plan_memory(checkpoint, options, Machine::around(options.device), driver, draft);
+    return plan_memory(checkpoint, options, Machine::around(options.device, options.threads),
+                       driver, draft);
   };
   // An MTP layer that nobody asked for must neither stop its model nor push that onto more devices.
   if (driver == Driver::kScheduler) {
