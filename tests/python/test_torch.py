@@ -2,6 +2,7 @@
 
 import copy
 import io
+import sys
 
 import accelerate
 import numpy as np
@@ -156,6 +157,20 @@ def test_linear_moves_between_devices_by_any_means():
     for buffer in layer.buffers():  # As diffusers' group offloading does.
         buffer.data = buffer.data.cuda()
     assert torch.equal(layer(x.cuda()), on_gpu)
+
+
+def test_a_replica_for_data_parallel_multiplies_by_its_own_copy(monkeypatch):
+    def broadcast(tensors, devices, detach):  # Torch's own needs a GPU for each replica.
+        return [[tensor.clone() for tensor in tensors] for _ in devices]
+
+    module = sys.modules[nn.parallel.replicate.__module__]
+    monkeypatch.setattr(module, "_broadcast_coalesced_reshape", broadcast)
+    layer, x = linear("cpu"), randn(3, COLS)
+    replicas = nn.parallel.replicate(layer, [0, 1])
+    layer.load_state_dict(linear("cpu", seed=1).state_dict())
+    assert torch.equal(layer(x), linear("cpu", seed=1)(x))
+    for replica in replicas:
+        assert torch.equal(replica(x), linear("cpu")(x))
 
 
 def test_linear_runs_under_accelerates_offloading(device):

@@ -202,6 +202,14 @@ class QuantizedModule(nn.Module):
             if isinstance(child, PackedWeight):
                 setattr(self, name, self._modules.pop(name))
 
+    def _replicate_for_data_parallel(self) -> Any:
+        """A replica's weights read its own buffers, which `nn.DataParallel` then fills."""
+        replica = super()._replicate_for_data_parallel()
+        for name, weight in self._quantized_weights().items():
+            own = vars(replica)[name] = weight._replicate_for_data_parallel()
+            own._places = [(replica._buffers, _buffer_name(name))]
+        return replica
+
     def _quantized_weights(self) -> dict[str, PackedWeight]:
         return {name: w for name, w in vars(self).items() if isinstance(w, PackedWeight)}
 
