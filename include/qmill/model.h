@@ -103,7 +103,7 @@ struct ModelInfo {
   std::vector<int32_t> stop_ids{};  ///< The tokens that end an answer, in ascending order.
   DrafterType drafter = DrafterType::kNone;
   int max_drafts = 0;
-  /// What the checkpoint states and the model does not follow, for the user to read.
+  /// What the checkpoint states or holds and the model does not use, for the user to read.
   std::vector<std::string> warnings{};
   Precision activations = Precision::k16Bit;  ///< What `ModelOptions` or the checkpoint allows.
   size_t host_bytes = 0;                      ///< Of the weights that a GPU leaves to the host:

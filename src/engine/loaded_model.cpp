@@ -18,7 +18,8 @@ auto reach_of(const MemoryPlan& plan) {
 
 LoadedModel::LoadedModel(const io::Checkpoint& checkpoint, const ModelOptions& options,
                          Driver driver) {
-  const DraftSource draft = plan(checkpoint, options, driver);
+  std::vector<std::string> warnings;
+  const DraftSource draft = plan(checkpoint, options, driver, warnings);
   std::vector<Device> devices;
   for (const StagePlan& stage : plan_.stages) devices.push_back(stage.room.device);
   stages_ = std::make_unique<Stages>(devices, options.threads);
@@ -33,6 +34,7 @@ LoadedModel::LoadedModel(const io::Checkpoint& checkpoint, const ModelOptions& o
   };
   networks_ = std::make_unique<Networks>(
       load_networks(*stages_, checkpoint, options, draft, plan_.placement, arenas, progress));
+  warnings.insert(warnings.end(), networks_->warnings.begin(), networks_->warnings.end());
 
   // Allocated last, so that packing can use this memory.
   queues_ = std::make_unique<StepQueues>(*stages_, *networks_, options.kv_type, plan_);
@@ -52,7 +54,7 @@ LoadedModel::LoadedModel(const io::Checkpoint& checkpoint, const ModelOptions& o
            .stop_ids = models::stop_ids(checkpoint),
            .drafter = draft.type,
            .max_drafts = draft.drafts,
-           .warnings = networks_->warnings,
+           .warnings = std::move(warnings),
            .activations = networks_->activations,
            .host_bytes = plan_.host_weight_bytes,
            .host_layers = plan_.placement.host_layers,
@@ -74,7 +76,7 @@ std::vector<StageInfo> LoadedModel::describe_stages() const {
 }
 
 DraftSource LoadedModel::plan(const io::Checkpoint& checkpoint, const ModelOptions& options,
-                              Driver driver) {
+                              Driver driver, std::vector<std::string>& warnings) {
   const auto plan_with = [&](const DraftSource& draft) {
     return plan_memory(checkpoint, options, Machine::around(options.device, options.threads),
                        driver, draft);
@@ -90,8 +92,10 @@ DraftSource LoadedModel::plan(const io::Checkpoint& checkpoint, const ModelOptio
       if (!automatic || draft.type == DrafterType::kNone || on_one_device ||
           reach_of(plan_) <= reach_of(plan_with({})))
         return draft;
-    } catch (const Error&) {
+      warnings.emplace_back("running without the MTP layer, which does not fit beside the model");
+    } catch (const Error& error) {
       if (!automatic) throw;
+      warnings.push_back(std::string("running without the MTP layer: ") + error.what());
     }
   }
   plan_ = plan_with({});

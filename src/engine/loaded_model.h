@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "engine/fit.h"
@@ -25,8 +26,10 @@ class LoadedModel {
   const DraftPolicy& draft_policy() const { return networks_->policy; }
 
  private:
-  /// Plans the memory, and returns the drafter that the plan is for.
-  DraftSource plan(const io::Checkpoint& checkpoint, const ModelOptions& options, Driver driver);
+  /// Plans the memory, and returns the drafter that the plan is for. If it leaves out an MTP layer,
+  /// it adds the reason to `warnings`.
+  DraftSource plan(const io::Checkpoint& checkpoint, const ModelOptions& options, Driver driver,
+                   std::vector<std::string>& warnings);
   std::vector<StageInfo> describe_stages() const;
 
   MemoryPlan plan_;

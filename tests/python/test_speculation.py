@@ -266,6 +266,15 @@ def test_the_mtp_layer_drafts_as_transformers_modules_do_from_any_file(device, t
     assert load(tmp_path / "whole.gguf", device, spec_type="none").spec_type == "none"
 
 
+def test_a_broken_mtp_layer_stops_the_model_only_if_it_was_asked_for(tmp_path):
+    model = save_gguf(family_model(HYBRID), tmp_path / "model-F32.gguf")
+    (tmp_path / "mtp-model-F32.gguf").write_bytes(model.read_bytes()[:100])
+    with pytest.warns(UserWarning, match=r"without the MTP layer: .*mtp-model-F32\.gguf"):
+        assert load(model, "cpu").spec_type == "none"
+    with pytest.raises(OSError, match=r"mtp-model-F32\.gguf is truncated"):
+        load(model, "cpu", spec_type="draft-mtp")
+
+
 def test_drafting_follows_the_acceptance_and_the_load(device, saved):
     engine = load(
         saved("llama"), device, spec_type="ngram-simple", fixed_drafts=False, sequences=20
