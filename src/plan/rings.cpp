@@ -27,6 +27,9 @@ constexpr double kRoundNs = 700;
 /// (`kConflictNs`).
 constexpr double kOctetNs = 400;
 constexpr double kConflictNs = 250;
+/// What a round takes in addition if the tokens are split into groups. It decides for formats of
+/// two or three bits, which are quick to read again but no quicker to unpack.
+constexpr double kGroupedNs = 400;
 /// A block's start and end, as far as no other block hides them.
 constexpr double kBlockNs = 1500;
 
@@ -118,6 +121,7 @@ double estimate_ns(const MatmulShape& shape, const Rings& rings, const BlockWork
       rings.hold_whole_runs() ? 1 : std::max(1.0 * wanted_ring_bytes(device) / rings.bytes(), 1.0);
   const double rereading = 1 + static_cast<double>(work.readers - 1) * kRereadCost;
   const double round = kRoundNs + (work.octets - 1) * kOctetNs +
+                       (work.readers > 1 ? kGroupedNs : 0) +
                        conflict_halvings(shape.weights, rings.table_copies) * kConflictNs;
   const double unpacking =
       waves * round * rings.tiles / std::min(2 * rings.warps, int{Rings::kWarps});

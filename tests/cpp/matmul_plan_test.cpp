@@ -279,6 +279,17 @@ TEST(MatmulPlan, SmallProductsStreamInGroupsOfTokens) {
   EXPECT_FALSE(auto_plan(70000, 16, 256));
 }
 
+// Two groups of tokens would unpack it twice, which takes longer than a product of 64 tokens.
+TEST(MatmulPlan, ALargeWeightOfAnyFormatIsUnpackedOnce) {
+  for (const FormatInfo& info : formats()) {
+    const Weight weight{info.format, 14336, 4096, Device::cuda()};
+    for (int64_t tokens = 1; tokens <= 64; ++tokens) {
+      const auto plan = plan_stream({tokens, weight.cols, {&weight, 1}}, MatmulPath::kAuto, kH100);
+      EXPECT_TRUE(!plan || plan->token_groups == 1) << info.format << ", " << tokens << " tokens";
+    }
+  }
+}
+
 TEST(MatmulPlan, StreamingCoversTheProductAndFitsTheGpu) {
   for (const DeviceInfo& device : kGpus) {
     for (uint64_t seed = 0; seed < 1000; ++seed) {
