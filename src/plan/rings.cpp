@@ -27,8 +27,9 @@ constexpr double kRoundNs = 700;
 /// (`kConflictNs`).
 constexpr double kOctetNs = 400;
 constexpr double kConflictNs = 250;
-/// What a round takes in addition if the tokens are split into groups. It decides for formats of
-/// two or three bits, which are quick to read again but no quicker to unpack.
+/// What a round takes in addition if the tokens are split into groups that each unpack the weights.
+/// Without it, formats of two or three bits would be split too readily: they are quick to read
+/// again, but no quicker to unpack.
 constexpr double kGroupedNs = 400;
 /// A block's start and end, as far as no other block hides them.
 constexpr double kBlockNs = 1500;
